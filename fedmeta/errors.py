@@ -1,0 +1,21 @@
+"""Errors that are the user's to fix. The command prints them without a traceback."""
+
+
+class FedmetaError(ValueError):
+    """Base class. The message names the cause and, where there is one, the remedy."""
+
+
+class ConfigError(FedmetaError):
+    """A setting is unknown or impossible."""
+
+
+class DataError(FedmetaError):
+    """A data set is missing or broken."""
+
+
+class DataUnavailableError(DataError):
+    """No copy of a data set was found, and it could not be downloaded."""
+
+
+class RunError(FedmetaError):
+    """A run folder cannot be used as asked, or a run cannot go on."""

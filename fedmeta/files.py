@@ -1,0 +1,41 @@
+"""Where fedmeta keeps its caches, and how it writes a file without ever leaving half of one."""
+
+import os
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+import platformdirs
+
+
+def cache_folder() -> Path:
+    """Return the folder for data sets, compiled kernels and pre-trained models."""
+    chosen = os.environ.get("FEDMETA_CACHE")
+    return Path(chosen).expanduser() if chosen else platformdirs.user_cache_path("fedmeta")
+
+
+@contextmanager
+def atomic_file(path: Path) -> Iterator[BinaryIO]:
+    """Open a file that takes the place of `path` only once it is whole and on disk."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}.partial")
+    try:
+        with partial.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_atomically(path: Path, content: bytes | str) -> None:
+    with atomic_file(path) as file:
+        file.write(content.encode() if isinstance(content, str) else content)
+
+
+def is_partial(path: Path) -> bool:
+    """Tell whether `path` is what a killed `atomic_file` left behind."""
+    return path.name.startswith(".") and path.suffix == ".partial"

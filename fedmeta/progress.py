@@ -1,0 +1,38 @@
+"""How long jobs tell the user what is happening, without knowing about terminals."""
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+Advance = Callable[[float], None]
+
+
+def ignore(_: float) -> None:
+    """An `Advance` for work that nobody watches."""
+
+
+def duration(seconds: float) -> str:
+    if seconds < 100:
+        return f"{max(round(seconds), 1)} s"
+    hours, minutes = divmod(round(seconds / 60), 60)
+    return f"{hours} h {minutes} min" if hours else f"{minutes} min"
+
+
+class Progress:
+    """Logs warnings and says nothing else. The command line's subclass draws bars."""
+
+    def note(self, text: str) -> None:
+        """Tell the user a fact."""
+
+    def warn(self, text: str) -> None:
+        """Tell the user something that changes what the results mean."""
+        logging.getLogger("fedmeta").warning(text)
+
+    def opened(self, folder: Path) -> None:
+        """Tell the user where a run is being written, and so can be resumed from."""
+
+    @contextmanager
+    def task(self, title: str, total: float, done: float = 0) -> Iterator[Advance]:
+        """Follow a job of `total` units (0: unknown). Any thread may call what is yielded."""
+        yield ignore

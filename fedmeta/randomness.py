@@ -1,0 +1,11 @@
+"""Addressed randomness: a draw depends on where it is made, never on what was drawn before."""
+
+import zlib
+
+import numpy as np
+
+
+def stream(seed: int, *address: int | str) -> np.random.Generator:
+    """Return the generator at an address such as (stage, round, client, episode)."""
+    key = [zlib.crc32(part.encode()) if isinstance(part, str) else part for part in address]
+    return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=key))
