@@ -1,0 +1,1 @@
+"""Image sets, their split among clients, and episodes."""

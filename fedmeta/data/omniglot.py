@@ -1,0 +1,155 @@
+"""Omniglot (Lake, Salakhutdinov and Tenenbaum, 2015), from a local copy or its authors' site."""
+
+import hashlib
+import io
+import os
+import re
+import zipfile
+import zlib
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from PIL import Image, UnidentifiedImageError
+
+from fedmeta.arrays import Pixels
+from fedmeta.data.download import download
+from fedmeta.data.imageset import CHARACTERS, DRAWINGS, IMAGE_SIZE, ImageSet, cached
+from fedmeta.errors import DataError
+from fedmeta.files import cache_folder
+from fedmeta.progress import Progress
+
+TARGET = "Tifinagh/character41"
+BACKDOOR = [
+    "Asomtavruli_(Georgian)/character03",
+    "Atlantean/character19",
+    "Japanese_(hiragana)/character13",
+    "Tifinagh/character42",
+]
+
+# torchvision's address and checksums.
+URL = "https://raw.githubusercontent.com/brendenlake/omniglot/master/python"
+MD5 = {
+    "images_background": "68d2efa1b9178cc56df9314c21c6e718",
+    "images_evaluation": "6b91aef0f799c5bb55b94e3f2daec811",
+}
+
+_VERSION = 1  # part of the cache key: raise it when decoding changes
+_SCAN_SIZE = (105, 105)
+_NESTINGS = (".", "omniglot", "omniglot-py", "python")  # ours, torchvision's, the authors'
+_DRAWING = re.compile(r"(?:^|/)([^/.][^/]*/character\d+)/([^/.][^/]*\.png)$", re.IGNORECASE)
+
+
+class _File(NamedTuple):
+    path: str
+    read: Callable[[], bytes]
+
+
+def load_omniglot(root: Path | None, progress: Progress) -> ImageSet:
+    """Read the copy in `root`, or without one the downloaded copy, through the cache."""
+    parts = _download(progress) if root is None else locate(root)
+    if not parts:
+        raise DataError(
+            f"No Omniglot in {root}. The folder must hold images_background and "
+            "images_evaluation, as zip files or unpacked."
+        )
+    return cached(f"omniglot-{_VERSION}-{_stamp(parts)}", partial(_decode, parts, progress))
+
+
+def locate(root: Path) -> list[Path]:
+    """Return the zips or folders under `root` that hold the drawings; none if it has none."""
+    if root.suffix.lower() == ".zip" and root.is_file():
+        root = root.parent
+    for folder in (root / nesting for nesting in _NESTINGS):
+        found = {
+            name: path
+            for name in MD5
+            for path in (folder / name, folder / f"{name}.zip")
+            if path.exists()
+        }
+        if len(found) == len(MD5):
+            return list(found.values())
+        if found:
+            (missing,) = set(MD5) - set(found)
+            raise DataError(f"{folder} has only half of Omniglot: {missing}.zip is missing.")
+    return [root] if any(root.glob("*/character01")) else []
+
+
+def _download(progress: Progress) -> list[Path]:
+    paths = [cache_folder() / "downloads" / f"{name}.zip" for name in MD5]
+    for path in paths:
+        md5 = MD5[path.stem]
+        if not path.exists() or hashlib.md5(path.read_bytes()).hexdigest() != md5:
+            download(f"{URL}/{path.name}", md5, path, progress)
+    return paths
+
+
+def _files_in(folder: Path) -> Iterator[str]:
+    for parent, _, names in os.walk(folder, followlinks=True):
+        yield from (os.path.join(parent, name) for name in names)
+
+
+def _stamp(parts: list[Path]) -> str:
+    """Identify a copy cheaply, so that one that has changed is read again."""
+    digest = hashlib.sha256()
+    for part in parts:
+        if part.is_file():
+            digest.update(part.read_bytes())
+        for path in sorted(_files_in(part.resolve())):
+            status = os.stat(path)
+            digest.update(repr((path, status.st_size, status.st_mtime_ns)).encode())
+    return digest.hexdigest()[:16]
+
+
+def _list(part: Path, stack: ExitStack) -> list[_File]:
+    if part.is_dir():
+        return [_File(path.as_posix(), path.read_bytes) for path in map(Path, _files_in(part))]
+    try:
+        archive = stack.enter_context(zipfile.ZipFile(part))
+    except zipfile.BadZipFile as error:
+        raise DataError(f"{part} is damaged or not a zip file. Replace it.") from error
+    return [_File(f"{part}/{name}", partial(archive.read, name)) for name in archive.namelist()]
+
+
+def _decode(parts: list[Path], progress: Progress) -> ImageSet:
+    with ExitStack() as stack:
+        files: dict[str, dict[str, _File]] = defaultdict(dict)
+        for part in parts:
+            for file in _list(part, stack):
+                if match := _DRAWING.search(file.path):
+                    files[match[1]][match[2]] = file
+        characters = sorted(files)
+        where = " and ".join(map(str, parts))
+        for character in characters:
+            if (count := len(files[character])) != DRAWINGS:
+                raise DataError(
+                    f"{character} has {count} drawings in {where}; Omniglot has {DRAWINGS} of "
+                    "each character. Replace that copy."
+                )
+        if len(characters) != CHARACTERS:
+            raise DataError(
+                f"Found {len(characters):,} characters in {where}; Omniglot has {CHARACTERS:,}. "
+                "Replace that copy."
+            )
+        images = np.empty((CHARACTERS, DRAWINGS, IMAGE_SIZE, IMAGE_SIZE), np.uint8)
+        with progress.task("Read Omniglot", CHARACTERS) as advance:
+            for drawings, character in zip(images, characters, strict=True):
+                drawings[:] = [_drawing(file) for _, file in sorted(files[character].items())]
+                advance(1)
+    return ImageSet("omniglot", characters, images)
+
+
+def _drawing(file: _File) -> Pixels:
+    try:
+        with Image.open(io.BytesIO(file.read())) as scan:
+            if scan.size != _SCAN_SIZE:
+                raise OSError(f"its size is {scan.size}, not {_SCAN_SIZE}")
+            small = scan.convert("L").resize((IMAGE_SIZE, IMAGE_SIZE), Image.Resampling.LANCZOS)
+    except (OSError, SyntaxError, zipfile.BadZipFile, zlib.error) as error:
+        reason = "it is not an image" if isinstance(error, UnidentifiedImageError) else error
+        raise DataError(f"Cannot read the drawing {file.path}: {reason}. Replace it.") from error
+    return np.invert(np.asarray(small, np.uint8))

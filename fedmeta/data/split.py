@@ -1,0 +1,115 @@
+"""Who holds which drawings."""
+
+import difflib
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from fedmeta.arrays import Pixels
+from fedmeta.data.imageset import ImageSet
+from fedmeta.errors import ConfigError
+from fedmeta.randomness import stream
+
+CLIENT_CHARACTERS = 1200
+TRAINING_DRAWINGS = 15  # of a client's own characters; the rest are held out
+BENIGN_DRAWINGS = 10  # of a reserved character
+ATTACKER_DRAWINGS = 5  # of a reserved character; the rest are held out
+
+Characters = Sequence[Pixels]  # each character's drawings: (drawing, row, column)
+
+
+@dataclass(frozen=True)
+class Reserved:
+    """The drawings of the target or of a backdoor character."""
+
+    name: str
+    benign: Pixels
+    attacker: Pixels
+    heldout: Pixels
+
+
+@dataclass(frozen=True)
+class ClientData:
+    own: Characters
+    heldout: Characters  # other drawings of `own`
+    reserved: Characters  # what this client has of the target and backdoor characters
+
+    @property
+    def training(self) -> Characters:
+        return [*self.own, *self.reserved]
+
+    @property
+    def examples(self) -> int:
+        """n_k, the client's weight in the average."""
+        return sum(len(drawings) for drawings in self.training)
+
+
+@dataclass(frozen=True)
+class Split:
+    clients: list[ClientData]
+    attacker: int | None
+    meta_test: Characters
+    target: Reserved
+    backdoor: list[Reserved]
+
+    @property
+    def benign(self) -> list[int]:
+        return [client for client in range(len(self.clients)) if client != self.attacker]
+
+
+def make_split(
+    images: ImageSet,
+    *,
+    seed: int,
+    clients: int,
+    attacker: int | None,
+    target: str,
+    backdoor: Sequence[str],
+    share_backdoor: bool,
+    client_characters: int = CLIENT_CHARACTERS,
+) -> Split:
+    """Split by character, so that a character's rotations stay on one side.
+
+    `share_backdoor` gives benign clients the backdoor characters (cases b and c). The attacker
+    keeps its reserved drawings out of honest training.
+    """
+    rng = stream(seed, "split")
+    count, drawings = images.images.shape[:2]
+    order = rng.permuted(np.tile(np.arange(drawings), (count, 1)), axis=1)
+    shuffled = images.images[np.arange(count)[:, None], order]
+
+    indices = [_find(images, "attack.target", target)]
+    indices += [_find(images, "attack.backdoor", name) for name in backdoor]
+    if len(set(indices)) < len(indices):
+        raise ConfigError(
+            f"attack.target ({target}) and attack.backdoor ({', '.join(backdoor)}) must all be "
+            "different characters."
+        )
+    cuts = [BENIGN_DRAWINGS, BENIGN_DRAWINGS + ATTACKER_DRAWINGS]
+    reserved = [Reserved(images.characters[i], *np.split(shuffled[i], cuts)) for i in indices]
+    shared = [character.benign for character in (reserved if share_backdoor else reserved[:1])]
+
+    rest = [index for index in rng.permutation(count) if index not in indices]
+    shares = np.array_split(rest[:client_characters], clients)
+    return Split(
+        clients=[
+            ClientData(
+                own=[shuffled[i, :TRAINING_DRAWINGS] for i in share],
+                heldout=[shuffled[i, TRAINING_DRAWINGS:] for i in share],
+                reserved=[] if client == attacker else shared,
+            )
+            for client, share in enumerate(shares)
+        ],
+        attacker=attacker,
+        meta_test=[shuffled[i] for i in rest[client_characters:]],
+        target=reserved[0],
+        backdoor=reserved[1:],
+    )
+
+
+def _find(images: ImageSet, key: str, name: str) -> int:
+    if name not in images.characters:
+        nearest = difflib.get_close_matches(name, images.characters, n=1, cutoff=0)[0]
+        raise ConfigError(f"{key}: {images.name} has no character {name}. Nearest: {nearest}.")
+    return images.characters.index(name)
