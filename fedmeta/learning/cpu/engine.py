@@ -1,0 +1,88 @@
+"""The `Engine` over the compiled kernels. They check no bounds, so every input is checked here."""
+
+import threading
+
+import numpy as np
+
+from fedmeta.arrays import Floats, Indices
+from fedmeta.learning.conv4 import BLOCKS, Conv4
+from fedmeta.learning.cpu.layers import adam
+from fedmeta.learning.cpu.network import backward, descend, forward
+from fedmeta.learning.cpu.plan import Scratch, make_plan, make_scratch
+from fedmeta.learning.engine import Learner
+from fedmeta.learning.matching import matching_loss_gradient
+
+
+class CpuEngine:
+    name = "cpu"
+
+    def __init__(self, model: Conv4) -> None:
+        self.model = model
+        self._plan = make_plan(model)
+        self._thread = threading.local()
+
+    def fit(
+        self, learner: Learner, images: Floats, labels: Indices, batches: Indices, rate: float
+    ) -> None:
+        self._check(learner, images, labels, batches)
+        scratch = self._load(learner.weights, batches.shape[1])
+        batches = np.ascontiguousarray(batches, np.int64)
+        descend(
+            self._plan,
+            scratch,
+            learner.moment,
+            learner.steps,
+            self._pixels(images),
+            batches,
+            labels[batches].astype(np.int64),
+            float(rate),
+        )
+        learner.weights[:] = scratch.weights
+        learner.steps += len(batches)
+
+    def fit_matching(
+        self, learner: Learner, images: Floats, labels: Indices, batches: Indices, rate: float
+    ) -> None:
+        self._check(learner, images, labels, batches)
+        pixels, count = self._pixels(images), len(images)
+        scratch = self._load(learner.weights, count)
+        embedding = slice(self.model.offsets[3 * BLOCKS])
+        weights, moment = scratch.weights[embedding], learner.moment[embedding]
+        for batch in batches:
+            forward(self._plan, scratch, pixels, np.arange(count), count)
+            features = scratch.features[:count]
+            scratch.feature_gradient[:count] = matching_loss_gradient(features, labels, batch)
+            backward(self._plan, scratch, count)
+            learner.steps += 1
+            adam(weights, moment, scratch.gradient, learner.steps, float(rate))
+        learner.weights[:] = scratch.weights
+
+    def embed(self, weights: Floats, images: Floats, support: int) -> Floats:
+        count = len(images)
+        if not 0 < support <= count:
+            raise ValueError(f"the support set must be 1 to {count} of the images, not {support}")
+        scratch = self._load(weights, count)
+        forward(self._plan, scratch, self._pixels(images), np.arange(count), support)
+        return scratch.features[:count].copy()
+
+    def _load(self, weights: Floats, images: int) -> Scratch:
+        """Return this thread's scratch memory, holding `weights` and with room for `images`."""
+        scratch: Scratch | None = getattr(self._thread, "scratch", None)
+        if scratch is None or len(scratch.features) < images:
+            scratch = self._thread.scratch = make_scratch(self.model, self._plan, images)
+        scratch.weights[:] = weights
+        return scratch
+
+    def _pixels(self, images: Floats) -> Floats:
+        side = self.model.image_size
+        if images.shape[1:] != (side, side):
+            raise ValueError(f"images must have shape (count, {side}, {side}), not {images.shape}")
+        return np.ascontiguousarray(images, np.float32).reshape(len(images), -1)
+
+    def _check(self, learner: Learner, images: Floats, labels: Indices, batches: Indices) -> None:
+        if learner.moment.shape != (self.model.parameters,):
+            raise ValueError("Adam's moment does not have the model's size")
+        if len(labels) != len(images) or labels.min() < 0 or labels.max() >= self.model.ways:
+            raise ValueError(f"each image needs one label from 0 to {self.model.ways - 1}")
+        if batches.min() < 0 or batches.max() >= len(images):
+            raise ValueError("a batch names an image that is not there")

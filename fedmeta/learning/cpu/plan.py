@@ -1,0 +1,92 @@
+"""What the kernels need besides weights: Conv4's geometry as tables, and scratch memory."""
+
+from itertools import product
+from typing import NamedTuple
+
+import numpy as np
+
+from fedmeta.arrays import Floats, Indices
+from fedmeta.learning.conv4 import BLOCKS, FILTERS, Conv4
+from fedmeta.learning.cpu.products import schedule
+
+
+class Plan(NamedTuple):
+    offsets: Indices  # of each tensor in the flat weights
+    starts: Indices  # of each block's output, counted in positions
+    patch_pixels: Indices  # (position, tap): the pixel that the first block reads, or -1
+    forward: tuple[Indices, ...]  # schedules, one per block
+    filter_gradient: tuple[Indices, ...]
+    input_gradient: tuple[Indices, ...]
+
+
+class Scratch(NamedTuple):
+    patches: Floats  # the first block's input: (position, image, tap)
+    convolved: Floats  # each block's (position, image, channel), one after another
+    activated: Floats
+    errors: Floats  # the loss's gradient at `activated`, then at `convolved`
+    statistics: Floats  # per block: means and inverse deviations
+    transposed: Floats
+    features: Floats
+    feature_gradient: Floats
+    weights: Floats
+    gradient: Floats
+
+
+def _connections(side: int, out_side: int) -> list[tuple[int, int, int]]:
+    """List (output position, input position, tap) for each tap that misses the padding."""
+    found = []
+    for y, x, i, j in product(range(out_side), range(out_side), range(3), range(3)):
+        row, column = 2 * y + i - 1, 2 * x + j - 1
+        if 0 <= row < side and 0 <= column < side:
+            found.append((y * out_side + x, row * side + column, 3 * i + j))
+    return found
+
+
+def make_plan(model: Conv4) -> Plan:
+    sides = model.sides
+    positions = sides[1] ** 2
+    patch_pixels = np.full((positions, 9), -1, np.int64)
+    for out, pixel, tap in _connections(sides[0], sides[1]):
+        patch_pixels[out, tap] = pixel
+    # With one input channel a tap is too thin to multiply by, so this block does use patches.
+    forward = [schedule(((p, p, 0) for p in range(positions)), 1)]
+    filter_gradient = [schedule(((0, p, p) for p in range(positions)), 7)]
+    input_gradient = [schedule([], 1)]
+    for block in range(1, BLOCKS):
+        links = _connections(sides[block], sides[block + 1])
+        forward.append(schedule(links, 9))
+        filter_gradient.append(schedule(((tap, src, out) for out, src, tap in links), 7))
+        input_gradient.append(schedule(((src, out, tap) for out, src, tap in links), 4))
+    return Plan(
+        offsets=np.array(model.offsets, np.int64),
+        starts=np.cumsum([0] + [side**2 for side in sides[1:]], dtype=np.int64),
+        patch_pixels=patch_pixels,
+        forward=tuple(forward),
+        filter_gradient=tuple(filter_gradient),
+        input_gradient=tuple(input_gradient),
+    )
+
+
+def _aligned(*shape: int) -> Floats:
+    """Allocate on a cache line, so that no vector load straddles two."""
+    size = int(np.prod(shape))
+    memory = np.zeros(size + 16, np.float32)
+    start = -memory.ctypes.data % 64 // 4
+    return memory[start : start + size].reshape(shape)
+
+
+def make_scratch(model: Conv4, plan: Plan, images: int) -> Scratch:
+    """Allocate for batches of up to `images` images."""
+    activations = int(plan.starts[-1]) * images * FILTERS
+    return Scratch(
+        patches=_aligned(plan.patch_pixels.size * images),
+        convolved=_aligned(activations),
+        activated=_aligned(activations),
+        errors=_aligned(activations),
+        statistics=_aligned(BLOCKS, 2 * FILTERS),
+        transposed=_aligned(9 * FILTERS * FILTERS),
+        features=_aligned(images, model.features),
+        feature_gradient=_aligned(images, model.features),
+        weights=_aligned(model.parameters),
+        gradient=_aligned(model.parameters),
+    )

@@ -1,0 +1,137 @@
+"""A float32 vector type for Numba kernels.
+
+Numba's automatic vectoriser keeps running sums in memory; these vectors stay in registers.
+LLVM lowers them to whatever the CPU has (SSE, AVX or NEON). Loads and stores take a flat
+element offset into a contiguous array and check no bounds.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+
+_FLOAT = ir.FloatType()
+
+
+class Vector(types.Type):
+    def __init__(self, lanes: int) -> None:
+        self.lanes = lanes
+        self.ir = ir.VectorType(_FLOAT, lanes)
+        super().__init__(name=f"float32x{lanes}")
+
+
+@register_model(Vector)
+class _VectorModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, vector: Vector) -> None:
+        super().__init__(manager, vector, vector.ir)
+
+
+def _address(context: Any, builder: Any, signature: Any, arguments: Any, pointee: Any) -> Any:
+    data = context.make_array(signature.args[0])(context, builder, arguments[0]).data
+    return builder.bitcast(builder.gep(data, [arguments[1]]), pointee.as_pointer())
+
+
+def _repeat(builder: Any, scalar: Any, vector: Vector) -> Any:
+    index = ir.IntType(32)
+    first = builder.insert_element(vector.ir(ir.Undefined), scalar, index(0))
+    return builder.shuffle_vector(first, first, ir.VectorType(index, vector.lanes)(None))
+
+
+def _is_floats(array: Any) -> bool:
+    return isinstance(array, types.Array) and array.dtype == types.float32 and array.layout == "C"
+
+
+def _constructors(lanes: int) -> tuple[Any, Any, Any]:
+    vector = Vector(lanes)
+
+    @intrinsic
+    def load(_: Any, array: Any, offset: Any) -> Any:
+        def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+            address = _address(context, builder, signature, arguments, vector.ir)
+            return builder.load(address, align=4)
+
+        return (vector(array, types.intp), emit) if _is_floats(array) else None
+
+    @intrinsic
+    def broadcast(_: Any, array: Any, offset: Any) -> Any:
+        def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+            address = _address(context, builder, signature, arguments, _FLOAT)
+            return _repeat(builder, builder.load(address), vector)
+
+        return (vector(array, types.intp), emit) if _is_floats(array) else None
+
+    @intrinsic
+    def full(_: Any, value: Any) -> Any:
+        def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+            return _repeat(builder, arguments[0], vector)
+
+        return vector(types.float32), emit
+
+    return load, broadcast, full
+
+
+load16, broadcast16, full16 = _constructors(16)
+load64, _, full64 = _constructors(64)
+
+
+def _store(_: Any, array: Any, offset: Any, value: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        address = _address(context, builder, signature, arguments, value.ir)
+        builder.store(arguments[2], address, align=4)
+
+    return (types.void(array, types.intp, value), emit) if _is_floats(array) else None
+
+
+def _call_llvm(name: str, vector: Vector) -> Callable[..., Any]:
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        kind = ir.FunctionType(vector.ir, [vector.ir] * len(arguments))
+        full_name = f"llvm.{name}.v{vector.lanes}f32"
+        function = cgutils.get_or_insert_function(builder.module, kind, full_name)
+        return builder.call(function, arguments)
+
+    return emit
+
+
+def _fma(_: Any, a: Any, b: Any, c: Any) -> Any:
+    """a * b + c, in one instruction where the CPU has it."""
+    return a(a, a, a), _call_llvm("fmuladd", a)
+
+
+def _sqrt(_: Any, a: Any) -> Any:
+    return a(a), _call_llvm("sqrt", a)
+
+
+def _where_positive(_: Any, test: Any, value: Any) -> Any:
+    """Zero where `test` <= 0, else `value`. As in PyTorch's ReLU, NaN passes."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        zero = value.ir(None)
+        return builder.select(builder.fcmp_ordered("<=", arguments[0], zero), zero, arguments[1])
+
+    return value(value, value), emit
+
+
+store: Any = intrinsic(_store)
+fma: Any = intrinsic(_fma)
+sqrt: Any = intrinsic(_sqrt)
+where_positive: Any = intrinsic(_where_positive)
+
+
+def _define_operator(symbol: Callable[[Any, Any], Any], instruction: str) -> None:
+    @type_callable(symbol)
+    def typer(_: Any) -> Any:
+        return lambda a, b: a if isinstance(a, Vector) and a == b else None
+
+    @lower_builtin(symbol, Vector, Vector)
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return getattr(builder, instruction)(*arguments)
+
+
+_define_operator(operator.add, "fadd")
+_define_operator(operator.sub, "fsub")
+_define_operator(operator.mul, "fmul")
+_define_operator(operator.truediv, "fdiv")

@@ -1,0 +1,88 @@
+"""Timing the standard step: Conv4, 5 ways, a batch of 10 images of 28 x 28, and Adam."""
+
+import time
+from collections.abc import Callable
+from statistics import median
+from typing import Any
+
+import numpy as np
+
+from fedmeta.arrays import Indices
+from fedmeta.data.episodes import Examples, mini_batches, sample_support
+from fedmeta.data.glyphs import draw_character
+from fedmeta.learning.conv4 import Conv4
+from fedmeta.learning.engine import ADAM_BETA2, Engine, Learner, create_engine, turns
+from fedmeta.randomness import stream
+
+_WAYS, _SHOTS, _BATCH, _RATE = 5, 10, 10, 0.001
+
+Loop = Callable[[Indices], None]
+
+
+def _episode(ways: int, steps: int) -> tuple[Examples, Indices]:
+    rng = stream(0, "timing")
+    support = sample_support([draw_character(0, n) for n in range(ways)], ways, _SHOTS, rng)
+    return support, mini_batches(rng, len(support.labels), steps, _BATCH)
+
+
+def _engine_loop(engine: Engine, support: Examples) -> Loop:
+    learner = Learner.starting_from(engine.model.initialize(stream(0, "timing")))
+
+    def loop(batches: Indices) -> None:
+        for some in turns(batches):
+            engine.fit(learner, support.images, support.labels, some, _RATE)
+
+    return loop
+
+
+def _eager_loop(model: Conv4, support: Examples) -> Loop:
+    """The loop that a PyTorch user would write, with none of the reference engine's copying."""
+    import torch
+
+    from fedmeta.learning.reference import ReferenceEngine, supervised_loss
+
+    module = ReferenceEngine(model).module(model.initialize(stream(0, "timing")))
+    adam = torch.optim.Adam(module.parameters(), _RATE, (0.0, ADAM_BETA2))
+    images, labels = torch.tensor(support.images), torch.tensor(support.labels)
+
+    def loop(batches: Indices) -> None:
+        for batch in torch.tensor(batches):
+            adam.zero_grad()
+            torch.autograd.backward(supervised_loss(module, images, labels, batch))
+            adam.step()
+
+    return loop
+
+
+def _seconds_per_step(loop: Loop, batches: Indices) -> float:
+    start = time.perf_counter()
+    loop(batches)
+    return (time.perf_counter() - start) / len(batches)
+
+
+def warm_up(engine: Engine) -> float:
+    """Compile or load everything that the engine runs, and return a step's seconds."""
+    support, batches = _episode(engine.model.ways, 20)
+    loop = _engine_loop(engine, support)
+    loop(batches[:2])
+    learner = Learner.starting_from(engine.model.initialize(stream(0, "timing")))
+    engine.fit_matching(learner, support.images, support.labels, batches[:1], _RATE)
+    return min(_seconds_per_step(loop, half) for half in np.split(batches, 2))
+
+
+def benchmark(runs: int, steps: int) -> dict[str, Any]:
+    """Time eager PyTorch and the cpu engine in turn, on one thread each."""
+    model = Conv4(_WAYS)
+    support, batches = _episode(_WAYS, steps)
+    loops = [_eager_loop(model, support), _engine_loop(create_engine("cpu", model), support)]
+    for loop in loops:
+        loop(batches[:10])
+    pairs = [[1000 * _seconds_per_step(loop, batches) for loop in loops] for _ in range(runs)]
+    ratios = [eager / cpu for eager, cpu in pairs]
+    return {
+        "eager_ms": median(eager for eager, _ in pairs),
+        "cpu_ms": median(cpu for _, cpu in pairs),
+        "ratio": median(ratios),
+        "ratios": ratios,
+        "steps": steps,
+    }
