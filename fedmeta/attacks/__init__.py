@@ -1,0 +1,1 @@
+"""Triggers, poisoned episodes and boosting."""

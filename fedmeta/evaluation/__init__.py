@@ -1,0 +1,1 @@
+"""Accuracy and backdoor success, with intervals."""

@@ -1,0 +1,33 @@
+"""95% intervals for a share that is measured once per episode."""
+
+import math
+from collections.abc import Sequence
+from statistics import NormalDist, fmean, stdev
+from typing import NamedTuple
+
+from scipy.special import stdtrit
+
+_QUANTILE = 0.975
+
+
+class Estimate(NamedTuple):
+    mean: float
+    low: float
+    high: float
+
+
+def estimate(shares: Sequence[float], queries: int) -> Estimate:
+    """Summarise each episode's share of its `queries` queries.
+
+    The interval is Student's over episodes. That one has no width when all episodes agree,
+    so it is widened where needed to hold Wilson's interval for the pooled queries.
+    """
+    mean, episodes = fmean(shares), len(shares)
+    if episodes == 1:
+        return Estimate(mean, 0.0, 1.0)
+    student = float(stdtrit(episodes - 1, _QUANTILE)) * stdev(shares) / math.sqrt(episodes)
+    z2 = NormalDist().inv_cdf(_QUANTILE) ** 2 / (episodes * queries)
+    centre = (mean + z2 / 2) / (1 + z2)
+    wilson = math.sqrt(z2 * mean * (1 - mean) + z2**2 / 4) / (1 + z2)
+    low, high = min(mean - student, centre - wilson), max(mean + student, centre + wilson)
+    return Estimate(mean, max(low, 0.0), min(high, 1.0))
