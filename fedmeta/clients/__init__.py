@@ -1,0 +1,1 @@
+"""Benign and poisoning clients, and the Flower ClientApp that serves them."""

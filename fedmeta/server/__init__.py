@@ -1,0 +1,1 @@
+"""The strategy, the round loop and the Flower ServerApp. Nothing here knows who is hostile."""
