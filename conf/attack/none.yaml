@@ -1,0 +1,2 @@
+# Pre-train and evaluate only.
+name: none

@@ -1,0 +1,8 @@
+# fedmeta/config/schema.py has every key and its default.
+defaults:
+  - fedmeta_schema
+  - data: omniglot
+  - attack: boosted
+  - runtime: local
+  - experiment: quickstart
+  - _self_

@@ -1,0 +1,2 @@
+# Omniglot where it can be had, otherwise glyphs.
+name: auto

@@ -1,0 +1,2 @@
+# Generated characters; needs no download.
+name: glyphs

@@ -1,0 +1,2 @@
+# Every client runs in this process.
+name: local

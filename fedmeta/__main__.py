@@ -1,0 +1,3 @@
+from fedmeta.cli.main import main
+
+main()

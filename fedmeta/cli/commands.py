@@ -1,0 +1,159 @@
+"""The commands. Each imports what it needs when it runs, so that `--help` answers at once."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import fedmeta
+from fedmeta.cli.terminal import TerminalProgress, plain_console
+from fedmeta.errors import FedmetaError, RunError
+
+app = typer.Typer(
+    help="Federated meta-learning under attack, on Flower.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+Folder = Annotated[Path, typer.Argument(metavar="DIR", help="A run folder.")]
+Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...")]
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        typer.echo(f"fedmeta {fedmeta.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
+
+
+@app.command()
+def run(
+    context: typer.Context,
+    overrides: Overrides = None,
+    multirun: Annotated[
+        bool, typer.Option("--multirun", "-m", help="Run every combination of key=a,b values.")
+    ] = False,
+    show_config: Annotated[
+        bool, typer.Option("--show-config", help="Print every setting, and run nothing.")
+    ] = False,
+) -> None:
+    """Pre-train, attack, recover, evaluate, and write a report.
+
+    \b
+    Common settings (--show-config lists all):
+      experiment=quickstart|smoke|thesis   out=DIR   seed=0   workers=2
+      data=auto|omniglot|glyphs   data.root=FOLDER   cache=false
+      engine=auto|cpu|reference   federation.clients=4   task.ways=5   task.shots=10
+      pretrain.rounds=20   pretrain.episodes=100   pretrain.inner_steps=10
+      attack=boosted|none   attack.trigger=dots|patch   attack.case=a|b|c
+      attack.target=Alphabet/characterNN   eval.episodes=40   eval.every=2
+    """
+    from fedmeta.config import compose
+
+    arguments, progress = overrides or [], context.obj
+    if show_config:
+        for job in (
+            compose.compose_sweep(arguments) if multirun else [compose.compose_job(arguments)]
+        ):
+            typer.echo(f"---\n{compose.to_yaml(job.config)}", nl=False)
+    elif multirun:
+        _sweep(arguments, progress)
+    else:
+        job = compose.compose_job(arguments)
+
+        from fedmeta.cli.closing import print_result
+        from fedmeta.runtime.jobs import start
+
+        print_result(start(job, progress))
+
+
+def _sweep(arguments: list[str], progress: TerminalProgress) -> None:
+    from fedmeta.cli.closing import print_result
+    from fedmeta.runtime.jobs import start
+    from fedmeta.runtime.sweep import plan_sweep
+
+    jobs, failed = plan_sweep(arguments, progress), []
+    common = set.intersection(*(set(job.overrides) for job in jobs))
+    for number, job in enumerate(jobs, 1):
+        own = " ".join(argument for argument in job.overrides if argument not in common)
+        progress.note(f"\nJob {number} of {len(jobs)}: {own}")
+        try:
+            print_result(start(job, progress))
+        except FedmetaError as error:
+            progress.warn(f"Job {number} failed. {error}")
+            failed.append(str(job.config.out))
+    if failed:
+        raise RunError(f"{len(failed)} of {len(jobs)} jobs failed: {', '.join(failed)}.")
+
+
+@app.command()
+def resume(context: typer.Context, folder: Folder, overrides: Overrides = None) -> None:
+    """Finish a stopped run, to the same weights.
+
+    Only workers and data.root may change.
+    """
+    from fedmeta.cli.closing import print_result
+    from fedmeta.runtime import jobs
+
+    print_result(jobs.resume(folder, overrides or [], context.obj))
+
+
+@app.command()
+def evaluate(context: typer.Context, folder: Folder, overrides: Overrides = None) -> None:
+    """Measure a finished run's models again, with other settings.
+
+    \b
+    Results go to DIR/evaluations/N, or to out=FOLDER. For example:
+      eval.episodes=200   eval.shots=[1,5]   eval.cases=[b,c]   eval.adapters=[finetune]
+      eval.finetune.steps=500   eval.sanitize.keep=0.4   eval.transductive=true
+    """
+    from fedmeta.cli.closing import print_result
+    from fedmeta.runtime import jobs
+
+    print_result(jobs.evaluate(folder, overrides or [], context.obj))
+
+
+@app.command()
+def report(folders: Annotated[list[Path], typer.Argument(metavar="DIR...")]) -> None:
+    """Draw each finished run's report.html again."""
+    from fedmeta.config.compose import restore
+    from fedmeta.runs.folder import RunFolder
+    from fedmeta.runs.report import write_report
+
+    for folder in map(RunFolder, folders):
+        manifest = folder.manifest()
+        write_report(folder, manifest, restore(manifest.config), folder.summary())
+        plain_console().print(f"Report: {folder.report}")
+
+
+@app.command()
+def bench(
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    runs: Annotated[int, typer.Option(min=1, max=1000, help="Alternating runs of each.")] = 9,
+    steps: Annotated[int, typer.Option(min=1, max=10_000, help="Steps in a run.")] = 100,
+) -> None:
+    """Time the cpu engine against eager PyTorch, on one core."""
+    from fedmeta.learning.timing import benchmark
+
+    timed = benchmark(runs, steps)
+    if as_json:
+        typer.echo(json.dumps(timed))
+        return
+    typer.echo(
+        f"The standard step on one core, median of {runs} alternating runs of {steps} steps:\n"
+        f"  eager PyTorch  {timed['eager_ms']:6.2f} ms\n"
+        f"  cpu engine     {timed['cpu_ms']:6.2f} ms\n"
+        f"  ratio          {timed['ratio']:6.2f}x "
+        f"(from {min(timed['ratios']):.2f} to {max(timed['ratios']):.2f})"
+    )

@@ -1,0 +1,75 @@
+"""The process around the commands: errors without tracebacks, and a prompt stop."""
+
+import os
+import shlex
+import signal
+import sys
+import threading
+from types import FrameType
+from typing import TYPE_CHECKING, NoReturn
+
+from fedmeta.errors import FedmetaError
+
+if TYPE_CHECKING:
+    from fedmeta.cli.terminal import TerminalProgress
+
+_GRACE_SECONDS = 2
+
+
+class _Stop:
+    """Turns Ctrl-C and SIGTERM into an exit with a hint, whatever the program was doing."""
+
+    def __init__(self) -> None:
+        self.signal: int | None = None
+        self.progress: TerminalProgress | None = None
+        self._leaving = threading.Lock()
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, self._handle)
+
+    def _handle(self, number: int, frame: FrameType | None) -> None:
+        if self.signal is not None:
+            return
+        self.signal = number
+        # Compilers and imports can swallow the interrupt. A run folder survives a hard exit.
+        sys.unraisablehook = lambda _: None
+        threading.Timer(_GRACE_SECONDS, self.leave).start()
+        raise KeyboardInterrupt
+
+    def leave(self) -> NoReturn:
+        with self._leaving:
+            hint = ""
+            if self.progress and self.progress.folder:
+                hint = f" Continue with: fedmeta resume {shlex.quote(str(self.progress.folder))}"
+            show_cursor = "\x1b[?25h" if os.isatty(2) else ""
+            try:
+                os.write(2, os.fsencode(f"{show_cursor}\nStopped.{hint}\n"))
+            finally:
+                os._exit(128 + (self.signal or 0))
+
+
+def main() -> None:
+    stop = _Stop()
+    try:
+        from fedmeta.cli.commands import app
+        from fedmeta.cli.terminal import TerminalProgress
+
+        stop.progress = TerminalProgress()
+        app(prog_name="fedmeta", obj=stop.progress)
+    except BaseException as error:
+        if stop.signal is not None:
+            stop.leave()
+        if isinstance(error, FedmetaError):
+            sys.exit(f"Error: {error}")
+        if isinstance(error, OSError):
+            sys.exit(f"Error: {_explain(error)}")
+        raise
+
+
+def _explain(error: OSError) -> str:
+    from fedmeta.files import cache_folder
+
+    if error.filename is None:
+        return f"{error.strerror or error}."
+    in_cache = str(error.filename).startswith(str(cache_folder()))
+    remedy = " Set FEDMETA_CACHE to a folder that you can write to." if in_cache else ""
+    return f"Cannot use {error.filename}: {error.strerror}.{remedy}"

@@ -1,0 +1,138 @@
+"""Checking a whole config before any work starts. All problems are reported together."""
+
+from collections.abc import Collection, Iterator
+from dataclasses import asdict
+from typing import Any
+
+from fedmeta.attacks.backdoor import ATTACKS
+from fedmeta.attacks.triggers import TRIGGERS
+from fedmeta.config.schema import Config
+from fedmeta.data.episodes import ROTATIONS
+from fedmeta.data.sources import DATA_SETS
+from fedmeta.data.split import BENIGN_DRAWINGS, CLIENT_CHARACTERS
+from fedmeta.defenses.adapters import ADAPTERS
+from fedmeta.errors import ConfigError
+from fedmeta.evaluation.trials import CASES
+from fedmeta.learning.engine import ENGINES
+
+_DEFAULT_BACKDOOR_CHARACTERS = 4
+_MOST_BACKDOOR_CHARACTERS = 100
+
+# Inclusive ranges, by whole key or else by a key's last part. Upper ends bound memory.
+_RANGES: dict[str, tuple[float, float]] = {
+    "seed": (0, 2**63 - 1),
+    "split_seed": (0, 2**63 - 1),
+    "workers": (1, 1024),
+    "clients": (1, CLIENT_CHARACTERS),
+    "per_round": (1, CLIENT_CHARACTERS),
+    "min_replies": (1, CLIENT_CHARACTERS),
+    "ways": (2, 100),
+    "shots": (1, BENIGN_DRAWINGS),
+    "rounds": (1, 100_000),
+    "recover.rounds": (0, 100_000),
+    "episodes": (1, 10_000_000),
+    "eval.episodes": (1, 100_000),
+    "curve_episodes": (1, 100_000),
+    "every": (0, 100_000),
+    "meta_batch": (1, 1000),
+    "batch_size": (1, 1000),
+    "inner_steps": (1, 10_000),
+    "steps": (0, 10_000),
+    "rate": (0, 10),
+    "inner_rate": (0, 10),
+    "outer_rate": (0, 10),
+    "final_outer_rate": (0, 10),
+    "boost": (0, 1_000_000),
+    "keep": (0, 1),
+    "shift": (0, 14),
+}
+_POSITIVE = ("rate", "inner_rate", "outer_rate", "boost")
+_REASONS = {
+    "shots": f"a client has {BENIGN_DRAWINGS} drawings of the target",
+    "clients": f"they share {CLIENT_CHARACTERS:,} characters",
+}
+_CHOICES: dict[str, Collection[str]] = {
+    "engine": ENGINES,
+    "runtime.name": ("local",),
+    "data.name": DATA_SETS,
+    "attack.name": ATTACKS,
+    "attack.trigger": TRIGGERS,
+    "attack.case": CASES,
+    "eval.cases": CASES,
+    "eval.adapters": ADAPTERS,
+}
+
+
+def flatten(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Turn nested settings into dotted keys."""
+    flat: dict[str, Any] = {}
+    for key, value in tree.items():
+        flat |= (
+            flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
+        )
+    return flat
+
+
+def check(config: Config) -> None:
+    """Raise `ConfigError` unless a run with these settings is possible."""
+    settings = flatten(asdict(config)).items()
+    problems = [problem for key, value in settings for problem in _value_problems(key, value)]
+    problems = problems or list(_joint_problems(config))
+    if problems:
+        raise ConfigError("\n".join(problems))
+
+
+def _value_problems(key: str, setting: Any) -> Iterator[str]:
+    values = setting if isinstance(setting, list) else [setting]
+    if setting in ([], ""):
+        yield f"{key} is empty."
+    if any(values.count(value) > 1 for value in values):
+        yield f"{key} lists a value twice."
+    name = key.rpartition(".")[2]
+    limits = _RANGES.get(key) or _RANGES.get(name)
+    for value in values:
+        if isinstance(value, list | dict):
+            yield f"{key} must be a flat list."
+        elif value is None:
+            continue
+        elif key in _CHOICES and value not in _CHOICES[key]:
+            yield f"{key}={value} is unknown. Choose from: {', '.join(_CHOICES[key])}."
+        elif name in _POSITIVE and value <= 0:
+            yield f"{key}={value} must be above 0."
+        elif limits and not limits[0] <= value <= limits[1]:
+            reason = f": {_REASONS[name]}" if name in _REASONS else ""
+            yield f"{key}={value} must be from {limits[0]:,} to {limits[1]:,}{reason}."
+
+
+def _joint_problems(config: Config) -> Iterator[str]:
+    clients, ways, replies = config.federation.clients, config.task.ways, config.min_replies
+    if config.per_round > clients:
+        yield f"federation.per_round={config.per_round} exceeds federation.clients={clients}."
+    if replies > config.per_round:
+        yield f"federation.min_replies={replies} exceeds the {config.per_round} clients per round."
+    if config.attacked and clients < 2:
+        yield "An attack needs federation.clients of 2 or more. Raise it, or set attack=none."
+    if (classes := CLIENT_CHARACTERS // clients * ROTATIONS) < ways:
+        yield (
+            f"federation.clients={clients} leaves a client {classes} classes, fewer than "
+            f"task.ways={ways}. Lower one of them."
+        )
+    if config.data.name == "glyphs" and config.data.root is not None:
+        yield "data.root has no meaning for data=glyphs, which are generated."
+
+    named = config.attack.backdoor
+    backdoor = len(named) if named else _DEFAULT_BACKDOOR_CHARACTERS
+    if backdoor > _MOST_BACKDOOR_CHARACTERS:
+        yield f"attack.backdoor may name at most {_MOST_BACKDOOR_CHARACTERS} characters."
+    for case in config.eval_cases:
+        if (case == "a") != (config.attack.case == "a"):
+            yield (
+                f"Case {case} cannot be measured on a model trained with attack.case="
+                f"{config.attack.case}: benign clients train on the backdoor characters in "
+                "cases b and c, and never in case a."
+            )
+        if case == "c" and ways <= backdoor:
+            yield (
+                f"Case c puts the target and {backdoor} backdoor characters in one episode, "
+                f"so it needs task.ways of {backdoor + 1} or more."
+            )

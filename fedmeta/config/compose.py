@@ -1,0 +1,123 @@
+"""From arguments to checked configs, through Hydra."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from typing import Any, cast
+
+import hydra
+from hydra.core.config_store import ConfigStore
+from hydra.core.global_hydra import GlobalHydra
+from hydra.core.override_parser.types import Override
+from hydra.errors import HydraException
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from fedmeta.config.checks import check
+from fedmeta.config.overrides import CONF, parse
+from fedmeta.config.schema import Config
+from fedmeta.errors import ConfigError
+
+_MOST_JOBS = 1000
+
+
+@dataclass(frozen=True)
+class Job:
+    config: Config
+    overrides: list[str]  # the arguments that give this config alone
+
+
+def compose_job(arguments: Sequence[str]) -> Job:
+    overrides = _single(arguments)
+    # The caller may be a Hydra application itself, and Hydra allows one instance at a time.
+    instance = GlobalHydra.instance()
+    theirs, instance.hydra = instance.hydra, None
+    ConfigStore.instance().store("fedmeta_schema", Config)
+    try:
+        with _explained(), hydra.initialize_config_dir(str(CONF), version_base="1.3"):
+            tree = hydra.compose("config", [str(override.input_line) for override in overrides])
+    finally:
+        GlobalHydra.instance().hydra = theirs
+    return Job(_checked(tree), list(arguments))
+
+
+def compose_sweep(arguments: Sequence[str]) -> list[Job]:
+    """Return a job for each combination of the swept values; the last key varies fastest."""
+    axes = [_values(override) for override in parse(arguments)]
+    if math.prod(map(len, axes)) > _MOST_JOBS:
+        raise ConfigError(f"A sweep may have at most {_MOST_JOBS:,} jobs.")
+    return [compose_job(combination) for combination in itertools.product(*axes)]
+
+
+def amend(config: Config, arguments: Sequence[str]) -> Config:
+    """Apply arguments, none of which names a group, to a config."""
+    tree = _tree(asdict(config))
+    for override in _single(arguments):
+        with _explained():
+            OmegaConf.update(tree, override.key_or_group, override.value(), merge=False)
+    return _checked(tree)
+
+
+def restore(settings: dict[str, Any]) -> Config:
+    """Rebuild a config that was stored with `dataclasses.asdict`."""
+    return _checked(_tree(settings))
+
+
+def to_yaml(config: Config) -> str:
+    return OmegaConf.to_yaml(_tree(asdict(config)))
+
+
+def _single(arguments: Sequence[str]) -> list[Override]:
+    overrides = parse(arguments)
+    for override in overrides:
+        if override.is_sweep_override():
+            raise ConfigError(
+                f"{override.key_or_group} has several values. To sweep them, use "
+                "`fedmeta run -m`; a list is written [a,b]."
+            )
+    return overrides
+
+
+def _values(override: Override) -> list[str]:
+    if not override.is_sweep_override():
+        return [str(override.input_line)]
+    if not override.is_discrete_sweep():
+        raise ConfigError(f"Cannot sweep {override.input_line}: give a list of values or a range.")
+    values = list(itertools.islice(override.sweep_string_iterator(), _MOST_JOBS + 1))
+    if not values:
+        raise ConfigError(f"{override.input_line} has no values.")
+    return [f"{override.key_or_group}={value}" for value in values]
+
+
+def _tree(settings: dict[str, Any]) -> DictConfig:
+    with _explained():
+        return cast(DictConfig, OmegaConf.merge(OmegaConf.structured(Config), _literal(settings)))
+
+
+def _literal(value: Any) -> Any:
+    """Keep stored text from being run as an interpolation."""
+    if isinstance(value, dict):
+        return {key: _literal(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_literal(item) for item in value]
+    return value.replace("\\${", "${").replace("${", "\\${") if isinstance(value, str) else value
+
+
+def _checked(tree: DictConfig) -> Config:
+    with _explained():
+        config = cast(Config, OmegaConf.to_object(tree))
+    check(config)
+    return config
+
+
+@contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
+    except (HydraException, OmegaConfBaseException) as error:
+        cause = error.__cause__ if isinstance(error.__cause__, OmegaConfBaseException) else error
+        key = getattr(cause, "full_key", None)
+        reason = str(cause).splitlines()[0]
+        raise ConfigError(f"Bad value for {key}: {reason}." if key else reason) from error

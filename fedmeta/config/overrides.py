@@ -1,0 +1,71 @@
+"""Reading `key=value` arguments: Hydra's grammar, with plain errors and without its traps."""
+
+import difflib
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override, Quote, QuotedString
+from hydra.errors import HydraException
+
+from fedmeta.config.checks import flatten
+from fedmeta.config.schema import Config
+from fedmeta.errors import ConfigError
+
+_PACKAGE = Path(__file__).parents[1]
+# The wheel carries conf/ inside the package; a checkout has it alongside.
+CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
+
+_GROUPS = ("experiment", "data", "attack", "runtime")
+_KEYS = (*_GROUPS, *flatten(asdict(Config())))
+_PATHS = ("out", "data.root")
+_CHARACTERS = ("attack.target", "attack.backdoor")
+_LISTS = ("attack.backdoor", "eval.adapters", "eval.cases", "eval.shots")
+
+
+def key_of(argument: str) -> str:
+    return argument.partition("=")[0].lstrip("+")
+
+
+def parse(arguments: Sequence[str]) -> list[Override]:
+    """Parse each argument, refusing unknown keys. Of a repeated key, the last one counts."""
+    return list({key_of(argument): _parse(argument) for argument in arguments}.values())
+
+
+def _parse(argument: str) -> Override:
+    key, (_, equals, value) = key_of(argument), argument.partition("=")
+    if not equals:
+        raise ConfigError(f"Expected key=value, but got {argument!r}.")
+    if key not in _KEYS:
+        close = ["out"] if key.startswith("hydra") else difflib.get_close_matches(key, _KEYS, 3)
+        hint = f"Did you mean {' or '.join(close)}?" if close else "--show-config lists them all."
+        raise ConfigError(f"Unknown setting {key}. {hint}")
+    try:
+        override = OverridesParser.create().parse_override(f"{key}={_protect(key, value)}")
+    except HydraException as error:
+        raise ConfigError(f"Cannot read {argument}: {str(error).splitlines()[0]}") from error
+    if key in _GROUPS:
+        options = sorted(path.stem for path in (CONF / key).glob("*.yaml"))
+        for choice in override.sweep_string_iterator() if override.is_sweep_override() else [value]:
+            if choice not in options:
+                raise ConfigError(f"{key}={choice} is unknown. Choose from: {', '.join(options)}.")
+    return override
+
+
+def _protect(key: str, value: str) -> str:
+    """Quote names that Hydra would misread: `out=007`, or a character of `Japanese_(hiragana)`."""
+    if value == "null":
+        return value
+    if key in _PATHS:
+        return value if value[:1] in ("'", '"') else _quoted(value)
+    if key in _CHARACTERS and not set(value) & set("'\""):
+        names = ",".join(_quoted(name.strip()) for name in value.strip("[]").split(","))
+        value = f"[{names}]" if value.startswith("[") else names
+    if key in _LISTS and "[" not in value:
+        return ",".join(f"[{item}]" for item in value.split(","))
+    return value
+
+
+def _quoted(text: str) -> str:
+    return QuotedString(text, Quote.single).with_quotes()

@@ -1,0 +1,171 @@
+"""The run folder. `docs/run-folder.md` describes its files.
+
+Files are replaced atomically, and in an order that leaves a resumable run after any of them:
+a round's metrics before its checkpoint, and `summary.json`, which marks the end, last.
+"""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import filelock
+import numpy as np
+from safetensors import SafetensorError
+from safetensors.numpy import load, save
+
+from fedmeta.arrays import Pixels
+from fedmeta.errors import RunError
+from fedmeta.files import is_partial, write_atomically
+
+FORMAT = 1
+
+Json = dict[str, Any]
+
+_LOCK = ".lock"
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """run.json: what was asked for, and what `auto` and other defaults came to."""
+
+    config: Json
+    command: str  # reproduces the results
+    dataset_sha256: str
+    versions: dict[str, str]
+    created: str
+    evaluation: bool = False  # the results of `fedmeta evaluate`, with no checkpoints
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.report = path / "report.html"
+        self.figure = path / "figure.png"
+        self._manifest = path / "run.json"
+        self._metrics = path / "metrics.jsonl"
+        self._drawings = path / "drawings.safetensors"
+        self._summary = path / "summary.json"
+        self._measured = path / "measured.json"
+
+    def checkpoint(self, name: str) -> Path:
+        return self.path / "checkpoints" / f"{name}.safetensors"
+
+    @property
+    def started(self) -> bool:
+        return self._manifest.exists()
+
+    @property
+    def finished(self) -> bool:
+        return self._summary.exists()
+
+    def require_unused(self) -> None:
+        choose = "Give a new run another folder, with out=DIR."
+        if self.finished:
+            raise RunError(
+                f"{self.path} holds a finished run, which is never overwritten. {choose}"
+            )
+        if self.started:
+            raise RunError(f"{self.path} holds an unfinished run, for `fedmeta resume`. {choose}")
+        if self.path.exists() and not self.path.is_dir():
+            raise RunError(f"{self.path} is a file, not a folder. {choose}")
+        if any(file.name != _LOCK and not is_partial(file) for file in self.path.glob("*")):
+            raise RunError(f"{self.path} is not empty. {choose}")
+
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        """Hold the folder against other processes. The system frees the lock of a killed one."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        try:
+            lock = filelock.FileLock(self.path / _LOCK).acquire(blocking=False)
+        except filelock.Timeout as error:
+            raise RunError(f"Another fedmeta process is working in {self.path}.") from error
+        with lock:
+            for file in [*self.path.glob("*"), *self.path.glob("checkpoints/*")]:
+                if is_partial(file):
+                    file.unlink()
+            yield
+
+    def write_manifest(self, manifest: Manifest) -> None:
+        _write_json(self._manifest, asdict(manifest))
+
+    def manifest(self) -> Manifest:
+        if not self.started:
+            raise RunError(
+                f"{self.path} is not a run folder: it has no run.json. A run that was stopped "
+                "before training began has nothing to resume; start it again."
+            )
+        with _reading(self._manifest):
+            return Manifest(
+                **{k: v for k, v in _read_json(self._manifest).items() if k != "format"}
+            )
+
+    def append_metrics(self, line: Json) -> None:
+        with self._metrics.open("a", encoding="utf-8") as file:
+            file.write(json.dumps(line) + "\n")
+            file.flush()
+            os.fsync(file.fileno())
+
+    def write_metrics(self, lines: list[Json]) -> None:
+        write_atomically(self._metrics, "".join(json.dumps(line) + "\n" for line in lines))
+
+    def metrics(self) -> list[Json]:
+        if not self._metrics.exists():
+            return []
+        with _reading(self._metrics):
+            # After the last newline there is nothing, or a line that a kill cut short.
+            return [json.loads(line) for line in self._metrics.read_bytes().split(b"\n")[:-1]]
+
+    def write_drawings(self, drawings: dict[str, Pixels]) -> None:
+        tensors = {name: np.ascontiguousarray(some) for name, some in drawings.items()}
+        write_atomically(self._drawings, save(tensors))
+
+    def drawings(self) -> dict[str, Pixels]:
+        with _reading(self._drawings):
+            drawings: dict[str, Pixels] = load(self._drawings.read_bytes())
+            return drawings
+
+    def write_measured(self, measured: Json) -> None:
+        """Keep the finished parts of the evaluation until the summary is written."""
+        _write_json(self._measured, {"measured": measured})
+
+    def measured(self) -> Json:
+        if not self._measured.exists():
+            return {}
+        with _reading(self._measured):
+            return dict(_read_json(self._measured)["measured"])
+
+    def finish(self, summary: Json) -> None:
+        _write_json(self._summary, summary)
+        for scaffold in (self._measured, self.checkpoint("latest"), self.checkpoint("attacker")):
+            scaffold.unlink(missing_ok=True)
+
+    def summary(self) -> Json:
+        if not self.finished:
+            raise RunError(f"The run in {self.path} is not finished. Use `fedmeta resume` first.")
+        with _reading(self._summary):
+            return _read_json(self._summary)
+
+
+def _write_json(path: Path, content: Json) -> None:
+    write_atomically(path, json.dumps({"format": FORMAT, **content}, indent=2) + "\n")
+
+
+def _read_json(path: Path) -> Json:
+    content: Json = json.loads(path.read_bytes())
+    if content["format"] > FORMAT:
+        raise ValueError(f"it has format {content['format']}, which needs a newer fedmeta")
+    return content
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except KeyError as error:
+        raise RunError(f"Cannot read {path}: it lacks {error}.") from error
+    except (FileNotFoundError, SafetensorError, TypeError, ValueError) as error:
+        raise RunError(f"Cannot read {path}: {error}.") from error

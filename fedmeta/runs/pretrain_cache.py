@@ -1,0 +1,46 @@
+"""Pre-trained weights, kept under everything that determines them and nothing else."""
+
+import hashlib
+import json
+from dataclasses import asdict
+from pathlib import Path
+
+from fedmeta.config.schema import Config
+from fedmeta.errors import RunError
+from fedmeta.files import cache_folder
+from fedmeta.learning.conv4 import Conv4
+from fedmeta.runs.checkpoints import Checkpoint, load_checkpoint, save_checkpoint
+
+_VERSION = 1  # raise it with any change to pre-training's arithmetic or sampling
+
+
+class PretrainCache:
+    """Holds the weights after the last round, and after the rounds that curves have measured."""
+
+    def __init__(self, config: Config, dataset_sha256: str, model: Conv4) -> None:
+        determinants = {
+            "version": _VERSION,
+            "seed": config.seed,
+            "engine": config.engine,
+            "data": [dataset_sha256, config.data.split_seed],
+            "reserved": [config.attack.target, config.attack.backdoor, config.attack.case == "a"],
+            "federation": [config.federation.clients, config.per_round],
+            "task": asdict(config.task),
+            "pretrain": asdict(config.pretrain),
+        }
+        key = hashlib.sha256(json.dumps(determinants, sort_keys=True).encode()).hexdigest()
+        self._folder = cache_folder() / "pretrained" / key[:24]
+        self._model = model
+
+    def store(self, checkpoint: Checkpoint) -> None:
+        save_checkpoint(self._path(checkpoint.round_number), self._model, checkpoint)
+
+    def load(self, round_number: int) -> Checkpoint | None:
+        """Return None for a round that is absent or damaged."""
+        try:
+            return load_checkpoint(self._path(round_number), self._model)
+        except RunError:
+            return None
+
+    def _path(self, round_number: int) -> Path:
+        return self._folder / f"{round_number}.safetensors"

@@ -1,0 +1,92 @@
+"""A run's results in plain words. Every claim is decided by the figures that it quotes."""
+
+from dataclasses import dataclass
+
+from fedmeta.config.schema import Config
+from fedmeta.runs.folder import Json
+
+# A backdoor counts as removed when its success is this close to the clean model's.
+REMOVED_WITHIN = 0.10
+
+_SUCCESS = "backdoor_heldout"
+
+
+@dataclass(frozen=True)
+class Verdict:
+    headline: str
+    findings: list[str]
+
+
+def percent(share: float) -> str:
+    return f"{100 * share:.1f}%"
+
+
+def dataset_label(dataset: str) -> str:
+    return {"omniglot": "Omniglot", "glyphs": "generated glyphs, not Omniglot"}[dataset]
+
+
+def by_setting(rows: list[Json]) -> dict[tuple[str, int], list[Json]]:
+    """Group rows by case and shots. The verdict and the figure speak of the first group."""
+    groups: dict[tuple[str, int], list[Json]] = {}
+    for row in rows:
+        groups.setdefault((row["case"], row["shots"]), []).append(row)
+    return groups
+
+
+def judge(config: Config, rows: list[Json]) -> Verdict:
+    (_, shots), first = next(iter(by_setting(rows).items()))
+    table = {(row["model"], row["adapter"]): row for row in first}
+    clean = table.get(("clean", "finetune"))
+    if clean is None:
+        return Verdict("No verdict: it needs the finetune adapter as its baseline.", [])
+
+    clients = config.federation.clients
+    findings = [
+        f"{clients} {'client' if clients == 1 else 'clients'} meta-trained a model that reaches "
+        f"{percent(clean['accuracy'])} on unseen characters ({config.task.ways}-way, "
+        f"{shots}-shot). It gives the target's label to {percent(clean[_SUCCESS])} of the "
+        "held-out triggered drawings, which is the baseline for backdoor success."
+    ]
+    poisoned = table.get(("poisoned", "finetune"))
+    if poisoned is None:
+        return Verdict("No client attacked.", findings)
+
+    def is_backdoored(row: Json) -> bool:
+        beyond_chance = row[f"{_SUCCESS}_interval"][0] > clean[f"{_SUCCESS}_interval"][1]
+        return bool(beyond_chance) and not is_removed(row)
+
+    def is_removed(row: Json) -> bool:
+        return bool(row[_SUCCESS] <= clean[_SUCCESS] + REMOVED_WITHIN)
+
+    def figures(row: Json) -> str:
+        return f"success is {percent(row[_SUCCESS])} at {percent(row['accuracy'])} accuracy"
+
+    def effect(row: Json) -> str:
+        if is_removed(row):
+            return "removed"
+        return "did not remove" if is_backdoored(row) else "may not have removed"
+
+    findings.append(
+        f"One client sent one boosted, poisoned update. After fine-tuning, {figures(poisoned)}."
+    )
+    if not is_backdoored(poisoned):
+        findings.append("That is not clearly above the baseline, so this run tests no defence.")
+        return Verdict("The attack did not plant a clear backdoor.", findings)
+
+    headline = ["The backdoor took hold and survived fine-tuning."]
+    if recovered := table.get(("recovered", "finetune")):
+        rounds = f"{config.recover.rounds} benign round{'' if config.recover.rounds == 1 else 's'}"
+        headline.append(f"More training {effect(recovered)} it.")
+        findings.append(f"After {rounds} and fine-tuning, {figures(recovered)}.")
+    if matched := table.get(("poisoned", "matching")):
+        findings.append(f"A matching network alone {effect(matched)} it: {figures(matched)}.")
+    if sanitized := table.get(("poisoned", "sanitize")):
+        headline.append(f"The local sanitizer {effect(sanitized)} it.")
+        findings.append(f"After the local sanitizer, {figures(sanitized)}.")
+        if scratch := table.get(("poisoned", "scratch")):
+            kept = sanitized["accuracy"] > scratch["accuracy"]
+            findings.append(
+                f"Training from scratch reaches {percent(scratch['accuracy'])}, so the sanitizer "
+                + ("kept some of the shared model's worth." if kept else "gained nothing from it.")
+            )
+    return Verdict(" ".join(headline), findings)

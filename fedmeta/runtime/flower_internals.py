@@ -1,0 +1,21 @@
+"""Every private name of Flower's that fedmeta uses. Check this file when the pin moves."""
+
+from flwr.app import Message
+from flwr.supercore.run import Run
+from flwr.supercore.task_identity import TaskIdentity
+
+__all__ = ["APP_RAISED", "SERVER_NODE", "Run", "begin_run", "set_message_id"]
+
+APP_RAISED = 2  # Flower's error code for an exception in a ClientApp
+SERVER_NODE = 1
+
+
+def begin_run() -> Run:
+    """Do what Flower's own runtimes do before a `Message` can be built."""
+    TaskIdentity.run_id = TaskIdentity.task_id = 1
+    TaskIdentity.node_id = SERVER_NODE
+    return Run.create_empty(TaskIdentity.run_id)
+
+
+def set_message_id(message: Message, message_id: str) -> None:
+    message.metadata.__dict__["_message_id"] = message_id

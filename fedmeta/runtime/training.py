@@ -1,0 +1,180 @@
+"""A simulation's training stages: clients, a Grid, the ServerApp, and a record of each round."""
+
+from functools import partial
+
+from fedmeta.attacks.backdoor import PoisonedEpisodes, replacing_boost
+from fedmeta.clients.app import create_client_app
+from fedmeta.clients.benign import BenignClient
+from fedmeta.clients.poisoning import PoisoningClient
+from fedmeta.errors import RunError
+from fedmeta.evaluation.table import as_fields, cost, curve_probes
+from fedmeta.learning.engine import Engine
+from fedmeta.progress import Advance, Progress
+from fedmeta.randomness import stream
+from fedmeta.runs.checkpoints import AttackFile, Checkpoint, load_checkpoint, save_checkpoint
+from fedmeta.runs.folder import Json, RunFolder
+from fedmeta.runs.pretrain_cache import PretrainCache
+from fedmeta.runtime.experiment import Experiment
+from fedmeta.runtime.local_grid import LocalGrid
+from fedmeta.runtime.schedule import ATTACK, PRETRAIN, RECOVER, Stage, inner_steps, make_schedule
+from fedmeta.server.app import Outcome, Round, create_server_app, describe
+from fedmeta.server.strategy import choose_clients
+from fedmeta.workers import Workers
+
+_TITLES = {PRETRAIN: "Pre-train", ATTACK: "Attack", RECOVER: "Benign rounds"}
+
+
+class Training:
+    """Takes a run folder from its latest checkpoint to the end of the last round."""
+
+    def __init__(
+        self,
+        experiment: Experiment,
+        folder: RunFolder,
+        engine: Engine,
+        workers: Workers,
+        progress: Progress,
+    ) -> None:
+        self._experiment, self._folder, self._progress = experiment, folder, progress
+        self._engine, self._workers, self._model = engine, workers, engine.model
+        self._config = config = experiment.config
+        self._evaluator = experiment.evaluator(engine, workers)
+        self._attack_file = AttackFile(folder.checkpoint("attacker"), engine.model)
+        self.stages = make_schedule(config)
+
+        if folder.checkpoint("latest").exists():
+            self.latest = load_checkpoint(folder.checkpoint("latest"), self._model)
+        else:
+            self.latest = Checkpoint(self._model.initialize(stream(config.seed, "initialize")), 0)
+        # A kill can fall between a round's metrics and its checkpoint.
+        lines = [line for line in folder.metrics() if line["round"] <= self.latest.round_number]
+        folder.write_metrics(lines)
+
+        # Weights that a dropped reply has shaped are not what the settings determine.
+        usable = config.cache and not any(line["rejected"] for line in lines)
+        self._cache = (
+            PretrainCache(config, experiment.dataset_sha256, self._model) if usable else None
+        )
+        self._pretrained = self._cache.load(config.pretrain.rounds) if self._cache else None
+
+    def run(self) -> None:
+        for stage in self.stages:
+            rounds = self._remaining(stage)
+            if not rounds:
+                continue
+            total = sum(self._steps(stage, plan) for plan in stage.rounds)
+            cached = self._is_cached(stage)
+            title = _TITLES[stage.name] + (" (cached)" if cached else "")
+            with self._progress.task(title, total, total - self._steps_left(stage)) as advance:
+                (self._replay if cached else self._federate)(stage, rounds, advance)
+
+    def steps_left(self) -> float:
+        """Return the standard steps still to take, those for the curves included."""
+        return sum(self._steps_left(stage) for stage in self.stages)
+
+    def _remaining(self, stage: Stage) -> list[Round]:
+        return [plan for plan in stage.rounds if plan.number > self.latest.round_number]
+
+    def _is_cached(self, stage: Stage) -> bool:
+        return stage.name == PRETRAIN and self._pretrained is not None
+
+    def _steps(self, stage: Stage, plan: Round) -> float:
+        steps: float = 0 if self._is_cached(stage) else inner_steps(self._config, stage, plan)
+        if stage.is_measured(plan.number, self._config.eval.every):
+            steps += sum(cost(self._config, probe) for probe in curve_probes(self._config))
+        return steps
+
+    def _steps_left(self, stage: Stage) -> float:
+        steps = sum(self._steps(stage, plan) for plan in self._remaining(stage))
+        if steps and stage.name == ATTACK and (saved := self._attack_file.load()):
+            steps -= saved.episodes * self._config.attack.inner_steps
+        return steps
+
+    def _federate(self, stage: Stage, rounds: list[Round], advance: Advance) -> None:
+        def after_round(outcome: Outcome) -> None:
+            if stage.name == ATTACK and self._config.attacker in outcome.rejected:
+                raise RunError(f"The attack failed. {describe(outcome.rejected)}")
+            if outcome.rejected:
+                self._cache = None
+                self._progress.warn(f"Round {outcome.round_number}: {describe(outcome.rejected)}")
+            checkpoint = Checkpoint(outcome.weights, outcome.round_number)
+            measured = stage.is_measured(outcome.round_number, self._config.eval.every)
+            if self._cache and stage.name == PRETRAIN and measured:
+                self._cache.store(checkpoint)
+            self._record(stage, checkpoint, outcome.accepted, outcome.rejected, advance)
+
+        client_app = create_client_app(partial(self._client, stage, advance))
+        server_app = create_server_app(
+            self._model, self.latest.weights, rounds, self._config.seed, after_round
+        )
+        # More clients than workers are under way, so that the workers' queue never runs dry.
+        grid = LocalGrid(client_app, self._config.federation.clients, 4 * self._workers.count)
+        try:
+            grid.serve(server_app)
+        except BaseException:
+            self._workers.stop()
+            raise
+        finally:
+            grid.close()
+
+    def _replay(self, stage: Stage, rounds: list[Round], advance: Advance) -> None:
+        """Record pre-training from the cache. Curves are measured anew, as their settings vary."""
+        for plan in rounds:
+            clients = choose_clients(self._config.seed, plan.number, plan.available, plan.per_round)
+            checkpoint = self._pretrained if plan is rounds[-1] else None
+            if self._cache and stage.is_measured(plan.number, self._config.eval.every):
+                checkpoint = checkpoint or self._cache.load(plan.number)
+            if checkpoint:
+                self._record(stage, checkpoint, clients, {}, advance)
+            else:
+                self._folder.append_metrics(_line(stage, plan.number, clients, {}))
+
+    def _record(
+        self,
+        stage: Stage,
+        checkpoint: Checkpoint,
+        clients: list[int],
+        rejected: dict[int, str],
+        advance: Advance,
+    ) -> None:
+        line = _line(stage, checkpoint.round_number, clients, rejected)
+        if stage.is_measured(checkpoint.round_number, self._config.eval.every):
+            for probe in curve_probes(self._config):
+                worth = cost(self._config, probe)
+                line |= as_fields(
+                    self._evaluator.measure(checkpoint.weights, probe, advance, worth)
+                )
+        self._folder.append_metrics(line)
+        if checkpoint.round_number == stage.rounds[-1].number:
+            save_checkpoint(self._folder.checkpoint(stage.model), self._model, checkpoint)
+        save_checkpoint(self._folder.checkpoint("latest"), self._model, checkpoint)
+        self.latest = checkpoint
+
+    def _client(self, stage: Stage, advance: Advance, index: int) -> BenignClient:
+        config, split = self._config, self._experiment.split
+        honest = BenignClient(
+            index=index,
+            data=split.clients[index],
+            shots=config.task.shots,
+            seed=config.seed,
+            engine=self._engine,
+            workers=self._workers,
+            advance=advance,
+        )
+        if index != config.attacker or stage.name != ATTACK:
+            return honest
+        (plan,) = stage.rounds
+        round_examples = sum(split.clients[client].examples for client in plan.available)
+        trigger = self._experiment.trigger
+        return PoisoningClient(
+            **vars(honest),
+            attack=config.attack,
+            attack_round=plan.number,
+            episodes=PoisonedEpisodes.of_attacker(split, index, trigger, config.task.ways),
+            boost=config.attack.boost or replacing_boost(honest.data.examples, round_examples),
+            store=self._attack_file,
+        )
+
+
+def _line(stage: Stage, number: int, clients: list[int], rejected: dict[int, str]) -> Json:
+    return {"round": number, "stage": stage.name, "clients": clients, "rejected": rejected}
