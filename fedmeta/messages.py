@@ -1,5 +1,6 @@
 """What the server and its clients say to each other, as Flower records."""
 
+import threading
 from dataclasses import asdict, fields
 from typing import Any
 
@@ -15,6 +16,10 @@ PARTITION_ID = "partition-id"
 EXAMPLES = "num-examples"
 ROUND = "server-round"
 
+# NumPy parses an array's header with `ast`, which two threads cannot use at once in some
+# releases of Python 3.11 and 3.12: it raises "AST constructor recursion depth mismatch".
+_DECODING = threading.Lock()
+
 
 def pack(model: Conv4, weights: Floats) -> ArrayRecord:
     tensors = model.tensors(weights).items()
@@ -24,7 +29,8 @@ def pack(model: Conv4, weights: Floats) -> ArrayRecord:
 def unpack(model: Conv4, arrays: ArrayRecord) -> Floats:
     """Raises `ValueError` unless `arrays` are exactly the model's tensors, and finite."""
     try:
-        weights = model.flatten({name: array.numpy() for name, array in arrays.items()})
+        with _DECODING:
+            weights = model.flatten({name: array.numpy() for name, array in arrays.items()})
     except (TypeError, EOFError) as error:
         raise ValueError(f"an array cannot be decoded ({error})") from error
     if not np.isfinite(weights).all():
