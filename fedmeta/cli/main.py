@@ -2,6 +2,7 @@
 
 import os
 import shlex
+import shutil
 import signal
 import sys
 import threading
@@ -39,12 +40,18 @@ class _Stop:
         with self._leaving:
             hint = ""
             if self.progress and self.progress.folder:
-                hint = f" Continue with: fedmeta resume {shlex.quote(str(self.progress.folder))}"
+                words = [*_program(), "resume", str(self.progress.folder)]
+                hint = f" Continue with: {shlex.join(words)}"
             show_cursor = "\x1b[?25h" if os.isatty(2) else ""
             try:
                 os.write(2, os.fsencode(f"{show_cursor}\nStopped.{hint}\n"))
             finally:
                 os._exit(128 + (self.signal or 0))
+
+
+def _program() -> list[str]:
+    """Return what starts fedmeta from the user's shell, whose PATH may lack our environment."""
+    return ["fedmeta"] if shutil.which("fedmeta") else [sys.executable, "-m", "fedmeta"]
 
 
 def main() -> None:

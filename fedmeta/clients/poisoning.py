@@ -12,6 +12,8 @@ from fedmeta.config.schema import AttackConfig, ReptileConfig
 from fedmeta.learning.reptile import ReptileState, reptile
 from fedmeta.randomness import stream
 
+_SAVE_SECONDS = 2
+
 
 class AttackStore(Protocol):
     """Keeps a long attack's progress across a restart."""
@@ -31,7 +33,6 @@ class PoisoningClient(BenignClient):
     episodes: PoisonedEpisodes
     boost: float
     store: AttackStore
-    save_every: float = 2.0  # seconds
 
     def train(self, weights: Floats, settings: ReptileConfig, round_number: int) -> Floats:
         if round_number != self.attack_round:
@@ -48,7 +49,7 @@ class PoisoningClient(BenignClient):
             final_outer_rate=self.attack.final_outer_rate,
         ):
             self.advance(episodes * self.attack.inner_steps)
-            if time.monotonic() - saved >= self.save_every:
+            if time.monotonic() - saved >= _SAVE_SECONDS:
                 self.store.save(state)
                 saved = time.monotonic()
         return boosted(state.weights - weights, self.boost)

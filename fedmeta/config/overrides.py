@@ -18,7 +18,11 @@ _PACKAGE = Path(__file__).parents[1]
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
 
 _GROUPS = ("experiment", "data", "attack", "runtime")
-_KEYS = (*_GROUPS, *flatten(asdict(Config())))
+# `preset` and each `name` only record which option of a group was chosen.
+_KEYS = (
+    *_GROUPS,
+    *(key for key in flatten(asdict(Config())) if not key.endswith(("preset", ".name"))),
+)
 _PATHS = ("out", "data.root")
 _CHARACTERS = ("attack.target", "attack.backdoor")
 _LISTS = ("attack.backdoor", "eval.adapters", "eval.cases", "eval.shots")

@@ -14,7 +14,7 @@ from fedmeta.randomness import stream
 TARGET = "Glyphs01/character01"
 BACKDOOR = [f"Glyphs{alphabet:02}/character01" for alphabet in (2, 3, 4, 5)]
 
-_VERSION = 1  # part of the cache key: raise it when the drawings change
+# Stored runs record these drawings' hash, so different drawings need a data set of a new name.
 _ALPHABET_SIZE = 30
 _STOCK_STROKES = 8
 _POINTS_PER_STROKE = 24
@@ -23,7 +23,7 @@ Points = NDArray[np.float64]
 
 
 def load_glyphs() -> ImageSet:
-    return cached(f"glyphs-{_VERSION}", _generate)
+    return cached("glyphs", _generate)
 
 
 def _generate() -> ImageSet:

@@ -83,6 +83,7 @@ def evaluate(path: Path, arguments: Sequence[str], progress: Progress) -> Result
     if chosen:
         chosen.require_unused()
     models = _models(config, source)
+    folder = chosen or RunFolder(_claim(path / "evaluations" / str(n) for n in count(1)))
 
     with _machine(config, progress) as (engine, workers, step_seconds):
         _announce(config, workers, step_seconds, 0, {}, progress)
@@ -92,7 +93,6 @@ def evaluate(path: Path, arguments: Sequence[str], progress: Progress) -> Result
     kept = [argument for argument in arguments if key_of(argument) != "out"]
     command = f"{manifest.command} out=RUN\n{shlex.join(['fedmeta', 'evaluate', 'RUN', *kept])}"
     own = replace(_manifest(experiment, command), evaluation=True)
-    folder = chosen or RunFolder(_claim(path / "evaluations" / str(n) for n in count(1)))
     with folder.writing():
         folder.require_unused()
         folder.write_metrics(source.metrics())

@@ -17,8 +17,14 @@ def plan_sweep(arguments: Sequence[str], progress: Progress) -> list[Job]:
     if jobs[0].config.out:
         for job in _numbered(jobs):
             RunFolder(Path(str(job.config.out)).expanduser()).require_unused()
-    # Preparing also settles `data=auto`, so that no job can fall back on its own later.
-    jobs = [replace(job, config=Experiment.prepare(job.config, progress).config) for job in jobs]
+    # `data=auto` is settled once, so that the jobs cannot end up on different data sets.
+    settled: dict[tuple[str, str | None], tuple[str, str | None]] = {}
+    for job in jobs:
+        data = job.config.data
+        asked = data.name, data.root
+        data.name, data.root = settled.get(asked, asked)
+        found = Experiment.prepare(job.config, progress).config.data
+        data.name, data.root = settled[asked] = found.name, found.root
     return _numbered(jobs, None if jobs[0].config.out else str(new_output_folder(jobs[0].config)))
 
 
