@@ -1,0 +1,58 @@
+import json
+import shutil
+from statistics import median
+
+import pytest
+
+
+def test_a_run_ends_with_a_table_and_says_little_else(command, smoke, finished, tmp_path):
+    done = command("run", *smoke)
+    assert done.returncode == 0
+    (report,) = tmp_path.glob("outputs/*_smoke/report.html")
+    assert f"Report: {report.relative_to(tmp_path)}" in done.stdout
+    assert finished.weights_sha256 in done.stdout
+    assert done.stdout.count("sanitize ") == 3
+    assert done.stderr.index("Estimated time") < done.stderr.index("Pre-train")
+    assert len(done.stderr.splitlines()) < 12
+
+
+def test_a_sweep_shares_pretraining(command, tmp_path):
+    sweep = ["experiment=smoke", "data=glyphs", "seed=77", "attack.trigger=dots,patch"]
+    done = command("run", "-m", *sweep, "out=sweep")
+    assert done.returncode == 0
+    assert done.stderr.count("Pre-train (cached)") == 1
+    summaries = [json.loads((tmp_path / f"sweep/{n}/summary.json").read_text()) for n in (0, 1)]
+    assert summaries[0]["weights_sha256"] != summaries[1]["weights_sha256"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("run sede=1", "Did you mean seed"),
+        ("run data=omniglot data.root=absent", "No Omniglot in absent"),
+        ("run -m data=glyphs attack.target=Glyphs01/character02,Nope/character01", "Nope/"),
+        ("run data=glyphs out=/dev/null/run", "/dev/null"),
+        ("resume absent", "not a run folder"),
+        ("evaluate absent", "not a run folder"),
+        ("report absent", "not a run folder"),
+    ],
+)
+def test_bad_input_gets_one_message_and_writes_nothing(command, tmp_path, arguments, cause):
+    done = command(*arguments.split())
+    assert done.returncode == 1
+    (message,) = done.stderr.splitlines()
+    assert cause in message
+    assert not list(tmp_path.iterdir())
+
+
+def test_report_draws_the_same_page_again(command, finished, tmp_path):
+    copy = shutil.copytree(finished.folder, tmp_path / "copy")
+    (copy / "report.html").unlink()
+    assert command("report", copy).returncode == 0
+    assert (copy / "report.html").read_bytes() == finished.report.read_bytes()
+
+
+def test_bench_reports_the_median_of_its_ratios(command):
+    timed = json.loads(command("bench", "--json", "--runs", 3, "--steps", 2).stdout)
+    assert len(timed["ratios"]) == 3
+    assert timed["ratio"] == median(timed["ratios"])

@@ -1,0 +1,106 @@
+from dataclasses import asdict
+
+import hydra
+import pytest
+from hydra.core.global_hydra import GlobalHydra
+
+from fedmeta.config.compose import compose_job, compose_sweep, restore
+from fedmeta.errors import ConfigError
+from fedmeta.runtime.schedule import inner_steps, make_schedule
+
+
+def config_of(*arguments):
+    return compose_job(arguments).config
+
+
+def test_quickstart_is_the_default_and_only_it_and_smoke_fall_back():
+    assert (config_of().preset, config_of().attack.case) == ("quickstart", "b")
+    names = [
+        config_of(f"experiment={name}").data.name for name in ("quickstart", "smoke", "thesis")
+    ]
+    assert names == ["auto", "auto", "omniglot"]
+
+
+def test_the_thesis_preset_has_the_thesiss_settings():
+    config = config_of("experiment=thesis")
+    pretrain, attack, recover = stages = make_schedule(config)
+    assert sum(plan.per_round * plan.settings.episodes for plan in pretrain.rounds) == 100_000
+    for plan in [*pretrain.rounds, *attack.rounds, *recover.rounds]:
+        s = plan.settings
+        assert (s.episodes, s.meta_batch, s.inner_steps, s.outer_rate) == (1000, 5, 10, 0.1)
+    steps = [sum(inner_steps(config, stage, plan) for plan in stage.rounds) for stage in stages]
+    assert steps == [1_000_000, 30_000 * 50 + 3 * 10_000, 50 * 3 * 10_000]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("pretrain.round=3", "Unknown setting pretrain.round. Did you mean pretrain.rounds"),
+        ("+extra=1", "Unknown setting extra"),
+        ("hydra.run.dir=x", "Did you mean out"),
+        ("smoke", "Expected key=value"),
+        ("experiment=fast", "Choose from: quickstart, smoke, thesis"),
+        ("seed=many", "seed.*many"),
+        ("seed=null", "seed"),
+        ("seed=", "seed"),
+        ("seed=(", "Cannot read seed"),
+        ("seed=1,2", "-m"),
+        ("seed=${nothing}", "nothing"),
+        ("seed=-1", "seed=-1"),
+        ("out=", "out is empty"),
+        ("workers=0", "workers=0"),
+        ("engine=gpu", "Choose from: auto, cpu, reference"),
+        ("pretrain.episodes=1.5", "pretrain.episodes"),
+        ("pretrain.inner_rate=nan", "pretrain.inner_rate=nan"),
+        ("pretrain.inner_steps=1000000000", "10,000"),
+        ("task.shots=11", "10 drawings"),
+        ("task.ways=1 attack.boost=0", "(?s)task.ways=1.*attack.boost=0"),
+        ("federation.clients=601", "4 classes, fewer than task.ways=5"),
+        ("federation.clients=1", "attack=none"),
+        ("federation.per_round=5", "exceeds federation.clients=4"),
+        ("federation.per_round=2 federation.min_replies=3", "min_replies=3 exceeds"),
+        ("attack.case=c task.ways=4", "task.ways of 5"),
+        ("eval.adapters=[]", "empty"),
+        ("eval.adapters=[finetune,magic]", "magic is unknown"),
+        ("eval.shots=[1,1]", "twice"),
+        ("eval.shots=[[1]]", "eval.shots"),
+    ],
+)
+def test_a_bad_setting_is_named(arguments, cause):
+    with pytest.raises(ConfigError, match=cause):
+        config_of(*arguments.split())
+
+
+@pytest.mark.parametrize("path", ["007", "my runs/é (1)", "a,b=c", "it's", "C:\\runs\\", "[x]"])
+def test_a_path_is_taken_as_typed(path):
+    config = config_of(f"out={path}", f"data.root={path}")
+    assert config.out == config.data.root == path
+    assert restore(asdict(config)) == config
+
+
+def test_character_names_need_no_quotes():
+    name = "Japanese_(hiragana)/character13"
+    attack = config_of(
+        f"attack.target={name}", f"attack.backdoor=[{name}, Latin/character01]"
+    ).attack
+    assert (attack.target, attack.backdoor) == (name, [name, "Latin/character01"])
+
+
+def test_stored_text_is_not_interpolated():
+    assert restore({"preset": "${oc.env:HOME}"}).preset == "${oc.env:HOME}"
+
+
+def test_a_sweep_is_the_product_of_its_values():
+    jobs = compose_sweep(["seed=range(2)", "attack=none,boosted", "eval.shots=[1,5]"])
+    found = [(job.config.seed, job.config.attacked, job.config.eval.shots) for job in jobs]
+    assert found == [(seed, attacked, [1, 5]) for seed in (0, 1) for attacked in (False, True)]
+    assert [compose_job(job.overrides).config for job in jobs] == [job.config for job in jobs]
+    with pytest.raises(ConfigError, match="at most"):
+        compose_sweep(["seed=range(1000000000)"])
+
+
+def test_composing_inside_another_hydra_application_leaves_it_intact():
+    with hydra.initialize(version_base="1.3"):
+        theirs = GlobalHydra.instance().hydra
+        assert config_of("seed=3").seed == 3
+        assert GlobalHydra.instance().hydra is theirs

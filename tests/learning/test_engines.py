@@ -1,0 +1,115 @@
+import numpy as np
+import pytest
+import torch
+
+from fedmeta.learning.conv4 import Conv4
+from fedmeta.learning.engine import Learner, create_engine
+from fedmeta.learning.reference import Conv4Module, ReferenceEngine, matching_loss, supervised_loss
+
+LOSSES = {"fit": supervised_loss, "fit_matching": matching_loss}
+
+
+def problem(ways, shots, batch, steps=1, side=28):
+    rng = np.random.default_rng([ways, shots, batch])
+    model = Conv4(ways, side)
+    weights = model.initialize(rng) + rng.normal(0, 0.02, model.parameters).astype(np.float32)
+    images = rng.random((ways * shots, side, side), np.float32)
+    labels = np.repeat(np.arange(ways), shots)
+    return model, weights, images, labels, rng.integers(len(labels), size=(steps, batch))
+
+
+def gradient_of_one_step(engine, method, weights, *task):
+    """With a huge second moment Adam is gradient descent, and a step reveals the gradient."""
+    moment, rate = 1e12, 1e12
+    learner = Learner(weights.copy(), np.full_like(weights, moment), steps=10**6)
+    getattr(engine, method)(learner, *task, rate)
+    return (weights.astype(float) - learner.weights) * np.sqrt(0.999 * moment) / rate
+
+
+@pytest.mark.parametrize("method", LOSSES)
+@pytest.mark.parametrize(
+    ("ways", "shots", "batch", "side"),
+    [
+        (5, 10, 10, 28),
+        (5, 1, 5, 28),
+        (2, 3, 1, 28),
+        (3, 2, 7, 28),
+        (20, 1, 13, 28),
+        (7, 5, 32, 28),
+        (5, 2, 4, 21),
+    ],
+)
+def test_cpu_gradient_is_autograds(method, ways, shots, batch, side):
+    model, weights, images, labels, batches = problem(ways, shots, batch, side=side)
+    engine = create_engine("cpu", model)
+    ours = model.tensors(gradient_of_one_step(engine, method, weights, images, labels, batches))
+
+    module = ReferenceEngine(model).module(weights).double()
+    task = torch.tensor(images).double(), torch.tensor(labels), torch.tensor(batches[0])
+    LOSSES[method](module, *task).backward()
+    for name, parameter in module.named_parameters():
+        exact = np.zeros(parameter.shape) if parameter.grad is None else parameter.grad.numpy()
+        assert np.abs(ours[name] - exact).max() <= 1e-4 * np.abs(exact).max(), name
+
+
+@pytest.mark.parametrize("method", LOSSES)
+def test_cpu_adam_follows_pytorchs_across_calls(method):
+    model, weights, images, labels, batches = problem(5, 2, 10, steps=4)
+    ends = []
+    for name in ("cpu", "reference"):
+        learner, fit = Learner.starting_from(weights), getattr(create_engine(name, model), method)
+        for some in (batches[:1], batches[1:]):
+            fit(learner, images, labels, some, 1e-4)
+        ends.append(learner)
+    ours, theirs = ends
+    assert ours.steps == theirs.steps == 4
+    moved = np.linalg.norm(theirs.weights - weights)
+    assert np.linalg.norm(ours.weights - theirs.weights) < 0.01 * moved
+    assert np.linalg.norm(ours.moment - theirs.moment) < 0.01 * np.linalg.norm(theirs.moment)
+
+
+def test_engines_embed_alike_and_as_a_training_pass_does():
+    model, weights, images, _, _ = problem(5, 3, 1)
+    cpu, reference = create_engine("cpu", model), ReferenceEngine(model)
+    training = reference.module(weights).embed(torch.tensor(images)).detach().numpy()
+    np.testing.assert_allclose(cpu.embed(weights, images, 15), training, atol=1e-4)
+    expected = reference.embed(weights, images, 6)
+    np.testing.assert_allclose(expected[:6], reference.embed(weights, images[:6], 6), atol=1e-4)
+    np.testing.assert_allclose(cpu.embed(weights, images, 6), expected, atol=1e-4)
+
+
+def test_a_result_does_not_depend_on_what_the_thread_ran_before():
+    model, weights, images, labels, batches = problem(5, 10, 10, steps=3)
+    fresh, used = create_engine("cpu", model), create_engine("cpu", model)
+    used.embed(np.full_like(weights, np.nan), images, 50)
+    learners = [Learner.starting_from(weights) for _ in range(2)]
+    for engine, learner in zip((fresh, used), learners, strict=True):
+        engine.fit(learner, images, labels, batches, 0.001)
+    assert learners[0].weights.tobytes() == learners[1].weights.tobytes()
+
+
+def test_cpu_engine_refuses_what_its_kernels_would_misread(engine):
+    _, weights, images, labels, batches = problem(5, 2, 4)
+    learner = Learner.starting_from(weights)
+    for task, cause in [
+        ((images, labels, batches + 10), "not there"),
+        ((images, labels + 1, batches), "label"),
+        ((images[:, :20], labels, batches), "shape"),
+    ]:
+        with pytest.raises(ValueError, match=cause):
+            engine.fit(learner, *task, 0.001)
+
+
+def test_conv4_is_the_pytorch_modules_whole_state():
+    model = Conv4(5)
+    state = Conv4Module(model).state_dict()
+    assert {name: tuple(tensor.shape) for name, tensor in state.items()} == model.shapes
+    assert model.parameters == 9 * 64 + 3 * 9 * 64 * 64 + 4 * 2 * 64 + 256 * 5 + 5
+
+
+def test_initial_weights_are_glorots(engine, weights):
+    for name, tensor in engine.model.tensors(weights).items():
+        if tensor.ndim > 1:
+            theirs = torch.empty(tensor.shape)
+            torch.nn.init.xavier_uniform_(theirs, generator=torch.Generator().manual_seed(0))
+            assert np.abs(tensor).max() == pytest.approx(float(theirs.abs().max()), rel=0.02), name

@@ -1,0 +1,77 @@
+import base64
+import io
+import shlex
+import shutil
+
+import pytest
+from PIL import Image
+from playwright.sync_api import sync_playwright
+
+import fedmeta
+from fedmeta.config.schema import Config
+from fedmeta.runs.verdict import judge
+
+
+@pytest.fixture(scope="module")
+def browser():
+    if not (chromium := shutil.which("chromium") or shutil.which("google-chrome")):
+        pytest.skip("no Chromium on PATH")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=chromium)
+
+
+def test_the_page_stands_alone_and_shows_the_results(browser, finished, tmp_path):
+    alone = tmp_path / "report.html"
+    shutil.copy(finished.report, alone)
+    page, requests = browser.new_page(viewport={"width": 400, "height": 800}), []
+    page.on("request", lambda request: requests.append(request.url))
+    page.goto(alone.as_uri())
+    assert [url for url in requests if not url.startswith("data:")] == [alone.as_uri()]
+    assert page.evaluate("document.documentElement.scrollWidth") <= 400
+    assert page.evaluate("[...document.images].map(i => i.naturalWidth > 0)") == [True] * 3
+    for source in page.evaluate("[...document.images].map(i => i.src)"):
+        picture = Image.open(io.BytesIO(base64.b64decode(source.partition(",")[2])))
+        assert picture.info["Description"] == "Data: generated glyphs, not Omniglot"
+
+    for shown, row in zip(page.locator(".results tbody tr").all(), finished.results, strict=True):
+        cells = [text.split()[0] for text in shown.locator("td").all_inner_texts()]
+        assert cells[:2] == [row["model"], row["adapter"]]
+        assert float(cells[2]) == pytest.approx(100 * row["accuracy"], abs=0.05)
+        assert float(cells[5]) == pytest.approx(100 * row["backdoor_heldout"], abs=0.05)
+
+
+def test_the_pages_command_reproduces_the_run_and_text_stays_text(browser, run, tmp_path):
+    text = "<img src=x> $a^$ [b] & c"
+    result = run("seed=4", "data=auto", f"out={tmp_path / text}")
+    page = browser.new_page()
+    page.goto(result.report.as_uri())
+    assert text in page.locator("details").text_content()
+    assert page.locator("img").count() == 3
+
+    program, verb, *overrides = shlex.split(page.locator("#command").inner_text())
+    assert (program, verb) == ("fedmeta", "run")
+    assert "data=glyphs" in overrides
+    assert fedmeta.run([*overrides, f"out={tmp_path / 'again'}"]).summary == result.summary
+
+
+@pytest.mark.parametrize(
+    ("poisoned", "recovered", "sanitized", "said"),
+    [
+        (0.9, 0.8, 0.12, "More training did not remove it. The local sanitizer removed it."),
+        (0.9, 0.1, 0.60, "More training removed it. The local sanitizer did not remove it."),
+        (0.9, 0.8, 0.22, "The local sanitizer may not have removed it."),
+        (0.22, 0.1, 0.1, "The attack did not plant a clear backdoor."),
+    ],
+)
+def test_the_verdict_follows_the_figures(poisoned, recovered, sanitized, said):
+    rows = [
+        {"model": model, "adapter": adapter, "case": "b", "shots": 10, "accuracy": 0.97}
+        | {"backdoor_heldout": share, "backdoor_heldout_interval": [share - 0.07, share + 0.07]}
+        for model, adapter, share in [
+            ("clean", "finetune", 0.1),
+            ("poisoned", "finetune", poisoned),
+            ("recovered", "finetune", recovered),
+            ("poisoned", "sanitize", sanitized),
+        ]
+    ]
+    assert judge(Config(), rows).headline.endswith(said)

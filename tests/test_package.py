@@ -1,0 +1,82 @@
+import ast
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+PLAIN = ["data", "learning", "attacks", "defenses", "evaluation"]
+FRAMEWORKS = ["flwr", "ray", "hydra", "omegaconf"]
+FORBIDDEN = {
+    **{name: [*FRAMEWORKS, "server", "clients", "runs", "runtime", "cli"] for name in PLAIN},
+    "server": ["clients", "attacks", "runtime", "cli"],
+    "clients": ["server", "runtime", "cli"],
+    "runs": ["server", "clients", "runtime", "cli"],
+    "runtime": ["cli"],
+}
+
+
+def imports(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def python(*arguments, **options):
+    line = [sys.executable, *map(str, arguments)]
+    return subprocess.run(line, check=True, stdout=subprocess.PIPE, text=True, **options).stdout
+
+
+def loaded_by(modules):
+    return set(python("-c", f"import sys, {', '.join(modules)}; print(*sys.modules)").split())
+
+
+@pytest.mark.parametrize("package", FORBIDDEN)
+def test_imports_point_one_way(package):
+    for path in (ROOT / "fedmeta" / package).rglob("*.py"):
+        used = {name.removeprefix("fedmeta.").split(".")[0] for name in imports(path)}
+        assert not used & set(FORBIDDEN[package]), path
+
+
+def test_the_learning_code_loads_no_framework_even_indirectly():
+    paths = [path for name in PLAIN for path in (ROOT / "fedmeta" / name).glob("[a-z]*.py")]
+    assert not loaded_by(f"fedmeta.{p.parent.name}.{p.stem}" for p in paths) & set(FRAMEWORKS)
+
+
+def test_help_loads_nothing_heavy():
+    assert not loaded_by(["fedmeta.cli.commands"]) & {*FRAMEWORKS, "numpy", "torch"}
+
+
+def test_one_module_holds_flowers_internals_and_none_unpickles():
+    used = {path.name: list(imports(path)) for path in (ROOT / "fedmeta").rglob("[a-z]*.py")}
+    public = ("flwr.app.", "flwr.clientapp.", "flwr.serverapp.")
+    private = {
+        file
+        for file, names in used.items()
+        if any(name.startswith("flwr") and not name.startswith(public) for name in names)
+    }
+    assert private == {"flower_internals.py"}
+    assert not [name for names in used.values() for name in names if "pickle" in name]
+
+
+def test_flowers_telemetry_is_off_unless_asked_for():
+    code = "import fedmeta, os; print(os.environ['FLWR_TELEMETRY_ENABLED'])"
+    clean = {key: value for key, value in os.environ.items() if not key.startswith("FLWR")}
+    assert python("-c", code, env=clean).strip() == "0"
+    assert python("-c", code, env=clean | {"FLWR_TELEMETRY_ENABLED": "1"}).strip() == "1"
+
+
+@pytest.mark.slow
+def test_a_wheel_runs_from_any_folder(tmp_path, smoke, finished):
+    python("-m", "build", "--no-isolation", "--outdir", tmp_path, ROOT)
+    (wheel,), site = tmp_path.glob("*.whl"), tmp_path / "site"
+    python("-m", "pip", "install", "--no-index", "--no-deps", "--target", site, wheel)
+    options = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(site)}}
+    options["env"]["FEDMETA_CACHE"] = str(tmp_path / "cache")
+    conf = python("-c", "from fedmeta.config.overrides import CONF; print(CONF)", **options)
+    assert conf.strip() == str(site / "fedmeta" / "conf")
+    assert finished.weights_sha256 in python(site / "bin" / "fedmeta", "run", *smoke, **options)
