@@ -55,9 +55,9 @@ def run(
       experiment=quickstart|smoke|thesis   out=DIR   seed=0   workers=2
       data=auto|omniglot|glyphs   data.root=FOLDER   cache=false
       engine=auto|cpu|reference   federation.clients=4   task.ways=5   task.shots=10
-      pretrain.rounds=20   pretrain.episodes=100   pretrain.inner_steps=10
+      pretrain.rounds=30   pretrain.episodes=100   pretrain.inner_steps=10
       attack=boosted|none   attack.trigger=dots|patch   attack.case=a|b|c
-      attack.target=Alphabet/characterNN   eval.episodes=40   eval.every=2
+      attack.target=Alphabet/characterNN   eval.episodes=50   eval.every=2
     """
     from fedmeta.config import compose
 
