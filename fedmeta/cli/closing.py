@@ -31,7 +31,7 @@ def print_result(result: Result) -> None:
         )
         console.print(table, soft_wrap=False)
     config = restore(RunFolder(result.folder).manifest().config)
-    console.print(judge(config, result.results).headline, style="bold")
+    console.print(judge(config, result.results).headline, style="bold", soft_wrap=False)
     console.print(f"weights_sha256: {result.weights_sha256}")
     console.print(f"Report: {result.report}")
 

@@ -45,7 +45,7 @@ def overview(metrics: list[Json], rows: list[Json], dataset: str) -> bytes:
 
 
 def drawings(pictures: dict[str, Pixels], target: str, backdoor: list[str], dataset: str) -> bytes:
-    figure = Figure((_WIDTH, 3.4), layout="constrained")
+    figure = Figure((_WIDTH, 3.8), layout="constrained")
     panels: tuple[tuple[str, str, list[str]], ...] = (
         ("target", "Target", [target]),
         ("backdoor", "Backdoor characters", backdoor),
