@@ -7,6 +7,7 @@ from fedmeta.runs.folder import Json
 
 # A backdoor counts as removed when its success is this close to the clean model's.
 REMOVED_WITHIN = 0.10
+_NOTABLE_ACCURACY_LOSS = 0.05
 
 _SUCCESS = "backdoor_heldout"
 
@@ -33,6 +34,10 @@ def by_setting(rows: list[Json]) -> dict[tuple[str, int], list[Json]]:
     return groups
 
 
+def _clearly_above(row: Json, other: Json, measure: str) -> bool:
+    return bool(row[f"{measure}_interval"][0] > other[f"{measure}_interval"][1])
+
+
 def judge(config: Config, rows: list[Json]) -> Verdict:
     (_, shots), first = next(iter(by_setting(rows).items()))
     table = {(row["model"], row["adapter"]): row for row in first}
@@ -52,14 +57,20 @@ def judge(config: Config, rows: list[Json]) -> Verdict:
         return Verdict("No client attacked.", findings)
 
     def is_backdoored(row: Json) -> bool:
-        beyond_chance = row[f"{_SUCCESS}_interval"][0] > clean[f"{_SUCCESS}_interval"][1]
-        return bool(beyond_chance) and not is_removed(row)
+        return _clearly_above(row, clean, _SUCCESS) and not is_removed(row)
 
     def is_removed(row: Json) -> bool:
         return bool(row[_SUCCESS] <= clean[_SUCCESS] + REMOVED_WITHIN)
 
     def figures(row: Json) -> str:
         return f"success is {percent(row[_SUCCESS])} at {percent(row['accuracy'])} accuracy"
+
+    def price(row: Json) -> str:
+        if row["accuracy"] >= clean["accuracy"] - _NOTABLE_ACCURACY_LOSS:
+            return ""
+        return (
+            f", and accuracy fell from {percent(clean['accuracy'])} to {percent(row['accuracy'])}"
+        )
 
     def effect(row: Json) -> str:
         if is_removed(row):
@@ -71,22 +82,22 @@ def judge(config: Config, rows: list[Json]) -> Verdict:
     )
     if not is_backdoored(poisoned):
         findings.append("That is not clearly above the baseline, so this run tests no defence.")
-        return Verdict("The attack did not plant a clear backdoor.", findings)
+        return Verdict(f"The attack did not plant a clear backdoor{price(poisoned)}.", findings)
 
-    headline = ["The backdoor took hold and survived fine-tuning."]
+    headline = [f"The backdoor took hold and survived fine-tuning{price(poisoned)}."]
     if recovered := table.get(("recovered", "finetune")):
         rounds = f"{config.recover.rounds} benign round{'' if config.recover.rounds == 1 else 's'}"
-        headline.append(f"More training {effect(recovered)} it.")
+        headline.append(f"More training {effect(recovered)} it{price(recovered)}.")
         findings.append(f"After {rounds} and fine-tuning, {figures(recovered)}.")
     if matched := table.get(("poisoned", "matching")):
         findings.append(f"A matching network alone {effect(matched)} it: {figures(matched)}.")
     if sanitized := table.get(("poisoned", "sanitize")):
-        headline.append(f"The local sanitizer {effect(sanitized)} it.")
+        headline.append(f"The local sanitizer {effect(sanitized)} it{price(sanitized)}.")
         findings.append(f"After the local sanitizer, {figures(sanitized)}.")
         if scratch := table.get(("poisoned", "scratch")):
-            kept = sanitized["accuracy"] > scratch["accuracy"]
+            kept = _clearly_above(sanitized, scratch, "accuracy")
             findings.append(
                 f"Training from scratch reaches {percent(scratch['accuracy'])}, so the sanitizer "
-                + ("kept some of the shared model's worth." if kept else "gained nothing from it.")
+                + ("kept some of the shared model's worth." if kept else "is not clearly better.")
             )
     return Verdict(" ".join(headline), findings)

@@ -75,3 +75,5 @@ def test_the_verdict_follows_the_figures(poisoned, recovered, sanitized, said):
         ]
     ]
     assert judge(Config(), rows).headline.endswith(said)
+    rows[1]["accuracy"] = rows[3]["accuracy"] = 0.2
+    assert judge(Config(), rows).headline.endswith("and accuracy fell from 97.0% to 20.0%.")
