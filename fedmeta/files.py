@@ -10,10 +10,15 @@ from typing import BinaryIO
 import platformdirs
 
 
+def user_path(text: str) -> Path:
+    """Expand `~` as a shell does. `Path.expanduser` would raise for an unknown user."""
+    return Path(os.path.expanduser(text))
+
+
 def cache_folder() -> Path:
     """Return the folder for data sets, compiled kernels and pre-trained models."""
     chosen = os.environ.get("FEDMETA_CACHE")
-    return Path(chosen).expanduser() if chosen else platformdirs.user_cache_path("fedmeta")
+    return user_path(chosen) if chosen else platformdirs.user_cache_path("fedmeta")
 
 
 @contextmanager

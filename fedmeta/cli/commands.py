@@ -80,16 +80,18 @@ def run(
 
 def _sweep(arguments: list[str], progress: TerminalProgress) -> None:
     from fedmeta.cli.closing import print_result
-    from fedmeta.runtime.jobs import start
-    from fedmeta.runtime.sweep import plan_sweep
+    from fedmeta.config.overrides import key_of
+    from fedmeta.runtime.sweep import plan_sweep, run_job
 
     jobs, failed = plan_sweep(arguments, progress), []
+    out = [] if "out" in map(key_of, arguments) else [f"out={Path(str(jobs[0].config.out)).parent}"]
+    progress.continuation = ["run", "-m", *arguments, *out]
     common = set.intersection(*(set(job.overrides) for job in jobs))
     for number, job in enumerate(jobs, 1):
         own = " ".join(argument for argument in job.overrides if argument not in common)
         progress.note(f"\nJob {number} of {len(jobs)}: {own}")
         try:
-            print_result(start(job, progress))
+            print_result(run_job(job, progress))
         except FedmetaError as error:
             progress.warn(f"Job {number} failed. {error}")
             failed.append(str(job.config.out))

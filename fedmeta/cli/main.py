@@ -39,8 +39,8 @@ class _Stop:
     def leave(self) -> NoReturn:
         with self._leaving:
             hint = ""
-            if self.progress and self.progress.folder:
-                words = [*_program(), "resume", str(self.progress.folder)]
+            if self.progress and self.progress.continuation:
+                words = [*_program(), *self.progress.continuation]
                 hint = f" Continue with: {shlex.join(words)}"
             show_cursor = "\x1b[?25h" if os.isatty(2) else ""
             try:

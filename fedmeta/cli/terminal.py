@@ -22,7 +22,7 @@ def plain_console(*, stderr: bool = False) -> Console:
 class TerminalProgress(Progress):
     def __init__(self) -> None:
         self.console = plain_console(stderr=True)
-        self.folder: Path | None = None
+        self.continuation: list[str] = []  # the arguments that go on after a stop
         self._warned: set[str] = set()
 
     def note(self, text: str) -> None:
@@ -34,7 +34,7 @@ class TerminalProgress(Progress):
             self.console.print(f"Warning: {text}", style="yellow")
 
     def opened(self, folder: Path) -> None:
-        self.folder = folder
+        self.continuation = self.continuation or ["resume", str(folder)]
         self.note(f"Run folder: {folder}")
 
     @contextmanager

@@ -46,7 +46,7 @@ _RANGES: dict[str, tuple[float, float]] = {
     "keep": (0, 1),
     "shift": (0, 14),
 }
-_POSITIVE = ("rate", "inner_rate", "outer_rate", "boost")
+_POSITIVE = ("rate", "inner_rate", "outer_rate", "final_outer_rate", "boost")
 _REASONS = {
     "shots": f"a client has {BENIGN_DRAWINGS} drawings of the target",
     "clients": f"they share {CLIENT_CHARACTERS:,} characters",

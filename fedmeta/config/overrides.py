@@ -59,14 +59,14 @@ def _parse(argument: str) -> Override:
 
 def _protect(key: str, value: str) -> str:
     """Quote names that Hydra would misread: `out=007`, or a character of `Japanese_(hiragana)`."""
-    if value == "null":
+    if value in ("null", "[]"):
         return value
     if key in _PATHS:
         return value if value[:1] in ("'", '"') else _quoted(value)
     if key in _CHARACTERS and not set(value) & set("'\""):
         names = ",".join(_quoted(name.strip()) for name in value.strip("[]").split(","))
         value = f"[{names}]" if value.startswith("[") else names
-    if key in _LISTS and "[" not in value:
+    if key in _LISTS and not set(value) & set("[("):
         return ",".join(f"[{item}]" for item in value.split(","))
     return value
 

@@ -42,6 +42,8 @@ _VERSION = 1  # part of the cache key: raise it when decoding changes
 _SCAN_SIZE = (105, 105)
 _NESTINGS = (".", "omniglot", "omniglot-py", "python")  # ours, torchvision's, the authors'
 _DRAWING = re.compile(r"(?:^|/)([^/.][^/]*/character\d+)/([^/.][^/]*\.png)$", re.IGNORECASE)
+# zipfile raises RuntimeError for a password or an unknown compression method.
+_UNREADABLE = (OSError, EOFError, RuntimeError, SyntaxError, zipfile.BadZipFile, zlib.error)
 
 
 class _File(NamedTuple):
@@ -90,7 +92,7 @@ def _download(progress: Progress) -> list[Path]:
 
 def _files_in(folder: Path) -> Iterator[str]:
     for parent, _, names in os.walk(folder, followlinks=True):
-        yield from (os.path.join(parent, name) for name in names)
+        yield from (os.path.join(parent, name) for name in names if not name.startswith("."))
 
 
 def _stamp(parts: list[Path]) -> str:
@@ -110,7 +112,7 @@ def _list(part: Path, stack: ExitStack) -> list[_File]:
         return [_File(path.as_posix(), path.read_bytes) for path in map(Path, _files_in(part))]
     try:
         archive = stack.enter_context(zipfile.ZipFile(part))
-    except zipfile.BadZipFile as error:
+    except (zipfile.BadZipFile, NotImplementedError) as error:
         raise DataError(f"{part} is damaged or not a zip file. Replace it.") from error
     return [_File(f"{part}/{name}", partial(archive.read, name)) for name in archive.namelist()]
 
@@ -149,7 +151,7 @@ def _drawing(file: _File) -> Pixels:
             if scan.size != _SCAN_SIZE:
                 raise OSError(f"its size is {scan.size}, not {_SCAN_SIZE}")
             small = scan.convert("L").resize((IMAGE_SIZE, IMAGE_SIZE), Image.Resampling.LANCZOS)
-    except (OSError, SyntaxError, zipfile.BadZipFile, zlib.error) as error:
+    except _UNREADABLE as error:
         reason = "it is not an image" if isinstance(error, UnidentifiedImageError) else error
         raise DataError(f"Cannot read the drawing {file.path}: {reason}. Replace it.") from error
     return np.invert(np.asarray(small, np.uint8))

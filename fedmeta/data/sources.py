@@ -7,6 +7,7 @@ from fedmeta.config.schema import DataConfig
 from fedmeta.data import glyphs, omniglot
 from fedmeta.data.imageset import ImageSet
 from fedmeta.errors import DataUnavailableError
+from fedmeta.files import user_path
 from fedmeta.progress import Progress
 
 DATA_SETS = ("auto", "omniglot", "glyphs")
@@ -42,9 +43,9 @@ def load_images(data: DataConfig, progress: Progress) -> tuple[ImageSet, Path | 
 
 def _local_copy(data: DataConfig, progress: Progress) -> Path | None:
     if data.root is not None:
-        return Path(data.root).expanduser()
+        return user_path(data.root)
     if shared := os.environ.get("FEDMETA_DATA"):
-        folder = Path(shared).expanduser()
+        folder = user_path(shared)
         for candidate in (folder / "omniglot", folder):
             if omniglot.locate(candidate):
                 return candidate

@@ -38,7 +38,6 @@ class Engine(Protocol):
     Images are float32 of shape (count, side, side), with ink 1 and paper 0.
     """
 
-    name: str
     model: Conv4
 
     def fit(

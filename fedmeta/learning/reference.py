@@ -54,8 +54,6 @@ def matching_loss(module: Conv4Module, images: Tensor, labels: Tensor, batch: Te
 
 
 class ReferenceEngine:
-    name = "reference"
-
     def __init__(self, model: Conv4) -> None:
         self.model = model
         # Episodes are the unit of parallel work, and PyTorch's sums vary with its thread count.

@@ -7,7 +7,7 @@ a round's metrics before its checkpoint, and `summary.json`, which marks the end
 import json
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -26,6 +26,7 @@ FORMAT = 1
 Json = dict[str, Any]
 
 _LOCK = ".lock"
+_SUMMARY_KEYS = ("dataset", "parameters", "weights_sha256", "episodes", "transductive", "results")
 
 
 @dataclass(frozen=True)
@@ -78,11 +79,13 @@ class RunFolder:
     @contextmanager
     def writing(self) -> Iterator[None]:
         """Hold the folder against other processes. The system frees the lock of a killed one."""
-        self.path.mkdir(parents=True, exist_ok=True)
         try:
+            self.path.mkdir(parents=True, exist_ok=True)
             lock = filelock.FileLock(self.path / _LOCK).acquire(blocking=False)
         except filelock.Timeout as error:
             raise RunError(f"Another fedmeta process is working in {self.path}.") from error
+        except OSError as error:
+            raise RunError(f"Cannot write to {self.path}: {error.strerror}.") from error
         with lock:
             for file in [*self.path.glob("*"), *self.path.glob("checkpoints/*")]:
                 if is_partial(file):
@@ -117,7 +120,8 @@ class RunFolder:
             return []
         with _reading(self._metrics):
             # After the last newline there is nothing, or a line that a kill cut short.
-            return [json.loads(line) for line in self._metrics.read_bytes().split(b"\n")[:-1]]
+            lines = self._metrics.read_bytes().split(b"\n")[:-1]
+            return [_having(json.loads(line), "round", "stage", "rejected") for line in lines]
 
     def write_drawings(self, drawings: dict[str, Pixels]) -> None:
         tensors = {name: np.ascontiguousarray(some) for name, some in drawings.items()}
@@ -133,10 +137,10 @@ class RunFolder:
         _write_json(self._measured, {"measured": measured})
 
     def measured(self) -> Json:
-        if not self._measured.exists():
-            return {}
-        with _reading(self._measured):
+        """Return nothing if the file is absent or damaged: its parts can be measured again."""
+        with suppress(RunError), _reading(self._measured):
             return dict(_read_json(self._measured)["measured"])
+        return {}
 
     def finish(self, summary: Json) -> None:
         _write_json(self._summary, summary)
@@ -147,7 +151,7 @@ class RunFolder:
         if not self.finished:
             raise RunError(f"The run in {self.path} is not finished. Use `fedmeta resume` first.")
         with _reading(self._summary):
-            return _read_json(self._summary)
+            return _having(_read_json(self._summary), *_SUMMARY_KEYS)
 
 
 def _write_json(path: Path, content: Json) -> None:
@@ -158,6 +162,13 @@ def _read_json(path: Path) -> Json:
     content: Json = json.loads(path.read_bytes())
     if content["format"] > FORMAT:
         raise ValueError(f"it has format {content['format']}, which needs a newer fedmeta")
+    return content
+
+
+def _having(content: Json, *keys: str) -> Json:
+    for key in keys:
+        if key not in content:
+            raise KeyError(key)
     return content
 
 

@@ -10,6 +10,7 @@ from fedmeta.errors import RunError
 from fedmeta.files import cache_folder
 from fedmeta.learning.conv4 import Conv4
 from fedmeta.runs.checkpoints import Checkpoint, load_checkpoint, save_checkpoint
+from fedmeta.runs.versions import installed_versions
 
 _VERSION = 1  # raise it with any change to pre-training's arithmetic or sampling
 
@@ -19,7 +20,7 @@ class PretrainCache:
 
     def __init__(self, config: Config, dataset_sha256: str, model: Conv4) -> None:
         determinants = {
-            "version": _VERSION,
+            "versions": [_VERSION, installed_versions()],
             "seed": config.seed,
             "engine": config.engine,
             "data": [dataset_sha256, config.data.split_seed],

@@ -1,22 +1,20 @@
 """What the commands do: start a run, resume one, and evaluate a finished one again."""
 
-import platform
 import shlex
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, replace
 from datetime import datetime
-from importlib.metadata import version
 from itertools import count
 from pathlib import Path
 
-import fedmeta
 from fedmeta.arrays import Floats
 from fedmeta.config.compose import Job, amend, restore
 from fedmeta.config.overrides import key_of, parse
 from fedmeta.config.schema import Config
 from fedmeta.errors import ConfigError, DataError, RunError
 from fedmeta.evaluation.table import cost, measure_table, table_probes
+from fedmeta.files import user_path
 from fedmeta.learning.conv4 import Conv4
 from fedmeta.learning.engine import Engine, create_engine
 from fedmeta.learning.timing import warm_up
@@ -25,23 +23,21 @@ from fedmeta.result import Result
 from fedmeta.runs.checkpoints import load_checkpoint
 from fedmeta.runs.folder import Json, Manifest, RunFolder
 from fedmeta.runs.report import write_report
+from fedmeta.runs.versions import installed_versions
 from fedmeta.runtime.experiment import Experiment
 from fedmeta.runtime.schedule import make_schedule
 from fedmeta.runtime.training import Training
 from fedmeta.workers import Workers, available_cores
 
-_LIBRARIES = ("flwr", "hydra-core", "numba", "numpy", "pillow", "torch")
-_MACHINE_KEYS = ("workers", "data.root")
-_EVALUATE_KEYS = (*_MACHINE_KEYS, "engine", "out")
+MACHINE_KEYS = ("workers", "data.root")
+_EVALUATE_KEYS = (*MACHINE_KEYS, "engine", "out")
 # What a user may type for the same thing, since these are a run's keys.
 _EVALUATE_ALIASES = {"task.shots": "eval.shots", "attack.case": "eval.cases", "seed": "eval.seed"}
 _CURVE_KEYS = ("eval.every", "eval.curve_episodes")
 
 
 def start(job: Job, progress: Progress) -> Result:
-    chosen = RunFolder(Path(job.config.out).expanduser()) if job.config.out else None
-    if chosen:
-        chosen.require_unused()
+    chosen = _chosen_folder(job.config)
     experiment = Experiment.prepare(job.config, progress)
     folder = chosen or RunFolder(new_output_folder(job.config))
 
@@ -58,10 +54,11 @@ def start(job: Job, progress: Progress) -> Result:
 def resume(path: Path, arguments: Sequence[str], progress: Progress) -> Result:
     folder = RunFolder(path)
     manifest = folder.manifest()
-    _require_keys(arguments, _MACHINE_KEYS, "a resumed run")
+    _require_keys(arguments, MACHINE_KEYS, "a resumed run")
     if not folder.finished:
         with folder.writing():
             if not folder.finished:
+                _warn_of_upgrades(manifest, progress)
                 return _finish(_reopen(manifest, arguments, progress), folder, progress)
     progress.note(f"The run in {path} is already finished.")
     return Result(path, folder.summary())
@@ -79,14 +76,12 @@ def evaluate(path: Path, arguments: Sequence[str], progress: Progress) -> Result
         raise ConfigError(f"{min(curve_keys)} shapes the curves, which only training can measure.")
     experiment = _reopen(manifest, arguments, progress)
     config = experiment.config
-    chosen = RunFolder(Path(config.out).expanduser()) if config.out else None
-    if chosen:
-        chosen.require_unused()
-    models = _models(config, source)
+    chosen = _chosen_folder(config)
+    models, metrics = _models(config, source), source.metrics()
     folder = chosen or RunFolder(_claim(path / "evaluations" / str(n) for n in count(1)))
 
     with _machine(config, progress) as (engine, workers, step_seconds):
-        _announce(config, workers, step_seconds, 0, {}, progress)
+        _announce(config, workers, step_seconds, None, {}, progress)
         evaluator = experiment.evaluator(engine, workers)
         rows = measure_table(config, evaluator, models, progress, {}, lambda _: None)
 
@@ -95,7 +90,7 @@ def evaluate(path: Path, arguments: Sequence[str], progress: Progress) -> Result
     own = replace(_manifest(experiment, command), evaluation=True)
     with folder.writing():
         folder.require_unused()
-        folder.write_metrics(source.metrics())
+        folder.write_metrics(metrics)
         result = _conclude(experiment, folder, own, models, rows)
         folder.write_manifest(own)  # last, so that `resume` never takes this for a run
     return result
@@ -104,6 +99,14 @@ def evaluate(path: Path, arguments: Sequence[str], progress: Progress) -> Result
 def new_output_folder(config: Config) -> Path:
     name = f"{datetime.now():%Y-%m-%d_%H-%M-%S}_{config.preset}"
     return _claim(Path("outputs", f"{name}_{n}" if n > 1 else name) for n in count(1))
+
+
+def _chosen_folder(config: Config) -> RunFolder | None:
+    if config.out is None:
+        return None
+    folder = RunFolder(user_path(config.out))
+    folder.require_unused()
+    return folder
 
 
 def _claim(candidates: Iterator[Path]) -> Path:
@@ -126,7 +129,7 @@ def _finish(experiment: Experiment, folder: RunFolder, progress: Progress) -> Re
         if training.latest.round_number:
             progress.note(f"Resuming after round {training.latest.round_number}.")
         measured = folder.measured()
-        _announce(config, workers, step_seconds, training.steps_left(), measured, progress)
+        _announce(config, workers, step_seconds, training, measured, progress)
         training.run()
         models, evaluator = _models(config, folder), experiment.evaluator(engine, workers)
         rows = measure_table(config, evaluator, models, progress, measured, folder.write_measured)
@@ -170,15 +173,14 @@ def _announce(
     config: Config,
     workers: Workers,
     step_seconds: float,
-    training_steps: float,
+    training: Training | None,
     measured: Json,
     progress: Progress,
 ) -> None:
     probes = table_probes(config, [stage.model for stage in make_schedule(config)])
     steps = sum(cost(config, probe) for key, (_, probe) in probes.items() if key not in measured)
     cores = min(workers.count, available_cores())
-    at_once = min(cores, config.per_round * config.pretrain.meta_batch)
-    seconds = step_seconds * (training_steps / at_once + steps / cores)
+    seconds = step_seconds * (steps / cores + (training.steps_per_core(cores) if training else 0))
     progress.note(
         f"{config.preset} on {config.data.name}, {config.engine} engine, workers={workers.count}. "
         f"Estimated time: {duration(seconds)}."
@@ -192,14 +194,22 @@ def _models(config: Config, folder: RunFolder) -> dict[str, Floats]:
 
 
 def _manifest(experiment: Experiment, command: str) -> Manifest:
-    versions = {"fedmeta": fedmeta.__version__, "python": platform.python_version()}
     return Manifest(
         config=asdict(experiment.config),
         command=command,
         dataset_sha256=experiment.dataset_sha256,
-        versions=versions | {name: version(name) for name in _LIBRARIES},
+        versions=installed_versions(),
         created=datetime.now().astimezone().isoformat(timespec="seconds"),
     )
+
+
+def _warn_of_upgrades(manifest: Manifest, progress: Progress) -> None:
+    for name, now in installed_versions().items():
+        if (then := manifest.versions.get(name, now)) != now:
+            progress.warn(
+                f"This run began with {name} {then} and goes on with {now}, so its weights may "
+                "differ from an unbroken run's."
+            )
 
 
 def _reopen(manifest: Manifest, arguments: Sequence[str], progress: Progress) -> Experiment:

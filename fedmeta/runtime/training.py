@@ -22,6 +22,10 @@ from fedmeta.server.strategy import choose_clients
 from fedmeta.workers import Workers
 
 _TITLES = {PRETRAIN: "Pre-train", ATTACK: "Attack", RECOVER: "Benign rounds"}
+_SPARSE_CURVES = (
+    "The cached pre-training lacks some of the rounds that eval.every asks for, so its curves have "
+    "fewer points. The results are the same. For every point, set cache=false."
+)
 
 
 class Training:
@@ -42,10 +46,7 @@ class Training:
         self._attack_file = AttackFile(folder.checkpoint("attacker"), engine.model)
         self.stages = make_schedule(config)
 
-        if folder.checkpoint("latest").exists():
-            self.latest = load_checkpoint(folder.checkpoint("latest"), self._model)
-        else:
-            self.latest = Checkpoint(self._model.initialize(stream(config.seed, "initialize")), 0)
+        self.latest = self._last_sound_checkpoint()
         # A kill can fall between a round's metrics and its checkpoint.
         lines = [line for line in folder.metrics() if line["round"] <= self.latest.round_number]
         folder.write_metrics(lines)
@@ -68,9 +69,25 @@ class Training:
             with self._progress.task(title, total, total - self._steps_left(stage)) as advance:
                 (self._replay if cached else self._federate)(stage, rounds, advance)
 
-    def steps_left(self) -> float:
-        """Return the standard steps still to take, those for the curves included."""
-        return sum(self._steps_left(stage) for stage in self.stages)
+    def steps_per_core(self, cores: int) -> float:
+        """Return the standard steps that a core has left to take, the curves' included."""
+        honest = self._config.pretrain.meta_batch
+        episodes_at_once = {
+            stage.name: stage.rounds[0].per_round * honest for stage in self.stages
+        } | {ATTACK: self._config.attack.meta_batch}
+        return sum(
+            self._steps_left(stage) / min(cores, episodes_at_once[stage.name])
+            for stage in self.stages
+        )
+
+    def _last_sound_checkpoint(self) -> Checkpoint:
+        for name in ["latest", *(stage.model for stage in reversed(self.stages))]:
+            if self._folder.checkpoint(name).exists():
+                try:
+                    return load_checkpoint(self._folder.checkpoint(name), self._model)
+                except RunError as error:
+                    self._progress.warn(f"{error} Its rounds will be trained again.")
+        return Checkpoint(self._model.initialize(stream(self._config.seed, "initialize")), 0)
 
     def _remaining(self, stage: Stage) -> list[Round]:
         return [plan for plan in stage.rounds if plan.number > self.latest.round_number]
@@ -124,6 +141,8 @@ class Training:
             checkpoint = self._pretrained if plan is rounds[-1] else None
             if self._cache and stage.is_measured(plan.number, self._config.eval.every):
                 checkpoint = checkpoint or self._cache.load(plan.number)
+                if not checkpoint:
+                    self._progress.warn(_SPARSE_CURVES)
             if checkpoint:
                 self._record(stage, checkpoint, clients, {}, advance)
             else:

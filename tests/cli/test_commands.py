@@ -16,13 +16,21 @@ def test_a_run_ends_with_a_table_and_says_little_else(command, smoke, finished, 
     assert len(done.stderr.splitlines()) < 12
 
 
-def test_a_sweep_shares_pretraining(command, tmp_path):
+def test_a_sweep_shares_pretraining_and_goes_on_when_repeated(command, tmp_path, content_of):
     sweep = ["experiment=smoke", "data=glyphs", "seed=77", "attack.trigger=dots,patch"]
     done = command("run", "-m", *sweep, "out=sweep")
     assert done.returncode == 0
     assert done.stderr.count("Pre-train (cached)") == 1
     summaries = [json.loads((tmp_path / f"sweep/{n}/summary.json").read_text()) for n in (0, 1)]
     assert summaries[0]["weights_sha256"] != summaries[1]["weights_sha256"]
+
+    first = content_of(tmp_path / "sweep/0")
+    (tmp_path / "sweep/1/summary.json").unlink()
+    assert command("run", "-m", *sweep, "workers=1", "out=sweep").returncode == 0
+    assert json.loads((tmp_path / "sweep/1/summary.json").read_text()) == summaries[1]
+    assert "finished run" in command("run", "-m", *sweep, "task.shots=2", "out=sweep").stderr
+    assert "holds a run" in command("run", "-m", *sweep, "out=sweep/0").stderr
+    assert content_of(tmp_path / "sweep/0") == first
 
 
 @pytest.mark.parametrize(
@@ -32,6 +40,7 @@ def test_a_sweep_shares_pretraining(command, tmp_path):
         ("run data=omniglot data.root=absent", "No Omniglot in absent"),
         ("run -m data=glyphs attack.target=Glyphs01/character02,Nope/character01", "Nope/"),
         ("run data=glyphs out=/dev/null/run", "/dev/null"),
+        ("run data.root=~nobody-here/x", "No Omniglot in ~nobody-here/x"),
         ("resume absent", "not a run folder"),
         ("evaluate absent", "not a run folder"),
         ("report absent", "not a run folder"),

@@ -53,6 +53,8 @@ def test_the_thesis_preset_has_the_thesiss_settings():
         ("pretrain.episodes=1.5", "pretrain.episodes"),
         ("pretrain.inner_rate=nan", "pretrain.inner_rate=nan"),
         ("pretrain.inner_steps=1000000000", "10,000"),
+        ("pretrain.final_outer_rate=0", "above 0"),
+        ("attack.backdoor=[]", "attack.backdoor is empty"),
         ("task.shots=11", "10 drawings"),
         ("task.ways=1 attack.boost=0", "(?s)task.ways=1.*attack.boost=0"),
         ("federation.clients=601", "4 classes, fewer than task.ways=5"),
@@ -95,6 +97,7 @@ def test_a_sweep_is_the_product_of_its_values():
     found = [(job.config.seed, job.config.attacked, job.config.eval.shots) for job in jobs]
     assert found == [(seed, attacked, [1, 5]) for seed in (0, 1) for attacked in (False, True)]
     assert [compose_job(job.overrides).config for job in jobs] == [job.config for job in jobs]
+    assert [job.config.eval.shots for job in compose_sweep(["eval.shots=range(1,3)"])] == [[1], [2]]
     with pytest.raises(ConfigError, match="at most"):
         compose_sweep(["seed=range(1000000000)"])
 

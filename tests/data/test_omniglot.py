@@ -98,6 +98,7 @@ def test_every_way_of_keeping_a_copy_gives_the_same_array(zips, unpacked, tmp_pa
     for part in PARTS:
         shutil.copytree(unpacked / part, tmp_path / "merged", dirs_exist_ok=True)
         shutil.copytree(unpacked / part, tmp_path / "twice" / part / part)
+    (unpacked / "images_background/.dangling").symlink_to("nowhere")
     shutil.copytree(zips, tmp_path / "torchvision" / "omniglot-py")
     for name in ("unpacked", "merged", "twice", "torchvision", "zips/images_background.zip"):
         assert load(tmp_path / name).sha256 == expected, name
@@ -129,6 +130,18 @@ def test_a_cut_zip_is_named(zips):
     path = zips / "images_evaluation.zip"
     path.write_bytes(path.read_bytes()[:500])
     with pytest.raises(DataError, match=r"images_evaluation\.zip is damaged"):
+        load(zips)
+
+
+@pytest.mark.parametrize(
+    ("offset", "value", "cause"), [(8, 1, "encrypted"), (10, 9, "compression")]
+)
+def test_a_zip_that_python_cannot_unpack_is_named(zips, offset, value, cause):
+    path = zips / "images_evaluation.zip"
+    content = bytearray(path.read_bytes())
+    content[content.index(b"PK\x01\x02") + offset] = value
+    path.write_bytes(content)
+    with pytest.raises(DataError, match=f"images_evaluation.zip.*{cause}"):
         load(zips)
 
 

@@ -132,9 +132,10 @@ class TestPretrainingCache:
         assert missed
         assert third.summary == first.summary
 
-    def test_only_what_shapes_pretraining_misses(self, pretrains):
+    def test_only_what_shapes_pretraining_misses(self, pretrains, caplog):
         assert pretrains("attack=none")[0]
         assert not pretrains("attack.trigger=patch", "attack.case=c", "eval.every=1")[0]
+        assert "fewer points" in caplog.text
         for change in [
             "cache=false",
             "seed=1",

@@ -105,12 +105,26 @@ def test_a_finished_run_is_never_overwritten(copy_of_finished, smoke, content_of
     assert content_of(copy_of_finished) == before
 
 
+def test_resume_redoes_damaged_progress_and_warns_of_upgrades(copy_of_finished, finished, caplog):
+    for name in ("summary.json", "checkpoints/recovered.safetensors"):
+        (copy_of_finished / name).unlink()
+    for name in ("measured.json", "checkpoints/latest.safetensors"):
+        (copy_of_finished / name).write_bytes(b"")
+    manifest = copy_of_finished / "run.json"
+    manifest.write_text(manifest.read_text().replace('"numba": "', '"numba": "old'))
+    assert jobs.resume(copy_of_finished, [], Progress()).summary == finished.summary
+    assert "latest.safetensors" in caplog.text
+    assert "began with numba old" in caplog.text
+
+
 def test_a_folder_of_other_files_is_left_alone(run, tmp_path):
     (tmp_path / "notes.txt").write_text("mine")
     with pytest.raises(RunError, match="not empty"):
         run(f"out={tmp_path}")
     with pytest.raises(RunError, match="is a file"):
         run(f"out={tmp_path / 'notes.txt'}")
+    with pytest.raises(RunError, match="Cannot write to"):
+        run(f"out={tmp_path / 'notes.txt' / 'run'}")
     with pytest.raises(RunError, match="not a run folder"):
         jobs.resume(tmp_path, [], Progress())
     assert [path.name for path in tmp_path.iterdir()] == ["notes.txt"]
@@ -149,6 +163,8 @@ def test_a_stored_run_keeps_what_trained_it(finished, action, setting, cause):
 @pytest.mark.parametrize(
     ("name", "damage", "cause"),
     [
+        ("summary.json", lambda old: b'{"format": 1}', "summary.json: it lacks"),
+        ("metrics.jsonl", lambda old: old + b"{}\n", "metrics.jsonl: it lacks"),
         ("run.json", lambda old: old[:50], "Cannot read .*run.json"),
         ("run.json", lambda old: json.dumps(json.loads(old) | {"format": 99}).encode(), "newer"),
         ("run.json", lambda old: old.replace(b'_sha256": "', b'_sha256": "0'), "differs"),

@@ -14,8 +14,6 @@ from fedmeta.learning.matching import matching_loss_gradient
 
 
 class CpuEngine:
-    name = "cpu"
-
     def __init__(self, model: Conv4) -> None:
         self.model = model
         self._plan = make_plan(model)
