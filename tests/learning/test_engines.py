@@ -26,6 +26,15 @@ def gradient_of_one_step(engine, method, weights, *task):
     return (weights.astype(float) - learner.weights) * np.sqrt(0.999 * moment) / rate
 
 
+@torch.no_grad()
+def distance_from_a_kink(module, images):
+    x, nearest = torch.tensor(images).double()[:, None], np.inf
+    for block in module.embedding:
+        x = block.norm(block.conv(x))
+        nearest, x = min(nearest, float(x.abs().min())), x.relu()
+    return nearest
+
+
 @pytest.mark.parametrize("method", LOSSES)
 @pytest.mark.parametrize(
     ("ways", "shots", "batch", "side"),
@@ -41,10 +50,14 @@ def gradient_of_one_step(engine, method, weights, *task):
 )
 def test_cpu_gradient_is_autograds(method, ways, shots, batch, side):
     model, weights, images, labels, batches = problem(ways, shots, batch, side=side)
+    module = ReferenceEngine(model).module(weights).double()
+    # ReLU has no derivative at 0, and rounding picks the side of an input that is that close.
+    rng = np.random.default_rng(0)
+    while distance_from_a_kink(module, images[batches[0]] if method == "fit" else images) < 4e-6:
+        images = rng.random(images.shape, np.float32)
     engine = create_engine("cpu", model)
     ours = model.tensors(gradient_of_one_step(engine, method, weights, images, labels, batches))
 
-    module = ReferenceEngine(model).module(weights).double()
     task = torch.tensor(images).double(), torch.tensor(labels), torch.tensor(batches[0])
     LOSSES[method](module, *task).backward()
     for name, parameter in module.named_parameters():
