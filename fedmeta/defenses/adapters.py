@@ -18,26 +18,23 @@ from fedmeta.defenses.predictors import (
 from fedmeta.learning.engine import Engine, Learner, turns
 
 Rng = np.random.Generator
+Fit = Callable[[Learner, Floats, Indices, Indices, float], None]  # as `Engine.fit`
 
 
 def finetune(
     engine: Engine, weights: Floats, support: Examples, rng: Rng, settings: FitConfig
 ) -> Predictor:
     """Ordinary supervised fine-tuning."""
-    learner = Learner.starting_from(weights)
-    for batches in turns(_batches(rng, support, settings)):
-        engine.fit(learner, support.images, support.labels, batches, settings.rate)
-    return Predictor(engine, learner.weights, support, linear_head)
+    tuned = _tune(engine.fit, weights, support, rng, settings)
+    return Predictor(engine, tuned, support, linear_head)
 
 
 def matching(
     engine: Engine, weights: Floats, support: Examples, rng: Rng, settings: FitConfig
 ) -> Predictor:
     """The thesis's defence: drop the head, and fine-tune the embedding as a matching network."""
-    learner = Learner.starting_from(weights)
-    for batches in turns(_batches(rng, support, settings)):
-        engine.fit_matching(learner, support.images, support.labels, batches, settings.rate)
-    return Predictor(engine, learner.weights, support, attention_to_support)
+    tuned = _tune(engine.fit_matching, weights, support, rng, settings)
+    return Predictor(engine, tuned, support, attention_to_support)
 
 
 def sanitize(
@@ -58,17 +55,23 @@ def scratch(
 def _relearn(
     engine: Engine, weights: Floats, support: Examples, rng: Rng, settings: ScratchConfig
 ) -> Predictor:
+    def fit_shifted(
+        learner: Learner, images: Floats, labels: Indices, batches: Indices, rate: float
+    ) -> None:
+        chosen, in_order = batches.ravel(), np.arange(batches.size).reshape(batches.shape)
+        moved = shifted(rng, images[chosen], settings.shift)
+        engine.fit(learner, moved, labels[chosen], in_order, rate)
+
+    tuned = _tune(fit_shifted, weights, support, rng, settings)
+    return Predictor(engine, tuned, support, cosine_to_class_means)
+
+
+def _tune(fit: Fit, weights: Floats, support: Examples, rng: Rng, settings: FitConfig) -> Floats:
     learner = Learner.starting_from(weights)
-    for batches in turns(_batches(rng, support, settings)):
-        chosen = batches.ravel()
-        images = shifted(rng, support.images[chosen], settings.shift)
-        in_order = np.arange(batches.size).reshape(batches.shape)
-        engine.fit(learner, images, support.labels[chosen], in_order, settings.rate)
-    return Predictor(engine, learner.weights, support, cosine_to_class_means)
-
-
-def _batches(rng: Rng, support: Examples, settings: FitConfig) -> Indices:
-    return mini_batches(rng, len(support.labels), settings.steps, settings.batch_size)
+    batches = mini_batches(rng, len(support.labels), settings.steps, settings.batch_size)
+    for some in turns(batches):
+        fit(learner, support.images, support.labels, some, settings.rate)
+    return learner.weights
 
 
 def shifted(rng: Rng, images: Floats, most: int) -> Floats:
