@@ -120,7 +120,7 @@ class Training:
                 self._cache.store(checkpoint)
             self._record(stage, checkpoint, outcome.accepted, outcome.rejected, advance)
 
-        client_app = create_client_app(partial(self._client, stage, advance))
+        client_app = create_client_app(partial(self._client, advance))
         server_app = create_server_app(
             self._model, self.latest.weights, rounds, self._config.seed, after_round
         )
@@ -169,7 +169,7 @@ class Training:
         save_checkpoint(self._folder.checkpoint("latest"), self._model, checkpoint)
         self.latest = checkpoint
 
-    def _client(self, stage: Stage, advance: Advance, index: int) -> BenignClient:
+    def _client(self, advance: Advance, index: int) -> BenignClient:
         config, split = self._config, self._experiment.split
         honest = BenignClient(
             index=index,
@@ -180,9 +180,9 @@ class Training:
             workers=self._workers,
             advance=advance,
         )
-        if index != config.attacker or stage.name != ATTACK:
+        if index != config.attacker or not config.attacked:
             return honest
-        (plan,) = stage.rounds
+        (plan,) = next(stage.rounds for stage in self.stages if stage.name == ATTACK)
         round_examples = sum(split.clients[client].examples for client in plan.available)
         trigger = self._experiment.trigger
         return PoisoningClient(
