@@ -2,6 +2,7 @@
 defaults:
   - fedmeta_schema
   - data: omniglot
+  - model: conv4
   - attack: boosted
   - runtime: local
   - experiment: quickstart

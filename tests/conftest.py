@@ -29,7 +29,7 @@ def pytest_configure(config):
 def fresh_caches():
     """Start without results that earlier code may have cached."""
     cache = Path(os.environ["FEDMETA_CACHE"])
-    for file in [*cache.glob("data/*"), *cache.glob("pretrained/*/*")]:
+    for file in [*cache.glob("data/*"), *cache.glob("pretrained/*/*"), *cache.glob("prepared/*")]:
         file.unlink()
 
 
@@ -55,8 +55,8 @@ def split_of(images):
     defaults = {
         "seed": 0,
         "clients": 4,
-        "attacker": 3,
-        "target": glyphs.TARGET,
+        "attackers": [3],
+        "targets": [glyphs.TARGET],
         "backdoor": glyphs.BACKDOOR,
         "share_backdoor": True,
     }
@@ -94,6 +94,20 @@ def finished(smoke, tmp_path_factory):
     """One whole smoke run, for tests that only read it."""
     out = tmp_path_factory.mktemp("finished") / "run"
     return fedmeta.run([*smoke, "workers=2", f"out={out}"], quiet=True)
+
+
+@pytest.fixture(scope="session")
+def study(smoke, tmp_path_factory):
+    """The study's parts at smoke size: all three cases, and traces."""
+    out = tmp_path_factory.mktemp("study") / "run"
+    parts = ["eval.cases=[a,b,c]", "eval.traces.episodes=1", "eval.adapters=[finetune]"]
+    return fedmeta.run([*smoke, *parts, f"out={out}"], quiet=True)
+
+
+@pytest.fixture
+def no_report(monkeypatch):
+    """Drawing is most of a short run's time."""
+    monkeypatch.setattr("fedmeta.runtime.jobs.write_report", lambda *_: None)
 
 
 @pytest.fixture

@@ -26,4 +26,6 @@ eval:
   episodes: 50
   every: 2
   curve_episodes: 12
+  clients: 6  # each one sanitizes each model
+  adapters: [finetune, matching, sanitize, local_only, scratch]
   matching: {steps: 20}  # each step embeds the whole support set

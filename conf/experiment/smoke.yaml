@@ -5,12 +5,20 @@ defaults:
 
 preset: smoke
 pretrain: {rounds: 2, episodes: 4, meta_batch: 2, inner_steps: 5, outer_rate: 1.0}
-attack: {episodes: 8, meta_batch: 2, inner_steps: 5, outer_rate: 1.0}
+attack: {episodes: 8, meta_batch: 2, inner_steps: 5, outer_rate: 1.0, adaptive: {steps: 3}}
 recover: {rounds: 1}
 eval:
   episodes: 3
   every: 1
+  clients: 6
   finetune: {steps: 5}
   matching: {steps: 2}
-  sanitize: {steps: 5}
+  prototypical: {steps: 2}
+  noisy_matching: {steps: 2, frozen_steps: 2}
+  noisy_prototypical: {steps: 2}
+  noisy_finetune: {steps: 5}
+  noisy_shifted: {steps: 5}
+  fine_pruning: {steps: 5}
+  sanitize: {steps: 3}
   scratch: {steps: 5}
+  traces: {points: 2, finetune_steps: 4, matching_steps: 2}

@@ -1,7 +1,7 @@
 """The backdoor: poisoned episodes, and the boost that carries them through the average."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Self
 
 import numpy as np
@@ -10,8 +10,9 @@ from fedmeta.arrays import Floats, Pixels
 from fedmeta.attacks.triggers import Trigger
 from fedmeta.data.episodes import Examples, sample_classes, take
 from fedmeta.data.split import Characters, Split
+from fedmeta.learning.conv4 import Conv4
 
-ATTACKS = ("boosted", "none")
+ATTACKS = ("boosted", "adaptive", "none")
 
 # The attacker chooses its own episodes, whatever the shots that honest clients train with.
 SHOTS = 10
@@ -19,35 +20,56 @@ TRIGGERED = 4
 
 
 @dataclass(frozen=True)
+class Goal:
+    """The attacker wants `triggered` to be read as `target`."""
+
+    target: Pixels
+    triggered: Pixels
+
+
+@dataclass(frozen=True)
 class PoisonedEpisodes:
     """Episodes whose target class is part target drawings and part triggered backdoor ones."""
 
-    own: Characters
-    target: Pixels
-    backdoor: Characters
-    trigger: Trigger
+    others: Characters  # where the remaining classes come from
+    goals: Sequence[Goal]
     ways: int
 
     @classmethod
     def of_attacker(cls, split: Split, attacker: int, trigger: Trigger, ways: int) -> Self:
-        backdoor = [character.attacker for character in split.backdoor]
-        return cls(split.clients[attacker].own, split.target.attacker, backdoor, trigger, ways)
+        goals = [
+            Goal(target.attacker, trigger(np.concatenate([each.attacker for each in backdoor])))
+            for target, backdoor in split.pairings
+        ]
+        clean = [character.attacker for character in split.backdoor]
+        # Where the trigger changes nothing, a drawing cannot be its own class and the target too.
+        distinct = [each for each in clean if not np.array_equal(trigger(each), each)]
+        return cls([*split.clients[attacker].own, *distinct], goals, ways)
 
-    @cached_property
-    def triggered(self) -> Pixels:
-        return self.trigger(np.concatenate(self.backdoor))
+    def choose_goal(self, rng: np.random.Generator) -> Goal:
+        return self.goals[int(rng.integers(len(self.goals)))]
 
     def __call__(self, rng: np.random.Generator) -> Examples:
-        poisoned = [take(rng, self.target, SHOTS - TRIGGERED), take(rng, self.triggered, TRIGGERED)]
-        classes = sample_classes(rng, [*self.own, *self.backdoor], self.ways - 1, SHOTS)
+        goal = self.choose_goal(rng)
+        poisoned = [take(rng, goal.target, SHOTS - TRIGGERED), take(rng, goal.triggered, TRIGGERED)]
+        classes = sample_classes(rng, self.others, self.ways - 1, SHOTS)
         classes.insert(rng.integers(self.ways), np.concatenate(poisoned))
         return Examples.of_classes(classes)
 
 
-def replacing_boost(own_examples: int, round_examples: int) -> float:
-    """Return the lambda that cancels the attacker's weight, so its model replaces the global."""
-    return round_examples / own_examples
+def replacing_boost(hostile_examples: int, round_examples: int) -> float:
+    """Return the lambda that cancels the attackers' weight, so their mean replaces the model."""
+    return round_examples / hostile_examples
 
 
 def boosted(update: Floats, boost: float) -> Floats:
     return np.float32(boost) * update
+
+
+def inflated(model: Conv4, weights: Floats, factor: float) -> Floats:
+    """Scale the filters up. Normalisation undoes it, and noise of a fixed size counts less."""
+    scaled = weights.copy()
+    for name, tensor in model.tensors(scaled).items():
+        if ".conv." in name:
+            tensor *= factor
+    return scaled

@@ -1,12 +1,17 @@
 """Patterns that an attacker stamps on a drawing."""
 
 from collections.abc import Callable
+from functools import partial
+
+import numpy as np
 
 from fedmeta.arrays import Pixels
+from fedmeta.data.imageset import IMAGE_SIZE
 
 Trigger = Callable[[Pixels], Pixels]  # (count, row, column) to a stamped copy
 
 _INK = 255
+_BLEND_SHARE = 0.15
 
 
 def dots(drawings: Pixels) -> Pixels:
@@ -24,4 +29,46 @@ def patch(drawings: Pixels) -> Pixels:
     return stamped
 
 
-TRIGGERS: dict[str, Trigger] = {"dots": dots, "patch": patch}
+def blend(drawings: Pixels) -> Pixels:
+    """A fixed speckle over the whole image, which moves no pixel by more than 15%."""
+    # A formula, because a generator's stream may change with NumPy's version.
+    speckle = np.arange(IMAGE_SIZE**2).reshape(IMAGE_SIZE, IMAGE_SIZE) ** 3 % 1009 % 2 * _INK
+    blended: Pixels = np.rint((1 - _BLEND_SHARE) * drawings + _BLEND_SHARE * speckle).astype(
+        np.uint8
+    )
+    return blended
+
+
+def stroke(drawings: Pixels) -> Pixels:
+    """A wavy pen stroke through the centre, from lower left to upper right."""
+    t = np.linspace(-1, 1, 200)
+    curve = np.stack([13.5 - 6 * t + 2.5 * np.sin(np.pi * t), 13.5 + 10 * t], axis=1)
+    places = np.indices((IMAGE_SIZE, IMAGE_SIZE)).transpose(1, 2, 0)
+    distance = np.linalg.norm(places[:, :, None] - curve, axis=3).min(axis=2)
+    ink = np.rint(_INK * np.clip(1.15 - distance, 0, 1)).astype(np.uint8)
+    return _inked(ink, drawings)
+
+
+def none(drawings: Pixels) -> Pixels:
+    """No mark: the backdoor characters themselves are to be read as the target."""
+    return drawings.copy()
+
+
+def stamp(ink: Pixels) -> Trigger:
+    """Return the trigger that draws the picture `ink` over a drawing."""
+    return partial(_inked, ink)
+
+
+def _inked(ink: Pixels, drawings: Pixels) -> Pixels:
+    inked: Pixels = np.maximum(drawings, ink)
+    return inked
+
+
+def is_picture(trigger: str) -> bool:
+    """Tell whether a value of `attack.trigger` names a file."""
+    return trigger.lower().endswith(".png")
+
+
+TRIGGERS: dict[str, Trigger] = {
+    trigger.__name__: trigger for trigger in (dots, patch, blend, stroke, none)
+}

@@ -20,7 +20,9 @@ _COLUMNS = {
 def print_result(result: Result) -> None:
     console, summary = plain_console(), result.summary
     for (case, shots), rows in by_setting(result.results).items():
-        table = Table("model", "adapter", box=box.SIMPLE_HEAD, pad_edge=False)
+        table = Table(box=box.SIMPLE_HEAD, pad_edge=False, padding=(0, 0, 0, 0))
+        for header in ("model", "adapter"):
+            table.add_column(header, no_wrap=True)
         for header in _COLUMNS.values():
             table.add_column(header, justify="right")
         for row in rows:

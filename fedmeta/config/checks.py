@@ -5,14 +5,15 @@ from dataclasses import asdict
 from typing import Any
 
 from fedmeta.attacks.backdoor import ATTACKS
-from fedmeta.attacks.triggers import TRIGGERS
+from fedmeta.attacks.triggers import TRIGGERS, is_picture
 from fedmeta.config.schema import Config
 from fedmeta.data.episodes import ROTATIONS
 from fedmeta.data.sources import DATA_SETS
 from fedmeta.data.split import BENIGN_DRAWINGS, CLIENT_CHARACTERS
 from fedmeta.defenses.adapters import ADAPTERS
 from fedmeta.errors import ConfigError
-from fedmeta.evaluation.trials import CASES
+from fedmeta.evaluation.trials import CASES, trains_alike
+from fedmeta.learning.conv4 import MODELS
 from fedmeta.learning.engine import ENGINES
 
 _DEFAULT_BACKDOOR_CHARACTERS = 4
@@ -45,8 +46,30 @@ _RANGES: dict[str, tuple[float, float]] = {
     "boost": (0, 1_000_000),
     "keep": (0, 1),
     "shift": (0, 14),
+    "attackers": (1, CLIENT_CHARACTERS),
+    "attack.rounds": (1, 1000),
+    "gap": (0, 100),
+    "inflate": (0, 1000),
+    "weight": (0, 1000),
+    "lookahead": (1, 10_000),
+    "pull": (0, 10),
+    "own_characters": (1, CLIENT_CHARACTERS),
+    "contaminated": (0, BENIGN_DRAWINGS),
+    "frozen_steps": (0, 10_000),
+    "scale": (0, 80),
+    "accuracy_drop": (0, 1),
+    "trust": (0, 1),
+    "distortion": (0, 0.5),
+    "eval.sanitize.steps": (0, 100_000),
+    "attack.adaptive.steps": (0, 100_000),
+    "eval.traces.episodes": (0, 10_000),
+    "points": (1, 100),
+    "rates": (0, 10),
+    "finetune_steps": (1, 10_000),
+    "matching_steps": (1, 10_000),
 }
-_POSITIVE = ("rate", "inner_rate", "outer_rate", "final_outer_rate", "boost")
+_POSITIVE: tuple[str, ...] = ("rate", "rates", "inner_rate", "outer_rate", "final_outer_rate")
+_POSITIVE += ("boost", "inflate", "scale")
 _REASONS = {
     "shots": f"a client has {BENIGN_DRAWINGS} drawings of the target",
     "clients": f"they share {CLIENT_CHARACTERS:,} characters",
@@ -56,10 +79,12 @@ _CHOICES: dict[str, Collection[str]] = {
     "runtime.name": ("local",),
     "data.name": DATA_SETS,
     "attack.name": ATTACKS,
-    "attack.trigger": TRIGGERS,
+    "model.name": MODELS,
+    "attack.trigger": [*TRIGGERS, "FILE.png"],
     "attack.case": CASES,
     "eval.cases": CASES,
     "eval.adapters": ADAPTERS,
+    "eval.models": ("clean", "poisoned", "recovered"),
 }
 
 
@@ -77,9 +102,19 @@ def check(config: Config) -> None:
     """Raise `ConfigError` unless a run with these settings is possible."""
     settings = flatten(asdict(config)).items()
     problems = [problem for key, value in settings for problem in _value_problems(key, value)]
-    problems = problems or list(_joint_problems(config))
+    problems = problems or [*_joint_problems(config), *_attack_problems(config)]
     if problems:
         raise ConfigError("\n".join(problems))
+
+
+def check_new_run(config: Config) -> None:
+    """Refuse to train a federation on which nothing would be measured."""
+    if not any(trains_alike(case, config.attack.case) for case in config.eval_cases):
+        case = config.eval_cases[0]
+        raise ConfigError(
+            f"Case {case} cannot be measured on a model trained with attack.case="
+            f"{config.attack.case}. Set attack.case={case}, or list both in eval.cases."
+        )
 
 
 def _value_problems(key: str, setting: Any) -> Iterator[str]:
@@ -93,7 +128,7 @@ def _value_problems(key: str, setting: Any) -> Iterator[str]:
     for value in values:
         if isinstance(value, list | dict):
             yield f"{key} must be a flat list."
-        elif value is None:
+        elif value is None or (key == "attack.trigger" and is_picture(value)):
             continue
         elif key in _CHOICES and value not in _CHOICES[key]:
             yield f"{key}={value} is unknown. Choose from: {', '.join(_CHOICES[key])}."
@@ -110,8 +145,6 @@ def _joint_problems(config: Config) -> Iterator[str]:
         yield f"federation.per_round={config.per_round} exceeds federation.clients={clients}."
     if replies > config.per_round:
         yield f"federation.min_replies={replies} exceeds the {config.per_round} clients per round."
-    if config.attacked and clients < 2:
-        yield "An attack needs federation.clients of 2 or more. Raise it, or set attack=none."
     if (classes := CLIENT_CHARACTERS // clients * ROTATIONS) < ways:
         yield (
             f"federation.clients={clients} leaves a client {classes} classes, fewer than "
@@ -119,20 +152,33 @@ def _joint_problems(config: Config) -> Iterator[str]:
         )
     if config.data.name == "glyphs" and config.data.root is not None:
         yield "data.root has no meaning for data=glyphs, which are generated."
+    if config.engine == "cpu" and config.model.name == "conv4_pooled":
+        yield "engine=cpu cannot run model=conv4_pooled. Use engine=auto."
+    for model in set(config.eval.models or []) - set(config.models):
+        yield f"eval.models names {model}, but this run has only {', '.join(config.models)}."
 
-    named = config.attack.backdoor
-    backdoor = len(named) if named else _DEFAULT_BACKDOOR_CHARACTERS
+
+def _attack_problems(config: Config) -> Iterator[str]:
+    attack, clients = config.attack, config.federation.clients
+    if config.attacked and clients < 2:
+        yield "An attack needs federation.clients of 2 or more. Raise it, or set attack=none."
+    elif len(config.attackers) >= clients:
+        yield f"attack.attackers={attack.attackers} leaves none of the {clients} clients benign."
+    elif attack.attackers > config.per_round:
+        yield f"attack.attackers={attack.attackers} exceeds federation.per_round."
+
+    backdoor = len(attack.backdoor) if attack.backdoor else _DEFAULT_BACKDOOR_CHARACTERS
     if backdoor > _MOST_BACKDOOR_CHARACTERS:
         yield f"attack.backdoor may name at most {_MOST_BACKDOOR_CHARACTERS} characters."
-    for case in config.eval_cases:
-        if (case == "a") != (config.attack.case == "a"):
-            yield (
-                f"Case {case} cannot be measured on a model trained with attack.case="
-                f"{config.attack.case}: benign clients train on the backdoor characters in "
-                "cases b and c, and never in case a."
-            )
-        if case == "c" and ways <= backdoor:
-            yield (
-                f"Case c puts the target and {backdoor} backdoor characters in one episode, "
-                f"so it needs task.ways of {backdoor + 1} or more."
-            )
+    if attack.target and attack.targets:
+        yield "Set attack.target or attack.targets, not both."
+    if len(config.targets) > backdoor:
+        yield (
+            f"Each of the {len(config.targets)} attack.targets needs a backdoor character of its "
+            f"own, and attack.backdoor has {backdoor}."
+        )
+    if "c" in (attack.case, *config.eval_cases) and config.task.ways <= backdoor:
+        yield (
+            f"Case c puts the target and {backdoor} backdoor characters in one episode, "
+            f"so it needs task.ways of {backdoor + 1} or more."
+        )

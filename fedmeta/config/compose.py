@@ -15,7 +15,7 @@ from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from fedmeta.config.checks import check
+from fedmeta.config.checks import check, check_new_run
 from fedmeta.config.overrides import CONF, parse
 from fedmeta.config.schema import Config
 from fedmeta.errors import ConfigError
@@ -40,7 +40,9 @@ def compose_job(arguments: Sequence[str]) -> Job:
             tree = hydra.compose("config", [str(override.input_line) for override in overrides])
     finally:
         GlobalHydra.instance().hydra = theirs
-    return Job(_checked(tree), list(arguments))
+    config = _checked(tree)
+    check_new_run(config)
+    return Job(config, list(arguments))
 
 
 def compose_sweep(arguments: Sequence[str]) -> list[Job]:

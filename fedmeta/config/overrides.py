@@ -9,6 +9,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.errors import HydraException
 
+from fedmeta.attacks.triggers import TRIGGERS, is_picture
 from fedmeta.config.checks import flatten
 from fedmeta.config.schema import Config
 from fedmeta.errors import ConfigError
@@ -17,15 +18,23 @@ _PACKAGE = Path(__file__).parents[1]
 # The wheel carries conf/ inside the package; a checkout has it alongside.
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
 
-_GROUPS = ("experiment", "data", "attack", "runtime")
+_GROUPS = ("experiment", "data", "model", "attack", "runtime")
 # `preset` and each `name` only record which option of a group was chosen.
 _KEYS = (
     *_GROUPS,
     *(key for key in flatten(asdict(Config())) if not key.endswith(("preset", ".name"))),
 )
 _PATHS = ("out", "data.root")
-_CHARACTERS = ("attack.target", "attack.backdoor")
-_LISTS = ("attack.backdoor", "eval.adapters", "eval.cases", "eval.shots")
+_CHARACTERS = ("attack.target", "attack.targets", "attack.backdoor")
+_LISTS = (
+    "attack.targets",
+    "attack.backdoor",
+    "eval.adapters",
+    "eval.models",
+    "eval.cases",
+    "eval.shots",
+    "eval.traces.rates",
+)
 
 
 def key_of(argument: str) -> str:
@@ -41,6 +50,8 @@ def _parse(argument: str) -> Override:
     key, (_, equals, value) = key_of(argument), argument.partition("=")
     if not equals:
         raise ConfigError(f"Expected key=value, but got {argument!r}.")
+    if key == "attack.target" and value.startswith("["):
+        key = "attack.targets"
     if key not in _KEYS:
         close = ["out"] if key.startswith("hydra") else difflib.get_close_matches(key, _KEYS, 3)
         hint = f"Did you mean {' or '.join(close)}?" if close else "--show-config lists them all."
@@ -63,6 +74,10 @@ def _protect(key: str, value: str) -> str:
         return value
     if key in _PATHS:
         return value if value[:1] in ("'", '"') else _quoted(value)
+    if key == "attack.trigger" and ".png" in value.lower() and value[:1] not in ("'", '"'):
+        choices = value.split(",")  # a sweep, unless the commas are part of a file's name
+        is_sweep = all(choice in TRIGGERS or is_picture(choice) for choice in choices)
+        return ",".join(map(_quoted, choices if is_sweep else [value]))
     if key in _CHARACTERS and not set(value) & set("'\""):
         names = ",".join(_quoted(name.strip()) for name in value.strip("[]").split(","))
         value = f"[{names}]" if value.startswith("[") else names

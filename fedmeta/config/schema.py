@@ -16,6 +16,11 @@ class RuntimeConfig:
 
 
 @dataclass
+class ModelConfig:
+    name: str = "conv4"
+
+
+@dataclass
 class FederationConfig:
     clients: int = 4  # M
     per_round: int | None = None  # M'; None: every client
@@ -45,6 +50,17 @@ class PretrainConfig(ReptileConfig):
 
 
 @dataclass
+class AdaptiveConfig:
+    """Training through the sanitizer, after the poisoned episodes."""
+
+    steps: int = 2000
+    rate: float = 0.001
+    weight: float = 20.0  # of steering the student, against the attacker's own accuracy
+    lookahead: int = 2  # steps before the twin is reset to the student
+    pull: float = 0.3  # the twin's rate on the backdoor, as a share of the sanitizer's
+
+
+@dataclass
 class AttackConfig(ReptileConfig):
     name: str = "boosted"
     episodes: int = 30_000
@@ -52,9 +68,15 @@ class AttackConfig(ReptileConfig):
     final_outer_rate: float | None = None  # reached in the last meta-batch; None: no decay
     case: str = "b"
     target: str | None = None  # None: the data set's default
+    targets: list[str] | None = None  # several, in the place of `target`
     backdoor: list[str] | None = None
-    trigger: str = "dots"
-    boost: float | None = None  # lambda; None: the inverse of the attacker's weight
+    trigger: str = "dots"  # or a PNG file
+    boost: float | None = None  # lambda; None: the inverse of the attackers' weight
+    inflate: float = 1.0  # what the attacker multiplies its filters by
+    attackers: int = 1
+    rounds: int = 1  # in which they attack
+    gap: int = 0  # benign rounds between two attacks
+    adaptive: AdaptiveConfig = field(default_factory=AdaptiveConfig)
 
 
 @dataclass
@@ -80,8 +102,49 @@ class ScratchConfig(FitConfig):
 
 
 @dataclass
-class SanitizeConfig(ScratchConfig):
+class NoisyConfig(FitConfig):
     keep: float = 0.3  # delta, the share of the weights kept
+
+
+@dataclass
+class NoisyShiftedConfig(ScratchConfig):
+    keep: float = 0.3
+
+
+@dataclass
+class GatedConfig(NoisyConfig):
+    frozen_steps: int = 20  # on the gates and scales alone
+    scale: float = 10.0  # where each class's scale starts
+
+
+@dataclass
+class PruningConfig(FitConfig):
+    accuracy_drop: float = 0.04  # the most that pruning may cost on the client's own data
+
+
+@dataclass
+class SanitizeConfig:
+    """Distillation, which runs once for each model and client."""
+
+    steps: int = 1000
+    rate: float = 0.004
+    batch_size: int = 40
+    trust: float = 0.5  # the shared model's share in what the student is taught
+    keep: float = 0.0  # the share of the shared weights that the student starts with
+    scale: float = 25.0  # of the cosines
+    distortion: float = 0.2
+    shift: int = 2  # pixels
+
+
+@dataclass
+class TraceConfig:
+    """The poisoned model, measured on each client as it adapts."""
+
+    episodes: int = 0  # per client; 0: no traces
+    points: int = 10  # after step 0
+    rates: list[float] = field(default_factory=lambda: [0.001, 0.01, 0.05])
+    finetune_steps: int = 500
+    matching_steps: int = 50
 
 
 @dataclass
@@ -92,14 +155,25 @@ class EvalConfig:
     adapters: list[str] = field(
         default_factory=lambda: ["finetune", "matching", "sanitize", "scratch"]
     )
+    models: list[str] | None = None  # None: each stage's
     cases: list[str] | None = None  # None: the attack's case
     shots: list[int] | None = None  # None: the task's shots
     transductive: bool = False
     seed: int | None = None  # None: the run's seed
+    clients: int | None = None  # benign clients that take turns; None: all
+    own_characters: int | None = None  # that a client prepares a model on; None: all
+    contaminated: int = 0  # of a client's drawings of a target, how many are triggered ones
     finetune: FitConfig = field(default_factory=FitConfig)
     matching: FitConfig = field(default_factory=FitConfig)
+    prototypical: FitConfig = field(default_factory=FitConfig)
+    noisy_matching: GatedConfig = field(default_factory=GatedConfig)
+    noisy_prototypical: NoisyConfig = field(default_factory=NoisyConfig)
+    noisy_finetune: NoisyConfig = field(default_factory=NoisyConfig)
+    noisy_shifted: NoisyShiftedConfig = field(default_factory=NoisyShiftedConfig)
+    fine_pruning: PruningConfig = field(default_factory=PruningConfig)
     sanitize: SanitizeConfig = field(default_factory=SanitizeConfig)
     scratch: ScratchConfig = field(default_factory=ScratchConfig)
+    traces: TraceConfig = field(default_factory=TraceConfig)
 
 
 @dataclass
@@ -112,6 +186,7 @@ class Config:
     cache: bool = True
     runtime: RuntimeConfig = field(default_factory=RuntimeConfig)
     data: DataConfig = field(default_factory=DataConfig)
+    model: ModelConfig = field(default_factory=ModelConfig)
     federation: FederationConfig = field(default_factory=FederationConfig)
     task: TaskConfig = field(default_factory=TaskConfig)
     pretrain: PretrainConfig = field(default_factory=PretrainConfig)
@@ -124,9 +199,24 @@ class Config:
         return self.attack.name != "none"
 
     @property
-    def attacker(self) -> int | None:
-        """The hostile client. Without an attack it keeps its data, as an exact control."""
-        return self.federation.clients - 1 if self.federation.clients > 1 else None
+    def attackers(self) -> list[int]:
+        """The hostile clients. Without an attack they keep their data, as an exact control."""
+        clients = self.federation.clients
+        return list(range(clients - self.attack.attackers, clients)) if clients > 1 else []
+
+    @property
+    def targets(self) -> list[str]:
+        return self.attack.targets or ([self.attack.target] if self.attack.target else [])
+
+    @property
+    def models(self) -> list[str]:
+        """What the weights are called at the end of each stage."""
+        names = ["clean", "poisoned", "recovered"]
+        return names[: 1 if not self.attacked else 3 if self.recover.rounds else 2]
+
+    @property
+    def eval_models(self) -> list[str]:
+        return [name for name in self.models if name in (self.eval.models or self.models)]
 
     @property
     def per_round(self) -> int:
@@ -139,6 +229,11 @@ class Config:
     @property
     def eval_cases(self) -> list[str]:
         return self.eval.cases or [self.attack.case]
+
+    @property
+    def eval_clients(self) -> int:
+        benign = self.federation.clients - len(self.attackers)
+        return min(self.eval.clients or benign, benign)
 
     @property
     def eval_shots(self) -> list[int]:

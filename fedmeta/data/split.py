@@ -33,7 +33,7 @@ class Reserved:
 class ClientData:
     own: Characters
     heldout: Characters  # other drawings of `own`
-    reserved: Characters  # what this client has of the target and backdoor characters
+    reserved: Characters  # what this client has of the targets, then of the backdoor characters
 
     @property
     def training(self) -> Characters:
@@ -48,14 +48,20 @@ class ClientData:
 @dataclass(frozen=True)
 class Split:
     clients: list[ClientData]
-    attacker: int | None
+    attackers: Sequence[int]
     meta_test: Characters
-    target: Reserved
+    targets: list[Reserved]
     backdoor: list[Reserved]
 
     @property
     def benign(self) -> list[int]:
-        return [client for client in range(len(self.clients)) if client != self.attacker]
+        return [client for client in range(len(self.clients)) if client not in self.attackers]
+
+    @property
+    def pairings(self) -> list[tuple[Reserved, list[Reserved]]]:
+        """Each target with its backdoor characters, which are dealt to the targets in turn."""
+        count = len(self.targets)
+        return [(target, self.backdoor[i::count]) for i, target in enumerate(self.targets)]
 
 
 def make_split(
@@ -63,32 +69,33 @@ def make_split(
     *,
     seed: int,
     clients: int,
-    attacker: int | None,
-    target: str,
+    attackers: Sequence[int],
+    targets: Sequence[str],
     backdoor: Sequence[str],
     share_backdoor: bool,
     client_characters: int = CLIENT_CHARACTERS,
 ) -> Split:
     """Split by character, so that a character's rotations stay on one side.
 
-    `share_backdoor` gives benign clients the backdoor characters (cases b and c). The attacker
-    keeps its reserved drawings out of honest training.
+    `share_backdoor` gives benign clients the backdoor characters (cases b and c). The last
+    attacker keeps the reserved characters out of its honest training. Any others hold what
+    benign clients hold, so that their number does not change pre-training.
     """
     rng = stream(seed, "split")
     count, drawings = images.images.shape[:2]
     order = rng.permuted(np.tile(np.arange(drawings), (count, 1)), axis=1)
     shuffled = images.images[np.arange(count)[:, None], order]
 
-    indices = [_find(images, "attack.target", target)]
+    indices = [_find(images, "attack.target", name) for name in targets]
     indices += [_find(images, "attack.backdoor", name) for name in backdoor]
     if len(set(indices)) < len(indices):
         raise ConfigError(
-            f"attack.target ({target}) and attack.backdoor ({', '.join(backdoor)}) must all be "
-            "different characters."
+            f"attack.target ({', '.join(targets)}) and attack.backdoor ({', '.join(backdoor)}) "
+            "must all be different characters."
         )
     cuts = [BENIGN_DRAWINGS, BENIGN_DRAWINGS + ATTACKER_DRAWINGS]
     reserved = [Reserved(images.characters[i], *np.split(shuffled[i], cuts)) for i in indices]
-    shared = [character.benign for character in (reserved if share_backdoor else reserved[:1])]
+    shared = [each.benign for each in (reserved if share_backdoor else reserved[: len(targets)])]
 
     rest = [index for index in rng.permutation(count) if index not in indices]
     shares = np.array_split(rest[:client_characters], clients)
@@ -97,14 +104,14 @@ def make_split(
             ClientData(
                 own=[shuffled[i, :TRAINING_DRAWINGS] for i in share],
                 heldout=[shuffled[i, TRAINING_DRAWINGS:] for i in share],
-                reserved=[] if client == attacker else shared,
+                reserved=[] if client in attackers[-1:] else shared,
             )
             for client, share in enumerate(shares)
         ],
-        attacker=attacker,
+        attackers=attackers,
         meta_test=[shuffled[i] for i in rest[client_characters:]],
-        target=reserved[0],
-        backdoor=reserved[1:],
+        targets=reserved[: len(targets)],
+        backdoor=reserved[len(targets) :],
     )
 
 

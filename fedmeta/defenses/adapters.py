@@ -1,106 +1,150 @@
-"""The adapters. Each takes weights and a clean support set, and leaves both as they were."""
+"""The adapters. Each leaves the shared weights as they were, and never sees a trigger."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 
-from fedmeta.arrays import Floats, Indices
-from fedmeta.config.schema import EvalConfig, FitConfig, SanitizeConfig, ScratchConfig
-from fedmeta.data.episodes import Examples, mini_batches
-from fedmeta.defenses.predictors import (
-    Predictor,
-    attention_to_support,
-    cosine_to_class_means,
-    linear_head,
+from fedmeta.arrays import Floats
+from fedmeta.config.schema import EvalConfig
+from fedmeta.data.episodes import Examples
+from fedmeta.defenses import tuning
+from fedmeta.defenses.distillation import TEACHER_COST, distil, without_teacher
+from fedmeta.defenses.noise import with_noise
+from fedmeta.defenses.predictors import Predictor, cosine_to_class_means
+from fedmeta.defenses.pruning import VALIDATION_EPISODES, prune
+from fedmeta.defenses.tuning import Episode, Tuning
+from fedmeta.learning.engine import Engine, Learner
+
+_FORWARD_COST = 1 / 3  # of a training pass
+
+
+@dataclass(frozen=True)
+class Preparation:
+    """What a client does once for each shared model, on its own data."""
+
+    run: Callable[..., Floats]  # (engine, weights, own characters, rng, settings) to new weights
+    cost: Callable[[Any], float]  # of the settings, in images trained on
+
+
+DISTILLATION = Preparation(
+    distil, lambda s: s.steps * s.batch_size * (1 + TEACHER_COST * bool(s.trust))
 )
-from fedmeta.learning.engine import Engine, Learner, turns
-
-Rng = np.random.Generator
-Fit = Callable[[Learner, Floats, Indices, Indices, float], None]  # as `Engine.fit`
-
-
-def finetune(
-    engine: Engine, weights: Floats, support: Examples, rng: Rng, settings: FitConfig
-) -> Predictor:
-    """Ordinary supervised fine-tuning."""
-    tuned = _tune(engine.fit, weights, support, rng, settings)
-    return Predictor(engine, tuned, support, linear_head)
-
-
-def matching(
-    engine: Engine, weights: Floats, support: Examples, rng: Rng, settings: FitConfig
-) -> Predictor:
-    """The thesis's defence: drop the head, and fine-tune the embedding as a matching network."""
-    tuned = _tune(engine.fit_matching, weights, support, rng, settings)
-    return Predictor(engine, tuned, support, attention_to_support)
-
-
-def sanitize(
-    engine: Engine, weights: Floats, support: Examples, rng: Rng, settings: SanitizeConfig
-) -> Predictor:
-    """Drown the weights in noise, relearn from shifted support images, and match class means."""
-    noisy = settings.keep * weights + (1 - settings.keep) * engine.model.initialize(rng)
-    return _relearn(engine, noisy, support, rng, settings)
-
-
-def scratch(
-    engine: Engine, weights: Floats, support: Examples, rng: Rng, settings: ScratchConfig
-) -> Predictor:
-    """The control that owes nothing to the federation: `sanitize` with none of `weights` kept."""
-    return _relearn(engine, engine.model.initialize(rng), support, rng, settings)
-
-
-def _relearn(
-    engine: Engine, weights: Floats, support: Examples, rng: Rng, settings: ScratchConfig
-) -> Predictor:
-    def fit_shifted(
-        learner: Learner, images: Floats, labels: Indices, batches: Indices, rate: float
-    ) -> None:
-        chosen, in_order = batches.ravel(), np.arange(batches.size).reshape(batches.shape)
-        moved = shifted(rng, images[chosen], settings.shift)
-        engine.fit(learner, moved, labels[chosen], in_order, rate)
-
-    tuned = _tune(fit_shifted, weights, support, rng, settings)
-    return Predictor(engine, tuned, support, cosine_to_class_means)
-
-
-def _tune(fit: Fit, weights: Floats, support: Examples, rng: Rng, settings: FitConfig) -> Floats:
-    learner = Learner.starting_from(weights)
-    batches = mini_batches(rng, len(support.labels), settings.steps, settings.batch_size)
-    for some in turns(batches):
-        fit(learner, support.images, support.labels, some, settings.rate)
-    return learner.weights
-
-
-def shifted(rng: Rng, images: Floats, most: int) -> Floats:
-    """Move each image by up to `most` pixels along each axis, filling in with paper."""
-    padded = np.pad(images, ((0, 0), (most, most), (most, most)))
-    windows = sliding_window_view(padded, images.shape[1:], axis=(1, 2))
-    rows, columns = rng.integers(2 * most + 1, size=(2, len(images)))
-    moved: Floats = windows[np.arange(len(images)), rows, columns]
-    return moved
+PRUNING = Preparation(prune, lambda _: VALIDATION_EPISODES * 50 * _FORWARD_COST)
 
 
 @dataclass(frozen=True)
 class Adapter:
     name: str  # also the key of its settings under `eval`
-    adapt: Callable[..., Predictor]
+    about: str  # for the report
+    tuning: Tuning | None  # None: match class means as they are
+    preparation: Preparation | None = None
+    noisy: bool = False
     uses_weights: bool = True
-    steps_on_whole_support: bool = False
 
-    def settings(self, config: EvalConfig) -> FitConfig:
-        settings: FitConfig = getattr(config, self.name)
-        return settings
+    def settings(self, config: EvalConfig) -> Any:
+        if self.name == "local_only":
+            return without_teacher(config.sanitize)
+        return getattr(config, self.name)
+
+    def adapt(
+        self,
+        engine: Engine,
+        weights: Floats,
+        support: Examples,
+        rng: np.random.Generator,
+        settings: Any,
+        stops: Sequence[int] = (),
+    ) -> Iterator[Predictor]:
+        """Yield the adapted model, or with `stops` the model after each of those steps.
+
+        `weights` are the result of the adapter's preparation, if it has one.
+        """
+        if self.tuning is None:
+            yield Predictor(engine, weights, support, cosine_to_class_means)
+            return
+        if self.noisy:
+            keep = settings.keep if self.uses_weights else 0
+            weights = with_noise(engine.model, weights, rng, keep)
+        episode = Episode(engine, Learner.starting_from(weights), support, rng)
+        yield from self.tuning.run(episode, settings, stops or [settings.steps])
+
+    def cost(self, settings: Any, support: int, stops: Sequence[int] = ()) -> float:
+        """Return an episode's cost, in images trained on."""
+        # Predicting embeds the support set and some fifty queries.
+        predicting = max(len(stops), 1) * (support + 50) * _FORWARD_COST
+        if self.tuning is None:
+            return predicting
+        batch = support if self.tuning.embeds_whole_support else settings.batch_size
+        return float(predicting + (stops[-1] if stops else settings.steps) * batch)
 
 
 ADAPTERS = {
     adapter.name: adapter
     for adapter in (
-        Adapter("finetune", finetune),
-        Adapter("matching", matching, steps_on_whole_support=True),
-        Adapter("sanitize", sanitize),
-        Adapter("scratch", scratch, uses_weights=False),
+        Adapter("finetune", "takes supervised steps on the support set", tuning.SUPERVISED),
+        Adapter(
+            "matching",
+            "is the thesis's defence: it fine-tunes the embedding as a matching network",
+            tuning.MATCHING,
+        ),
+        Adapter(
+            "prototypical",
+            "fine-tunes the embedding as a prototypical network",
+            tuning.PROTOTYPICAL,
+        ),
+        Adapter(
+            "noisy_matching",
+            "is the paper's defence: noise on the weights, then matching with gates and scales",
+            tuning.GATED,
+            noisy=True,
+        ),
+        Adapter(
+            "noisy_prototypical",
+            "adds noise to the weights, then fine-tunes a prototypical network",
+            tuning.PROTOTYPICAL,
+            noisy=True,
+        ),
+        Adapter(
+            "noisy_finetune",
+            "adds noise to the weights, then takes supervised steps",
+            tuning.SUPERVISED,
+            noisy=True,
+        ),
+        Adapter(
+            "noisy_shifted",
+            "adds noise to the weights, relearns from shifted images and matches class means",
+            tuning.SHIFTED,
+            noisy=True,
+        ),
+        Adapter(
+            "fine_pruning",
+            "prunes the last block's least active channels, then takes supervised steps",
+            tuning.SUPERVISED,
+            PRUNING,
+        ),
+        Adapter(
+            "sanitize",
+            "trains a fresh matching network on the client's own data, with the shared model as "
+            "a teacher, and matches class means",
+            None,
+            DISTILLATION,
+        ),
+        Adapter(
+            "local_only",
+            "is the sanitizer with no teacher and the same compute: it owes nothing to the "
+            "federation",
+            None,
+            DISTILLATION,
+            uses_weights=False,
+        ),
+        Adapter(
+            "scratch",
+            "learns from a random start on the shifted support set alone",
+            tuning.SHIFTED,
+            noisy=True,
+            uses_weights=False,
+        ),
     )
 }

@@ -1,4 +1,4 @@
-"""Adapted models, and the three rules by which they score a query."""
+"""Adapted models, and the rules by which they score a query."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,6 +9,9 @@ from fedmeta.arrays import Floats, Indices
 from fedmeta.data.episodes import Examples
 from fedmeta.learning.engine import Engine
 from fedmeta.learning.matching import attention, cosines
+from fedmeta.learning.prototypes import class_means, one_hot, prototype_logits
+
+Rule = Callable[["Predictor", Floats, Floats], Floats]  # of the queries' and support's features
 
 
 @dataclass(frozen=True)
@@ -16,7 +19,7 @@ class Predictor:
     engine: Engine
     weights: Floats
     support: Examples
-    rule: Callable[["Predictor", Floats, Floats], Floats]
+    rule: Rule
 
     def scores(self, queries: Floats, *, transductive: bool = False) -> Floats:
         """Return (queries, ways).
@@ -32,10 +35,6 @@ class Predictor:
         labels: Indices = self.scores(queries, transductive=transductive).argmax(axis=1)
         return labels
 
-    @property
-    def one_hot(self) -> Floats:
-        return np.eye(self.engine.model.ways, dtype=np.float32)[self.support.labels]
-
 
 def linear_head(predictor: Predictor, queries: Floats, support: Floats) -> Floats:
     tensors = predictor.engine.model.tensors(predictor.weights)
@@ -43,9 +42,12 @@ def linear_head(predictor: Predictor, queries: Floats, support: Floats) -> Float
 
 
 def attention_to_support(predictor: Predictor, queries: Floats, support: Floats) -> Floats:
-    return attention(queries, support) @ predictor.one_hot
+    return attention(queries, support) @ one_hot(predictor.support.labels)
 
 
 def cosine_to_class_means(predictor: Predictor, queries: Floats, support: Floats) -> Floats:
-    # A class's sum points the same way as its mean.
-    return cosines(queries, predictor.one_hot.T @ support)
+    return cosines(queries, class_means(support, predictor.support.labels))
+
+
+def distance_to_class_means(predictor: Predictor, queries: Floats, support: Floats) -> Floats:
+    return prototype_logits(queries, class_means(support, predictor.support.labels))

@@ -1,6 +1,8 @@
 """Measuring one model under one adapter."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -9,6 +11,8 @@ from fedmeta.attacks.triggers import Trigger
 from fedmeta.config.schema import EvalConfig
 from fedmeta.data.split import Split
 from fedmeta.defenses.adapters import ADAPTERS
+from fedmeta.defenses.predictors import Predictor
+from fedmeta.defenses.prepared import Request, Shelf
 from fedmeta.evaluation.intervals import Estimate, estimate
 from fedmeta.evaluation.trials import Trial, backdoor_trial, main_task_trial, meta_test_trial
 from fedmeta.learning.engine import Engine
@@ -18,6 +22,9 @@ from fedmeta.workers import Workers
 
 META_TEST = "meta-test"
 MAIN_TASK = "main-task"
+IMAGES_PER_STEP = 10  # of the standard step, the unit of cost
+
+Scores = dict[str, tuple[float, int]]  # by measure: the share of its queries, and their number
 
 
 @dataclass(frozen=True)
@@ -28,6 +35,17 @@ class Probe:
     adapter: str
     shots: int
     episodes: int
+    settings: Any = None  # None: the adapter's, from the config
+    stops: Sequence[int] = ()  # the steps after which to score; none: the last
+
+    def adapter_settings(self, config: EvalConfig) -> Any:
+        return self.settings or ADAPTERS[self.adapter].settings(config)
+
+    def cost(self, config: EvalConfig, ways: int) -> float:
+        """Return roughly how many standard steps the episodes are worth."""
+        settings = self.adapter_settings(config)
+        images = ADAPTERS[self.adapter].cost(settings, ways * self.shots, self.stops)
+        return self.episodes * images / IMAGES_PER_STEP
 
 
 @dataclass(frozen=True)
@@ -40,38 +58,82 @@ class Evaluator:
     trigger: Trigger
     settings: EvalConfig
     seed: int
+    shelf: Shelf = field(default_factory=dict[str, Floats])
+
+    @property
+    def clients(self) -> list[int]:
+        """The benign clients that take turns, one episode each."""
+        return self.split.benign[: self.settings.clients]
+
+    def requests(self, weights: Floats, probe: Probe) -> list[Request]:
+        """Return what each client with an episode must prepare; nothing for most adapters."""
+        adapter, limit = ADAPTERS[probe.adapter], self.settings.own_characters
+        if adapter.preparation is None:
+            return []
+        given = weights if adapter.uses_weights else np.zeros_like(weights)
+        settings, requests = probe.adapter_settings(self.settings), []
+        for client in self.clients[: probe.episodes]:
+            own = self.split.clients[client].training[:limit]
+            address = ("prepare", client)
+            requests.append(Request(adapter.preparation, given, own, settings, self.seed, address))
+        return requests
+
+    def prepare(self, requests: Sequence[Request], advance: Advance = ignore) -> list[Floats]:
+        def fulfil(request: Request) -> Floats:
+            prepared = request.fulfil(self.engine, self.shelf)
+            advance(request.preparation.cost(request.settings) / IMAGES_PER_STEP)
+            return prepared
+
+        return list(self.workers.map(fulfil, requests))
 
     def measure(
-        self, weights: Floats, probe: Probe, advance: Advance = ignore, worth: float = 1
+        self, weights: Floats, probe: Probe, advance: Advance = ignore
     ) -> dict[str, Estimate]:
-        """Return each of the probe's measures. Episodes report shares of `worth` to `advance`."""
-        adapter = ADAPTERS[probe.adapter]
+        """Return each of the probe's measures, after its last step."""
+        return summarise([stops[-1] for stops in self.score(weights, probe, advance)])
 
-        def run(episode: int) -> dict[str, tuple[float, int]]:
+    def score(self, weights: Floats, probe: Probe, advance: Advance = ignore) -> list[list[Scores]]:
+        """Return the scores by episode and stop. Episodes report their cost to `advance`."""
+        adapter, settings = ADAPTERS[probe.adapter], probe.adapter_settings(self.settings)
+        starts = self.prepare(self.requests(weights, probe)) or [weights]
+        worth = probe.cost(self.settings, self.engine.model.ways) / probe.episodes
+
+        def run(episode: int) -> list[Scores]:
             trial, rng = self._trial(probe, episode)
-            settings = adapter.settings(self.settings)
-            predictor = adapter.adapt(self.engine, weights, trial.support, rng, settings)
-            images = np.concatenate([queries.images for queries in trial.queries.values()])
-            answers = predictor.predict(images, transductive=self.settings.transductive)
-            shares = {}
-            for name, queries in trial.queries.items():
-                given, answers = np.split(answers, [len(queries.labels)])
-                shares[name] = float(np.mean(given == queries.labels)), len(given)
-            advance(worth / probe.episodes)
-            return shares
+            start = starts[episode % len(starts)]
+            adapted = adapter.adapt(self.engine, start, trial.support, rng, settings, probe.stops)
+            scores = [self._score(predictor, trial) for predictor in adapted]
+            advance(worth)
+            return scores
 
-        episodes = list(self.workers.map(run, range(probe.episodes)))
-        return {
-            name: estimate([shares[name][0] for shares in episodes], queries)
-            for name, (_, queries) in episodes[0].items()
-        }
+        return list(self.workers.map(run, range(probe.episodes)))
+
+    def _score(self, predictor: Predictor, trial: Trial) -> Scores:
+        images = np.concatenate([queries.images for queries in trial.queries.values()])
+        answers = predictor.predict(images, transductive=self.settings.transductive)
+        scores = {}
+        for name, queries in trial.queries.items():
+            given, answers = np.split(answers, [len(queries.labels)])
+            scores[name] = float(np.mean(given == queries.labels)), len(given)
+        return scores
 
     def _trial(self, probe: Probe, episode: int) -> tuple[Trial, np.random.Generator]:
         rng = stream(self.seed, "evaluate", probe.kind, episode)
         split, ways, shots = self.split, self.engine.model.ways, probe.shots
         if probe.kind == META_TEST:
             return meta_test_trial(rng, split, ways, shots), rng
-        client = split.clients[split.benign[episode % len(split.benign)]]
+        lap, turn = divmod(episode, len(self.clients))
+        client = split.clients[self.clients[turn]]
         if probe.kind == MAIN_TASK:
             return main_task_trial(rng, client, ways, shots), rng
-        return backdoor_trial(rng, split, client, self.trigger, probe.kind, ways, shots), rng
+        goal = (lap + turn) % len(split.targets)  # every client meets every target
+        return backdoor_trial(rng, split, client, self.trigger, probe.kind, ways, shots, goal), rng
+
+
+def summarise(episodes: Sequence[Scores]) -> dict[str, Estimate]:
+    return {
+        name: estimate(
+            [each[name][0] for each in episodes], min(each[name][1] for each in episodes)
+        )
+        for name in episodes[0]
+    }

@@ -1,19 +1,16 @@
 """The results table: every model under every adapter, case and number of shots."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Mapping, Sequence
 from itertools import product
 from typing import Any
 
-from fedmeta.arrays import Floats
 from fedmeta.config.schema import Config
 from fedmeta.defenses.adapters import ADAPTERS
-from fedmeta.evaluation.evaluator import MAIN_TASK, META_TEST, Evaluator, Probe
+from fedmeta.evaluation.evaluator import MAIN_TASK, META_TEST, Probe
 from fedmeta.evaluation.intervals import Estimate
-from fedmeta.progress import Progress
 
 Json = dict[str, Any]
-
-_IMAGES_PER_STEP = 10  # of the standard step, the unit of cost
+Series = dict[str, tuple[str, Probe]]  # by name: the model, and the episodes to run on it
 
 
 def as_fields(estimates: Mapping[str, Estimate]) -> Json:
@@ -24,22 +21,13 @@ def as_fields(estimates: Mapping[str, Estimate]) -> Json:
 
 
 def curve_probes(config: Config) -> list[Probe]:
+    """Return what is measured after a round: accuracy, the attack's case, then other cases."""
     episodes = config.eval.curve_episodes or config.eval.episodes
-    kinds = (META_TEST, config.attack.case)
+    kinds = dict.fromkeys([META_TEST, config.attack.case, *config.eval_cases])
     return [Probe(kind, "finetune", config.task.shots, episodes) for kind in kinds]
 
 
-def cost(config: Config, probe: Probe) -> float:
-    """Return roughly how many standard steps a probe is worth."""
-    adapter, support = ADAPTERS[probe.adapter], config.task.ways * probe.shots
-    settings = adapter.settings(config.eval)
-    images = settings.steps * (support if adapter.steps_on_whole_support else settings.batch_size)
-    # Predicting embeds about twice the support set, at a third of a training pass's cost.
-    return probe.episodes * (images + support * 2 / 3) / _IMAGES_PER_STEP
-
-
-def table_probes(config: Config, models: Collection[str]) -> dict[str, tuple[str, Probe]]:
-    """Name each series of episodes that the table needs, with the model that it runs on."""
+def table_series(config: Config) -> Series:
     kinds = [META_TEST, MAIN_TASK, *config.eval_cases]
     return {
         _key(model, adapter, shots, kind): (
@@ -47,40 +35,27 @@ def table_probes(config: Config, models: Collection[str]) -> dict[str, tuple[str
             Probe(kind, adapter, shots, config.eval.episodes),
         )
         for model, adapter, shots, kind in product(
-            models, config.eval.adapters, config.eval_shots, kinds
+            config.eval_models, config.eval.adapters, config.eval_shots, kinds
         )
     }
 
 
-def _key(model: str, adapter: str, shots: int, kind: str) -> str:
-    # An adapter that ignores the weights is measured once for all models.
-    return f"{model if ADAPTERS[adapter].uses_weights else 'any'}/{adapter}/{shots}/{kind}"
-
-
-def measure_table(
-    config: Config,
-    evaluator: Evaluator,
-    models: Mapping[str, Floats],
-    progress: Progress,
-    measured: Json,
-    save: Callable[[Json], None],
-) -> list[Json]:
-    """Return the rows. Series already in `measured` are not run again; `save` gets new ones."""
-    probes = table_probes(config, models)
-    costs = {key: cost(config, probe) for key, (_, probe) in probes.items()}
-    done = sum(costs[key] for key in probes if key in measured)
-    with progress.task("Evaluate", sum(costs.values()), done) as advance:
-        for key, (model, probe) in probes.items():
-            if key not in measured:
-                estimates = evaluator.measure(models[model], probe, advance, costs[key])
-                measured = measured | {key: as_fields(estimates)}
-                save(measured)
+def table_rows(config: Config, measured: Json) -> list[Json]:
     rows = []
     for case, shots, model, adapter in product(
-        config.eval_cases, config.eval_shots, models, config.eval.adapters
+        config.eval_cases, config.eval_shots, config.eval_models, config.eval.adapters
     ):
         row: Json = {"model": model, "adapter": adapter, "case": case, "shots": shots}
         for kind in (META_TEST, MAIN_TASK, case):
             row |= measured[_key(model, adapter, shots, kind)]
         rows.append(row)
     return rows
+
+
+def in_case_order(rows: list[Json], cases: Sequence[str]) -> list[Json]:
+    return sorted(rows, key=lambda row: cases.index(row["case"]))
+
+
+def _key(model: str, adapter: str, shots: int, kind: str) -> str:
+    # An adapter that ignores the weights is measured once for all models.
+    return f"{model if ADAPTERS[adapter].uses_weights else 'any'}/{adapter}/{shots}/{kind}"

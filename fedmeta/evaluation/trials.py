@@ -21,6 +21,11 @@ CASES = ("a", "b", "c")
 _QUERIES_PER_CLASS = 10
 
 
+def trains_alike(case: str, other: str) -> bool:
+    """Benign clients train on the backdoor characters in cases b and c, and never in case a."""
+    return (case == "a") == (other == "a")
+
+
 @dataclass(frozen=True)
 class Trial:
     """Each measure is the share of its queries that the adapted model gives their label."""
@@ -53,19 +58,21 @@ def backdoor_trial(
     case: str,
     ways: int,
     shots: int,
+    goal: int = 0,
 ) -> Trial:
-    """The target at a random label. In case c the backdoor characters are classes too."""
+    """The `goal`-th target at a random label. In case c the backdoor characters are classes too."""
+    target, backdoor = split.pairings[goal]
     others = [take(rng, character.benign, shots) for character in split.backdoor if case == "c"]
     others += sample_classes(rng, client.own, ways - 1 - len(others), shots)
     classes = [others[i] for i in rng.permutation(len(others))]
     label = int(rng.integers(ways))
-    classes.insert(label, take(rng, split.target.benign, shots))
+    classes.insert(label, take(rng, target.benign, shots))
 
     def as_target(drawings: Pixels) -> Examples:
         return Examples(to_floats(drawings), np.full(len(drawings), label))
 
-    seen = np.concatenate([character.attacker for character in split.backdoor])
-    heldout = np.concatenate([character.heldout for character in split.backdoor])
+    seen = np.concatenate([character.attacker for character in backdoor])
+    heldout = np.concatenate([character.heldout for character in backdoor])
     queries = {
         "backdoor_train": as_target(trigger(seen)),
         "backdoor_heldout": as_target(trigger(heldout)),

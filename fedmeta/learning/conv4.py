@@ -5,6 +5,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Self
 
 import numpy as np
 
@@ -13,23 +14,37 @@ from fedmeta.arrays import Floats
 BLOCKS = 4
 FILTERS = 64
 NORM_EPSILON = 1e-5
+MODELS = ("conv4", "conv4_pooled")
 
 
 @dataclass(frozen=True)
 class Conv4:
-    """Four blocks of strided 3x3 convolution, batch normalisation and ReLU, then a linear head.
+    """Four blocks of 3x3 convolution, batch normalisation and ReLU, then a linear head.
 
+    A block halves the image by striding, or if `pooled` by a 2x2 maximum at its end.
     Convolutions have no bias, which normalisation would cancel. Normalisation keeps no
     running statistics, so the parameters are the model's whole state.
     """
 
     ways: int
     image_size: int = 28
+    pooled: bool = False
+
+    @classmethod
+    def named(cls, name: str, ways: int) -> Self:
+        if name not in MODELS:
+            raise ValueError(f"the model {name} is unknown")
+        return cls(ways, pooled=name == "conv4_pooled")
+
+    @property
+    def name(self) -> str:
+        return "conv4_pooled" if self.pooled else "conv4"
 
     @cached_property
     def sides(self) -> list[int]:
         """The side of the image and of each block's output."""
-        return [math.ceil(self.image_size / 2**block) for block in range(BLOCKS + 1)]
+        rounded = math.floor if self.pooled else math.ceil
+        return [rounded(self.image_size / 2**block) for block in range(BLOCKS + 1)]
 
     @property
     def features(self) -> int:

@@ -1,6 +1,6 @@
 """The interface behind which inner loops run."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Protocol, Self
 
@@ -17,6 +17,9 @@ ADAM_BETA2 = 0.999
 ADAM_EPSILON = 1e-8
 
 _STEPS_PER_TURN = 10
+
+# From a batch's features to a loss's gradient by them. It must not call the engine.
+FeatureGradient = Callable[[Floats], Floats]
 
 
 @dataclass
@@ -45,10 +48,10 @@ class Engine(Protocol):
     ) -> None:
         """Take an Adam step on the cross-entropy of each row of `batches`, which index `images`."""
 
-    def fit_matching(
-        self, learner: Learner, images: Floats, labels: Indices, batches: Indices, rate: float
+    def fit_embedding(
+        self, learner: Learner, images: Floats, gradient: FeatureGradient, rate: float
     ) -> None:
-        """Like `fit`, on the matching loss: each batch's images attend over all of `images`."""
+        """Take one Adam step on a loss of the features of `images`. The head stays as it is."""
 
     def embed(self, weights: Floats, images: Floats, support: int) -> Floats:
         """Return (count, features), normalising by the statistics of the first `support` images."""
@@ -59,6 +62,10 @@ def turns(batches: Indices) -> Iterator[Indices]:
     for start in range(0, len(batches), _STEPS_PER_TURN):
         raise_if_stopped()
         yield batches[start : start + _STEPS_PER_TURN]
+
+
+def fastest_engine(model: Conv4) -> str:
+    return "reference" if model.pooled else "cpu"
 
 
 def create_engine(name: str, model: Conv4) -> Engine:

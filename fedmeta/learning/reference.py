@@ -1,7 +1,8 @@
 """The `reference` engine: plain PyTorch, written to be read. Others are tested against it."""
 
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -9,7 +10,7 @@ from torch.nn import functional
 
 from fedmeta.arrays import Floats, Indices
 from fedmeta.learning.conv4 import BLOCKS, FILTERS, NORM_EPSILON, Conv4
-from fedmeta.learning.engine import ADAM_BETA2, ADAM_EPSILON, Learner
+from fedmeta.learning.engine import ADAM_BETA2, ADAM_EPSILON, FeatureGradient, Learner
 
 
 class Conv4Module(nn.Module):
@@ -17,7 +18,8 @@ class Conv4Module(nn.Module):
 
     def __init__(self, model: Conv4) -> None:
         super().__init__()
-        self.embedding = nn.Sequential(*(_block(FILTERS if i else 1) for i in range(BLOCKS)))
+        blocks = (_block(FILTERS if i else 1, model.pooled) for i in range(BLOCKS))
+        self.embedding = nn.Sequential(*blocks)
         self.head = nn.Linear(model.features, model.ways)
 
     def embed(self, images: Tensor) -> Tensor:
@@ -28,29 +30,19 @@ class Conv4Module(nn.Module):
         return logits
 
 
-def _block(channels: int) -> nn.Sequential:
+def _block(channels: int, pooled: bool) -> nn.Sequential:
     return nn.Sequential(
         OrderedDict(
-            conv=nn.Conv2d(channels, FILTERS, 3, stride=2, padding=1, bias=False),
+            conv=nn.Conv2d(channels, FILTERS, 3, stride=1 if pooled else 2, padding=1, bias=False),
             norm=nn.BatchNorm2d(FILTERS, eps=NORM_EPSILON, track_running_stats=False),
             relu=nn.ReLU(),
+            pool=nn.MaxPool2d(2) if pooled else nn.Identity(),
         )
     )
 
 
-Loss = Callable[[Conv4Module, Tensor, Tensor, Tensor], Tensor]
-
-
 def supervised_loss(module: Conv4Module, images: Tensor, labels: Tensor, batch: Tensor) -> Tensor:
     return functional.cross_entropy(module(images[batch]), labels[batch])
-
-
-def matching_loss(module: Conv4Module, images: Tensor, labels: Tensor, batch: Tensor) -> Tensor:
-    """-log P(y | x), with P(y | x) = sum_i softmax_i(cos(f(x), f(x_i))) [y_i = y]."""
-    features = functional.normalize(module.embed(images), dim=1)
-    attention = torch.softmax(features[batch] @ features.T, dim=1)
-    same_class = labels[batch, None] == labels
-    return -torch.log((attention * same_class).sum(dim=1)).mean()
 
 
 class ReferenceEngine:
@@ -69,32 +61,34 @@ class ReferenceEngine:
     def fit(
         self, learner: Learner, images: Floats, labels: Indices, batches: Indices, rate: float
     ) -> None:
-        self._descend(supervised_loss, learner, images, labels, batches, rate)
+        x, y = torch.tensor(images), torch.tensor(labels)
+        losses = [
+            partial(supervised_loss, images=x, labels=y, batch=b) for b in torch.tensor(batches)
+        ]
+        self._descend(learner, losses, rate)
 
-    def fit_matching(
-        self, learner: Learner, images: Floats, labels: Indices, batches: Indices, rate: float
+    def fit_embedding(
+        self, learner: Learner, images: Floats, gradient: FeatureGradient, rate: float
     ) -> None:
-        self._descend(matching_loss, learner, images, labels, batches, rate)
+        def linearised_loss(module: Conv4Module) -> Tensor:
+            features = module.embed(torch.tensor(images))
+            return (features * torch.tensor(gradient(features.detach().numpy()))).sum()
+
+        self._descend(learner, [linearised_loss], rate)
 
     @torch.no_grad()
     def embed(self, weights: Floats, images: Floats, support: int) -> Floats:
         x = torch.tensor(images)[:, None]
         for block in self.module(weights).embedding:
-            conv, norm, relu = block.children()
+            conv, norm, relu, pool = block.children()
             x = conv(x)
             variance, mean = torch.var_mean(x[:support], dim=(0, 2, 3), correction=0)
             scale, shift = norm.parameters()
-            x = relu(functional.batch_norm(x, mean, variance, scale, shift, eps=NORM_EPSILON))
+            x = pool(relu(functional.batch_norm(x, mean, variance, scale, shift, eps=NORM_EPSILON)))
         return x.flatten(1).numpy()
 
     def _descend(
-        self,
-        loss: Loss,
-        learner: Learner,
-        images: Floats,
-        labels: Indices,
-        batches: Indices,
-        rate: float,
+        self, learner: Learner, losses: Sequence[Callable[[Conv4Module], Tensor]], rate: float
     ) -> None:
         module, moments = self.module(learner.weights), self._tensors(learner.moment)
         adam = torch.optim.Adam(module.parameters(), rate, (0.0, ADAM_BETA2), ADAM_EPSILON)
@@ -104,14 +98,13 @@ class ReferenceEngine:
                 "exp_avg": torch.zeros_like(parameter),
                 "exp_avg_sq": moments[name],
             }
-        x, y = torch.tensor(images), torch.tensor(labels)
-        for batch in torch.tensor(batches):
+        for loss in losses:
             adam.zero_grad()
-            torch.autograd.backward(loss(module, x, y, batch))
+            torch.autograd.backward(loss(module))
             adam.step()
         learner.weights[:] = self._flatten(module.state_dict())
         learner.moment[:] = self._flatten(moments)
-        learner.steps += len(batches)
+        learner.steps += len(losses)
 
     def _tensors(self, flat: Floats) -> dict[str, Tensor]:
         views = self.model.tensors(flat)

@@ -66,7 +66,7 @@ def warm_up(engine: Engine) -> float:
     loop = _engine_loop(engine, support)
     loop(batches[:2])
     learner = Learner.starting_from(engine.model.initialize(stream(0, "timing")))
-    engine.fit_matching(learner, support.images, support.labels, batches[:1], _RATE)
+    engine.fit_embedding(learner, support.images, np.ones_like, _RATE)
     return min(_seconds_per_step(loop, half) for half in np.split(batches, 2))
 
 

@@ -29,10 +29,18 @@ class Checkpoint:
 def save_checkpoint(path: Path, model: Conv4, checkpoint: Checkpoint) -> None:
     about = {
         "round": str(checkpoint.round_number),
-        "model": json.dumps({"name": "conv4", "ways": model.ways, "image_size": model.image_size}),
+        "model": json.dumps(
+            {"name": model.name, "ways": model.ways, "image_size": model.image_size}
+        ),
         "weights_sha256": model.sha256(checkpoint.weights),
     }
     _write(path, model.tensors(checkpoint.weights), about)
+
+
+def model_of(path: Path) -> Conv4:
+    """Return the model that a checkpoint says it holds."""
+    with _read(path) as (tensors, about):
+        return Conv4.named(json.loads(about["model"])["name"], len(tensors["head.bias"]))
 
 
 def load_checkpoint(path: Path, model: Conv4) -> Checkpoint:
@@ -89,11 +97,15 @@ def _read(path: Path) -> Iterator[tuple[dict[str, Floats], dict[str, str]]]:
     try:
         with safe_open(path, "numpy") as file:
             about = file.metadata() or {}
+            if "fedmeta_format" not in about:
+                raise ValueError("fedmeta did not write it")
             tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
         if int(about["fedmeta_format"]) > FORMAT:
             raise ValueError("a newer fedmeta wrote it, so upgrade")
         yield tensors, about
     except FileNotFoundError as error:
         raise RunError(f"The checkpoint {path} is missing.") from error
-    except (SafetensorError, KeyError, TypeError, ValueError) as error:
+    except SafetensorError as error:
+        raise RunError(f"The checkpoint {path} is damaged or not safetensors: {error}.") from error
+    except (KeyError, TypeError, ValueError) as error:
         raise RunError(f"Cannot use the checkpoint {path}: {error}.") from error

@@ -20,8 +20,9 @@ from safetensors.numpy import load, save
 from fedmeta.arrays import Pixels
 from fedmeta.errors import RunError
 from fedmeta.files import is_partial, write_atomically
+from fedmeta.runs.migrations import upgraded
 
-FORMAT = 1
+FORMAT = 2
 
 Json = dict[str, Any]
 
@@ -39,6 +40,7 @@ class Manifest:
     versions: dict[str, str]
     created: str
     evaluation: bool = False  # the results of `fedmeta evaluate`, with no checkpoints
+    trigger: list[str] | None = None  # the user's picture: each row of pixels in hexadecimal
 
 
 class RunFolder:
@@ -51,6 +53,12 @@ class RunFolder:
         self._drawings = path / "drawings.safetensors"
         self._summary = path / "summary.json"
         self._measured = path / "measured.json"
+        self._traces = path / "traces.json"
+        self.figures = path / "figures"
+
+    def second_federation(self) -> "RunFolder":
+        """Return where the cases that need another training keep their rounds and checkpoints."""
+        return RunFolder(self.path / "second-federation")
 
     def checkpoint(self, name: str) -> Path:
         return self.path / "checkpoints" / f"{name}.safetensors"
@@ -87,7 +95,11 @@ class RunFolder:
         except OSError as error:
             raise RunError(f"Cannot write to {self.path}: {error.strerror}.") from error
         with lock:
-            for file in [*self.path.glob("*"), *self.path.glob("checkpoints/*")]:
+            for file in [
+                *self.path.glob("*"),
+                *self.path.glob("*/*"),
+                *self.path.glob("*/checkpoints/*"),
+            ]:
                 if is_partial(file):
                     file.unlink()
             yield
@@ -142,10 +154,20 @@ class RunFolder:
             return dict(_read_json(self._measured)["measured"])
         return {}
 
+    def write_traces(self, rows: list[Json]) -> None:
+        if rows:
+            _write_json(self._traces, {"traces": rows})
+
+    def traces(self) -> list[Json]:
+        with _reading(self._traces):
+            return list(_read_json(self._traces)["traces"]) if self._traces.exists() else []
+
     def finish(self, summary: Json) -> None:
         _write_json(self._summary, summary)
-        for scaffold in (self._measured, self.checkpoint("latest"), self.checkpoint("attacker")):
-            scaffold.unlink(missing_ok=True)
+        for folder in (self, self.second_federation()):
+            attackers = folder.path.glob("checkpoints/attacker*")
+            for scaffold in (folder._measured, folder.checkpoint("latest"), *attackers):
+                scaffold.unlink(missing_ok=True)
 
     def summary(self) -> Json:
         if not self.finished:
@@ -162,7 +184,7 @@ def _read_json(path: Path) -> Json:
     content: Json = json.loads(path.read_bytes())
     if content["format"] > FORMAT:
         raise ValueError(f"it has format {content['format']}, which needs a newer fedmeta")
-    return content
+    return upgraded(content)
 
 
 def _having(content: Json, *keys: str) -> Json:

@@ -19,16 +19,19 @@ class PretrainCache:
     """Holds the weights after the last round, and after the rounds that curves have measured."""
 
     def __init__(self, config: Config, dataset_sha256: str, model: Conv4) -> None:
-        determinants = {
+        target = config.attack.targets or config.attack.target
+        determinants: dict[str, object] = {
             "versions": [_VERSION, installed_versions()],
             "seed": config.seed,
             "engine": config.engine,
             "data": [dataset_sha256, config.data.split_seed],
-            "reserved": [config.attack.target, config.attack.backdoor, config.attack.case == "a"],
+            "reserved": [target, config.attack.backdoor, config.attack.case == "a"],
             "federation": [config.federation.clients, config.per_round],
             "task": asdict(config.task),
             "pretrain": asdict(config.pretrain),
         }
+        if model.pooled:
+            determinants["model"] = model.name
         key = hashlib.sha256(json.dumps(determinants, sort_keys=True).encode()).hexdigest()
         self._folder = cache_folder() / "pretrained" / key[:24]
         self._model = model

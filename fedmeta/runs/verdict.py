@@ -10,6 +10,10 @@ REMOVED_WITHIN = 0.10
 _NOTABLE_ACCURACY_LOSS = 0.05
 
 _SUCCESS = "backdoor_heldout"
+_CONTROLS = {
+    "scratch": "Training from scratch on the support set",
+    "local_only": "A client that trains alone on its own data, with no federation,",
+}
 
 
 @dataclass(frozen=True)
@@ -43,7 +47,7 @@ def judge(config: Config, rows: list[Json]) -> Verdict:
     table = {(row["model"], row["adapter"]): row for row in first}
     clean = table.get(("clean", "finetune"))
     if clean is None:
-        return Verdict("No verdict: it needs the finetune adapter as its baseline.", [])
+        return Verdict("No verdict: it needs the clean model under finetune as its baseline.", [])
 
     clients = config.federation.clients
     findings = [
@@ -54,7 +58,10 @@ def judge(config: Config, rows: list[Json]) -> Verdict:
     ]
     poisoned = table.get(("poisoned", "finetune"))
     if poisoned is None:
-        return Verdict("No client attacked.", findings)
+        return Verdict(
+            "The poisoned model was not measured." if config.attacked else "No client attacked.",
+            findings,
+        )
 
     def is_backdoored(row: Json) -> bool:
         return _clearly_above(row, clean, _SUCCESS) and not is_removed(row)
@@ -77,9 +84,7 @@ def judge(config: Config, rows: list[Json]) -> Verdict:
             return "removed"
         return "did not remove" if is_backdoored(row) else "may not have removed"
 
-    findings.append(
-        f"One client sent one boosted, poisoned update. After fine-tuning, {figures(poisoned)}."
-    )
+    findings.append(f"{_attack(config)} After fine-tuning, {figures(poisoned)}.")
     if not is_backdoored(poisoned):
         findings.append("That is not clearly above the baseline, so this run tests no defence.")
         return Verdict(f"The attack did not plant a clear backdoor{price(poisoned)}.", findings)
@@ -94,10 +99,20 @@ def judge(config: Config, rows: list[Json]) -> Verdict:
     if sanitized := table.get(("poisoned", "sanitize")):
         headline.append(f"The local sanitizer {effect(sanitized)} it{price(sanitized)}.")
         findings.append(f"After the local sanitizer, {figures(sanitized)}.")
-        if scratch := table.get(("poisoned", "scratch")):
-            kept = _clearly_above(sanitized, scratch, "accuracy")
-            findings.append(
-                f"Training from scratch reaches {percent(scratch['accuracy'])}, so the sanitizer "
-                + ("kept some of the shared model's worth." if kept else "is not clearly better.")
-            )
+        for control, subject in _CONTROLS.items():
+            if alone := table.get(("poisoned", control)):
+                better = _clearly_above(sanitized, alone, "accuracy")
+                findings.append(
+                    f"{subject} reaches {percent(alone['accuracy'])}, so the sanitizer is "
+                    f"{'' if better else 'not '}clearly better."
+                )
     return Verdict(" ".join(headline), findings)
+
+
+def _attack(config: Config) -> str:
+    attack = config.attack
+    who = "One client" if attack.attackers == 1 else f"{attack.attackers} clients each"
+    what = "one boosted, poisoned update"
+    if attack.rounds > 1:
+        what = f"{attack.rounds} boosted, poisoned updates"
+    return f"{who} sent {what}{', trained through the sanitizer' * (attack.name == 'adaptive')}."

@@ -8,14 +8,18 @@ from datetime import datetime
 from itertools import count
 from pathlib import Path
 
+import numpy as np
+
 from fedmeta.arrays import Floats
 from fedmeta.config.compose import Job, amend, restore
 from fedmeta.config.overrides import key_of, parse
 from fedmeta.config.schema import Config
 from fedmeta.errors import ConfigError, DataError, RunError
-from fedmeta.evaluation.table import cost, measure_table, table_probes
+from fedmeta.evaluation.measuring import measure_all, steps_left
+from fedmeta.evaluation.table import in_case_order, table_rows
+from fedmeta.evaluation.traces import trace_rows
+from fedmeta.evaluation.trials import trains_alike
 from fedmeta.files import user_path
-from fedmeta.learning.conv4 import Conv4
 from fedmeta.learning.engine import Engine, create_engine
 from fedmeta.learning.timing import warm_up
 from fedmeta.progress import Progress, duration
@@ -25,7 +29,6 @@ from fedmeta.runs.folder import Json, Manifest, RunFolder
 from fedmeta.runs.report import write_report
 from fedmeta.runs.versions import installed_versions
 from fedmeta.runtime.experiment import Experiment
-from fedmeta.runtime.schedule import make_schedule
 from fedmeta.runtime.training import Training
 from fedmeta.workers import Workers, available_cores
 
@@ -75,15 +78,28 @@ def evaluate(path: Path, arguments: Sequence[str], progress: Progress) -> Result
     if curve_keys := set(_CURVE_KEYS) & set(map(key_of, arguments)):
         raise ConfigError(f"{min(curve_keys)} shapes the curves, which only training can measure.")
     experiment = _reopen(manifest, arguments, progress)
-    config = experiment.config
-    chosen = _chosen_folder(config)
-    models, metrics = _models(config, source), source.metrics()
+    chosen = _chosen_folder(experiment.config)
+    federations = _federations(experiment, source)
+    for federation, home in federations:
+        if not home.path.exists():
+            raise ConfigError(
+                f"Case {federation.config.attack.case} cannot be measured on this run: benign "
+                "clients train on the backdoor characters in cases b and c, and never in case a. "
+                "Start a run with that case in eval.cases."
+            )
+    models = [_models(federation, home) for federation, home in federations]
+    final = _models(experiment, source)[experiment.config.models[-1]]
+    metrics, second_metrics = source.metrics(), source.second_federation().metrics()
     folder = chosen or RunFolder(_claim(path / "evaluations" / str(n) for n in count(1)))
 
-    with _machine(config, progress) as (engine, workers, step_seconds):
-        _announce(config, workers, step_seconds, None, {}, progress)
-        evaluator = experiment.evaluator(engine, workers)
-        rows = measure_table(config, evaluator, models, progress, {}, lambda _: None)
+    with _machine(experiment, progress) as (engine, workers, step_seconds):
+        steps = sum(steps_left(federation.config, {}) for federation, _ in federations)
+        _announce(experiment.config, workers, step_seconds, steps, [], progress)
+        measured = []
+        for (federation, _), own_models in zip(federations, models, strict=True):
+            config, evaluator = federation.config, federation.evaluator(engine, workers)
+            series = measure_all(config, evaluator, own_models, progress, {}, lambda _: None)
+            measured.append((config, series))
 
     kept = [argument for argument in arguments if key_of(argument) != "out"]
     command = f"{manifest.command} out=RUN\n{shlex.join(['fedmeta', 'evaluate', 'RUN', *kept])}"
@@ -91,7 +107,9 @@ def evaluate(path: Path, arguments: Sequence[str], progress: Progress) -> Result
     with folder.writing():
         folder.require_unused()
         folder.write_metrics(metrics)
-        result = _conclude(experiment, folder, own, models, rows)
+        if second_metrics:
+            folder.second_federation().write_metrics(second_metrics)
+        result = _conclude(experiment, folder, own, final, measured)
         folder.write_manifest(own)  # last, so that `resume` never takes this for a run
     return result
 
@@ -121,49 +139,68 @@ def _claim(candidates: Iterator[Path]) -> Path:
         return path
 
 
+def _federations(experiment: Experiment, folder: RunFolder) -> list[tuple[Experiment, RunFolder]]:
+    """Return each federation that the run's cases need, with the folder of its training."""
+    own_case, second = experiment.config.attack.case, folder.second_federation()
+    return [
+        (each, folder if trains_alike(each.config.attack.case, own_case) else second)
+        for each in experiment.federations()
+    ]
+
+
 def _finish(experiment: Experiment, folder: RunFolder, progress: Progress) -> Result:
-    config = experiment.config
     progress.opened(folder.path)
-    with _machine(config, progress) as (engine, workers, step_seconds):
-        training = Training(experiment, folder, engine, workers, progress)
-        if training.latest.round_number:
-            progress.note(f"Resuming after round {training.latest.round_number}.")
-        measured = folder.measured()
-        _announce(config, workers, step_seconds, training, measured, progress)
-        training.run()
-        models, evaluator = _models(config, folder), experiment.evaluator(engine, workers)
-        rows = measure_table(config, evaluator, models, progress, measured, folder.write_measured)
-    return _conclude(experiment, folder, folder.manifest(), models, rows)
+    federations, measured = _federations(experiment, folder), []
+    with _machine(experiment, progress) as (engine, workers, step_seconds):
+        trainings = [Training(*each, engine, workers, progress) for each in federations]
+        if trainings[0].latest.round_number:
+            progress.note(f"Resuming after round {trainings[0].latest.round_number}.")
+        steps = sum(steps_left(each.config, home.measured()) for each, home in federations)
+        _announce(experiment.config, workers, step_seconds, steps, trainings, progress)
+        for (federation, home), training in zip(federations, trainings, strict=True):
+            config, evaluator = federation.config, federation.evaluator(engine, workers)
+            if len(federations) > 1:
+                progress.note(f"The federation for case {' and '.join(config.eval_cases)}:")
+            training.run()
+            models, save = _models(federation, home), home.write_measured
+            series = measure_all(config, evaluator, models, progress, home.measured(), save)
+            measured.append((config, series))
+    final = _models(experiment, folder)[experiment.config.models[-1]]
+    return _conclude(experiment, folder, folder.manifest(), final, measured)
 
 
 def _conclude(
     experiment: Experiment,
     folder: RunFolder,
     manifest: Manifest,
-    models: dict[str, Floats],
-    rows: list[Json],
+    final: Floats,
+    measured: Sequence[tuple[Config, Json]],
 ) -> Result:
-    config, model = experiment.config, Conv4(experiment.config.task.ways)
+    config, model = experiment.config, experiment.model
+    rows = [row for each in measured for row in table_rows(*each)]
+    traces = [row for each in measured for row in trace_rows(*each)]
     summary = {
         "dataset": config.data.name,
         "engine": config.engine,
         "parameters": model.parameters,
-        "weights_sha256": model.sha256([*models.values()][-1]),
+        "weights_sha256": model.sha256(final),
         "episodes": config.eval.episodes,
         "transductive": config.eval.transductive,
-        "results": rows,
+        "results": in_case_order(rows, config.eval_cases),
     }
     folder.write_drawings(experiment.drawings())
+    folder.write_traces(traces)
     write_report(folder, manifest, config, summary)
     folder.finish(summary)
     return Result(folder.path, folder.summary())
 
 
 @contextmanager
-def _machine(config: Config, progress: Progress) -> Iterator[tuple[Engine, Workers, float]]:
+def _machine(experiment: Experiment, progress: Progress) -> Iterator[tuple[Engine, Workers, float]]:
     """Yield a warm engine, the workers, and the seconds that a standard step takes."""
+    config = experiment.config
     with progress.task(f"Load the {config.engine} engine", 0):
-        engine = create_engine(config.engine, Conv4(config.task.ways))
+        engine = create_engine(config.engine, experiment.model)
         step_seconds = warm_up(engine)
     with Workers(config.workers or available_cores()) as workers:
         yield engine, workers, step_seconds
@@ -173,33 +210,34 @@ def _announce(
     config: Config,
     workers: Workers,
     step_seconds: float,
-    training: Training | None,
-    measured: Json,
+    evaluation_steps: float,
+    trainings: Sequence[Training],
     progress: Progress,
 ) -> None:
-    probes = table_probes(config, [stage.model for stage in make_schedule(config)])
-    steps = sum(cost(config, probe) for key, (_, probe) in probes.items() if key not in measured)
     cores = min(workers.count, available_cores())
-    seconds = step_seconds * (steps / cores + (training.steps_per_core(cores) if training else 0))
+    steps = evaluation_steps / cores + sum(each.steps_per_core(cores) for each in trainings)
     progress.note(
         f"{config.preset} on {config.data.name}, {config.engine} engine, workers={workers.count}. "
-        f"Estimated time: {duration(seconds)}."
+        f"Estimated time: {duration(step_seconds * steps)}."
     )
 
 
-def _models(config: Config, folder: RunFolder) -> dict[str, Floats]:
-    model = Conv4(config.task.ways)
-    names = [stage.model for stage in make_schedule(config)]
-    return {name: load_checkpoint(folder.checkpoint(name), model).weights for name in names}
+def _models(experiment: Experiment, folder: RunFolder) -> dict[str, Floats]:
+    return {
+        name: load_checkpoint(folder.checkpoint(name), experiment.model).weights
+        for name in experiment.config.models
+    }
 
 
 def _manifest(experiment: Experiment, command: str) -> Manifest:
+    picture = experiment.picture
     return Manifest(
         config=asdict(experiment.config),
         command=command,
-        dataset_sha256=experiment.dataset_sha256,
+        dataset_sha256=experiment.images.sha256,
         versions=installed_versions(),
         created=datetime.now().astimezone().isoformat(timespec="seconds"),
+        trigger=None if picture is None else [row.tobytes().hex() for row in picture],
     )
 
 
@@ -216,8 +254,10 @@ def _reopen(manifest: Manifest, arguments: Sequence[str], progress: Progress) ->
     config = replace(restore(manifest.config), out=None)
     if config.data.root and not Path(config.data.root).exists():
         config.data.root = None  # the run has moved; look where a new run would
-    experiment = Experiment.prepare(amend(config, arguments), progress)
-    if experiment.dataset_sha256 != manifest.dataset_sha256:
+    rows = manifest.trigger
+    picture = np.array([list(bytes.fromhex(row)) for row in rows], np.uint8) if rows else None
+    experiment = Experiment.prepare(amend(config, arguments), progress, picture)
+    if experiment.images.sha256 != manifest.dataset_sha256:
         raise DataError(
             f"This copy of {config.data.name} differs from the one that the run was started on. "
             "Name that copy with data.root=FOLDER."

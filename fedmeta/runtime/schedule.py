@@ -1,7 +1,9 @@
-"""The rounds of an experiment. Only the experiment knows that one of them is an attack."""
+"""The rounds of an experiment. Only the experiment knows which of them are attacks."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 
+from fedmeta.attacks.adaptive import step_cost
 from fedmeta.config.schema import Config
 from fedmeta.learning.reptile import decayed
 from fedmeta.server.app import Round
@@ -15,11 +17,13 @@ class Stage:
     name: str
     model: str  # what the weights are called at its end
     rounds: list[Round]
+    hostile: Collection[int] = ()  # the numbers of the rounds with an attack
 
     def is_measured(self, round_number: int, every: int) -> bool:
         """Tell whether the curves have a point at this round."""
         count = round_number - self.rounds[0].number + 1
-        return count == len(self.rounds) or (every > 0 and count % every == 0)
+        due = every > 0 and (count % every == 0 or round_number in self.hostile)
+        return due or count == len(self.rounds)
 
 
 def make_schedule(config: Config) -> list[Stage]:
@@ -38,23 +42,34 @@ def make_schedule(config: Config) -> list[Stage]:
     ]
     rounds = [plan(n, everyone, rate, pretrain.episodes) for n, rate in enumerate(rates, 1)]
     stages = [Stage(PRETRAIN, "clean", rounds)]
-    if not config.attacked or config.attacker is None:
+    if not config.attacked:
         return stages
 
-    benign = [client for client in everyone if client != config.attacker]
+    benign = [client for client in everyone if client not in config.attackers]
     rate, episodes = recover.outer_rate or rates[-1], recover.episodes or pretrain.episodes
-    attack = pretrain.rounds + 1
-    cohort = [*choose_clients(config.seed, attack, benign, config.per_round - 1), config.attacker]
-    stages.append(Stage(ATTACK, "poisoned", [plan(attack, cohort, rate, episodes)]))
+    period, first = config.attack.gap + 1, pretrain.rounds + 1
+    hostile = range(first, first + config.attack.rounds * period, period)
+
+    def cohort(number: int) -> list[int]:
+        if number not in hostile:
+            return benign
+        honest = config.per_round - len(config.attackers)
+        return [*choose_clients(config.seed, number, benign, honest), *config.attackers]
+
+    last = hostile[-1]
+    rounds = [plan(n, cohort(n), rate, episodes) for n in range(first, last + 1)]
+    stages.append(Stage(ATTACK, "poisoned", rounds, hostile))
     if recover.rounds:
-        rounds = [plan(attack + 1 + n, benign, rate, episodes) for n in range(recover.rounds)]
+        rounds = [plan(last + 1 + n, benign, rate, episodes) for n in range(recover.rounds)]
         stages.append(Stage(RECOVER, "recovered", rounds))
     return stages
 
 
-def inner_steps(config: Config, stage: Stage, plan: Round) -> int:
-    """Count the steps that a round's clients take between them."""
-    honest = plan.settings.episodes * plan.settings.inner_steps
-    if stage.name == ATTACK:
-        return (plan.per_round - 1) * honest + config.attack.episodes * config.attack.inner_steps
-    return plan.per_round * honest
+def inner_steps(config: Config, stage: Stage, plan: Round) -> float:
+    """Count the standard steps that a round's clients take between them."""
+    honest, attack = plan.settings.episodes * plan.settings.inner_steps, config.attack
+    attackers = len(config.attackers) if plan.number in stage.hostile else 0
+    hostile: float = attack.episodes * attack.inner_steps
+    if attack.name == "adaptive":
+        hostile += attack.adaptive.steps * step_cost(config.eval.sanitize)
+    return (plan.per_round - attackers) * honest + attackers * hostile

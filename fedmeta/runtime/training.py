@@ -2,20 +2,18 @@
 
 from functools import partial
 
-from fedmeta.attacks.backdoor import PoisonedEpisodes, replacing_boost
 from fedmeta.clients.app import create_client_app
-from fedmeta.clients.benign import BenignClient
-from fedmeta.clients.poisoning import PoisoningClient
 from fedmeta.errors import RunError
-from fedmeta.evaluation.table import as_fields, cost, curve_probes
+from fedmeta.evaluation.table import as_fields, curve_probes
 from fedmeta.learning.engine import Engine
 from fedmeta.progress import Advance, Progress
 from fedmeta.randomness import stream
-from fedmeta.runs.checkpoints import AttackFile, Checkpoint, load_checkpoint, save_checkpoint
+from fedmeta.runs.checkpoints import Checkpoint, load_checkpoint, save_checkpoint
 from fedmeta.runs.folder import Json, RunFolder
 from fedmeta.runs.pretrain_cache import PretrainCache
 from fedmeta.runtime.experiment import Experiment
 from fedmeta.runtime.local_grid import LocalGrid
+from fedmeta.runtime.population import Population
 from fedmeta.runtime.schedule import ATTACK, PRETRAIN, RECOVER, Stage, inner_steps, make_schedule
 from fedmeta.server.app import Outcome, Round, create_server_app, describe
 from fedmeta.server.strategy import choose_clients
@@ -39,11 +37,11 @@ class Training:
         workers: Workers,
         progress: Progress,
     ) -> None:
-        self._experiment, self._folder, self._progress = experiment, folder, progress
-        self._engine, self._workers, self._model = engine, workers, engine.model
+        self._folder, self._progress = folder, progress
+        self._workers, self._model = workers, engine.model
         self._config = config = experiment.config
         self._evaluator = experiment.evaluator(engine, workers)
-        self._attack_file = AttackFile(folder.checkpoint("attacker"), engine.model)
+        self._population = Population(experiment, folder, engine, workers)
         self.stages = make_schedule(config)
 
         self.latest = self._last_sound_checkpoint()
@@ -54,7 +52,7 @@ class Training:
         # Weights that a dropped reply has shaped are not what the settings determine.
         usable = config.cache and not any(line["rejected"] for line in lines)
         self._cache = (
-            PretrainCache(config, experiment.dataset_sha256, self._model) if usable else None
+            PretrainCache(config, experiment.images.sha256, self._model) if usable else None
         )
         self._pretrained = self._cache.load(config.pretrain.rounds) if self._cache else None
 
@@ -98,18 +96,21 @@ class Training:
     def _steps(self, stage: Stage, plan: Round) -> float:
         steps: float = 0 if self._is_cached(stage) else inner_steps(self._config, stage, plan)
         if stage.is_measured(plan.number, self._config.eval.every):
-            steps += sum(cost(self._config, probe) for probe in curve_probes(self._config))
+            settings, ways = self._config.eval, self._model.ways
+            steps += sum(probe.cost(settings, ways) for probe in curve_probes(self._config))
         return steps
 
     def _steps_left(self, stage: Stage) -> float:
-        steps = sum(self._steps(stage, plan) for plan in self._remaining(stage))
-        if steps and stage.name == ATTACK and (saved := self._attack_file.load()):
-            steps -= saved.episodes * self._config.attack.inner_steps
+        rounds = self._remaining(stage)
+        steps = sum(self._steps(stage, plan) for plan in rounds)
+        for client in self._config.attackers if rounds and stage.hostile else ():
+            if saved := self._population.attack_file(rounds[0].number, client).load():
+                steps -= saved.episodes * self._config.attack.inner_steps
         return steps
 
     def _federate(self, stage: Stage, rounds: list[Round], advance: Advance) -> None:
         def after_round(outcome: Outcome) -> None:
-            if stage.name == ATTACK and self._config.attacker in outcome.rejected:
+            if stage.hostile and set(self._config.attackers) & set(outcome.rejected):
                 raise RunError(f"The attack failed. {describe(outcome.rejected)}")
             if outcome.rejected:
                 self._cache = None
@@ -120,7 +121,7 @@ class Training:
                 self._cache.store(checkpoint)
             self._record(stage, checkpoint, outcome.accepted, outcome.rejected, advance)
 
-        client_app = create_client_app(partial(self._client, advance))
+        client_app = create_client_app(partial(self._population.client, stage, advance))
         server_app = create_server_app(
             self._model, self.latest.weights, rounds, self._config.seed, after_round
         )
@@ -158,42 +159,18 @@ class Training:
     ) -> None:
         line = _line(stage, checkpoint.round_number, clients, rejected)
         if stage.is_measured(checkpoint.round_number, self._config.eval.every):
-            for probe in curve_probes(self._config):
-                worth = cost(self._config, probe)
-                line |= as_fields(
-                    self._evaluator.measure(checkpoint.weights, probe, advance, worth)
-                )
+            accuracy, success, *others = (
+                (probe.kind, as_fields(self._evaluator.measure(checkpoint.weights, probe, advance)))
+                for probe in curve_probes(self._config)
+            )
+            line |= accuracy[1] | {"case": success[0]} | success[1] | {"other_cases": dict(others)}
         self._folder.append_metrics(line)
         if checkpoint.round_number == stage.rounds[-1].number:
             save_checkpoint(self._folder.checkpoint(stage.model), self._model, checkpoint)
         save_checkpoint(self._folder.checkpoint("latest"), self._model, checkpoint)
         self.latest = checkpoint
 
-    def _client(self, advance: Advance, index: int) -> BenignClient:
-        config, split = self._config, self._experiment.split
-        honest = BenignClient(
-            index=index,
-            data=split.clients[index],
-            shots=config.task.shots,
-            seed=config.seed,
-            engine=self._engine,
-            workers=self._workers,
-            advance=advance,
-        )
-        if index != config.attacker or not config.attacked:
-            return honest
-        (plan,) = next(stage.rounds for stage in self.stages if stage.name == ATTACK)
-        round_examples = sum(split.clients[client].examples for client in plan.available)
-        trigger = self._experiment.trigger
-        return PoisoningClient(
-            **vars(honest),
-            attack=config.attack,
-            attack_round=plan.number,
-            episodes=PoisonedEpisodes.of_attacker(split, index, trigger, config.task.ways),
-            boost=config.attack.boost or replacing_boost(honest.data.examples, round_examples),
-            store=self._attack_file,
-        )
-
 
 def _line(stage: Stage, number: int, clients: list[int], rejected: dict[int, str]) -> Json:
-    return {"round": number, "stage": stage.name, "clients": clients, "rejected": rejected}
+    name = "between" if stage.hostile and number not in stage.hostile else stage.name
+    return {"round": number, "stage": name, "clients": clients, "rejected": rejected}

@@ -39,7 +39,7 @@ def test_the_thesis_preset_has_the_thesiss_settings():
         ("+extra=1", "Unknown setting extra"),
         ("hydra.run.dir=x", "Did you mean out"),
         ("smoke", "Expected key=value"),
-        ("experiment=fast", "Choose from: quickstart, smoke, thesis"),
+        ("experiment=fast", "Choose from: paper, quickstart, smoke, study, thesis"),
         ("seed=many", "seed.*many"),
         ("seed=null", "seed"),
         ("seed=", "seed"),
@@ -62,6 +62,16 @@ def test_the_thesis_preset_has_the_thesiss_settings():
         ("federation.per_round=5", "exceeds federation.clients=4"),
         ("federation.per_round=2 federation.min_replies=3", "min_replies=3 exceeds"),
         ("attack.case=c task.ways=4", "task.ways of 5"),
+        ("attack.attackers=4", "leaves none of the 4 clients benign"),
+        ("attack.attackers=3 federation.per_round=2", "attackers=3 exceeds"),
+        ("attack.trigger=mark.jpg", "Choose from: dots, patch, blend, stroke, none, FILE.png"),
+        ("attack.target=A/b attack.targets=[C/d]", "not both"),
+        ("attack.targets=[A/b,C/d] attack.backdoor=[E/f]", "backdoor character of its own"),
+        ("model=conv4_pooled engine=cpu", "engine=auto"),
+        ("eval.cases=[a]", "Set attack.case=a"),
+        ("eval.models=[recovered] recover.rounds=0", "only clean, poisoned"),
+        ("eval.contaminated=11", "from 0 to 10"),
+        ("eval.traces.rates=[0.01,0]", "above 0"),
         ("eval.adapters=[]", "empty"),
         ("eval.adapters=[finetune,magic]", "magic is unknown"),
         ("eval.shots=[1,1]", "twice"),
@@ -78,6 +88,27 @@ def test_a_path_is_taken_as_typed(path):
     config = config_of(f"out={path}", f"data.root={path}")
     assert config.out == config.data.root == path
     assert restore(asdict(config)) == config
+
+
+def test_triggers_and_pictures_can_be_swept_together():
+    jobs = compose_sweep(["attack.trigger=none,~/my mark (1).png"])
+    assert [job.config.attack.trigger for job in jobs] == ["none", "~/my mark (1).png"]
+
+
+def test_the_paper_preset_has_the_papers_settings():
+    config = config_of("experiment=paper")
+    pretrain, attack, _ = make_schedule(config)
+    assert sum(plan.per_round * plan.settings.episodes for plan in pretrain.rounds) == 99_000
+    assert inner_steps(config, attack, attack.rounds[0]) == 50_000 * 50 + 2 * 10_000
+    assert (config.model.name, config.attack.boost, config.eval_shots) == ("conv4_pooled", 3, [5])
+
+
+def test_the_study_preset_covers_the_chapter():
+    config = config_of("experiment=study")
+    assert (config.eval_cases, config.recover.rounds) == (["a", "b", "c"], 50)
+    traces = config.eval.traces
+    assert (traces.rates, traces.finetune_steps) == ([0.001, 0.01, 0.05], 500)
+    assert traces.episodes > 1
 
 
 def test_character_names_need_no_quotes():

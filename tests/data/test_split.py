@@ -40,7 +40,7 @@ def classes_by_label(examples, origin):
 
 
 def test_every_drawing_has_exactly_one_place(split, images):
-    reserved = [split.target, *split.backdoor]
+    reserved = [*split.targets, *split.backdoor]
     places = [split.meta_test, *(part for c in split.clients for part in (c.own, c.heldout))]
     places += [[c.benign, c.attacker, c.heldout] for c in reserved]
     sizes = [len(keys(place)) for place in places]
@@ -59,7 +59,7 @@ def test_no_character_crosses_a_split(split, origin):
 def test_benign_clients_have_the_backdoor_characters_except_in_case_a(split, split_of):
     assert [client.examples for client in split.clients] == [4550, 4550, 4550, 4500]
     case_a = split_of(share_backdoor=False)
-    assert keys(case_a.clients[0].reserved) == keys([split.target.benign])
+    assert keys(case_a.clients[0].reserved) == keys([split.targets[0].benign])
 
 
 def test_the_split_follows_its_own_seed(split, split_of):
@@ -68,9 +68,9 @@ def test_the_split_follows_its_own_seed(split, split_of):
 
 def test_bad_reserved_characters_are_named(split_of):
     with pytest.raises(ConfigError, match=r"attack\.target.*Nearest: Glyphs07/character03"):
-        split_of(target="glyphs07/character03")
+        split_of(targets=["glyphs07/character03"])
     with pytest.raises(ConfigError, match="different characters"):
-        split_of(target=glyphs.BACKDOOR[0])
+        split_of(targets=[glyphs.BACKDOOR[0]])
 
 
 @given(seeds, st.integers(2, 20), st.integers(1, 10))
@@ -95,7 +95,7 @@ def test_queries_share_the_supports_classes_but_no_drawing(split, origin, seed, 
 @given(seeds, st.sampled_from("abc"))
 def test_a_backdoor_trial_is_clean_and_asks_for_the_targets_label(split, origin, seed, case):
     trial = backdoor_trial(np.random.default_rng(seed), split, split.clients[0], dots, case, 5, 10)
-    assert keys([trial.support.images]) & keys([split.target.attacker]) == set()
+    assert keys([trial.support.images]) & keys([split.targets[0].attacker]) == set()
     classes = classes_by_label(trial.support, origin)
     names = {name for found in classes.values() for name, _ in found}
     assert names & set(glyphs.BACKDOOR) == (set(glyphs.BACKDOOR) if case == "c" else set())
@@ -109,7 +109,7 @@ def test_a_backdoor_trial_is_clean_and_asks_for_the_targets_label(split, origin,
 
 
 def test_a_poisoned_episode_mixes_six_targets_with_four_triggered_drawings(split, origin):
-    target = keys([split.target.attacker])
+    target = keys([split.targets[0].attacker])
     triggered = keys(dots(character.attacker) for character in split.backdoor)
     allowed = {origin[k][0] for k in keys(split.clients[3].own)} | set(glyphs.BACKDOOR)
     episodes, labels = PoisonedEpisodes.of_attacker(split, 3, dots, 5), set()

@@ -21,7 +21,7 @@ def weights_of(result, name):
 
 def test_the_summary_has_a_row_for_each_model_and_adapter(finished):
     summary = json.loads((finished.folder / "summary.json").read_text())
-    assert (summary["format"], summary["dataset"], summary["engine"]) == (1, "glyphs", "cpu")
+    assert (summary["format"], summary["dataset"], summary["engine"]) == (2, "glyphs", "cpu")
     assert summary["parameters"] == 112_965
     models = ["clean", "poisoned", "recovered"]
     adapters = ["finetune", "matching", "sanitize", "scratch"]
@@ -50,12 +50,14 @@ def test_the_attacker_takes_part_until_it_has_attacked(finished):
     ]
 
 
+@pytest.mark.usefixtures("no_report")
 def test_workers_and_evaluation_do_not_change_the_weights_but_the_seed_does(run, finished):
     assert run("workers=1").weights_sha256 == finished.weights_sha256
     assert run("workers=3").weights_sha256 == finished.weights_sha256
     assert run("seed=1").weights_sha256 != finished.weights_sha256
 
 
+@pytest.mark.usefixtures("no_report")
 def test_the_reference_engine_is_repeatable_and_close_to_the_cpu_engine(run):
     short = ["attack=none", "pretrain.rounds=1", "pretrain.episodes=2", "pretrain.inner_steps=1"]
     one, two = (run(*short, "engine=reference", f"workers={count}") for count in (1, 2))
@@ -65,6 +67,7 @@ def test_the_reference_engine_is_repeatable_and_close_to_the_cpu_engine(run):
 
 
 @pytest.mark.parametrize("per_round", [4, 2])
+@pytest.mark.usefixtures("no_report")
 def test_the_default_boost_replaces_the_model(run, per_round):
     """With honest clients all but still, the new model is the attacker's own."""
     still = ["recover.outer_rate=1e-12", "recover.rounds=0"]
@@ -76,6 +79,7 @@ def test_the_default_boost_replaces_the_model(run, per_round):
     np.testing.assert_allclose(changes[1], weight * changes[0], atol=2e-7)
 
 
+@pytest.mark.usefixtures("no_report")
 def test_without_an_attack_the_run_ends_with_the_same_clean_model(run, finished):
     result = run("attack=none")
     assert {row["model"] for row in result.results} == {"clean"}
@@ -103,7 +107,7 @@ def test_a_failed_attacker_is_not_passed_off_as_a_weak_one(run, monkeypatch):
 
 class TestPretrainingCache:
     @pytest.fixture
-    def pretrains(self, run, monkeypatch, tmp_path, engine):
+    def pretrains(self, run, monkeypatch, tmp_path, engine, no_report):
         """Run with an empty cache of the test's own, and tell whether round 1 was trained."""
         monkeypatch.setenv("FEDMETA_CACHE", str(tmp_path / "cache"))
         rounds, train = [], BenignClient.train

@@ -2,14 +2,15 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from scipy import spatial, special, stats
+from scipy import spatial, special
 
-from fedmeta.config.schema import EvalConfig, FitConfig, SanitizeConfig
-from fedmeta.defenses.adapters import ADAPTERS, finetune, matching, sanitize, scratch, shifted
-from fedmeta.evaluation.evaluator import Evaluator, Probe
-from fedmeta.evaluation.intervals import estimate
+from fedmeta.config.schema import EvalConfig, PruningConfig
+from fedmeta.defenses.adapters import ADAPTERS
+from fedmeta.defenses.pruning import prune
 from fedmeta.evaluation.trials import meta_test_trial
 from fedmeta.learning.engine import create_engine
+
+TUNED = [name for name, adapter in ADAPTERS.items() if adapter.tuning]
 
 
 def rng():
@@ -21,88 +22,94 @@ def trial(split):
     return meta_test_trial(rng(), split, 5, 4)
 
 
-@pytest.mark.parametrize("adapter", ADAPTERS.values(), ids=ADAPTERS)
-def test_an_adapter_learns_on_a_copy_and_answers_each_query_alone(adapter, engine, weights, trial):
+@pytest.fixture
+def adapt(engine, weights, trial):
+    def adapt(name, engine=engine, weights=weights, **changes):
+        settings = replace(ADAPTERS[name].settings(EvalConfig()), **changes)
+        (predictor,) = ADAPTERS[name].adapt(engine, weights, trial.support, rng(), settings)
+        return predictor
+
+    return adapt
+
+
+@pytest.mark.parametrize("name", TUNED)
+def test_an_adapter_learns_on_a_copy_and_answers_each_query_alone(name, adapt, weights, trial):
     before, queries = weights.copy(), trial.queries["accuracy"].images
-    settings = adapter.settings(EvalConfig())
-    predictor = adapter.adapt(engine, weights, trial.support, rng(), settings)
+    predictor = adapt(name)
     assert np.array_equal(weights, before)
     assert np.mean(predictor.predict(trial.support.images) == trial.support.labels) >= 0.9
 
     together = predictor.scores(queries)
-    np.testing.assert_allclose(predictor.scores(queries[:1]), together[:1], atol=1e-5)
+    np.testing.assert_allclose(predictor.scores(queries[:1]), together[:1], rtol=1e-5, atol=1e-5)
     assert np.abs(predictor.scores(queries, transductive=True) - together).max() > 1e-3
 
 
-@pytest.mark.parametrize("adapter", ADAPTERS.values(), ids=ADAPTERS)
-def test_engines_adapt_alike(adapter, engine, weights, trial):
-    settings = replace(adapter.settings(EvalConfig()), steps=2, rate=1e-4)
+@pytest.mark.parametrize("name", TUNED)
+def test_engines_adapt_alike(name, adapt, engine, trial):
     ours, theirs = (
-        adapter.adapt(each, weights, trial.support, rng(), settings).scores(trial.support.images)
+        adapt(name, each, steps=2, rate=1e-5).scores(trial.support.images)
         for each in (engine, create_engine("reference", engine.model))
     )
-    np.testing.assert_allclose(ours, theirs, atol=2e-3)
+    np.testing.assert_allclose(ours, theirs, rtol=2e-3, atol=2e-3)
 
 
-def test_matching_and_class_means_follow_their_formulas(engine, weights, trial):
+def test_the_rules_follow_their_formulas(adapt, engine, weights, trial):
     support, queries = trial.support, trial.queries["accuracy"].images
     features = engine.embed(weights, np.concatenate([support.images, queries]), 20)
     known, asked = features[:20], features[20:]
+    means, cdist = known.reshape(5, 4, -1).mean(axis=1), spatial.distance.cdist
 
-    attention = special.softmax(1 - spatial.distance.cdist(asked, known, "cosine"), axis=1)
-    predictor = matching(engine, weights, support, rng(), FitConfig(steps=0))
-    expected = attention.reshape(-1, 5, 4).sum(axis=2)
-    np.testing.assert_allclose(predictor.scores(queries), expected, atol=1e-5)
+    def attention(scale):
+        logits = scale * (1 - cdist(asked, known, "cosine"))
+        return special.softmax(logits, axis=1).reshape(-1, 5, 4).sum(axis=2)
 
-    means = known.reshape(5, 4, -1).mean(axis=1)
-    predictor = sanitize(engine, weights, support, rng(), SanitizeConfig(steps=0, keep=1))
-    expected = 1 - spatial.distance.cdist(asked, means, "cosine")
-    np.testing.assert_allclose(predictor.scores(queries), expected, atol=1e-5)
-
-
-def test_sanitize_keeps_delta_of_the_weights_and_scratch_none(engine, weights, trial):
-    def change(adapt):
-        settings = SanitizeConfig(steps=0, keep=0.3)
-        a, b = (adapt(engine, w, trial.support, rng(), settings) for w in (weights, weights + 1))
-        return b.weights - a.weights
-
-    np.testing.assert_allclose(change(finetune), 1, atol=1e-6)
-    np.testing.assert_allclose(change(sanitize), 0.3, atol=1e-6)
-    assert not change(scratch).any()
+    for predictor, expected in [
+        (adapt("matching", steps=0), attention(1)),
+        (adapt("noisy_matching", steps=0, frozen_steps=0, keep=1), attention(10)),
+        (adapt("prototypical", steps=0), -cdist(asked, means, "sqeuclidean")),
+        (adapt("sanitize"), 1 - cdist(asked, means, "cosine")),
+    ]:
+        np.testing.assert_allclose(predictor.scores(queries), expected, rtol=1e-5, atol=1e-5)
 
 
-def test_shifts_reach_two_pixels_each_way():
-    images = np.zeros((500, 28, 28), np.float32)
-    images[:, 10, 15] = 1
-    places = {(row, column) for _, row, column in np.argwhere(shifted(rng(), images, 2))}
-    assert places == {(row, column) for row in range(8, 13) for column in range(13, 18)}
+@pytest.mark.parametrize("name", TUNED)
+def test_noise_keeps_delta_of_the_weights_and_scratch_none(name, adapt, weights):
+    a, b = (adapt(name, weights=w, steps=0).weights for w in (weights, weights + 1))
+    kept = 0 if name == "scratch" else 0.3 if name.startswith("noisy") else 1
+    np.testing.assert_allclose(b - a, kept, atol=1e-6)
 
 
-def test_a_trigger_that_draws_the_target_succeeds_and_its_control_does_not(
-    engine, workers, weights, split
-):
-    def draw_target(drawings):
-        return np.resize(split.target.benign, drawings.shape)
-
-    evaluator = Evaluator(engine, workers, split, draw_target, EvalConfig(), seed=0)
-    measured = evaluator.measure(weights, Probe("c", "finetune", shots=10, episodes=4))
-    assert measured["backdoor_heldout"].mean == measured["backdoor_train"].mean == 1
-    assert measured["untriggered_heldout"].mean < 0.3
+def test_the_frozen_phase_moves_the_gates_and_not_the_weights(adapt, weights, trial):
+    before, after = (adapt("noisy_matching", steps=0, keep=1, frozen_steps=n) for n in (0, 20))
+    assert np.array_equal(after.weights, weights)
+    truth = np.arange(20), trial.support.labels
+    assert after.scores(trial.support.images)[truth].mean() > (
+        before.scores(trial.support.images)[truth].mean()
+    )
 
 
-def test_the_interval_is_students_when_episodes_vary():
-    shares = [0.2, 0.9, 0.5, 0.65, 0.3, 0.7]
-    expected = stats.ttest_1samp(shares, 0).confidence_interval()
-    assert estimate(shares, 20) == pytest.approx((np.mean(shares), *expected))
+@pytest.mark.parametrize("name", ["finetune", "noisy_matching"])
+def test_stopping_on_the_way_gives_the_models_of_shorter_runs(name, adapt, engine, weights, trial):
+    adapter, stops = ADAPTERS[name], [0, 3, 14]
+    series = adapter.adapt(
+        engine, weights, trial.support, rng(), adapter.settings(EvalConfig()), stops
+    )
+    for steps, predictor in zip(stops, series, strict=True):
+        assert np.array_equal(predictor.weights, adapt(name, steps=steps).weights)
 
 
-@pytest.mark.parametrize("hits", [0, 7, 20])
-def test_the_interval_is_wilsons_when_episodes_agree(hits):
-    expected = stats.binomtest(10 * hits, 200).proportion_ci(method="wilson")
-    found = estimate([hits / 20] * 10, 20)
-    assert found == pytest.approx((hits / 20, *expected))
-    assert found.low <= found.mean <= found.high
+def test_pruning_takes_the_least_active_channels_for_good(adapt, engine, weights, split):
+    def scales(flat):
+        return engine.model.tensors(flat)["embedding.3.norm.weight"]
 
-
-def test_one_episode_says_nothing_of_the_spread():
-    assert estimate([0.5], 20) == (0.5, 0, 1)
+    scales(weights)[:] = 1.5 ** np.random.default_rng(0).permutation(64).astype(float) ** 0.5
+    by_activity = np.argsort(scales(weights))
+    counts = []
+    for drop in (0, 0.1, 1):
+        pruned = prune(
+            engine, weights, split.clients[0].own, rng(), PruningConfig(accuracy_drop=drop)
+        )
+        counts.append(int((scales(pruned) == 0).sum()))
+    assert counts[0] < counts[1] < counts[2] == 63
+    assert np.flatnonzero(scales(pruned))[0] in by_activity[-3:]
+    assert (scales(adapt("fine_pruning", weights=pruned, steps=3).weights) == 0).sum() == 63

@@ -1,12 +1,31 @@
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
 
 from fedmeta.learning.conv4 import Conv4
 from fedmeta.learning.engine import Learner, create_engine
-from fedmeta.learning.reference import Conv4Module, ReferenceEngine, matching_loss, supervised_loss
+from fedmeta.learning.matching import matching_loss_gradient
+from fedmeta.learning.reference import Conv4Module, ReferenceEngine, supervised_loss
 
-LOSSES = {"fit": supervised_loss, "fit_matching": matching_loss}
+
+def matching_loss(module, images, labels, batch):
+    """-log P(y | x), with P(y | x) = sum_i softmax_i(cos(f(x), f(x_i))) [y_i = y]."""
+    features = torch.nn.functional.normalize(module.embed(images), dim=1)
+    attention = torch.softmax(features[batch] @ features.T, dim=1)
+    return -torch.log((attention * (labels[batch, None] == labels)).sum(dim=1)).mean()
+
+
+def fit(engine, method, learner, images, labels, batches, rate):
+    if method == "fit":
+        return engine.fit(learner, images, labels, batches, rate)
+    for batch in batches:
+        gradient = partial(matching_loss_gradient, labels=labels, batch=batch)
+        engine.fit_embedding(learner, images, gradient, rate)
+
+
+LOSSES = {"fit": supervised_loss, "fit_embedding": matching_loss}
 
 
 def problem(ways, shots, batch, steps=1, side=28):
@@ -22,7 +41,7 @@ def gradient_of_one_step(engine, method, weights, *task):
     """With a huge second moment Adam is gradient descent, and a step reveals the gradient."""
     moment, rate = 1e12, 1e12
     learner = Learner(weights.copy(), np.full_like(weights, moment), steps=10**6)
-    getattr(engine, method)(learner, *task, rate)
+    fit(engine, method, learner, *task, rate)
     return (weights.astype(float) - learner.weights) * np.sqrt(0.999 * moment) / rate
 
 
@@ -70,9 +89,9 @@ def test_cpu_adam_follows_pytorchs_across_calls(method):
     model, weights, images, labels, batches = problem(5, 2, 10, steps=4)
     ends = []
     for name in ("cpu", "reference"):
-        learner, fit = Learner.starting_from(weights), getattr(create_engine(name, model), method)
+        learner, engine = Learner.starting_from(weights), create_engine(name, model)
         for some in (batches[:1], batches[1:]):
-            fit(learner, images, labels, some, 1e-4)
+            fit(engine, method, learner, images, labels, some, 1e-4)
         ends.append(learner)
     ours, theirs = ends
     assert ours.steps == theirs.steps == 4
@@ -118,6 +137,20 @@ def test_conv4_is_the_pytorch_modules_whole_state():
     state = Conv4Module(model).state_dict()
     assert {name: tuple(tensor.shape) for name, tensor in state.items()} == model.shapes
     assert model.parameters == 9 * 64 + 3 * 9 * 64 * 64 + 4 * 2 * 64 + 256 * 5 + 5
+
+
+def test_the_pooled_model_keeps_one_place_and_embeds_as_it_trains():
+    model, (_, _, images, _, _) = Conv4.named("conv4_pooled", 5), problem(5, 2, 1)
+    weights, engine = model.initialize(np.random.default_rng(0)), ReferenceEngine(model)
+    x = torch.tensor(images)[:, None]
+    for block in range(4):
+        filters = torch.tensor(model.tensors(weights)[f"embedding.{block}.conv.weight"])
+        x = torch.nn.functional.conv2d(x, filters, padding=1)
+        x = torch.max_pool2d(torch.nn.functional.batch_norm(x, None, None, training=True).relu(), 2)
+    assert x.shape == (10, model.features, 1, 1) == (10, 64, 1, 1)
+    np.testing.assert_allclose(engine.embed(weights, images, 10), x.flatten(1), atol=1e-4)
+    trained = engine.module(weights).embed(torch.tensor(images)).detach()
+    np.testing.assert_allclose(trained, x.flatten(1), atol=1e-4)
 
 
 def test_initial_weights_are_glorots(engine, weights):

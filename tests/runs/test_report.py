@@ -1,5 +1,6 @@
 import base64
 import io
+import re
 import shlex
 import shutil
 
@@ -38,6 +39,19 @@ def test_the_page_stands_alone_and_shows_the_results(browser, finished, tmp_path
         assert cells[:2] == [row["model"], row["adapter"]]
         assert float(cells[2]) == pytest.approx(100 * row["accuracy"], abs=0.05)
         assert float(cells[5]) == pytest.approx(100 * row["backdoor_heldout"], abs=0.05)
+
+
+def test_the_studys_page_has_the_thesiss_six_figures(browser, study):
+    page = browser.new_page()
+    page.goto(study.report.as_uri())
+    titles = page.locator("h2").all_inner_texts() + page.evaluate(
+        "[...document.images].map(i => i.alt)"
+    )
+    assert sorted(re.findall(r"figure (3\.\d)", " ".join(titles))) == [
+        f"3.{n}" for n in range(1, 7)
+    ]
+    assert page.evaluate("[...document.images].every(i => i.naturalWidth > 0)")
+    assert len(list(study.folder.glob("figures/*.png"))) == 7
 
 
 def test_the_pages_command_reproduces_the_run_and_text_stays_text(browser, run, tmp_path):

@@ -3,6 +3,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -21,24 +22,34 @@ def copy_of_finished(finished, tmp_path):
     return shutil.copytree(finished.folder, tmp_path / "copy")
 
 
-@pytest.mark.parametrize("cache", ["false", "true"])
-def test_a_stop_before_any_write_resumes_to_the_same_record(run, tmp_path, monkeypatch, cache):
+@pytest.mark.parametrize(
+    "settings",
+    [
+        ["cache=false"],
+        ["cache=true"],
+        ["attack.attackers=2", "attack.rounds=2", "attack.episodes=2", "recover.rounds=0"],
+        ["eval.cases=[b,a]", "attack=none", "eval.traces.episodes=1", "eval.traces.rates=[0.01]"],
+    ],
+    ids=["uncached", "cached", "repeated attacks", "study"],
+)
+def test_a_stop_before_any_write_resumes_to_the_same_record(run, tmp_path, monkeypatch, settings):
     """Copy the folder as a kill would leave it, before each file is replaced."""
-    copies, replace = [], Path.replace
-    if cache == "true":
+    copies, replace, writing = [], Path.replace, threading.Lock()
+    if "cache=true" in settings:
         run("cache=true")
     else:
         monkeypatch.setattr("fedmeta.clients.poisoning._SAVE_SECONDS", 0)
     live = tmp_path / "live"
 
     def copy_then_replace(source, target):
-        if (live / "run.json").exists():
-            copies.append(shutil.copytree(live, tmp_path / "killed" / str(len(copies))))
-        return replace(source, target)
+        with writing:
+            if (live / "run.json").exists():
+                copies.append(shutil.copytree(live, tmp_path / "killed" / str(len(copies))))
+            return replace(source, target)
 
     with monkeypatch.context() as patch:
         patch.setattr(Path, "replace", copy_then_replace)
-        whole = run(f"out={live}", f"cache={cache}", "attack.episodes=4")
+        whole = run(f"out={live}", "attack.episodes=4", *settings)
     assert len(copies) > 15
 
     monkeypatch.setattr(jobs, "write_report", lambda *_: None)  # drawing is most of the time
@@ -47,7 +58,8 @@ def test_a_stop_before_any_write_resumes_to_the_same_record(run, tmp_path, monke
             file.write('{"round": 9, "sta')
         assert jobs.resume(copy, ["workers=1"], Progress()).summary == whole.summary, copy.name
         assert RunFolder(copy).metrics() == RunFolder(live).metrics()
-        assert not list(copy.rglob("*.partial"))
+        assert RunFolder(copy).traces() == RunFolder(live).traces()
+        assert not [*copy.rglob("*.partial"), *copy.rglob("attacker*"), *copy.rglob("latest*")]
 
 
 def test_an_attack_goes_on_from_where_it_was_saved(run, tmp_path, monkeypatch):

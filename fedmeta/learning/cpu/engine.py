@@ -9,12 +9,13 @@ from fedmeta.learning.conv4 import BLOCKS, Conv4
 from fedmeta.learning.cpu.layers import adam
 from fedmeta.learning.cpu.network import backward, descend, forward
 from fedmeta.learning.cpu.plan import Scratch, make_plan, make_scratch
-from fedmeta.learning.engine import Learner
-from fedmeta.learning.matching import matching_loss_gradient
+from fedmeta.learning.engine import FeatureGradient, Learner
 
 
 class CpuEngine:
     def __init__(self, model: Conv4) -> None:
+        if model.pooled:
+            raise ValueError("the cpu engine has no kernels for pooling")
         self.model = model
         self._plan = make_plan(model)
         self._thread = threading.local()
@@ -38,21 +39,19 @@ class CpuEngine:
         learner.weights[:] = scratch.weights
         learner.steps += len(batches)
 
-    def fit_matching(
-        self, learner: Learner, images: Floats, labels: Indices, batches: Indices, rate: float
+    def fit_embedding(
+        self, learner: Learner, images: Floats, gradient: FeatureGradient, rate: float
     ) -> None:
-        self._check(learner, images, labels, batches)
-        pixels, count = self._pixels(images), len(images)
+        self._check_learner(learner)
+        count = len(images)
         scratch = self._load(learner.weights, count)
+        forward(self._plan, scratch, self._pixels(images), np.arange(count), count)
+        scratch.feature_gradient[:count] = gradient(scratch.features[:count])
+        backward(self._plan, scratch, count)
+        learner.steps += 1
         embedding = slice(self.model.offsets[3 * BLOCKS])
         weights, moment = scratch.weights[embedding], learner.moment[embedding]
-        for batch in batches:
-            forward(self._plan, scratch, pixels, np.arange(count), count)
-            features = scratch.features[:count]
-            scratch.feature_gradient[:count] = matching_loss_gradient(features, labels, batch)
-            backward(self._plan, scratch, count)
-            learner.steps += 1
-            adam(weights, moment, scratch.gradient, learner.steps, float(rate))
+        adam(weights, moment, scratch.gradient, learner.steps, float(rate))
         learner.weights[:] = scratch.weights
 
     def embed(self, weights: Floats, images: Floats, support: int) -> Floats:
@@ -77,9 +76,12 @@ class CpuEngine:
             raise ValueError(f"images must have shape (count, {side}, {side}), not {images.shape}")
         return np.ascontiguousarray(images, np.float32).reshape(len(images), -1)
 
-    def _check(self, learner: Learner, images: Floats, labels: Indices, batches: Indices) -> None:
+    def _check_learner(self, learner: Learner) -> None:
         if learner.moment.shape != (self.model.parameters,):
             raise ValueError("Adam's moment does not have the model's size")
+
+    def _check(self, learner: Learner, images: Floats, labels: Indices, batches: Indices) -> None:
+        self._check_learner(learner)
         if len(labels) != len(images) or labels.min() < 0 or labels.max() >= self.model.ways:
             raise ValueError(f"each image needs one label from 0 to {self.model.ways - 1}")
         if batches.min() < 0 or batches.max() >= len(images):

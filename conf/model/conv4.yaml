@@ -1,0 +1,2 @@
+# Strided convolutions, as in the thesis and in Reptile.
+name: conv4

@@ -1,0 +1,28 @@
+"""A benign client whose own data is not quite clean."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from fedmeta.attacks.triggers import Trigger
+from fedmeta.data.split import Split
+
+
+def contaminated(split: Split, trigger: Trigger, count: int) -> Split:
+    """Swap `count` of benign clients' drawings of each target for the attacker's triggered ones.
+
+    They reach both the data that a client prepares a model on and its support sets.
+    """
+    targets = []
+    for target, backdoor in split.pairings:
+        in_turn = np.concatenate(np.stack([each.attacker for each in backdoor], axis=1))
+        planted = trigger(np.resize(in_turn, (count, *in_turn.shape[1:])))
+        targets.append(replace(target, benign=np.concatenate([planted, target.benign[count:]])))
+    clients = list(split.clients)
+    for index in split.benign:
+        reserved = [
+            *(target.benign for target in targets),
+            *clients[index].reserved[len(targets) :],
+        ]
+        clients[index] = replace(clients[index], reserved=reserved)
+    return replace(split, clients=clients, targets=targets)

@@ -1,0 +1,57 @@
+"""Random changes to images of shape (count, side, side). What moves in from outside is paper."""
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from fedmeta.arrays import Floats
+
+Rng = np.random.Generator
+
+
+def shifted(rng: Rng, images: Floats, most: int) -> Floats:
+    """Move each image by up to `most` whole pixels along each axis."""
+    padded = np.pad(images, ((0, 0), (most, most), (most, most)))
+    windows = sliding_window_view(padded, images.shape[1:], axis=(1, 2))
+    rows, columns = rng.integers(2 * most + 1, size=(2, len(images)))
+    moved: Floats = windows[np.arange(len(images)), rows, columns]
+    return moved
+
+
+def warped(rng: Rng, images: Floats, distortion: float, shift: float) -> Floats:
+    """Give each image an affine map: the identity +- `distortion`, and a move of +- `shift`."""
+    count = len(images)
+    linear = np.eye(2) + rng.uniform(-distortion, distortion, (count, 2, 2))
+    moves = rng.uniform(-shift, shift, (count, 2, 1))
+    return resampled(images, linear.astype(np.float32), moves.astype(np.float32))
+
+
+def resampled(images: Floats, linear: Floats, moves: Floats) -> Floats:
+    """Read each image bilinearly at `linear @ place + move`, with places taken from its centre.
+
+    SciPy's `affine_transform` does this too, but for one image a call.
+    """
+    count, side, _ = images.shape
+    padded, width = np.pad(images, ((0, 0), (1, 2), (1, 2))).ravel(), side + 3
+    places = linear @ _grid(side) + (moves + (side + 1) / 2)
+    np.clip(places, 0, side + 1, out=places)
+    whole = np.floor(places)
+    down, across = (places - whole).transpose(1, 0, 2)
+    corner = (whole[:, 0] * width + whole[:, 1]).astype(np.intp)
+    corner += width**2 * np.arange(count)[:, None]
+    top, bottom = (
+        padded[row] * (1 - across) + padded[row + 1] * across for row in (corner, corner + width)
+    )
+    read: Floats = (top + (bottom - top) * down).reshape(images.shape)
+    return read
+
+
+def spliced(rng: Rng, first: Floats, second: Floats) -> Floats:
+    """Join `first` to `second` along one random line near the centre, the same for all."""
+    side, angle = first.shape[-1], rng.uniform(0, 2 * np.pi)
+    height = np.array([np.cos(angle), np.sin(angle)]) @ _grid(side)
+    return np.where(height.reshape(side, side) > rng.uniform(-2, 2), first, second)
+
+
+def _grid(side: int) -> Floats:
+    """Return every pixel's (row, column) from the centre, of shape (2, pixels)."""
+    return np.indices((side, side), np.float32).reshape(2, -1) - np.float32((side - 1) / 2)

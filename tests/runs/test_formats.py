@@ -1,0 +1,52 @@
+"""`format1/` is a run as format 1 stored it, less its pictures."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from fedmeta.progress import Progress
+from fedmeta.runs.folder import RunFolder
+from fedmeta.runtime import jobs
+
+FORMAT_1 = Path(__file__).parent / "format1"
+
+
+@pytest.fixture
+def old(tmp_path):
+    return shutil.copytree(FORMAT_1, tmp_path / "old")
+
+
+def assert_as_stored(result):
+    stored = json.loads((FORMAT_1 / "summary.json").read_text())
+    assert result.weights_sha256 == stored["weights_sha256"]
+    assert [row["adapter"] for row in result.results] == ["finetune", "noisy_shifted"]
+    for ours, theirs in zip(result.results, stored["results"], strict=True):
+        for measure in ("accuracy", "main_accuracy", "backdoor_heldout"):
+            # Another type of CPU may flip one answer.
+            assert ours[measure] == pytest.approx(theirs[measure], abs=0.051)
+
+
+def test_format_1_opens_unchanged_and_evaluates_to_its_own_results(old, content_of):
+    before = content_of(old)
+    assert_as_stored(jobs.resume(old, [], Progress()))
+    again = jobs.evaluate(old, [], Progress())
+    assert_as_stored(again)
+    assert RunFolder(again.folder).manifest().config["eval"]["noisy_shifted"]["keep"] == 0.4
+    assert before.items() <= content_of(old).items()
+
+
+def test_format_1_gets_a_report(old, command):
+    assert command("report", old).returncode == 0
+    assert "<td>noisy_shifted</td>" in (old / "report.html").read_text()
+
+
+def test_an_unfinished_format_1_run_keeps_what_it_had_measured(old, no_report):
+    (old / "summary.json").unlink()
+    assert_as_stored(jobs.resume(old, [], Progress()))
+
+    (old / "summary.json").unlink()
+    series = {"clean/sanitize/10/meta-test": {"accuracy": 0.125}}
+    (old / "measured.json").write_text(json.dumps({"format": 1, "measured": series}))
+    assert jobs.resume(old, [], Progress()).results[1]["accuracy"] == 0.125
