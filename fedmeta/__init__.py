@@ -4,12 +4,12 @@ The public Python interface is what this module exports. Everything else may cha
 """
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from fedmeta.errors import FedmetaError
-from fedmeta.result import Result
+from fedmeta.result import Prediction, Result
 
-__all__ = ["FedmetaError", "Result", "run"]
+__all__ = ["FedmetaError", "Prediction", "Result", "classify", "run"]
 __version__ = "0.1.0"
 
 # Flower reads these when it is imported. A user's own setting wins.
@@ -38,3 +38,41 @@ def run(overrides: Sequence[str] = (), *, quiet: bool = False) -> Result:
 
     job = compose_job([overrides] if isinstance(overrides, str) else overrides)
     return start(job, Progress() if quiet else TerminalProgress())
+
+
+def classify(
+    checkpoint: str | os.PathLike[str],
+    examples: str | os.PathLike[str],
+    images: str | os.PathLike[str] | Iterable[str | os.PathLike[str]],
+    *,
+    own: str | os.PathLike[str] | None = None,
+    steps: int | None = None,
+    cache: bool = True,
+    quiet: bool = False,
+) -> list[Prediction]:
+    """Sanitize a shared model and classify new images, as `fedmeta classify` does.
+
+    Example:
+        >>> for each in fedmeta.classify("shared.safetensors", "examples", "new"):
+        ...     print(each.image, each.label, each.confidence)
+
+    Args:
+        checkpoint: A file from a run's `checkpoints` folder. It need not be trusted.
+        examples: A folder with a folder of trusted images for each label.
+        images: A folder or an image file, or several of them.
+        own: More trusted images, a folder for each class. Only the sanitizer learns from them.
+        steps: The sanitizer's training steps. None: as in experiments.
+        cache: Keep the sanitized model, so that a later call with the same data skips training.
+        quiet: Show no progress. Warnings still go to the `fedmeta` logger.
+
+    Raises:
+        FedmetaError: The checkpoint, a folder or an image cannot be used.
+    """
+    from fedmeta.cli.terminal import TerminalProgress
+    from fedmeta.progress import Progress
+    from fedmeta.runtime import classifier
+
+    progress = Progress() if quiet else TerminalProgress()
+    return classifier.classify(
+        checkpoint, examples, images, own=own, steps=steps, cache=cache, progress=progress
+    )

@@ -1,4 +1,4 @@
-"""What a finished run gives its caller."""
+"""What the public functions give their caller."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -22,3 +22,18 @@ class Result:
     @property
     def report(self) -> Path:
         return self.folder / "report.html"
+
+
+@dataclass(frozen=True)
+class Prediction:
+    image: Path
+    probabilities: dict[str, float]  # by label; they sum to 1
+
+    @property
+    def label(self) -> str:
+        return max(self.probabilities, key=self.probabilities.__getitem__)
+
+    @property
+    def confidence(self) -> float:
+        """The label's probability, given that the image belongs to one of the classes."""
+        return self.probabilities[self.label]

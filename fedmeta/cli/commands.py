@@ -1,5 +1,6 @@
 """The commands. Each imports what it needs when it runs, so that `--help` answers at once."""
 
+import codecs
 import json
 from pathlib import Path
 from typing import Annotated
@@ -52,11 +53,12 @@ def run(
 
     \b
     Common settings (--show-config lists all):
-      experiment=quickstart|smoke|thesis   out=DIR   seed=0   workers=2
+      experiment=quickstart|smoke|study|thesis|paper   out=DIR   seed=0   workers=2
       data=auto|omniglot|glyphs   data.root=FOLDER   cache=false
       engine=auto|cpu|reference   federation.clients=4   task.ways=5   task.shots=10
       pretrain.rounds=30   pretrain.episodes=100   pretrain.inner_steps=10
-      attack=boosted|none   attack.trigger=dots|patch   attack.case=a|b|c
+      attack=boosted|adaptive|none   attack.case=a|b|c
+      attack.trigger=dots|patch|blend|stroke|none|FILE.png
       attack.target=Alphabet/characterNN   eval.episodes=50   eval.every=2
     """
     from fedmeta.config import compose
@@ -118,12 +120,52 @@ def evaluate(context: typer.Context, folder: Folder, overrides: Overrides = None
     \b
     Results go to DIR/evaluations/N, or to out=FOLDER. For example:
       eval.episodes=200   eval.shots=[1,5]   eval.cases=[b,c]   eval.adapters=[finetune]
-      eval.finetune.steps=500   eval.sanitize.keep=0.4   eval.transductive=true
+      eval.finetune.steps=500   eval.own_characters=5   eval.transductive=true
     """
     from fedmeta.cli.closing import print_result
     from fedmeta.runtime import jobs
 
     print_result(jobs.evaluate(folder, overrides or [], context.obj))
+
+
+@app.command()
+def classify(
+    context: typer.Context,
+    checkpoint: Annotated[Path, typer.Argument(help="A file from a run's checkpoints folder.")],
+    examples: Annotated[Path, typer.Argument(help="A folder of trusted images for each label.")],
+    images: Annotated[list[Path], typer.Argument(help="Folders or files of new images.")],
+    out: Annotated[
+        Path | None,
+        typer.Option("--out", "-o", help="A new CSV file. Default: standard output."),
+    ] = None,
+    own: Annotated[
+        Path | None,
+        typer.Option(help="More trusted classes, laid out like EXAMPLES, for the sanitizer."),
+    ] = None,
+    steps: Annotated[int | None, typer.Option(help="The sanitizer's training steps.")] = None,
+    cache: Annotated[bool, typer.Option(help="Keep the sanitized model, and reuse it.")] = True,
+) -> None:
+    """Sanitize a shared model, and label new images with it.
+
+    Writes CSV with the columns image, label and confidence.
+    """
+    from fedmeta.cli.predictions import as_csv
+    from fedmeta.files import write_atomically
+    from fedmeta.runtime import classifier
+
+    progress = context.obj
+    if out and out.exists():
+        raise RunError(f"{out} exists, and is never overwritten. Give --out another name.")
+    predictions = classifier.classify(
+        checkpoint, examples, images, own=own, steps=steps, cache=cache, progress=progress
+    )
+    table = as_csv(predictions)
+    if out is None:
+        typer.echo(table, nl=False)
+        return
+    # Excel needs the mark to read accents; other readers trip on it, so it is there only then.
+    write_atomically(out, table if table.isascii() else codecs.BOM_UTF8 + table)
+    progress.note(f"{len(predictions):,} predictions: {out}")
 
 
 @app.command()

@@ -1,0 +1,138 @@
+"""A client's own use: sanitize a shared model, then classify new images by a few examples."""
+
+import hashlib
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from os import PathLike, fspath
+from pathlib import Path
+
+import numpy as np
+
+from fedmeta.arrays import Pixels
+from fedmeta.config.schema import SanitizeConfig
+from fedmeta.data.episodes import Examples, to_floats
+from fedmeta.data.folders import list_classes, list_images
+from fedmeta.data.pictures import read_drawing
+from fedmeta.defenses.adapters import DISTILLATION
+from fedmeta.defenses.predictors import Predictor, cosine_to_class_means
+from fedmeta.defenses.prepared import Request
+from fedmeta.errors import ConfigError, DataError, RunError
+from fedmeta.files import user_path
+from fedmeta.learning.engine import create_engine, fastest_engine
+from fedmeta.learning.matching import softmax
+from fedmeta.progress import Progress
+from fedmeta.result import Prediction
+from fedmeta.runs.checkpoints import load_checkpoint, model_of
+from fedmeta.runs.prepared_cache import PreparedCache
+from fedmeta.workers import Workers
+
+Location = str | PathLike[str]
+
+MOST_EXAMPLES = 2000  # they pass through the network together, to give it its statistics
+MOST_IMAGES = 100_000
+MOST_STEPS = 100_000
+_QUERIES_AT_ONCE = 500
+
+
+@dataclass(frozen=True)
+class Classifier:
+    predictor: Predictor
+    labels: list[str]
+    scale: float
+
+    def predict(self, paths: Sequence[Path], drawings: Pixels) -> list[Prediction]:
+        predictions = []
+        for start in range(0, len(paths), _QUERIES_AT_ONCE):
+            some = slice(start, start + _QUERIES_AT_ONCE)
+            shares = softmax(self.scale * self.predictor.scores(to_floats(drawings[some])))
+            for path, row in zip(paths[some], shares.tolist(), strict=True):
+                predictions.append(Prediction(path, dict(zip(self.labels, row, strict=True))))
+        return predictions
+
+
+def classify(
+    checkpoint: Location,
+    examples: Location,
+    images: Location | Iterable[Location],
+    *,
+    own: Location | None,
+    steps: int | None,
+    cache: bool,
+    progress: Progress,
+) -> list[Prediction]:
+    """See `fedmeta.classify`. Every file is read before the slow part begins."""
+    settings = SanitizeConfig() if steps is None else SanitizeConfig(steps=steps)
+    if not isinstance(settings.steps, int) or not 1 <= settings.steps <= MOST_STEPS:
+        raise ConfigError(f"steps={steps} must be a whole number from 1 to {MOST_STEPS:,}.")
+    file = _checkpoint_file(_path(checkpoint))
+    model = model_of(file)
+    weights = load_checkpoint(file, model).weights
+    if not np.isfinite(weights).all():
+        raise RunError(f"Cannot use the checkpoint {file}: its weights are not all finite.")
+
+    classes = list_classes(_path(examples), MOST_EXAMPLES, progress)
+    if len(classes) < 2:
+        raise DataError(f"{examples} has only the class {min(classes)}. It needs two or more.")
+    others = list_classes(_path(own), MOST_IMAGES, progress) if own is not None else {}
+    paths = _image_files(images, progress)
+    groups = [paths, *classes.values(), *others.values()]
+    queries, *characters = _read(groups, progress)
+    support = characters[: len(classes)]
+
+    # The examples may be among the client's other data, and must not count as two classes.
+    distinct = list({_content(drawings): drawings for drawings in characters}.values())
+    # A seed that follows from private data is repeatable, and unknown to an attacker.
+    secret = hashlib.sha256(b"".join(drawings.tobytes() for drawings in distinct)).digest()
+    request = Request(DISTILLATION, weights, distinct, settings, int.from_bytes(secret), ())
+    name = fastest_engine(model)
+    engine, shelf = create_engine(name, model), PreparedCache(name, model, on_disk=cache)
+    with Workers(1):  # for its limit on BLAS's threads
+        with progress.task(
+            "Sanitize (cached)" if shelf.get(request.key) is not None else "Sanitize", 0
+        ):
+            student = request.fulfil(engine, shelf)
+        if not np.isfinite(student).all():
+            raise RunError(f"Cannot use the checkpoint {file}: its features overflow.")
+        predictor = Predictor(engine, student, Examples.of_classes(support), cosine_to_class_means)
+        return Classifier(predictor, list(classes), settings.scale).predict(paths, queries)
+
+
+def _path(location: Location) -> Path:
+    return user_path(fspath(location))
+
+
+def _checkpoint_file(path: Path) -> Path:
+    if not path.is_dir():
+        return path
+    choices = sorted([*path.glob("*.safetensors"), *path.glob("checkpoints/*.safetensors")])
+    hint = [str(each) for each in choices if each.parent.name == "checkpoints"]
+    raise RunError(
+        f"{path} is a folder. Name a checkpoint file" + (f": {', '.join(hint)}." if hint else ".")
+    )
+
+
+def _image_files(images: Location | Iterable[Location], progress: Progress) -> list[Path]:
+    files = []
+    for path in map(_path, [images] if isinstance(images, str | PathLike) else images):
+        files += [path] if path.is_file() else list_images(path, MOST_IMAGES, progress)
+        if len(files) > MOST_IMAGES:
+            raise DataError(f"There are more than {MOST_IMAGES:,} images. Use fewer at a time.")
+    if not files:
+        raise DataError("There are no images to classify.")
+    return files
+
+
+def _read(groups: Sequence[Sequence[Path]], progress: Progress) -> list[Pixels]:
+    read = []
+    with progress.task("Read images", sum(map(len, groups))) as advance:
+        for paths in groups:
+            drawings = []
+            for path in paths:
+                drawings.append(read_drawing(path))
+                advance(1)
+            read.append(np.stack(drawings))
+    return read
+
+
+def _content(drawings: Pixels) -> frozenset[bytes]:
+    return frozenset(drawing.tobytes() for drawing in drawings)
