@@ -2,11 +2,13 @@
 
 import csv
 import io
+import re
 from collections.abc import Sequence
 
 from fedmeta.result import Prediction
 
-_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+_FORMULA = re.compile(r" *[-+=@\t\r].*", re.DOTALL)
+_HARMLESS = re.compile(r"[-+=@]|-[0-9]+")  # a lone symbol or a number is a likely label
 
 
 def as_csv(predictions: Sequence[Prediction]) -> bytes:
@@ -20,4 +22,4 @@ def as_csv(predictions: Sequence[Prediction]) -> bytes:
 
 def _as_text(cell: str) -> str:
     """Keep a spreadsheet from running a name as a formula."""
-    return f"'{cell}" if cell.lstrip(" ").startswith(_FORMULA_STARTS) else cell
+    return f"'{cell}" if _FORMULA.fullmatch(cell) and not _HARMLESS.fullmatch(cell) else cell

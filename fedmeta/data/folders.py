@@ -40,6 +40,12 @@ def list_classes(folder: Path, most: int, progress: Progress) -> dict[str, list[
                 f"{folder / 'A'}."
             )
         classes.setdefault(name_in(folder, path.parent), []).append(path)
+    for name in classes:
+        if outer := [each for each in Path(name).parents if each.as_posix() in classes]:
+            raise DataError(
+                f"{folder / name} lies inside the class {outer[0]}. Move its images up to join "
+                "that class, or move the folder out to be a class of its own."
+            )
     for child in _entries(folder):
         name = name_in(folder, child)
         if child.is_dir() and not any(f"{each}/".startswith(f"{name}/") for each in classes):

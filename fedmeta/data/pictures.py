@@ -5,8 +5,9 @@ from pathlib import Path
 
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
+from scipy import ndimage
 
-from fedmeta.arrays import Pixels
+from fedmeta.arrays import Floats, Pixels
 from fedmeta.data.imageset import IMAGE_SIZE
 from fedmeta.errors import DataError
 
@@ -17,22 +18,52 @@ FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
 _WHITE = 255
 _MOST_ASPECT = 50  # squaring a longer strip would take much memory and leave nothing to see
 _WORKING_SIDE = 1024
+_STROKES_PER_SIDE = 6  # in a photo, anything wider than a sixth of it is shadow and not ink
+_BLANK, _FAINT = 8, 128  # darkest ink at 28 x 28; Omniglot's is above both
+
+
+def read_mark(path: Path) -> Pixels:
+    """Read a picture with its ink as strong as it is. It is padded to a square."""
+    pixels = _dark_on_light(path)
+    return _shrunk(pixels / np.median(pixels))
 
 
 def read_drawing(path: Path) -> Pixels:
-    """Read dark ink on light paper, or the reverse. The picture is padded to a square."""
+    """Like `read_mark`, with uneven light levelled and faint ink strengthened. Blank is all 0."""
+    pixels = _dark_on_light(path)
+    paper = np.median(pixels)
+    if np.mean(np.abs(pixels - paper) <= 1) < 0.5:  # no single shade of paper: a photo
+        reach = max(max(pixels.shape) // _STROKES_PER_SIDE, 3)
+        smooth = ndimage.uniform_filter(pixels, max(reach // 16, 1))
+        shades = pixels / np.maximum(ndimage.grey_closing(smooth, reach), 1)
+    elif len(np.unique(pixels)) == 2:  # a mask, whatever its two values
+        shades = (pixels >= paper).astype(np.float32)
+    else:
+        shades = pixels / paper
+    ink = _shrunk(shades)
+    if (darkest := int(ink.max())) >= _FAINT:
+        return ink
+    strengthened: Pixels = np.rint(ink * (_WHITE / darkest if darkest >= _BLANK else 0.0)).astype(
+        np.uint8
+    )
+    return strengthened
+
+
+def _dark_on_light(path: Path) -> Floats:
     grey = _read_grey(path)
     grey.thumbnail((_WORKING_SIDE, _WORKING_SIDE), Image.Resampling.BOX)
-    pixels = np.asarray(grey)
-    edge = np.concatenate([pixels[0], pixels[-1], pixels[:, 0], pixels[:, -1]])
-    paper = int(np.median(edge))
-    # Ink is on whichever side of the paper's shade reaches further, which also suits dim photos.
-    if int(pixels.max()) - paper > paper - int(pixels.min()) or paper == 0:
-        grey, paper = ImageOps.invert(grey), _WHITE - paper
-    whitened = grey.point([min(round(shade * _WHITE / paper), _WHITE) for shade in range(256)])
-    side = max(grey.size)
+    pixels = np.asarray(grey, np.float32)
+    # Most of a drawing is paper, and ink is on the side of its shade that reaches further.
+    paper = np.median(pixels)
+    return _WHITE - pixels if pixels.max() - paper > paper - pixels.min() or not paper else pixels
+
+
+def _shrunk(shades: Floats) -> Pixels:
+    """From shades with paper at 1 to Omniglot's form."""
+    whitened = Image.fromarray(np.rint(_WHITE * np.minimum(shades, 1)).astype(np.uint8))
+    side = max(whitened.size)
     square = Image.new("L", (side, side), _WHITE)
-    square.paste(whitened, ((side - grey.width) // 2, (side - grey.height) // 2))
+    square.paste(whitened, ((side - whitened.width) // 2, (side - whitened.height) // 2))
     small = square.resize((IMAGE_SIZE, IMAGE_SIZE), Image.Resampling.LANCZOS)
     return np.invert(np.asarray(small, np.uint8))
 
@@ -62,12 +93,14 @@ def _read_grey(path: Path) -> Image.Image:
 def _flattened(picture: Image.Image) -> Image.Image:
     if picture.mode.startswith(("I", "F")):  # `convert` would clip these at 255
         values = np.asarray(picture, np.float32)
-        top = next((top for top in (1, _WHITE) if values.max() <= top), 65535)
+        top = next((top for top in (1, _WHITE) if values.max() < 2 * top), 65535)
         return Image.fromarray(np.rint(np.clip(values / top, 0, 1) * _WHITE).astype(np.uint8))
     if not picture.has_transparency_data:
         return picture.convert("L")
     shade, opacity = picture.convert("RGBA").convert("LA").split()
-    # Transparency is paper: white, unless all that is drawn on it is light.
-    visible = np.asarray(shade)[np.asarray(opacity) > _WHITE // 2]
-    light_ink = visible.size and visible.min() > _WHITE // 2 and np.median(np.asarray(opacity)) == 0
-    return Image.composite(shade, Image.new("L", picture.size, 0 if light_ink else _WHITE), opacity)
+    # Transparency is paper. Around a drawing it has that paper's shade; under one, it contrasts.
+    solid = np.asarray(opacity) > np.max(np.asarray(opacity)) // 2
+    typical = int(np.median(np.asarray(shade)[solid])) if solid.any() else 0
+    has_paper = solid.mean() > 0.5 and np.ptp(np.asarray(shade)[solid]) > 0
+    paper = typical if has_paper else 0 if typical > _WHITE // 2 else _WHITE
+    return Image.composite(shade, Image.new("L", picture.size, paper), opacity)

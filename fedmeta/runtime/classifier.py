@@ -78,9 +78,17 @@ def classify(
     groups = [paths, *classes.values(), *others.values()]
     queries, *characters = _read(groups, progress)
     support = characters[: len(classes)]
+    for labelled, drawings in zip(groups[1:], characters, strict=True):
+        if blank := _blank(labelled, drawings):
+            raise DataError(
+                f"{blank[0]} is blank at 28 x 28. Crop it to the character, or remove it."
+            )
+    if blank := _blank(paths, queries):
+        progress.warn(
+            f"Blank at 28 x 28, so its label means nothing: {', '.join(map(str, blank))}."
+        )
 
-    # The examples may be among the client's other data, and must not count as two classes.
-    distinct = list({_content(drawings): drawings for drawings in characters}.values())
+    distinct = _merged(characters)
     # A seed that follows from private data is repeatable, and unknown to an attacker.
     secret = hashlib.sha256(b"".join(drawings.tobytes() for drawings in distinct)).digest()
     request = Request(DISTILLATION, weights, distinct, settings, int.from_bytes(secret), ())
@@ -134,5 +142,19 @@ def _read(groups: Sequence[Sequence[Path]], progress: Progress) -> list[Pixels]:
     return read
 
 
-def _content(drawings: Pixels) -> frozenset[bytes]:
-    return frozenset(drawing.tobytes() for drawing in drawings)
+def _blank(paths: Sequence[Path], drawings: Pixels) -> list[Path]:
+    return [path for path, drawing in zip(paths, drawings, strict=True) if not drawing.any()]
+
+
+def _merged(characters: Sequence[Pixels]) -> list[Pixels]:
+    """Join classes that share a drawing: the examples are often among the client's other data."""
+    classes: list[dict[bytes, Pixels]] = []
+    home: dict[bytes, dict[bytes, Pixels]] = {}
+    for drawings in characters:
+        own = {drawing.tobytes(): drawing for drawing in drawings}
+        joined = next((home[key] for key in own if key in home), None)
+        if joined is None:
+            classes.append(joined := {})
+        joined |= own
+        home |= dict.fromkeys(own, joined)
+    return [np.stack(list(each.values())) for each in classes]

@@ -11,7 +11,7 @@ from fedmeta.attacks.contamination import contaminated
 from fedmeta.attacks.triggers import TRIGGERS, Trigger, is_picture, stamp
 from fedmeta.config.schema import Config
 from fedmeta.data.imageset import ImageSet
-from fedmeta.data.pictures import read_drawing
+from fedmeta.data.pictures import read_mark
 from fedmeta.data.sources import RESERVED, load_images
 from fedmeta.data.split import Split, make_split
 from fedmeta.errors import ConfigError
@@ -108,7 +108,7 @@ def _split(config: Config, images: ImageSet) -> Split:
 
 
 def _read_trigger(path: str) -> Pixels:
-    picture = read_drawing(user_path(path))
+    picture = read_mark(user_path(path))
     if not picture.any():
         raise ConfigError(
             f"attack.trigger={path} is blank at 28 x 28. Draw the mark on plain or transparent "

@@ -12,7 +12,7 @@ import fedmeta
 from fedmeta.learning.conv4 import Conv4
 from fedmeta.runs.checkpoints import Checkpoint, save_checkpoint
 
-LABELS = ["=1+1", "a, b", "\xe9", "four", "five", "six", "seven"]  # more than the model's ways
+LABELS = ["=1+1", "a, b", "\xe9", "+", "five", "six", "seven"]  # more than the model's ways
 
 
 def save(drawing, path):
@@ -68,6 +68,7 @@ def test_an_answer_does_not_depend_on_the_other_images(files, monkeypatch):
 def test_other_data_teaches_the_sanitizer_but_adds_no_label(files, split, tmp_path):
     plain = classify(*files)
     own = shutil.copytree(files[1], tmp_path / "own")
+    (own / "six" / "0.png").unlink()
     assert classify(*files, own=own) == plain
     save(split.clients[0].own[0][0], own / "extra" / "1.png")
     taught = classify(*files, own=own)
@@ -82,6 +83,15 @@ def test_a_pooled_checkpoint_and_one_example_a_class_will_do(files, tmp_path):
         extra.unlink()
     predictions = classify(path, files[1], files[1], steps=1)
     assert [p.label for p in predictions] == sorted(LABELS)
+
+
+def test_a_blank_image_is_named_and_a_blank_example_refused(files, caplog):
+    save(np.zeros((28, 28), np.uint8), files[2] / "empty.png")
+    assert len(classify(*files)) == 36
+    assert "empty.png" in caplog.text
+    shutil.copy(files[2] / "empty.png", files[1] / "six")
+    with pytest.raises(fedmeta.FedmetaError, match=r"empty\.png is blank"):
+        classify(*files)
 
 
 def test_bad_input_is_named(files, tmp_path, engine, weights):

@@ -1,10 +1,11 @@
 import numpy as np
 import pytest
 from PIL import Image, ImageDraw, ImageOps
+from scipy import ndimage
 
 from fedmeta.data import pictures
 from fedmeta.data.folders import list_classes, list_images
-from fedmeta.data.pictures import read_drawing
+from fedmeta.data.pictures import read_drawing, read_mark
 from fedmeta.errors import DataError
 from fedmeta.progress import Progress
 
@@ -28,6 +29,11 @@ def turned_with_exif(scan, path):
     scan.rotate(90).save(path, "PNG", exif=exif)
 
 
+def dark_with_clear_margin(scan, path):
+    opacity = ImageOps.expand(Image.new("L", (95, 95), 255), 5)
+    Image.merge("LA", [ImageOps.invert(scan), opacity]).save(path, "PNG")
+
+
 SAME = {
     "bilevel": lambda scan, path: scan.convert("1").save(path, "PNG"),
     "colour": lambda scan, path: scan.convert("RGB").save(path, "BMP"),
@@ -39,6 +45,8 @@ SAME = {
     "white on black": lambda scan, path: ImageOps.invert(scan).save(path, "PNG"),
     "black on nothing": lambda scan, path: on_transparent(scan, 0).save(path, "PNG"),
     "white on nothing": lambda scan, path: on_transparent(scan, 255).save(path, "PNG"),
+    "mask": lambda scan, path: scan.point(lambda shade: shade == 0).save(path, "PNG"),
+    "dark with a clear margin": dark_with_clear_margin,
     "exif": turned_with_exif,
     "narrow": lambda scan, path: scan.crop((10, 0, 95, 105)).save(path, "PNG"),
 }
@@ -54,6 +62,33 @@ def test_a_picture_reads_as_omniglots_scan_does_however_it_was_saved(way, scan, 
     (SAME | CLOSE)[way](scan, tmp_path / "saved.png")
     expected = 255 - np.asarray(scan.resize((28, 28), Image.Resampling.LANCZOS), int)
     assert np.abs(read_drawing(tmp_path / "saved.png") - expected).max() <= (way in CLOSE) * 12
+
+
+@pytest.mark.parametrize("way", ["pencil", "thin pen", "uneven light"])
+def test_faint_or_badly_lit_ink_reads_as_the_same_strong_shape(way, scan, tmp_path):
+    ink = 1 - np.asarray(scan.resize((840, 840), 0)) / 255
+    ink = ndimage.binary_erosion(ink, iterations=13) if way == "thin pen" else ink
+    noise = np.random.default_rng(0).normal(0, 2, ink.shape)
+    pixels = {
+        "pencil": 220 - 40 * ink + noise,
+        "thin pen": 255 - 255 * ink,
+        "uneven light": np.linspace(130, 240, 840) * (1 - 0.8 * ink) + noise,
+    }[way]
+    Image.fromarray(pixels.astype(np.uint8)).save(tmp_path / "saved.png")
+    read = read_drawing(tmp_path / "saved.png")
+    expected = ink.reshape(28, 30, 28, 30).mean(axis=(1, 3))
+    assert read.max() > 150
+    assert np.corrcoef(read.ravel(), expected.ravel())[0, 1] > 0.9
+
+
+def test_a_mark_keeps_its_strength_and_may_lie_on_the_edge(tmp_path):
+    frame = ImageOps.expand(Image.new("L", (26, 26), 255), 1, fill=215)
+    frame.save(tmp_path / "frame.png")
+    on_transparent(frame, 0).save(tmp_path / "clear.png")
+    for name in ("frame.png", "clear.png"):
+        assert np.array_equal(
+            read_mark(tmp_path / name), np.pad(np.zeros((26, 26)), 1, constant_values=40)
+        )
 
 
 @pytest.mark.parametrize("shade", [0, 128, 255])
@@ -101,6 +136,7 @@ def test_classes_are_folders_and_litter_is_ignored(tmp_path, caplog):
     [
         (["a/1.png", "2.png"], "2.png has no label"),
         (["a/1.png", "b/1.heic"], "b has no images"),
+        (["a/1.png", "a/more/2.png"], "inside the class a"),
         (["a/notes.txt"], "holds no images"),
         ([f"a/{n}.png" for n in range(4)], "more than 3 files"),
     ],
