@@ -19,6 +19,7 @@ from fedmeta.config.schema import AdaptiveConfig, SanitizeConfig
 from fedmeta.data.augment import warped
 from fedmeta.data.episodes import Examples, take, to_floats
 from fedmeta.defenses.distillation import TEACHER_COST, rate_at, sample_lesson
+from fedmeta.defenses.noise import with_noise
 from fedmeta.learning.engine import Engine, Learner
 from fedmeta.learning.matching import (
     cosines,
@@ -49,7 +50,8 @@ class AdaptiveAttack:
         lessons = max(sanitizer.steps, 1)
         for step in range(self.settings.steps):
             if step % lessons == 0:  # a new seed, so that the attack does not fit just one
-                student = Learner.starting_from(engine.model.initialize(rng))
+                start = with_noise(engine.model, teacher.weights, rng, sanitizer.keep)
+                student = Learner.starting_from(start)
             if step % lessons % self.settings.lookahead == 0:
                 twin = Learner(student.weights.copy(), student.moment.copy(), student.steps)
             rate = rate_at(step % lessons, sanitizer) if sanitizer.steps else 0

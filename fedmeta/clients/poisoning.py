@@ -50,7 +50,8 @@ class PoisoningClient(BenignClient):
         poisoned = self._poison(weights, round_number, strike.store)
         if self.adaptive:
             poisoned = self._adapt(self.adaptive, poisoned, round_number)
-        poisoned = inflated(self.engine.model, poisoned, self.attack.inflate)
+        if round_number == min(self.strikes):  # later attacks start from inflated weights
+            poisoned = inflated(self.engine.model, poisoned, self.attack.inflate)
         return boosted(poisoned - weights, strike.boost)
 
     def _poison(self, weights: Floats, round_number: int, store: AttackStore) -> Floats:

@@ -1,5 +1,7 @@
 """Reading a run folder's older formats. Files are upgraded in memory, and never rewritten."""
 
+import re
+import shlex
 from typing import Any
 
 Json = dict[str, Any]
@@ -20,6 +22,10 @@ def _from_format_1(content: Json) -> Json:
         settings = {renamed(key): value for key, value in content["config"]["eval"].items()}
         settings["adapters"] = [renamed(name) for name in settings["adapters"]]
         content["config"]["eval"] = settings
+        # The last line of the command measures, and presets no longer list these adapters.
+        command = re.sub(r"(?<=[.=\[,])sanitize\b", "noisy_shifted", content["command"])
+        adapters = shlex.quote(f"eval.adapters=[{','.join(settings['adapters'])}]")
+        content["command"] = command if adapters in command else f"{command} {adapters}"
     for row in content.get("results", []):
         row["adapter"] = renamed(row["adapter"])
     if "measured" in content:

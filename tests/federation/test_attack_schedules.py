@@ -41,6 +41,12 @@ def test_each_kind_of_attack_is_repeatable_and_its_own(run, finished):
     assert len(hashes) == 4
 
 
+def test_repeated_attacks_inflate_the_filters_once(run):
+    result = run("attack.inflate=10", "attack.rounds=2", "recover.rounds=0")
+    clean, poisoned = (weights_of(result, name)[:576] for name in ("clean", "poisoned"))
+    assert poisoned.std() / clean.std() == pytest.approx(10, rel=0.05)
+
+
 def test_a_users_picture_is_a_trigger_that_the_run_keeps(run, tmp_path):
     path = tmp_path / "my mark (1), new.PNG"
     Image.fromarray(255 - triggers.patch(np.zeros((1, 28, 28), np.uint8))[0]).save(path)

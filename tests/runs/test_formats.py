@@ -1,11 +1,13 @@
 """`format1/` is a run as format 1 stored it, less its pictures."""
 
 import json
+import shlex
 import shutil
 from pathlib import Path
 
 import pytest
 
+import fedmeta
 from fedmeta.progress import Progress
 from fedmeta.runs.folder import RunFolder
 from fedmeta.runtime import jobs
@@ -37,9 +39,11 @@ def test_format_1_opens_unchanged_and_evaluates_to_its_own_results(old, content_
     assert before.items() <= content_of(old).items()
 
 
-def test_format_1_gets_a_report(old, command):
+def test_format_1_gets_a_report_whose_command_reproduces_it(old, command, no_report):
     assert command("report", old).returncode == 0
     assert "<td>noisy_shifted</td>" in (old / "report.html").read_text()
+    overrides = shlex.split(RunFolder(old).manifest().command)[2:]
+    assert_as_stored(fedmeta.run([*overrides, f"out={old / 'again'}"], quiet=True))
 
 
 def test_an_unfinished_format_1_run_keeps_what_it_had_measured(old, no_report):
