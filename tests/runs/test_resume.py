@@ -16,6 +16,9 @@ from fedmeta.runs.checkpoints import AttackFile
 from fedmeta.runs.folder import RunFolder
 from fedmeta.runtime import jobs
 
+BOTH_FEDERATIONS = ["eval.cases=[b,a]", "attack=none", "pretrain.rounds=1", "task.shots=1"]
+BOTH_FEDERATIONS += ["eval.clients=1", "eval.traces.points=1"]
+
 
 @pytest.fixture
 def copy_of_finished(finished, tmp_path):
@@ -28,10 +31,11 @@ def copy_of_finished(finished, tmp_path):
         ["cache=false"],
         ["cache=true"],
         ["attack.attackers=2", "attack.rounds=2", "attack.episodes=2", "recover.rounds=0"],
-        ["eval.cases=[b,a]", "attack=none", "eval.traces.episodes=1", "eval.traces.rates=[0.01]"],
+        [*BOTH_FEDERATIONS, "eval.traces.episodes=1", "eval.traces.rates=[0.01]"],
     ],
     ids=["uncached", "cached", "repeated attacks", "study"],
 )
+@pytest.mark.usefixtures("no_report")
 def test_a_stop_before_any_write_resumes_to_the_same_record(run, tmp_path, monkeypatch, settings):
     """Copy the folder as a kill would leave it, before each file is replaced."""
     copies, replace, writing = [], Path.replace, threading.Lock()
@@ -52,7 +56,7 @@ def test_a_stop_before_any_write_resumes_to_the_same_record(run, tmp_path, monke
         whole = run(f"out={live}", "attack.episodes=4", *settings)
     assert len(copies) > 15
 
-    monkeypatch.setattr(jobs, "write_report", lambda *_: None)  # drawing is most of the time
+    monkeypatch.setattr(jobs, "warm_up", lambda _: 0.002)  # it only times the engine
     for copy in copies:
         with (copy / "metrics.jsonl").open("a") as file:
             file.write('{"round": 9, "sta')
