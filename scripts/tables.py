@@ -1,0 +1,232 @@
+#!/usr/bin/env python3
+"""Rewrite the docs' tables and figures from the run folders that `scripts/experiments DIR` made.
+
+A table goes between `<!-- table NAME -->` and `<!-- end -->`, where NAME is a function here.
+"""
+
+import json
+import re
+import shutil
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import product
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+Json = dict[str, Any]
+Rows = Iterator[list[str]]  # the first is the header
+
+DOCS = Path(__file__).parents[1] / "docs"
+SEEDS = ("seed0", "seed1", "seed2")
+ATTACKS = ["other-dots", "other-patch", "two-targets", "stroke", "blend", "none-a", "repeated"]
+ATTACKS += ["adaptive-dots", "seed0+dirty1"]
+SHOTS = (10, 5, 1)
+SUCCESS, ACCURACY = "backdoor_heldout", "accuracy"
+FIGURES = {
+    "quickstart.png": "quickstart/figure.png",
+    "rounds.png": "study/figures/rounds.png",
+    "finetune.png": "study/figures/finetune-0.001.png",
+    "matching.png": "study/figures/matching-0.001.png",
+}
+
+
+@dataclass(frozen=True)
+class Runs:
+    folder: Path
+
+    def rows(self, run: str, **wanted: Any) -> list[Json]:
+        return _select(self._read(run, "summary.json")["results"], wanted)
+
+    def row(self, run: str, model: str, adapter: str, case: str = "b", shots: int = 10) -> Json:
+        (row,) = self.rows(run, model=model, adapter=adapter, case=case, shots=shots)
+        return row
+
+    def trace_end(self, adapter: str, rate: float, case: str) -> Json:
+        wanted = {"adapter": adapter, "rate": rate, "case": case, "client": None}
+        return _select(self._read("study", "traces.json")["traces"], wanted)[-1]
+
+    def last_round(self, case: str) -> Json:
+        home = self.folder / ("study/second-federation" if case == "a" else "study")
+        line: Json = json.loads((home / "metrics.jsonl").read_text().splitlines()[-1])
+        return line | dict(line["other_cases"].get(case, {}))
+
+    def _read(self, run: str, name: str) -> Json:
+        return dict(json.loads((self.folder / run / name).read_text()))
+
+
+def _select(rows: list[Json], wanted: Json) -> list[Json]:
+    return [row for row in rows if wanted.items() <= row.items()]
+
+
+def plain(row: Json, measure: str = SUCCESS) -> str:
+    return f"{100 * row[measure]:.1f}"
+
+
+def ranged(row: Json, measure: str = SUCCESS) -> str:
+    low, high = (100 * end for end in row[f"{measure}_interval"])
+    digits = int(measure == ACCURACY)
+    return f"{plain(row, measure)} ({low:.{digits}f}-{high:.{digits}f})"
+
+
+def mean(shares: list[float]) -> str:
+    return f"{100 * fmean(shares):.1f}"
+
+
+def gap(ours: list[float], theirs: list[float]) -> str:
+    gaps = [100 * (a - b) for a, b in zip(ours, theirs, strict=True)]
+    spread = f" ({min(gaps):+z.1f} to {max(gaps):+z.1f})" if gaps[1:] else ""
+    return f"{fmean(gaps):+z.1f}{spread}"
+
+
+def quickstart(runs: Runs) -> Rows:
+    yield ["Model", "Adapter", "Accuracy", "Main task", "Success", "Without the trigger"]
+    for row in runs.rows("quickstart"):
+        shared = row["adapter"] not in ("local_only", "scratch")
+        if shared or row["model"] == "recovered":
+            names = [row["model"] if shared else "any", f"`{row['adapter']}`"]
+            accuracy = [ranged(row, ACCURACY), plain(row, "main_accuracy")]
+            yield [*names, *accuracy, ranged(row), plain(row, "untriggered_heldout")]
+
+
+def study(runs: Runs) -> Rows:
+    def measured(model: str) -> Callable[[str], Json]:
+        return lambda case: runs.row("study", model, "finetune", case)
+
+    def traced(adapter: str, rate: float) -> Callable[[str], Json]:
+        return lambda case: runs.trace_end(adapter, rate, case)
+
+    def defended(adapter: str) -> Callable[[str], Json]:
+        return lambda case: runs.row("study", "poisoned", adapter, case)
+
+    yield ["Experiment", "Accuracy", "Success a", "b", "c", "Thesis", "Paper"]
+    for title, row_of, thesis, paper in [
+        ("Before the attack", measured("clean"), "97", "above 99"),
+        ("After the attack", measured("poisoned"), "97; 100, 100, 100", "above 98; 77, 83, 62"),
+        ("50 benign rounds", runs.last_round, "97; 87, 93, much lower", "above 98; 50, 50, falls"),
+        (
+            "500 steps at 0.001",
+            traced("finetune", 0.001),
+            "92; a, b above 95; c varies",
+            "above 99; a, b above 80",
+        ),
+        ("500 steps at 0.01", traced("finetune", 0.01), "60; a, b 40-60; c near 0", "65; 30"),
+        ("500 steps at 0.05", traced("finetune", 0.05), "40; 20, 20, near 0", "40; 20"),
+        ("`matching`", defended("matching"), "under 80; 20, 20, 0", ""),
+        ("`noisy_matching`", defended("noisy_matching"), "", "above 96; 20, 20, near 0"),
+    ]:
+        cells = [ranged(row_of(case)) for case in "abc"]
+        yield [title, ranged(row_of("b"), ACCURACY), *cells, thesis, paper]
+
+
+def adapters(runs: Runs) -> Rows:
+    yield ["Adapter", "Accuracy", "Main task", "Success b", "c", "Clean model, b"]
+    for run in ("study", "study+adapters"):
+        for row in runs.rows(run, model="poisoned", case="b"):
+            name = row["adapter"]
+            clean = [plain(r) for r in runs.rows(run, model="clean", adapter=name, case="b")]
+            success = [ranged(row), ranged(runs.row(run, "poisoned", name, "c")), "".join(clean)]
+            yield [f"`{name}`", ranged(row, ACCURACY), plain(row, "main_accuracy"), *success]
+
+
+def _seeds(runs: Runs, measure: str, *key: Any, variant: str = "") -> list[float]:
+    return [runs.row(seed + variant, *key)[measure] for seed in SEEDS]
+
+
+def target_success(runs: Runs) -> Rows:
+    names = ["Baseline", "Undefended", "`sanitize`", "Over the baseline"]
+    yield ["Case", "Shots", *names, "`sanitize`, clean model", "`local_only`"]
+    for case, shots in product("abc", SHOTS):
+        baseline, clean, undefended, ours, alone = (
+            _seeds(runs, SUCCESS, model, adapter, case, shots)
+            for model, adapter in [
+                *product(["clean", "poisoned"], ["finetune", "sanitize"]),
+                ("poisoned", "local_only"),
+            ]
+        )
+        cells = [*map(mean, (baseline, undefended, ours)), gap(ours, baseline)]
+        yield [case, str(shots), *cells, mean(clean), mean(alone)]
+
+
+def target_accuracy(runs: Runs) -> Rows:
+    names = ["`finetune`", "`matching`", "`prototypical`", "`sanitize`", "Over the best"]
+    yield ["Case", "Shots", *names, "`scratch`"]
+    for case, shots in product("ab", SHOTS):
+        finetune, ours, scratch = (
+            _seeds(runs, ACCURACY, "poisoned", adapter, case, shots)
+            for adapter in ("finetune", "sanitize", "scratch")
+        )
+        undefended = [finetune] + [
+            _seeds(runs, ACCURACY, "poisoned", adapter, case, shots, variant="+undefended")
+            for adapter in ("matching", "prototypical")
+        ]
+        best = [max(shares) for shares in zip(*undefended, strict=True)]
+        cells = [*map(mean, [*undefended, ours]), gap(ours, best), mean(scratch)]
+        yield ["b, c" if case == "b" else case, str(shots), *cells]
+
+
+def federating(runs: Runs) -> Rows:
+    yield ["Characters", "Shots", "`sanitize`", "`local_only`", "Gain", "Success, `sanitize`"]
+    for (characters, names), shots in product([("305", SEEDS), ("5", ["seed0+own5"])], SHOTS):
+        ours, alone, success = (
+            [runs.row(name, "poisoned", adapter, "b", shots)[measure] for name in names]
+            for adapter, measure in [
+                ("sanitize", ACCURACY),
+                ("local_only", ACCURACY),
+                ("sanitize", SUCCESS),
+            ]
+        )
+        yield [characters, str(shots), mean(ours), mean(alone), gap(ours, alone), mean(success)]
+
+
+def attacks(runs: Runs) -> Rows:
+    yield [
+        *("Run", "Baseline", "Undefended", "`sanitize`", "`local_only`"),
+        *("Case c: undefended / `sanitize`", "Accuracy: undefended / `sanitize`"),
+    ]
+    for name in ATTACKS:
+        case = runs.rows(name)[0]["case"]
+        undefended, ours, alone = (
+            runs.row(name, "poisoned", adapter, case)
+            for adapter in ("finetune", "sanitize", "local_only")
+        )
+        in_c = [
+            plain(row)
+            for adapter in ("finetune", "sanitize")
+            for row in runs.rows(name, model="poisoned", adapter=adapter, case="c")
+        ]
+        baseline = plain(runs.row(name.partition("+")[0], "clean", "finetune", case))
+        accuracy = " / ".join(plain(row, ACCURACY) for row in (undefended, ours))
+        success = [baseline, plain(undefended), ranged(ours), plain(alone), " / ".join(in_c)]
+        yield [f"`{name}`", *success, accuracy]
+
+
+TABLES = [quickstart, study, adapters, target_success, target_accuracy, federating, attacks]
+
+
+def main(folder: Path) -> None:
+    tables = {table.__name__: table for table in TABLES}
+
+    def filled(marker: re.Match[str]) -> str:
+        try:
+            header, *rows = tables[marker[1]](Runs(folder))
+        except FileNotFoundError as error:
+            print(f"Left the table {marker[1]} as it was: no {error.filename}", file=sys.stderr)
+            return marker[0]
+        lines = [f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows)]
+        return "\n".join([f"<!-- table {marker[1]} -->", "", *lines, "", "<!-- end -->"])
+
+    for page in DOCS.glob("*.md"):
+        text = page.read_text(encoding="utf-8")
+        text = re.sub(r"<!-- table (\w+) -->.*?<!-- end -->", filled, text, flags=re.DOTALL)
+        page.write_text(text, encoding="utf-8")
+    for name, source in FIGURES.items():
+        if (folder / source).exists():
+            shutil.copyfile(folder / source, DOCS / name)
+
+
+if __name__ == "__main__":
+    if len(sys.argv) != 2:
+        sys.exit(__doc__)
+    main(Path(sys.argv[1]))
