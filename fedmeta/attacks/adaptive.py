@@ -18,7 +18,7 @@ from fedmeta.attacks.backdoor import PoisonedEpisodes
 from fedmeta.config.schema import AdaptiveConfig, SanitizeConfig
 from fedmeta.data.augment import warped
 from fedmeta.data.episodes import Examples, take, to_floats
-from fedmeta.defenses.distillation import TEACHER_COST, rate_at, sample_lesson
+from fedmeta.defenses.distillation import TEACHER_COST, rate_at, sample_lesson, wanted_attention
 from fedmeta.defenses.noise import with_noise
 from fedmeta.learning.engine import Engine, Learner
 from fedmeta.learning.matching import (
@@ -46,7 +46,7 @@ class AdaptiveAttack:
 
     def train(self, teacher: Learner, rng: np.random.Generator) -> Iterator[None]:
         """Train `teacher` in place, yielding after each step."""
-        engine, sanitizer, scale = self.engine, self.sanitizer, self.sanitizer.scale
+        engine, sanitizer = self.engine, self.sanitizer
         lessons = max(sanitizer.steps, 1)
         for step in range(self.settings.steps):
             if step % lessons == 0:  # a new seed, so that the attack does not fit just one
@@ -62,8 +62,7 @@ class AdaptiveAttack:
                 twin, poisoned.images, same_class(poisoned.labels), rate * self.settings.pull
             )
             labels = same_class(lesson.labels)
-            features = engine.embed(teacher.weights, lesson.images, len(lesson.images))
-            wanted = labels + sanitizer.trust * (peer_attention(features, scale) - labels)
+            wanted = wanted_attention(engine, teacher.weights, lesson, sanitizer)
             honest = self._match(student, lesson.images, wanted, rate)
             advantage = self._match(twin, lesson.images, wanted, rate) - honest
 

@@ -1,7 +1,7 @@
 """Patterns that an attacker stamps on a drawing."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 
@@ -41,12 +41,17 @@ def blend(drawings: Pixels) -> Pixels:
 
 def stroke(drawings: Pixels) -> Pixels:
     """A wavy pen stroke through the centre, from lower left to upper right."""
+    return _inked(_stroke_ink(), drawings)
+
+
+@cache
+def _stroke_ink() -> Pixels:
     t = np.linspace(-1, 1, 200)
     curve = np.stack([13.5 - 6 * t + 2.5 * np.sin(np.pi * t), 13.5 + 10 * t], axis=1)
     places = np.indices((IMAGE_SIZE, IMAGE_SIZE)).transpose(1, 2, 0)
     distance = np.linalg.norm(places[:, :, None] - curve, axis=3).min(axis=2)
-    ink = np.rint(_INK * np.clip(1.15 - distance, 0, 1)).astype(np.uint8)
-    return _inked(ink, drawings)
+    ink: Pixels = np.rint(_INK * np.clip(1.15 - distance, 0, 1)).astype(np.uint8)
+    return ink
 
 
 def none(drawings: Pixels) -> Pixels:

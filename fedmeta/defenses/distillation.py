@@ -38,13 +38,21 @@ def distil(
     for step in range(settings.steps):
         raise_if_stopped()
         lesson = sample_lesson(rng, own, settings)
-        wanted = same_class(lesson.labels)
-        if settings.trust:
-            features = engine.embed(teacher, lesson.images, len(lesson.images))
-            wanted += settings.trust * (peer_attention(features, settings.scale) - wanted)
+        wanted = wanted_attention(engine, teacher, lesson, settings)
         gradient = partial(peer_loss_gradient, wanted=wanted, scale=settings.scale)
         engine.fit_embedding(student, lesson.images, gradient, rate_at(step, settings))
     return student.weights
+
+
+def wanted_attention(
+    engine: Engine, teacher: Floats, lesson: Examples, settings: SanitizeConfig
+) -> Floats:
+    """Return what the student is taught: the labels, mixed with the teacher's attention."""
+    wanted = same_class(lesson.labels)
+    if settings.trust:
+        features = engine.embed(teacher, lesson.images, len(lesson.images))
+        wanted += settings.trust * (peer_attention(features, settings.scale) - wanted)
+    return wanted
 
 
 def without_teacher(settings: SanitizeConfig) -> SanitizeConfig:
