@@ -4,6 +4,7 @@ defaults:
   - data: omniglot
   - model: conv4
   - attack: boosted
+  - aggregation: plain
   - runtime: local
   - experiment: quickstart
   - _self_

@@ -12,7 +12,8 @@ from fedmeta.result import Prediction, Result
 __all__ = ["FedmetaError", "Prediction", "Result", "classify", "run"]
 __version__ = "0.1.0"
 
-# Flower reads these when it is imported. A user's own setting wins.
+# Flower and Ray read these when they are imported. A user's own setting wins.
+os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
 os.environ.setdefault("FLWR_TELEMETRY_ENABLED", "0")
 os.environ.setdefault("FLWR_DISABLE_UPDATE_CHECK", "1")
 

@@ -19,3 +19,13 @@ class DataUnavailableError(DataError):
 
 class RunError(FedmetaError):
     """A run folder cannot be used as asked, or a run cannot go on."""
+
+
+class Refusal(FedmetaError):
+    """A client will not do what the server asks. The message is meant for the server to read."""
+
+
+def printable(text: object, most: int = 300) -> str:
+    """Make another party's text safe to show: one short line, with no control characters."""
+    line = "".join(c if c.isprintable() else " " for c in str(text)[: most + 1])
+    return line if len(line) <= most else f"{line[:most]}..."

@@ -32,6 +32,10 @@ class Progress:
     def opened(self, folder: Path) -> None:
         """Tell the user where a run is being written, and so can be resumed from."""
 
+    def beside(self, name: str) -> "Progress":
+        """Return what one of several jobs at once reports to."""
+        return self
+
     @contextmanager
     def task(self, title: str, total: float, done: float = 0) -> Iterator[Advance]:
         """Follow a job of `total` units (0: unknown). Any thread may call what is yielded."""

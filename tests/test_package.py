@@ -52,14 +52,15 @@ def test_help_loads_nothing_heavy():
 
 
 def test_one_module_holds_flowers_internals_and_none_unpickles():
-    used = {path.name: list(imports(path)) for path in (ROOT / "fedmeta").rglob("[a-z]*.py")}
+    package = ROOT / "fedmeta"
+    used = {path.relative_to(package): list(imports(path)) for path in package.rglob("*.py")}
     public = ("flwr.app.", "flwr.clientapp.", "flwr.serverapp.")
     private = {
-        file
+        file.parts[0]
         for file, names in used.items()
         if any(name.startswith("flwr") and not name.startswith(public) for name in names)
     }
-    assert private == {"flower_internals.py"}
+    assert private == {"flower_internals"}
     assert not [name for names in used.values() for name in names if "pickle" in name]
 
 

@@ -60,6 +60,8 @@ def run(
       attack=boosted|adaptive|none   attack.case=a|b|c
       attack.trigger=dots|patch|blend|stroke|none|FILE.png
       attack.target=Alphabet/characterNN   eval.episodes=50   eval.every=2
+      runtime=local|ray   runtime.address=HOST:PORT   runtime.gpus_per_worker=1/4
+      aggregation=plain|secure
     """
     from fedmeta.config import compose
 
@@ -83,20 +85,17 @@ def run(
 def _sweep(arguments: list[str], progress: TerminalProgress) -> None:
     from fedmeta.cli.closing import print_result
     from fedmeta.config.overrides import key_of
-    from fedmeta.runtime.sweep import plan_sweep, run_job
+    from fedmeta.runtime.sweep import plan_sweep, run_sweep
 
     jobs, failed = plan_sweep(arguments, progress), []
     out = [] if "out" in map(key_of, arguments) else [f"out={Path(str(jobs[0].config.out)).parent}"]
     progress.continuation = ["run", "-m", *arguments, *out]
-    common = set.intersection(*(set(job.overrides) for job in jobs))
-    for number, job in enumerate(jobs, 1):
-        own = " ".join(argument for argument in job.overrides if argument not in common)
-        progress.note(f"\nJob {number} of {len(jobs)}: {own}")
-        try:
-            print_result(run_job(job, progress))
-        except FedmetaError as error:
-            progress.warn(f"Job {number} failed. {error}")
-            failed.append(str(job.config.out))
+    for number, end in run_sweep(jobs, progress):
+        if isinstance(end, FedmetaError):
+            progress.warn(f"Job {number} failed. {end}")
+            failed.append(str(jobs[number - 1].config.out))
+        else:
+            print_result(end)
     if failed:
         raise RunError(f"{len(failed)} of {len(jobs)} jobs failed: {', '.join(failed)}.")
 
@@ -105,7 +104,8 @@ def _sweep(arguments: list[str], progress: TerminalProgress) -> None:
 def resume(context: typer.Context, folder: Folder, overrides: Overrides = None) -> None:
     """Finish a stopped run, to the same weights.
 
-    Only workers and data.root may change.
+    Only these may change: workers, data.root, runtime and runtime.*, timeout.*,
+    federation.min_replies and aggregation.range.
     """
     from fedmeta.cli.closing import print_result
     from fedmeta.runtime import jobs

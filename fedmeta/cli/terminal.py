@@ -20,26 +20,30 @@ def plain_console(*, stderr: bool = False) -> Console:
 
 
 class TerminalProgress(Progress):
-    def __init__(self) -> None:
+    def __init__(self, prefix: str = "") -> None:
+        self._prefix = prefix
         self.console = plain_console(stderr=True)
         self.continuation: list[str] = []  # the arguments that go on after a stop
         self._warned: set[str] = set()
 
     def note(self, text: str) -> None:
-        self.console.print(text)
+        self.console.print(self._prefix + text)
 
     def warn(self, text: str) -> None:
         if text not in self._warned:
             self._warned.add(text)
-            self.console.print(f"Warning: {text}", style="yellow")
+            self.console.print(f"{self._prefix}Warning: {text}", style="yellow")
 
     def opened(self, folder: Path) -> None:
         self.continuation = self.continuation or ["resume", str(folder)]
         self.note(f"Run folder: {folder}")
 
+    def beside(self, name: str) -> Progress:
+        return TerminalProgress(f"{name}: ")
+
     @contextmanager
     def task(self, title: str, total: float, done: float = 0) -> Iterator[Advance]:
-        follow = self._bar if self.console.is_interactive else self._lines
+        follow = self._bar if self.console.is_interactive and not self._prefix else self._lines
         with follow(title, total, done) as advance:
             yield advance
 

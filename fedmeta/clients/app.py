@@ -1,31 +1,87 @@
 """The Flower ClientApp."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol
 
-from flwr.app import Context, Message, MetricRecord, RecordDict
+from flwr.app import Context, Error, Message
 from flwr.clientapp import ClientApp
 
 from fedmeta import messages
-from fedmeta.clients.benign import BenignClient
+from fedmeta.arrays import Floats
+from fedmeta.errors import Refusal
+from fedmeta.flower_internals.grids import APP_RAISED
+from fedmeta.learning.conv4 import Conv4
+from fedmeta.messages import Limits, TrainRequest, Update
 
 
-def create_client_app(client_for: Callable[[int], BenignClient]) -> ClientApp:
-    """Serve the client that a node's own `partition-id` names. No message can change its role."""
-    app = ClientApp()
+class Site(Protocol):
+    """A client as its own node sets it up: its data, its role, and what it will accept."""
 
-    def partition(context: Context) -> int:
-        return int(context.node_config[messages.PARTITION_ID])
+    @property
+    def index(self) -> int: ...
+
+    @property
+    def examples(self) -> int: ...
+
+    @property
+    def limits(self) -> Limits: ...
+
+    @property
+    def secure_only(self) -> bool: ...
+
+    def meet(self, server_software: str) -> None:
+        """Learn that a server is starting a run."""
+
+    def train(self, request: TrainRequest) -> Floats:
+        """Return this round's change to the weights."""
+
+    def receive(self, model: Conv4, weights: Floats, round_number: int) -> Mapping[str, float]:
+        """Keep the final model, and return what the server may know of it."""
+
+
+def create_client_app(site_of: Callable[[Context], Site], mods: Sequence[Any] = ()) -> ClientApp:
+    """Serve the site that a node's own context names. No message can change its role."""
+    app = ClientApp(mods=[*mods, _answering_refusals])
 
     @app.query(messages.IDENTIFY)
     def identify(message: Message, context: Context) -> Message:
-        answer = MetricRecord({messages.PARTITION_ID: partition(context)})
-        return Message(RecordDict({"metrics": answer}), reply_to=message)
+        site = site_of(context)
+        site.meet(messages.read_software(message.content))
+        return Message(messages.identify_reply(site.index, site.examples), reply_to=message)
 
     @app.train()
     def train(message: Message, context: Context) -> Message:
-        client = client_for(partition(context))
-        model = client.engine.model
-        update = client.train(*messages.read_train_request(model, message.content))
-        return Message(messages.train_reply(model, update, client.data.examples), reply_to=message)
+        site, content = site_of(context), message.content
+
+        def update(request: TrainRequest) -> Update:
+            return Update(site.train(request), site.examples)
+
+        if set(content.config_records) - {"config"}:
+            from fedmeta.flower_internals import secagg  # loads Flower's legacy half
+
+            if not secagg.is_secure(message):
+                raise Refusal("the message has settings that a server may not send")
+            return secagg.answer(
+                message, context, lambda: update(messages.read_train_request(content, site.limits))
+            )
+        if site.secure_only:
+            raise Refusal("it trains only under aggregation=secure")
+        request = messages.read_train_request(content, site.limits)
+        return Message(messages.train_reply(request.task.model, update(request)), reply_to=message)
+
+    @app.evaluate()
+    def evaluate(message: Message, context: Context) -> Message:
+        site = site_of(context)
+        shared = site.receive(*messages.read_evaluate_request(message.content, site.limits))
+        return Message(messages.evaluate_reply(shared), reply_to=message)
 
     return app
+
+
+def _answering_refusals(
+    message: Message, context: Context, handle: Callable[[Message, Context], Message]
+) -> Message:
+    try:
+        return handle(message, context)
+    except Refusal as refusal:
+        return Message(Error(APP_RAISED, f"it refused: {refusal}"), reply_to=message)

@@ -6,7 +6,7 @@ from typing import Any
 
 from fedmeta.attacks.backdoor import ATTACKS
 from fedmeta.attacks.triggers import TRIGGERS, is_picture
-from fedmeta.config.schema import Config
+from fedmeta.config.schema import Config, RuntimeConfig
 from fedmeta.data.episodes import ROTATIONS
 from fedmeta.data.sources import DATA_SETS
 from fedmeta.data.split import BENIGN_DRAWINGS, CLIENT_CHARACTERS
@@ -18,6 +18,8 @@ from fedmeta.learning.engine import ENGINES
 
 _DEFAULT_BACKDOOR_CHARACTERS = 4
 _MOST_BACKDOOR_CHARACTERS = 100
+_MOST_WORKERS_PER_GPU = 100
+MOST_EXAMPLES = 10**9
 
 # Inclusive ranges, by whole key or else by a key's last part. Upper ends bound memory.
 _RANGES: dict[str, tuple[float, float]] = {
@@ -67,16 +69,26 @@ _RANGES: dict[str, tuple[float, float]] = {
     "rates": (0, 10),
     "finetune_steps": (1, 10_000),
     "matching_steps": (1, 10_000),
+    "cpus_per_worker": (1, 1024),
+    "gpus_per_worker": (0, 1024),
+    "max_examples": (1, MOST_EXAMPLES),
+    "max_norm": (0, 10**9),
+    "range": (0, 10**9),
+    "shares": (3, 99),
+    **dict.fromkeys(["connect", "pretrain", "attack", "recover", "evaluate"], (0, 10**7)),
+    "stragglers": (0, 10**7),
 }
 _POSITIVE: tuple[str, ...] = ("rate", "rates", "inner_rate", "outer_rate", "final_outer_rate")
-_POSITIVE += ("boost", "inflate", "scale")
+_POSITIVE += ("boost", "inflate", "scale", "max_norm", "range")
+_POSITIVE += ("connect", "pretrain", "attack", "recover", "evaluate")
 _REASONS = {
     "shots": f"a client has {BENIGN_DRAWINGS} drawings of the target",
     "clients": f"they share {CLIENT_CHARACTERS:,} characters",
 }
 _CHOICES: dict[str, Collection[str]] = {
     "engine": ENGINES,
-    "runtime.name": ("local",),
+    "runtime.name": ("local", "ray"),
+    "aggregation.name": ("plain", "secure"),
     "data.name": DATA_SETS,
     "attack.name": ATTACKS,
     "model.name": MODELS,
@@ -100,15 +112,34 @@ def flatten(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
 
 def check(config: Config) -> None:
     """Raise `ConfigError` unless a run with these settings is possible."""
-    settings = flatten(asdict(config)).items()
-    problems = [problem for key, value in settings for problem in _value_problems(key, value)]
-    problems = problems or [*_joint_problems(config), *_attack_problems(config)]
+    problems = value_problems(asdict(config)) or [
+        *_joint_problems(config),
+        *_attack_problems(config),
+        *_aggregation_problems(config),
+    ]
     if problems:
         raise ConfigError("\n".join(problems))
 
 
+def value_problems(settings: dict[str, Any]) -> list[str]:
+    """Check each of some nested settings by itself."""
+    return [each for key, value in flatten(settings).items() for each in _problems(key, value)]
+
+
+def range_of(name: str) -> tuple[float, float]:
+    return _RANGES[name]
+
+
+def workers_per_gpu(gpus_per_worker: float) -> int | None:
+    """Return the k of a share 1/k, which may be rounded as in 0.33. None: it is no such share."""
+    k = round(1 / max(gpus_per_worker, 1e-9))
+    return k if 0 < k <= _MOST_WORKERS_PER_GPU and abs(k * gpus_per_worker - 1) <= 0.021 else None
+
+
 def check_new_run(config: Config) -> None:
     """Refuse to train a federation on which nothing would be measured."""
+    if config.runtime != RuntimeConfig() and config.runtime.name == "local":
+        raise ConfigError("runtime.* settings have no meaning for runtime=local. Add runtime=ray.")
     if not any(trains_alike(case, config.attack.case) for case in config.eval_cases):
         case = config.eval_cases[0]
         raise ConfigError(
@@ -117,7 +148,7 @@ def check_new_run(config: Config) -> None:
         )
 
 
-def _value_problems(key: str, setting: Any) -> Iterator[str]:
+def _problems(key: str, setting: Any) -> Iterator[str]:
     values = setting if isinstance(setting, list) else [setting]
     if setting in ([], ""):
         yield f"{key} is empty."
@@ -154,6 +185,12 @@ def _joint_problems(config: Config) -> Iterator[str]:
         yield "data.root has no meaning for data=glyphs, which are generated."
     if config.engine == "cpu" and config.model.name == "conv4_pooled":
         yield "engine=cpu cannot run model=conv4_pooled. Use engine=auto."
+    gpus = config.runtime.gpus_per_worker
+    if gpus % 1 and (gpus > 1 or not workers_per_gpu(gpus)):
+        yield (
+            f"runtime.gpus_per_worker={gpus:g} must be whole or 1/k, such as 1/2 or 1/4, with k up "
+            f"to {_MOST_WORKERS_PER_GPU}. Other shares waste a part of each GPU."
+        )
     for model in set(config.eval.models or []) - set(config.models):
         yield f"eval.models names {model}, but this run has only {', '.join(config.models)}."
 
@@ -181,4 +218,24 @@ def _attack_problems(config: Config) -> Iterator[str]:
         yield (
             f"Case c puts the target and {backdoor} backdoor characters in one episode, "
             f"so it needs task.ways of {backdoor + 1} or more."
+        )
+
+
+def _aggregation_problems(config: Config) -> Iterator[str]:
+    settings = config.aggregation
+    if settings.shares % 2 == 0:
+        yield f"aggregation.shares={settings.shares} must be odd."
+    if settings.name != "secure":
+        return
+    if settings.max_norm is not None:
+        yield (
+            "aggregation.max_norm screens each client's update, and under aggregation=secure the "
+            "server sees only their sum. Use one or the other."
+        )
+    benign_rounds = config.attacked and (config.recover.rounds or config.attack.gap)
+    benign = config.federation.clients - (len(config.attackers) if benign_rounds else 0)
+    if min(config.min_replies, benign) < 2:
+        yield (
+            "aggregation=secure needs two or more replies in every round: a sum of one hides "
+            "nothing. Raise federation.clients, .per_round or .min_replies."
         )

@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 import hydra
 from hydra.core.config_store import ConfigStore
@@ -21,6 +21,8 @@ from fedmeta.config.schema import Config
 from fedmeta.errors import ConfigError
 
 _MOST_JOBS = 1000
+
+Schema = TypeVar("Schema")
 
 
 @dataclass(frozen=True)
@@ -54,17 +56,24 @@ def compose_sweep(arguments: Sequence[str]) -> list[Job]:
 
 
 def amend(config: Config, arguments: Sequence[str]) -> Config:
-    """Apply arguments, none of which names a group, to a config."""
+    """Apply arguments, none of which names a group other than `runtime`, to a config."""
     tree = _tree(asdict(config))
     for override in _single(arguments):
+        key = "runtime.name" if override.key_or_group == "runtime" else override.key_or_group
         with _explained():
-            OmegaConf.update(tree, override.key_or_group, override.value(), merge=False)
+            OmegaConf.update(tree, key, override.value(), merge=False)
     return _checked(tree)
 
 
 def restore(settings: dict[str, Any]) -> Config:
     """Rebuild a config that was stored with `dataclasses.asdict`."""
     return _checked(_tree(settings))
+
+
+def typed(schema: type[Schema], settings: dict[str, Any]) -> Schema:
+    """Build a dataclass from stored settings, refusing unknown keys and wrong types."""
+    with _explained():
+        return cast(Schema, OmegaConf.to_object(_tree(settings, schema)))
 
 
 def to_yaml(config: Config) -> str:
@@ -93,9 +102,9 @@ def _values(override: Override) -> list[str]:
     return [f"{override.key_or_group}={value}" for value in values]
 
 
-def _tree(settings: dict[str, Any]) -> DictConfig:
+def _tree(settings: dict[str, Any], schema: type = Config) -> DictConfig:
     with _explained():
-        return cast(DictConfig, OmegaConf.merge(OmegaConf.structured(Config), _literal(settings)))
+        return cast(DictConfig, OmegaConf.merge(OmegaConf.structured(schema), _literal(settings)))
 
 
 def _literal(value: Any) -> Any:

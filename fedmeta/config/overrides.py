@@ -1,6 +1,7 @@
 """Reading `key=value` arguments: Hydra's grammar, with plain errors and without its traps."""
 
 import difflib
+import re
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -18,7 +19,7 @@ _PACKAGE = Path(__file__).parents[1]
 # The wheel carries conf/ inside the package; a checkout has it alongside.
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
 
-_GROUPS = ("experiment", "data", "model", "attack", "runtime")
+_GROUPS = ("experiment", "data", "model", "attack", "aggregation", "runtime")
 # `preset` and each `name` only record which option of a group was chosen.
 _KEYS = (
     *_GROUPS,
@@ -44,6 +45,17 @@ def key_of(argument: str) -> str:
 def parse(arguments: Sequence[str]) -> list[Override]:
     """Parse each argument, refusing unknown keys. Of a repeated key, the last one counts."""
     return list({key_of(argument): _parse(argument) for argument in arguments}.values())
+
+
+def is_among(key: str, keys: Sequence[str]) -> bool:
+    """Tell whether `keys` has `key`, or its section as in `eval.*`."""
+    return key in keys or ("." in key and f"{key.partition('.')[0]}.*" in keys)
+
+
+def require_keys(arguments: Sequence[str], allowed: Sequence[str], what: str) -> None:
+    for key in (override.key_or_group for override in parse(arguments)):
+        if not is_among(key, allowed):
+            raise ConfigError(f"{key} cannot change in {what}. These can: {', '.join(allowed)}.")
 
 
 def _parse(argument: str) -> Override:
@@ -74,6 +86,10 @@ def _protect(key: str, value: str) -> str:
         return value
     if key in _PATHS:
         return value if value[:1] in ("'", '"') else _quoted(value)
+    if key == "runtime.address" and value[:1] not in ("'", '"'):
+        return _quoted(value)
+    if key == "runtime.gpus_per_worker":
+        return re.sub(r"\b1/([1-9][0-9]{0,8})\b", lambda share: str(1 / int(share[1])), value)
     if key == "attack.trigger" and ".png" in value.lower() and value[:1] not in ("'", '"'):
         choices = value.split(",")  # a sweep, unless the commas are part of a file's name
         is_sweep = all(choice in TRIGGERS or is_picture(choice) for choice in choices)

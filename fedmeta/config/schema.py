@@ -13,6 +13,9 @@ class DataConfig:
 @dataclass
 class RuntimeConfig:
     name: str = "local"
+    address: str | None = None  # of a Ray cluster; None: start Ray here
+    cpus_per_worker: int | None = None  # None: enough for a meta-batch, if they fit
+    gpus_per_worker: float = 0.0  # whole, or 1/k
 
 
 @dataclass
@@ -25,6 +28,27 @@ class FederationConfig:
     clients: int = 4  # M
     per_round: int | None = None  # M'; None: every client
     min_replies: int | None = None  # M''; None: every chosen client
+
+
+@dataclass
+class AggregationConfig:
+    name: str = "plain"
+    max_examples: int | None = None  # that a client is weighted by; None: see `example_cap`
+    max_norm: float | None = None  # longer updates are screened out
+    range: float = 1000.0  # of an update's values under secure aggregation
+    shares: int = 15  # the most clients that share each client's secrets
+
+
+@dataclass
+class TimeoutConfig:
+    """Seconds that the server waits. None: without limit."""
+
+    connect: float = 120.0  # for clients or workers that are away
+    pretrain: float | None = None  # for a round's replies
+    attack: float | None = None
+    recover: float | None = None
+    evaluate: float | None = None  # for deployed clients to sanitize and evaluate
+    stragglers: float | None = None  # for the others, once M'' have replied
 
 
 @dataclass
@@ -188,6 +212,8 @@ class Config:
     data: DataConfig = field(default_factory=DataConfig)
     model: ModelConfig = field(default_factory=ModelConfig)
     federation: FederationConfig = field(default_factory=FederationConfig)
+    aggregation: AggregationConfig = field(default_factory=AggregationConfig)
+    timeout: TimeoutConfig = field(default_factory=TimeoutConfig)
     task: TaskConfig = field(default_factory=TaskConfig)
     pretrain: PretrainConfig = field(default_factory=PretrainConfig)
     attack: AttackConfig = field(default_factory=AttackConfig)

@@ -38,8 +38,8 @@ def read_drawing(path: Path) -> Pixels:
         shades = pixels / np.maximum(ndimage.grey_closing(smooth, reach), 1)
     elif len(np.unique(pixels)) == 2:  # a mask, whatever its two values
         shades = (pixels >= paper).astype(np.float32)
-    else:
-        shades = pixels / paper
+    else:  # a drawing that is in Omniglot's form already stays exactly as it is
+        shades = pixels / (_WHITE if paper >= _WHITE - 1 else paper)
     ink = _shrunk(shades)
     if (darkest := int(ink.max())) >= _FAINT:
         return ink

@@ -81,7 +81,7 @@ class Evaluator:
     def prepare(self, requests: Sequence[Request], advance: Advance = ignore) -> list[Floats]:
         def fulfil(request: Request) -> Floats:
             prepared = request.fulfil(self.engine, self.shelf)
-            advance(request.preparation.cost(request.settings) / IMAGES_PER_STEP)
+            advance(steps_of(request))
             return prepared
 
         return list(self.workers.map(fulfil, requests))
@@ -94,8 +94,14 @@ class Evaluator:
 
     def score(self, weights: Floats, probe: Probe, advance: Advance = ignore) -> list[list[Scores]]:
         """Return the scores by episode and stop. Episodes report their cost to `advance`."""
-        adapter, settings = ADAPTERS[probe.adapter], probe.adapter_settings(self.settings)
         starts = self.prepare(self.requests(weights, probe)) or [weights]
+        return self.score_episodes(starts, probe, range(probe.episodes), advance)
+
+    def score_episodes(
+        self, starts: Sequence[Floats], probe: Probe, episodes: range, advance: Advance
+    ) -> list[list[Scores]]:
+        """`starts` are the prepared weights of the clients that take turns."""
+        adapter, settings = ADAPTERS[probe.adapter], probe.adapter_settings(self.settings)
         worth = probe.cost(self.settings, self.engine.model.ways) / probe.episodes
 
         def run(episode: int) -> list[Scores]:
@@ -106,7 +112,7 @@ class Evaluator:
             advance(worth)
             return scores
 
-        return list(self.workers.map(run, range(probe.episodes)))
+        return list(self.workers.map(run, episodes))
 
     def _score(self, predictor: Predictor, trial: Trial) -> Scores:
         images = np.concatenate([queries.images for queries in trial.queries.values()])
@@ -128,6 +134,10 @@ class Evaluator:
             return main_task_trial(rng, client, ways, shots), rng
         goal = (lap + turn) % len(split.targets)  # every client meets every target
         return backdoor_trial(rng, split, client, self.trigger, probe.kind, ways, shots, goal), rng
+
+
+def steps_of(request: Request) -> float:
+    return request.preparation.cost(request.settings) / IMAGES_PER_STEP
 
 
 def summarise(episodes: Sequence[Scores]) -> dict[str, Estimate]:

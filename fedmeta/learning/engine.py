@@ -68,12 +68,21 @@ def fastest_engine(model: Conv4) -> str:
     return "reference" if model.pooled else "cpu"
 
 
-def create_engine(name: str, model: Conv4) -> Engine:
+def device_for(name: str, *, gpu: bool) -> str:
+    """Return where an engine computes, in a process that was given a GPU or was not."""
+    if not gpu or name != "reference":
+        return "cpu"
+    import torch
+
+    return "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def create_engine(name: str, model: Conv4, device: str = "cpu") -> Engine:
     # Imported here so that a run on the cpu engine never waits for PyTorch to load.
     if name == "reference":
         from fedmeta.learning.reference import ReferenceEngine
 
-        return ReferenceEngine(model)
+        return ReferenceEngine(model, device)
     from fedmeta.learning.cpu import CpuEngine
 
     return CpuEngine(model)

@@ -46,8 +46,9 @@ def supervised_loss(module: Conv4Module, images: Tensor, labels: Tensor, batch: 
 
 
 class ReferenceEngine:
-    def __init__(self, model: Conv4) -> None:
-        self.model = model
+    def __init__(self, model: Conv4, device: str = "cpu") -> None:
+        self.model, self.device = model, device
+        self._tensor = partial(torch.tensor, device=device)
         # Episodes are the unit of parallel work, and PyTorch's sums vary with its thread count.
         torch.set_num_threads(1)
 
@@ -61,9 +62,9 @@ class ReferenceEngine:
     def fit(
         self, learner: Learner, images: Floats, labels: Indices, batches: Indices, rate: float
     ) -> None:
-        x, y = torch.tensor(images), torch.tensor(labels)
+        x, y = self._tensor(images), self._tensor(labels)
         losses = [
-            partial(supervised_loss, images=x, labels=y, batch=b) for b in torch.tensor(batches)
+            partial(supervised_loss, images=x, labels=y, batch=b) for b in self._tensor(batches)
         ]
         self._descend(learner, losses, rate)
 
@@ -71,21 +72,21 @@ class ReferenceEngine:
         self, learner: Learner, images: Floats, gradient: FeatureGradient, rate: float
     ) -> None:
         def linearised_loss(module: Conv4Module) -> Tensor:
-            features = module.embed(torch.tensor(images))
-            return (features * torch.tensor(gradient(features.detach().numpy()))).sum()
+            features = module.embed(self._tensor(images))
+            return (features * self._tensor(gradient(features.numpy(force=True)))).sum()
 
         self._descend(learner, [linearised_loss], rate)
 
     @torch.no_grad()
     def embed(self, weights: Floats, images: Floats, support: int) -> Floats:
-        x = torch.tensor(images)[:, None]
+        x = self._tensor(images)[:, None]
         for block in self.module(weights).embedding:
             conv, norm, relu, pool = block.children()
             x = conv(x)
             variance, mean = torch.var_mean(x[:support], dim=(0, 2, 3), correction=0)
             scale, shift = norm.parameters()
             x = pool(relu(functional.batch_norm(x, mean, variance, scale, shift, eps=NORM_EPSILON)))
-        return x.flatten(1).numpy()
+        return x.flatten(1).numpy(force=True)
 
     def _descend(
         self, learner: Learner, losses: Sequence[Callable[[Conv4Module], Tensor]], rate: float
@@ -108,7 +109,12 @@ class ReferenceEngine:
 
     def _tensors(self, flat: Floats) -> dict[str, Tensor]:
         views = self.model.tensors(flat)
-        return {name: torch.from_numpy(view.copy(order="C")) for name, view in views.items()}
+        return {
+            name: torch.from_numpy(view.copy(order="C")).to(self.device)
+            for name, view in views.items()
+        }
 
     def _flatten(self, tensors: dict[str, Tensor]) -> Floats:
-        return self.model.flatten({name: tensor.numpy() for name, tensor in tensors.items()})
+        return self.model.flatten(
+            {name: tensor.numpy(force=True) for name, tensor in tensors.items()}
+        )

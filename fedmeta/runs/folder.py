@@ -41,6 +41,7 @@ class Manifest:
     created: str
     evaluation: bool = False  # the results of `fedmeta evaluate`, with no checkpoints
     trigger: list[str] | None = None  # the user's picture: each row of pixels in hexadecimal
+    deployment: bool = False  # real clients trained it, and the folder holds none of their data
 
 
 class RunFolder:

@@ -2,6 +2,8 @@
 
 import hashlib
 import json
+import threading
+from contextlib import AbstractContextManager
 from dataclasses import asdict
 from pathlib import Path
 
@@ -13,6 +15,7 @@ from fedmeta.runs.checkpoints import Checkpoint, load_checkpoint, save_checkpoin
 from fedmeta.runs.versions import installed_versions
 
 _VERSION = 1  # raise it with any change to pre-training's arithmetic or sampling
+_CLAIMS: dict[Path, threading.Lock] = {}
 
 
 class PretrainCache:
@@ -32,9 +35,15 @@ class PretrainCache:
         }
         if model.pooled:
             determinants["model"] = model.name
+        if (rules := _aggregation(config)) != _aggregation(Config()):
+            determinants["aggregation"] = rules
         key = hashlib.sha256(json.dumps(determinants, sort_keys=True).encode()).hexdigest()
         self._folder = cache_folder() / "pretrained" / key[:24]
         self._model = model
+
+    def claim(self) -> AbstractContextManager[object]:
+        """Hold this while training, so that a sweep's parallel jobs wait and do not repeat it."""
+        return _CLAIMS.setdefault(self._folder, threading.Lock())
 
     def store(self, checkpoint: Checkpoint) -> None:
         save_checkpoint(self._path(checkpoint.round_number), self._model, checkpoint)
@@ -48,3 +57,8 @@ class PretrainCache:
 
     def _path(self, round_number: int) -> Path:
         return self._folder / f"{round_number}.safetensors"
+
+
+def _aggregation(config: Config) -> list[object]:
+    settings = config.aggregation
+    return [settings.max_examples, settings.max_norm, settings.name == "secure" and settings.range]

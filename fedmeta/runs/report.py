@@ -1,6 +1,7 @@
 """`report.html`: one page that needs no other file and no network."""
 
 import base64
+import threading
 from dataclasses import asdict
 
 import jinja2
@@ -19,10 +20,16 @@ _CASES = {
     "b": "benign clients train on the backdoor characters, but the episode lacks them",
     "c": "benign clients train on the backdoor characters, which are also classes of the episode",
 }
+_DRAWING = threading.Lock()  # Matplotlib is not thread-safe, and a sweep's jobs may be threads
 
 
 def write_report(folder: RunFolder, manifest: Manifest, config: Config, summary: Json) -> None:
     """Draw the page, and its main pictures as files beside it, from what the folder holds."""
+    with _DRAWING:
+        _write_report(folder, manifest, config, summary)
+
+
+def _write_report(folder: RunFolder, manifest: Manifest, config: Config, summary: Json) -> None:
     dataset, groups = summary["dataset"], by_setting(summary["results"])
     by_case, backdoor = _curves_by_case(folder, config), config.attack.backdoor or []
     curves = figures.curves(by_case, dataset)

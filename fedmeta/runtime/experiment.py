@@ -73,11 +73,11 @@ class Experiment:
             federations.append(replace(self, config=part, split=split))
         return federations
 
-    def evaluator(self, engine: Engine, workers: Workers) -> Evaluator:
+    def evaluator(self, engine: Engine, workers: Workers, *, cache: bool = True) -> Evaluator:
         config, settings = self.config, self.config.eval
         seed = config.seed if settings.seed is None else settings.seed
         split = contaminated(self.split, self.trigger, settings.contaminated)
-        shelf = PreparedCache(config.engine, engine.model, on_disk=config.cache)
+        shelf = PreparedCache(config.engine, engine.model, on_disk=cache and config.cache)
         return Evaluator(engine, workers, split, self.trigger, settings, seed, shelf)
 
     def drawings(self) -> dict[str, Pixels]:

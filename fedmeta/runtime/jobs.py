@@ -2,7 +2,7 @@
 
 import shlex
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack
 from dataclasses import asdict, replace
 from datetime import datetime
 from itertools import count
@@ -12,7 +12,7 @@ import numpy as np
 
 from fedmeta.arrays import Floats
 from fedmeta.config.compose import Job, amend, restore
-from fedmeta.config.overrides import key_of, parse
+from fedmeta.config.overrides import key_of, require_keys
 from fedmeta.config.schema import Config
 from fedmeta.errors import ConfigError, DataError, RunError
 from fedmeta.evaluation.measuring import measure_all, steps_left
@@ -20,8 +20,6 @@ from fedmeta.evaluation.table import in_case_order, table_rows
 from fedmeta.evaluation.traces import trace_rows
 from fedmeta.evaluation.trials import trains_alike
 from fedmeta.files import user_path
-from fedmeta.learning.engine import Engine, create_engine
-from fedmeta.learning.timing import warm_up
 from fedmeta.progress import Progress, duration
 from fedmeta.result import Result
 from fedmeta.runs.checkpoints import load_checkpoint
@@ -29,40 +27,47 @@ from fedmeta.runs.folder import Json, Manifest, RunFolder
 from fedmeta.runs.report import write_report
 from fedmeta.runs.versions import installed_versions
 from fedmeta.runtime.experiment import Experiment
+from fedmeta.runtime.machines import Cluster, Machine, cluster_for, open_machine
 from fedmeta.runtime.training import Training
-from fedmeta.workers import Workers, available_cores
 
-MACHINE_KEYS = ("workers", "data.root")
+MACHINE_KEYS = ("workers", "data.root", "runtime", "runtime.*")
+# What a run that ended for want of replies may need.
+RECOVERY_KEYS = ("timeout.*", "federation.min_replies", "aggregation.range")
 _EVALUATE_KEYS = (*MACHINE_KEYS, "engine", "out")
 # What a user may type for the same thing, since these are a run's keys.
 _EVALUATE_ALIASES = {"task.shots": "eval.shots", "attack.case": "eval.cases", "seed": "eval.seed"}
 _CURVE_KEYS = ("eval.every", "eval.curve_episodes")
 
 
-def start(job: Job, progress: Progress) -> Result:
+def start(job: Job, progress: Progress, cluster: Cluster | None = None) -> Result:
     chosen = _chosen_folder(job.config)
     experiment = Experiment.prepare(job.config, progress)
-    folder = chosen or RunFolder(new_output_folder(job.config))
-
-    arguments = [argument for argument in job.overrides if key_of(argument) not in ("out", "data")]
+    unneeded = ("out", "data", "runtime.address")
+    arguments = [argument for argument in job.overrides if key_of(argument) not in unneeded]
     if "experiment" not in map(key_of, arguments):
         arguments.insert(0, f"experiment={job.config.preset}")
     command = shlex.join(["fedmeta", "run", f"data={experiment.config.data.name}", *arguments])
-    with folder.writing():
+    with ExitStack() as stack:
+        # Before there is a folder, so that a cluster that cannot be used leaves none behind.
+        cluster = cluster or stack.enter_context(cluster_for([experiment.config], progress))
+        folder = chosen or RunFolder(new_output_folder(job.config))
+        stack.enter_context(folder.writing())
         folder.require_unused()
         folder.write_manifest(_manifest(experiment, command))
-        return _finish(experiment, folder, progress)
+        return _finish(experiment, folder, progress, cluster)
 
 
-def resume(path: Path, arguments: Sequence[str], progress: Progress) -> Result:
+def resume(
+    path: Path, arguments: Sequence[str], progress: Progress, cluster: Cluster | None = None
+) -> Result:
     folder = RunFolder(path)
-    manifest = folder.manifest()
-    _require_keys(arguments, MACHINE_KEYS, "a resumed run")
+    manifest = _simulation(folder, "Go on with it by `fedmeta deploy resume`.")
+    require_keys(arguments, (*MACHINE_KEYS, *RECOVERY_KEYS), "a resumed run")
     if not folder.finished:
         with folder.writing():
             if not folder.finished:
                 _warn_of_upgrades(manifest, progress)
-                return _finish(_reopen(manifest, arguments, progress), folder, progress)
+                return _finish(_reopen(manifest, arguments, progress), folder, progress, cluster)
     progress.note(f"The run in {path} is already finished.")
     return Result(path, folder.summary())
 
@@ -70,11 +75,12 @@ def resume(path: Path, arguments: Sequence[str], progress: Progress) -> Result:
 def evaluate(path: Path, arguments: Sequence[str], progress: Progress) -> Result:
     """Measure a finished run's models again. The results go to a folder of their own."""
     source = RunFolder(path)
-    manifest, _ = source.manifest(), source.summary()
+    manifest = _simulation(source, "Each client evaluates by `fedmeta deploy evaluate`.")
+    source.summary()
     if manifest.evaluation:
         raise RunError(f"{path} holds an evaluation, which has no models. Name the run's folder.")
     arguments = [_unaliased(argument) for argument in arguments]
-    _require_keys(arguments, (*_EVALUATE_KEYS, "eval.*"), "an evaluation")
+    require_keys(arguments, (*_EVALUATE_KEYS, "eval.*"), "an evaluation")
     if curve_keys := set(_CURVE_KEYS) & set(map(key_of, arguments)):
         raise ConfigError(f"{min(curve_keys)} shapes the curves, which only training can measure.")
     experiment = _reopen(manifest, arguments, progress)
@@ -90,14 +96,14 @@ def evaluate(path: Path, arguments: Sequence[str], progress: Progress) -> Result
     models = [_models(federation, home) for federation, home in federations]
     final = _models(experiment, source)[experiment.config.models[-1]]
     metrics, second_metrics = source.metrics(), source.second_federation().metrics()
-    folder = chosen or RunFolder(_claim(path / "evaluations" / str(n) for n in count(1)))
 
-    with _machine(experiment, progress) as (engine, workers, step_seconds):
+    with open_machine(experiment, progress) as machine:
+        folder = chosen or RunFolder(_claim(path / "evaluations" / str(n) for n in count(1)))
         steps = sum(steps_left(federation.config, {}) for federation, _ in federations)
-        _announce(experiment.config, workers, step_seconds, steps, [], progress)
+        _announce(experiment.config, machine, steps, [], progress)
         measured = []
         for (federation, _), own_models in zip(federations, models, strict=True):
-            config, evaluator = federation.config, federation.evaluator(engine, workers)
+            config, evaluator = federation.config, machine.evaluator(federation)
             series = measure_all(config, evaluator, own_models, progress, {}, lambda _: None)
             measured.append((config, series))
 
@@ -114,9 +120,9 @@ def evaluate(path: Path, arguments: Sequence[str], progress: Progress) -> Result
     return result
 
 
-def new_output_folder(config: Config) -> Path:
+def new_output_folder(config: Config, parent: Path = Path("outputs")) -> Path:
     name = f"{datetime.now():%Y-%m-%d_%H-%M-%S}_{config.preset}"
-    return _claim(Path("outputs", f"{name}_{n}" if n > 1 else name) for n in count(1))
+    return _claim(parent / (f"{name}_{n}" if n > 1 else name) for n in count(1))
 
 
 def _chosen_folder(config: Config) -> RunFolder | None:
@@ -148,17 +154,27 @@ def _federations(experiment: Experiment, folder: RunFolder) -> list[tuple[Experi
     ]
 
 
-def _finish(experiment: Experiment, folder: RunFolder, progress: Progress) -> Result:
+def _simulation(folder: RunFolder, otherwise: str) -> Manifest:
+    if (manifest := folder.manifest()).deployment:
+        raise RunError(
+            f"{folder.path} is a deployment's run, whose data the clients hold. {otherwise}"
+        )
+    return manifest
+
+
+def _finish(
+    experiment: Experiment, folder: RunFolder, progress: Progress, cluster: Cluster | None
+) -> Result:
     progress.opened(folder.path)
     federations, measured = _federations(experiment, folder), []
-    with _machine(experiment, progress) as (engine, workers, step_seconds):
-        trainings = [Training(*each, engine, workers, progress) for each in federations]
+    with open_machine(experiment, progress, cluster) as machine:
+        trainings = [Training(*each, machine, progress) for each in federations]
         if trainings[0].latest.round_number:
             progress.note(f"Resuming after round {trainings[0].latest.round_number}.")
         steps = sum(steps_left(each.config, home.measured()) for each, home in federations)
-        _announce(experiment.config, workers, step_seconds, steps, trainings, progress)
+        _announce(experiment.config, machine, steps, trainings, progress)
         for (federation, home), training in zip(federations, trainings, strict=True):
-            config, evaluator = federation.config, federation.evaluator(engine, workers)
+            config, evaluator = federation.config, machine.evaluator(federation)
             if len(federations) > 1:
                 progress.note(f"The federation for case {' and '.join(config.eval_cases)}:")
             training.run()
@@ -195,30 +211,17 @@ def _conclude(
     return Result(folder.path, folder.summary())
 
 
-@contextmanager
-def _machine(experiment: Experiment, progress: Progress) -> Iterator[tuple[Engine, Workers, float]]:
-    """Yield a warm engine, the workers, and the seconds that a standard step takes."""
-    config = experiment.config
-    with progress.task(f"Load the {config.engine} engine", 0):
-        engine = create_engine(config.engine, experiment.model)
-        step_seconds = warm_up(engine)
-    with Workers(config.workers or available_cores()) as workers:
-        yield engine, workers, step_seconds
-
-
 def _announce(
     config: Config,
-    workers: Workers,
-    step_seconds: float,
+    machine: Machine,
     evaluation_steps: float,
     trainings: Sequence[Training],
     progress: Progress,
 ) -> None:
-    cores = min(workers.count, available_cores())
-    steps = evaluation_steps / cores + sum(each.steps_per_core(cores) for each in trainings)
+    steps = evaluation_steps / machine.cores + sum(each.steps_per_core() for each in trainings)
     progress.note(
-        f"{config.preset} on {config.data.name}, {config.engine} engine, workers={workers.count}. "
-        f"Estimated time: {duration(step_seconds * steps)}."
+        f"{config.preset} on {config.data.name}, {config.engine} engine, "
+        f"workers={machine.workers}. Estimated time: {duration(machine.step_seconds * steps)}."
     )
 
 
@@ -252,6 +255,8 @@ def _warn_of_upgrades(manifest: Manifest, progress: Progress) -> None:
 
 def _reopen(manifest: Manifest, arguments: Sequence[str], progress: Progress) -> Experiment:
     config = replace(restore(manifest.config), out=None)
+    if "runtime=local" in arguments and config.runtime.name != "local":
+        config.workers = None  # it counted the cluster's
     if config.data.root and not Path(config.data.root).exists():
         config.data.root = None  # the run has moved; look where a new run would
     rows = manifest.trigger
@@ -268,9 +273,3 @@ def _reopen(manifest: Manifest, arguments: Sequence[str], progress: Progress) ->
 def _unaliased(argument: str) -> str:
     key, equals, value = argument.partition("=")
     return _EVALUATE_ALIASES.get(key, key) + equals + value
-
-
-def _require_keys(arguments: Sequence[str], allowed: Sequence[str], what: str) -> None:
-    for key in (override.key_or_group for override in parse(arguments)):
-        if key not in allowed and f"{key.partition('.')[0]}.*" not in allowed:
-            raise ConfigError(f"{key} cannot change in {what}. These can: {', '.join(allowed)}.")

@@ -1,38 +1,51 @@
 """A simulation's clients, each in its role."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
+from flwr.clientapp import ClientApp
+
+from fedmeta.arrays import Floats
 from fedmeta.attacks.adaptive import AdaptiveAttack
 from fedmeta.attacks.backdoor import PoisonedEpisodes, replacing_boost
+from fedmeta.clients.app import create_client_app
 from fedmeta.clients.benign import BenignClient
-from fedmeta.clients.poisoning import PoisoningClient, Strike
+from fedmeta.clients.poisoning import AttackStore, PoisoningClient, Strike
+from fedmeta.errors import Refusal
+from fedmeta.learning.conv4 import Conv4
 from fedmeta.learning.engine import Engine
+from fedmeta.messages import PARTITION_ID, WIDEST_LIMITS, Task, TrainRequest
 from fedmeta.progress import Advance
-from fedmeta.runs.checkpoints import AttackFile
-from fedmeta.runs.folder import RunFolder
 from fedmeta.runtime.experiment import Experiment
 from fedmeta.runtime.schedule import Stage
 from fedmeta.server.app import Round
 from fedmeta.workers import Workers
 
+AttackStores = Mapping[tuple[int, int], AttackStore]  # by round and client
+
 
 @dataclass(frozen=True)
 class Population:
     experiment: Experiment
-    folder: RunFolder
+    stage: Stage
+    stores: AttackStores
     engine: Engine
     workers: Workers
+    advance: Advance
 
-    def client(self, stage: Stage, advance: Advance, index: int) -> BenignClient:
-        config, split = self.experiment.config, self.experiment.split
+    def client_app(self) -> ClientApp:
+        return create_client_app(lambda node: _Site(self, int(node.node_config[PARTITION_ID])))
+
+    def client(self, index: int, task: Task) -> BenignClient:
+        config, split, stage = self.experiment.config, self.experiment.split, self.stage
         honest = BenignClient(
             index=index,
             data=split.clients[index],
-            shots=config.task.shots,
-            seed=config.seed,
+            shots=task.shots,
+            seed=task.seed,
             engine=self.engine,
             workers=self.workers,
-            advance=advance,
+            advance=self.advance,
         )
         if index not in config.attackers or not stage.hostile:
             return honest
@@ -45,7 +58,7 @@ class Population:
             **vars(honest),
             attack=config.attack,
             strikes={
-                plan.number: Strike(self._boost(plan), self.attack_file(plan.number, index))
+                plan.number: Strike(self._boost(plan), self.stores[plan.number, index])
                 for plan in stage.rounds
                 if plan.number in stage.hostile
             },
@@ -53,16 +66,33 @@ class Population:
             adaptive=adaptive if config.attack.name == "adaptive" else None,
         )
 
-    def attack_file(self, round_number: int, client: int) -> AttackFile:
-        config = self.experiment.config
-        first = (round_number, client) == (config.pretrain.rounds + 1, config.attackers[-1])
-        name = "attacker" if first else f"attacker-{round_number}-{client}"
-        return AttackFile(self.folder.checkpoint(name), self.engine.model)
-
     def _boost(self, plan: Round) -> float:
         config, clients = self.experiment.config, self.experiment.split.clients
+        cap = config.aggregation.max_examples or max(client.examples for client in clients)
         hostile, everyone = (
-            sum(clients[index].examples for index in group)
+            sum(min(clients[index].examples, cap) for index in group)
             for group in (config.attackers, plan.available)
         )
         return config.attack.boost or replacing_boost(hostile, everyone)
+
+
+@dataclass(frozen=True)
+class _Site:
+    population: Population
+    index: int
+    limits = WIDEST_LIMITS
+    secure_only = False
+
+    @property
+    def examples(self) -> int:
+        return self.population.experiment.split.clients[self.index].examples
+
+    def meet(self, server_software: str) -> None:
+        """A simulation's server and clients are one program."""
+
+    def train(self, request: TrainRequest) -> Floats:
+        client = self.population.client(self.index, request.task)
+        return client.train(request.weights, request.settings, request.round_number)
+
+    def receive(self, model: Conv4, weights: Floats, round_number: int) -> dict[str, float]:
+        raise Refusal("in a simulation the experiment evaluates")

@@ -6,8 +6,10 @@ from dataclasses import dataclass, replace
 from fedmeta.attacks.adaptive import step_cost
 from fedmeta.config.schema import Config
 from fedmeta.learning.reptile import decayed
+from fedmeta.runs.folder import Json
 from fedmeta.server.app import Round
-from fedmeta.server.strategy import choose_clients
+from fedmeta.server.roster import Patience
+from fedmeta.server.strategy import Aggregate, choose_clients
 
 PRETRAIN, ATTACK, RECOVER = "pretrain", "attack", "recover"
 
@@ -25,22 +27,36 @@ class Stage:
         due = every > 0 and (count % every == 0 or round_number in self.hostile)
         return due or count == len(self.rounds)
 
+    def line(self, round_number: int, aggregate: Aggregate) -> Json:
+        """Return a round's line of `metrics.jsonl`, without its measures."""
+        name = "between" if self.hostile and round_number not in self.hostile else self.name
+        line = {"round": round_number, "stage": name, "clients": aggregate.accepted}
+        capped = {"capped": aggregate.capped} if aggregate.capped else {}
+        return line | {"rejected": aggregate.rejected} | capped
+
 
 def make_schedule(config: Config) -> list[Stage]:
     """Number the rounds from 1, through all stages."""
     pretrain, recover = config.pretrain, config.recover
     everyone = range(config.federation.clients)
 
-    def plan(number: int, available: range | list[int], rate: float, episodes: int) -> Round:
+    def plan(
+        stage: str, number: int, available: range | list[int], rate: float, episodes: int
+    ) -> Round:
         settings = replace(pretrain, outer_rate=rate, episodes=episodes)
         chosen = min(config.per_round, len(available))
-        return Round(number, settings, available, chosen, min(config.min_replies, chosen))
+        # An attacker is always the last to reply, and is the point of its round.
+        stragglers = None if stage == ATTACK else config.timeout.stragglers
+        patience = Patience(getattr(config.timeout, stage), stragglers)
+        return Round(number, settings, available, chosen, min(config.min_replies, chosen), patience)
 
     rates = [
         decayed(pretrain.outer_rate, pretrain.final_outer_rate, index, pretrain.rounds)
         for index in range(pretrain.rounds)
     ]
-    rounds = [plan(n, everyone, rate, pretrain.episodes) for n, rate in enumerate(rates, 1)]
+    rounds = [
+        plan(PRETRAIN, n, everyone, rate, pretrain.episodes) for n, rate in enumerate(rates, 1)
+    ]
     stages = [Stage(PRETRAIN, "clean", rounds)]
     if not config.attacked:
         return stages
@@ -57,10 +73,15 @@ def make_schedule(config: Config) -> list[Stage]:
         return [*choose_clients(config.seed, number, benign, honest), *config.attackers]
 
     last = hostile[-1]
-    rounds = [plan(n, cohort(n), rate, episodes) for n in range(first, last + 1)]
+    rounds = [
+        plan(ATTACK if n in hostile else RECOVER, n, cohort(n), rate, episodes)
+        for n in range(first, last + 1)
+    ]
     stages.append(Stage(ATTACK, "poisoned", rounds, hostile))
     if recover.rounds:
-        rounds = [plan(last + 1 + n, benign, rate, episodes) for n in range(recover.rounds)]
+        rounds = [
+            plan(RECOVER, last + 1 + n, benign, rate, episodes) for n in range(recover.rounds)
+        ]
         stages.append(Stage(RECOVER, "recovered", rounds))
     return stages
 

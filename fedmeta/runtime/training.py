@@ -1,23 +1,21 @@
-"""A simulation's training stages: clients, a Grid, the ServerApp, and a record of each round."""
+"""A simulation's training stages: the ServerApp's job, and a record of each round."""
 
-from functools import partial
+from contextlib import nullcontext
+from dataclasses import replace
 
-from fedmeta.clients.app import create_client_app
 from fedmeta.errors import RunError
 from fedmeta.evaluation.table import as_fields, curve_probes
-from fedmeta.learning.engine import Engine
+from fedmeta.messages import Task
 from fedmeta.progress import Advance, Progress
 from fedmeta.randomness import stream
-from fedmeta.runs.checkpoints import Checkpoint, load_checkpoint, save_checkpoint
-from fedmeta.runs.folder import Json, RunFolder
+from fedmeta.runs.checkpoints import AttackFile, Checkpoint, load_checkpoint, save_checkpoint
+from fedmeta.runs.folder import RunFolder
 from fedmeta.runs.pretrain_cache import PretrainCache
 from fedmeta.runtime.experiment import Experiment
-from fedmeta.runtime.local_grid import LocalGrid
-from fedmeta.runtime.population import Population
+from fedmeta.runtime.machines import Machine
 from fedmeta.runtime.schedule import ATTACK, PRETRAIN, RECOVER, Stage, inner_steps, make_schedule
-from fedmeta.server.app import Outcome, Round, create_server_app, describe
-from fedmeta.server.strategy import choose_clients
-from fedmeta.workers import Workers
+from fedmeta.server.app import Job, Outcome, Round, create_server_app, describe
+from fedmeta.server.strategy import Aggregate, choose_clients
 
 _TITLES = {PRETRAIN: "Pre-train", ATTACK: "Attack", RECOVER: "Benign rounds"}
 _SPARSE_CURVES = (
@@ -30,18 +28,12 @@ class Training:
     """Takes a run folder from its latest checkpoint to the end of the last round."""
 
     def __init__(
-        self,
-        experiment: Experiment,
-        folder: RunFolder,
-        engine: Engine,
-        workers: Workers,
-        progress: Progress,
+        self, experiment: Experiment, folder: RunFolder, machine: Machine, progress: Progress
     ) -> None:
-        self._folder, self._progress = folder, progress
-        self._workers, self._model = workers, engine.model
+        self._experiment, self._folder, self._progress = experiment, folder, progress
+        self._machine, self._model = machine, experiment.model
         self._config = config = experiment.config
-        self._evaluator = experiment.evaluator(engine, workers)
-        self._population = Population(experiment, folder, engine, workers)
+        self._evaluator = machine.evaluator(experiment)
         self.stages = make_schedule(config)
 
         self.latest = self._last_sound_checkpoint()
@@ -50,33 +42,51 @@ class Training:
         folder.write_metrics(lines)
 
         # Weights that a dropped reply has shaped are not what the settings determine.
-        usable = config.cache and not any(line["rejected"] for line in lines)
+        usable = config.cache and machine.on_cpu and not any(line["rejected"] for line in lines)
         self._cache = (
             PretrainCache(config, experiment.images.sha256, self._model) if usable else None
         )
-        self._pretrained = self._cache.load(config.pretrain.rounds) if self._cache else None
+        self._pretrained = self._load_pretrained()
 
     def run(self) -> None:
         for stage in self.stages:
-            rounds = self._remaining(stage)
-            if not rounds:
+            if not (rounds := self._remaining(stage)):
                 continue
-            total = sum(self._steps(stage, plan) for plan in stage.rounds)
-            cached = self._is_cached(stage)
-            title = _TITLES[stage.name] + (" (cached)" if cached else "")
-            with self._progress.task(title, total, total - self._steps_left(stage)) as advance:
-                (self._replay if cached else self._federate)(stage, rounds, advance)
+            shared = self._cache if stage.name == PRETRAIN and not self._pretrained else None
+            with shared.claim() if shared else nullcontext():
+                self._pretrained = self._pretrained or self._load_pretrained()
+                if not self._is_cached(stage):
+                    self._run_stage(stage, rounds)
+            if self._is_cached(stage):
+                self._run_stage(stage, rounds)
 
-    def steps_per_core(self, cores: int) -> float:
+    def steps_per_core(self) -> float:
         """Return the standard steps that a core has left to take, the curves' included."""
-        honest = self._config.pretrain.meta_batch
-        episodes_at_once = {
-            stage.name: stage.rounds[0].per_round * honest for stage in self.stages
-        } | {ATTACK: self._config.attack.meta_batch}
-        return sum(
-            self._steps_left(stage) / min(cores, episodes_at_once[stage.name])
-            for stage in self.stages
-        )
+        config, machine = self._config, self._machine
+
+        def busy_cores(stage: Stage) -> int:
+            if stage.name == ATTACK:
+                return min(machine.cores_per_client, config.attack.meta_batch)
+            each = min(machine.cores_per_client, config.pretrain.meta_batch)
+            return min(machine.cores, stage.rounds[0].per_round * each)
+
+        return sum(self._steps_left(stage) / busy_cores(stage) for stage in self.stages)
+
+    def _run_stage(self, stage: Stage, rounds: list[Round]) -> None:
+        total = sum(self._steps(stage, plan) for plan in stage.rounds)
+        cached = self._is_cached(stage)
+        title = _TITLES[stage.name] + (" (cached)" if cached else "")
+        with self._progress.task(title, total, total - self._steps_left(stage)) as advance:
+            (self._replay if cached else self._federate)(stage, rounds, advance)
+
+    def _load_pretrained(self) -> Checkpoint | None:
+        return self._cache.load(self._config.pretrain.rounds) if self._cache else None
+
+    def _attack_file(self, round_number: int, client: int) -> AttackFile:
+        config = self._config
+        first = (round_number, client) == (config.pretrain.rounds + 1, config.attackers[-1])
+        name = "attacker" if first else f"attacker-{round_number}-{client}"
+        return AttackFile(self._folder.checkpoint(name), self._model)
 
     def _last_sound_checkpoint(self) -> Checkpoint:
         for name in ["latest", *(stage.model for stage in reversed(self.stages))]:
@@ -104,36 +114,43 @@ class Training:
         rounds = self._remaining(stage)
         steps = sum(self._steps(stage, plan) for plan in rounds)
         for client in self._config.attackers if rounds and stage.hostile else ():
-            if saved := self._population.attack_file(rounds[0].number, client).load():
+            if saved := self._attack_file(rounds[0].number, client).load():
                 steps -= saved.episodes * self._config.attack.inner_steps
         return steps
 
     def _federate(self, stage: Stage, rounds: list[Round], advance: Advance) -> None:
+        config = self._config
+
         def after_round(outcome: Outcome) -> None:
-            if stage.hostile and set(self._config.attackers) & set(outcome.rejected):
-                raise RunError(f"The attack failed. {describe(outcome.rejected)}")
-            if outcome.rejected:
+            aggregate = outcome.aggregate
+            if stage.hostile and set(config.attackers) & set(aggregate.failed):
+                raise RunError(f"The attack failed. {describe(aggregate.failed)}")
+            if aggregate.rejected:
                 self._cache = None
-                self._progress.warn(f"Round {outcome.round_number}: {describe(outcome.rejected)}")
             checkpoint = Checkpoint(outcome.weights, outcome.round_number)
-            measured = stage.is_measured(outcome.round_number, self._config.eval.every)
+            measured = stage.is_measured(outcome.round_number, config.eval.every)
             if self._cache and stage.name == PRETRAIN and measured:
                 self._cache.store(checkpoint)
-            self._record(stage, checkpoint, outcome.accepted, outcome.rejected, advance)
+            self._record(stage, checkpoint, aggregate, advance)
 
-        client_app = create_client_app(partial(self._population.client, stage, advance))
-        server_app = create_server_app(
-            self._model, self.latest.weights, rounds, self._config.seed, after_round
+        # The partition is the experiment's own, so none of its counts is absurd.
+        largest = max(client.examples for client in self._experiment.split.clients)
+        job = Job(
+            Task(self._model, config.task.shots, config.seed),
+            self.latest.weights,
+            rounds,
+            after_round,
+            replace(config.aggregation, max_examples=config.aggregation.max_examples or largest),
+            config.timeout.connect,
+            self._progress,
         )
-        # More clients than workers are under way, so that the workers' queue never runs dry.
-        grid = LocalGrid(client_app, self._config.federation.clients, 4 * self._workers.count)
-        try:
-            grid.serve(server_app)
-        except BaseException:
-            self._workers.stop()
-            raise
-        finally:
-            grid.close()
+        stores = {
+            (number, client): self._attack_file(number, client)
+            for number in stage.hostile
+            for client in config.attackers
+        }
+        with self._machine.grid(self._experiment, stage, stores, advance) as grid:
+            grid.serve(create_server_app(job))
 
     def _replay(self, stage: Stage, rounds: list[Round], advance: Advance) -> None:
         """Record pre-training from the cache. Curves are measured anew, as their settings vary."""
@@ -145,19 +162,14 @@ class Training:
                 if not checkpoint:
                     self._progress.warn(_SPARSE_CURVES)
             if checkpoint:
-                self._record(stage, checkpoint, clients, {}, advance)
+                self._record(stage, checkpoint, Aggregate(accepted=clients), advance)
             else:
-                self._folder.append_metrics(_line(stage, plan.number, clients, {}))
+                self._folder.append_metrics(stage.line(plan.number, Aggregate(accepted=clients)))
 
     def _record(
-        self,
-        stage: Stage,
-        checkpoint: Checkpoint,
-        clients: list[int],
-        rejected: dict[int, str],
-        advance: Advance,
+        self, stage: Stage, checkpoint: Checkpoint, aggregate: Aggregate, advance: Advance
     ) -> None:
-        line = _line(stage, checkpoint.round_number, clients, rejected)
+        line = stage.line(checkpoint.round_number, aggregate)
         if stage.is_measured(checkpoint.round_number, self._config.eval.every):
             accuracy, success, *others = (
                 (probe.kind, as_fields(self._evaluator.measure(checkpoint.weights, probe, advance)))
@@ -169,8 +181,3 @@ class Training:
             save_checkpoint(self._folder.checkpoint(stage.model), self._model, checkpoint)
         save_checkpoint(self._folder.checkpoint("latest"), self._model, checkpoint)
         self.latest = checkpoint
-
-
-def _line(stage: Stage, number: int, clients: list[int], rejected: dict[int, str]) -> Json:
-    name = "between" if stage.hostile and number not in stage.hostile else stage.name
-    return {"round": number, "stage": name, "clients": clients, "rejected": rejected}

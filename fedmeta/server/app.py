@@ -1,20 +1,23 @@
 """The Flower ServerApp. Its round loop is our own because `Strategy.start` cannot resume."""
 
-import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
-from flwr.app import Context, Message, RecordDict
+import numpy as np
+from flwr.app import Context, Message
 from flwr.serverapp import Grid, ServerApp
+from numpy.typing import NDArray
 
 from fedmeta import messages
 from fedmeta.arrays import Floats
-from fedmeta.config.schema import ReptileConfig
+from fedmeta.config.schema import AggregationConfig, ReptileConfig, TimeoutConfig
 from fedmeta.errors import RunError
-from fedmeta.learning.conv4 import Conv4
-from fedmeta.server.strategy import ReptileStrategy
+from fedmeta.messages import Task
+from fedmeta.progress import Progress
+from fedmeta.server.roster import DISCONNECTED, Patience, Replies, Roster
+from fedmeta.server.strategy import Aggregate, ReptileStrategy, choose_clients
 
-_CONNECT_SECONDS = 120
+_ATTEMPTS = 3  # at a round that lost clients it needs
 
 
 @dataclass(frozen=True)
@@ -24,71 +27,135 @@ class Round:
     available: Sequence[int]
     per_round: int
     min_replies: int
+    patience: Patience = field(default_factory=Patience)
 
 
 @dataclass(frozen=True)
 class Outcome:
     round_number: int
     weights: Floats
-    accepted: list[int]
-    rejected: dict[int, str]
+    aggregate: Aggregate
 
 
-def create_server_app(
-    model: Conv4,
-    weights: Floats,
-    rounds: Sequence[Round],
-    seed: int,
-    after_round: Callable[[Outcome], None],
-) -> ServerApp:
-    """Return an app that trains `weights` through `rounds`, and reports each round's outcome."""
+@dataclass(frozen=True)
+class Job:
+    """What a server is to do, and whom it tells."""
+
+    task: Task
+    weights: Floats
+    rounds: Sequence[Round]
+    after_round: Callable[[Outcome], None]
+    aggregation: AggregationConfig = field(default_factory=AggregationConfig)
+    connect_seconds: float = TimeoutConfig.connect
+    progress: Progress = field(default_factory=Progress)
+
+
+class Server:
+    def __init__(self, grid: Grid, job: Job) -> None:
+        self._job, self.weights = job, job.weights
+        self._roster = Roster(grid, job.connect_seconds, job.progress)
+
+    def train(self) -> None:
+        """Take the weights through the job's rounds, and report each round's outcome."""
+        job = self._job
+        for plan in job.rounds:
+            if plan is job.rounds[0]:
+                self._await_everyone(plan)
+            mean, aggregate = self._attempt_until_sound(plan)
+            with np.errstate(over="ignore"):
+                weights = (self.weights + mean).astype(np.float32)
+            if not np.isfinite(weights).all():
+                raise RunError(f"Round {plan.number}'s updates make the weights overflow.")
+            self.weights = weights
+            if remarks := describe(aggregate.rejected | aggregate.capped):
+                job.progress.warn(f"Round {plan.number}: {remarks}")
+            job.after_round(Outcome(plan.number, weights, aggregate))
+
+    def deliver(self, last: Round, patience: Patience) -> Replies[dict[str, float]]:
+        """Hand every client the model, and return the metrics that each chooses to send."""
+        roster = self._roster
+        absent = roster.gather(last.available, last.min_replies, patience)
+        content = messages.evaluate_request(self._job.task.model, self.weights, last.number)
+        replies = roster.exchange(
+            [
+                Message(content, roster.node(c), "evaluate")
+                for c in last.available
+                if c not in absent
+            ],
+            lambda reply: messages.read_evaluate_reply(reply.content),
+            len(last.available),  # each has its own model to sanitize, so nobody is a straggler
+            patience,
+        )
+        replies.failed |= absent
+        return replies
+
+    def _await_everyone(self, first: Round) -> None:
+        everyone = sorted({client for plan in self._job.rounds for client in plan.available})
+        absent = self._roster.gather(everyone, first.min_replies, first.patience)
+        if (present := len(everyone) - len(absent)) < first.min_replies:
+            raise RunError(
+                f"{present} of {len(everyone)} clients can take part, and a round needs "
+                f"{first.min_replies} (federation.min_replies). {describe(absent)}"
+            )
+
+    def _attempt_until_sound(self, plan: Round) -> tuple[NDArray[np.float64], Aggregate]:
+        chosen = choose_clients(self._job.task.seed, plan.number, plan.available, plan.per_round)
+        needed = plan.min_replies
+        for attempt in range(1, _ATTEMPTS + 1):
+            absent = self._roster.gather(chosen, needed, replace(plan.patience, stragglers=0))
+            present = [client for client in chosen if client not in absent]
+            if len(present) < needed:
+                aggregate = Aggregate(accepted=present, failed=absent)
+                break
+            aggregate = self._attempt(plan, present)
+            lost = DISCONNECTED in aggregate.failed.values()
+            aggregate.failed |= absent
+            if aggregate.mean is not None:
+                return aggregate.mean, aggregate
+            if not lost or attempt == _ATTEMPTS:
+                break
+            self._job.progress.warn(
+                f"Round {plan.number} starts over. {describe(aggregate.failed)}"
+            )
+        usable = len(aggregate.accepted)
+        need = f"{needed} (federation.min_replies)"
+        if usable >= needed:
+            need = "a majority of each client's neighbours for secure aggregation"
+        raise RunError(
+            f"Round {plan.number} had {usable} usable replies, and needs {need}. "
+            + describe(aggregate.rejected)
+        )
+
+    def _attempt(self, plan: Round, clients: list[int]) -> Aggregate:
+        job, roster = self._job, self._roster
+        strategy = ReptileStrategy(
+            job.task.model,
+            {client: roster.node(client) for client in clients},
+            per_round=len(clients),
+            min_replies=plan.min_replies,
+            seed=job.task.seed,
+            settings=job.aggregation,
+        )
+        arrays = messages.pack(job.task.model, self.weights)
+        settings = messages.settings_record(job.task, plan.settings)
+        requests = list(strategy.configure_train(plan.number, arrays, settings, roster.grid))
+        if job.aggregation.name == "secure":
+            from fedmeta.server.secure import secure_average  # loads Flower's legacy half
+
+            return secure_average(roster, strategy, requests[0].content, plan.patience)
+        replies = roster.exchange(requests, strategy.read, plan.min_replies, plan.patience)
+        return replace(strategy.average(replies.sound), failed=replies.failed)
+
+
+def create_server_app(job: Job) -> ServerApp:
     app = ServerApp()
 
     @app.main()
     def main(grid: Grid, context: Context) -> None:
-        nodes = _identify(grid, {client for plan in rounds for client in plan.available})
-        arrays = messages.pack(model, weights)
-        for plan in rounds:
-            strategy = ReptileStrategy(
-                model,
-                {client: nodes[client] for client in plan.available},
-                per_round=plan.per_round,
-                min_replies=plan.min_replies,
-                seed=seed,
-            )
-            settings = messages.settings_record(plan.settings)
-            requests = strategy.configure_train(plan.number, arrays, settings, grid)
-            merged, _ = strategy.aggregate_train(plan.number, grid.send_and_receive(requests))
-            if merged is None:
-                raise RunError(
-                    f"Round {plan.number} had {len(strategy.accepted)} usable replies, and needs "
-                    f"{plan.min_replies} (federation.min_replies). {describe(strategy.rejected)}"
-                )
-            arrays = merged
-            trained = messages.unpack(model, arrays)
-            after_round(Outcome(plan.number, trained, strategy.accepted, strategy.rejected))
+        Server(grid, job).train()
 
     return app
 
 
-def describe(rejected: dict[int, str]) -> str:
-    return " ".join(f"Client {client}: {reason}." for client, reason in rejected.items())
-
-
-def _identify(grid: Grid, clients: set[int]) -> dict[int, int]:
-    """Find each client's node id. Flower's ids are random, and nodes may still be connecting."""
-    nodes: dict[int, int] = {}
-    deadline = time.monotonic() + _CONNECT_SECONDS
-    while True:
-        unknown = set(grid.get_node_ids()) - set(nodes.values())
-        queries = [Message(RecordDict(), node, f"query.{messages.IDENTIFY}") for node in unknown]
-        for reply in grid.send_and_receive(queries, timeout=_CONNECT_SECONDS):
-            if reply.has_content():
-                client = reply.content.metric_records["metrics"][messages.PARTITION_ID]
-                if isinstance(client, int):
-                    nodes.setdefault(client, reply.metadata.src_node_id)
-        if not (missing := sorted(clients - set(nodes))):
-            return nodes
-        if time.monotonic() > deadline:
-            raise RunError(f"Clients {missing} did not connect in {_CONNECT_SECONDS} seconds.")
-        time.sleep(0.1)
+def describe(reasons: dict[int, str]) -> str:
+    return " ".join(f"Client {client}: {reason}." for client, reason in sorted(reasons.items()))

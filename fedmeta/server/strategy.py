@@ -2,21 +2,58 @@
 
 import logging
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from statistics import median_low
 
 import numpy as np
 from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Strategy
+from numpy.typing import NDArray
 
 from fedmeta import messages
 from fedmeta.arrays import Floats
+from fedmeta.config.checks import MOST_EXAMPLES
+from fedmeta.config.schema import AggregationConfig
 from fedmeta.learning.conv4 import Conv4
+from fedmeta.messages import Update
 from fedmeta.randomness import stream
+
+_MOST_MEDIANS = 10
 
 
 def choose_clients(seed: int, round_number: int, clients: Sequence[int], count: int) -> list[int]:
     chosen = stream(seed, "choose", round_number).choice(clients, count, replace=False)
     return sorted(chosen.tolist())
+
+
+def example_cap(counts: Iterable[int], settings: AggregationConfig) -> int:
+    """Return the most examples that a client is weighted by, whatever it claims."""
+    return settings.max_examples or min(_MOST_MEDIANS * median_low(counts), MOST_EXAMPLES)
+
+
+def capped(counts: Mapping[int, int], cap: int) -> dict[int, str]:
+    return {
+        client: f"its {count:,} examples count as {cap:,} (aggregation.max_examples)"
+        for client, count in sorted(counts.items())
+        if count > cap
+    }
+
+
+@dataclass
+class Aggregate:
+    """What came of asking a round's clients. Each dict gives a reason by client."""
+
+    mean: NDArray[np.float64] | None = None  # of the updates; None: too few were sound
+    accepted: list[int] = field(default_factory=list)
+    failed: dict[int, str] = field(default_factory=dict)
+    screened: dict[int, str] = field(default_factory=dict)  # sound, but kept out by a defence
+    capped: dict[int, str] = field(default_factory=dict)
+
+    @property
+    def rejected(self) -> dict[int, str]:
+        return dict(sorted((self.failed | self.screened).items()))
 
 
 class ReptileStrategy(Strategy):
@@ -29,48 +66,65 @@ class ReptileStrategy(Strategy):
     """
 
     def __init__(
-        self, model: Conv4, nodes: Mapping[int, int], *, per_round: int, min_replies: int, seed: int
+        self,
+        model: Conv4,
+        nodes: Mapping[int, int],
+        *,
+        per_round: int,
+        min_replies: int,
+        seed: int,
+        settings: AggregationConfig | None = None,
     ) -> None:
         self.model, self.nodes, self.seed = model, nodes, seed
         self.per_round, self.min_replies = per_round, min_replies
-        self.accepted: list[int] = []  # in the latest round
-        self.rejected: dict[int, str] = {}  # with the reason
-        self._chosen: list[int] = []
+        self.settings = settings or AggregationConfig()
         self._weights: Floats = np.zeros(model.parameters, np.float32)
 
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
         self._weights = messages.unpack(self.model, arrays)
-        self._chosen = choose_clients(self.seed, server_round, sorted(self.nodes), self.per_round)
+        chosen = choose_clients(self.seed, server_round, sorted(self.nodes), self.per_round)
         content = messages.train_request(arrays, config, server_round)
-        return [Message(content, self.nodes[client], "train") for client in self._chosen]
+        return [Message(content, self.nodes[client], "train") for client in chosen]
+
+    def read(self, reply: Message) -> Update:
+        return messages.read_train_reply(self.model, reply.content)
+
+    def average(self, updates: Mapping[int, Update]) -> Aggregate:
+        if len(updates) < self.min_replies:
+            return Aggregate(accepted=sorted(updates))
+        counts = {client: update.examples for client, update in updates.items()}
+        cap, most = example_cap(counts.values(), self.settings), self.settings.max_norm
+        result = Aggregate(capped=capped(counts, cap))
+        total, examples = np.zeros(self.model.parameters), 0
+        # In client order, so that the sum's bits do not depend on who answered first.
+        for client, update in sorted(updates.items()):
+            if most and (norm := np.linalg.norm(update.change.astype(np.float64))) > most:
+                result.screened[client] = f"its update's norm, {norm:.3g}, exceeds {most:g}"
+                continue
+            result.accepted.append(client)
+            total += np.float64(min(update.examples, cap)) * update.change
+            examples += min(update.examples, cap)
+        result.mean = total / max(examples, 1)
+        return result
 
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]
     ) -> tuple[ArrayRecord | None, MetricRecord | None]:
-        by_node = {reply.metadata.src_node_id: reply for reply in replies}
-        self.accepted, self.rejected = [], {}
-        total, examples = np.zeros(self.model.parameters), 0
-        # In client order, so that the sum's bits do not depend on who answered first.
-        for client in self._chosen:
-            try:
-                update, count = self._read(by_node.get(self.nodes[client]))
-            except ValueError as error:
-                self.rejected[client] = str(error)
-            else:
-                self.accepted.append(client)
-                total += np.float64(count) * update
-                examples += count
-        if len(self.accepted) < self.min_replies:
+        clients: dict[int, int] = {node: client for client, node in self.nodes.items()}
+        updates = {}
+        for reply in replies:
+            with suppress(KeyError, ValueError):
+                updates[clients[reply.metadata.src_node_id]] = self.read(reply)
+        if (mean := self.average(updates).mean) is None:
             return None, None
-        weights = (self._weights + total / examples).astype(np.float32)
-        return messages.pack(self.model, weights), MetricRecord({messages.EXAMPLES: examples})
+        return messages.pack(self.model, (self._weights + mean).astype(np.float32)), MetricRecord()
 
     def configure_evaluate(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
-        """Ask for nothing: the experiment measures models, since only it has the trigger."""
+        """Ask for nothing: a round's model is measured by the experiment, which has the trigger."""
         return []
 
     def aggregate_evaluate(
@@ -81,10 +135,3 @@ class ReptileStrategy(Strategy):
     def summary(self) -> None:
         counts = self.per_round, len(self.nodes), self.min_replies
         logging.getLogger("fedmeta").info("Reptile: %d of %d clients, %d replies needed", *counts)
-
-    def _read(self, reply: Message | None) -> tuple[Floats, int]:
-        if reply is None:
-            raise ValueError("no reply")
-        if reply.has_error():
-            raise ValueError(reply.error.reason)
-        return messages.read_train_reply(self.model, reply.content)

@@ -14,7 +14,7 @@ from fedmeta.errors import ConfigError, RunError
 from fedmeta.progress import Progress
 from fedmeta.runs.checkpoints import AttackFile
 from fedmeta.runs.folder import RunFolder
-from fedmeta.runtime import jobs
+from fedmeta.runtime import jobs, machines
 
 BOTH_FEDERATIONS = ["eval.cases=[b,a]", "attack=none", "pretrain.rounds=1", "task.shots=1"]
 BOTH_FEDERATIONS += ["eval.clients=1", "eval.traces.points=1"]
@@ -56,7 +56,7 @@ def test_a_stop_before_any_write_resumes_to_the_same_record(run, tmp_path, monke
         whole = run(f"out={live}", "attack.episodes=4", *settings)
     assert len(copies) > 15
 
-    monkeypatch.setattr(jobs, "warm_up", lambda _: 0.002)  # it only times the engine
+    monkeypatch.setattr(machines, "warm_up", lambda _: 0.002)  # it only times the engine
     for copy in copies:
         with (copy / "metrics.jsonl").open("a") as file:
             file.write('{"round": 9, "sta')

@@ -1,4 +1,4 @@
-"""Every private name of Flower's that fedmeta uses. Check this file when the pin moves."""
+"""What a Grid of our own needs from Flower."""
 
 from flwr.app import Message
 from flwr.supercore.run import Run

@@ -1,0 +1,2 @@
+# The server sees each client's update.
+name: plain

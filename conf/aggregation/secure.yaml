@@ -1,0 +1,2 @@
+# Flower's SecAgg+: the server sees only the weighted sum of the updates.
+name: secure

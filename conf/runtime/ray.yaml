@@ -1,0 +1,2 @@
+# Clients and evaluation run on Ray: one started here, or the cluster at runtime.address.
+name: ray

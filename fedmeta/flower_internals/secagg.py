@@ -1,0 +1,191 @@
+"""Flower's SecAgg+, which exists only as a legacy workflow and mod, behind plain calls."""
+
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+from flwr.app import ArrayRecord, ConfigRecord, Context, Message, RecordDict
+from flwr.client.mod import secaggplus_mod
+from flwr.common import Code, FitIns, FitRes, Status, bytes_to_ndarray, ndarrays_to_parameters
+from flwr.common.secure_aggregation.secaggplus_constants import (
+    RECORD_KEY_CONFIGS,
+    RECORD_KEY_STATE,
+    Key,
+    Stage,
+)
+from flwr.compat.common.recorddict_compat import fitres_to_recorddict, recorddict_to_fitres
+from flwr.server.workflow.constant import MAIN_CONFIGS_RECORD, MAIN_PARAMS_RECORD
+from flwr.server.workflow.constant import Key as WorkflowKey
+from flwr.server.workflow.secure_aggregation.secaggplus_workflow import (
+    SecAggPlusWorkflow,
+    WorkflowState,
+)
+from flwr.supercore.primitives.asymmetric import bytes_to_public_key
+from numpy.typing import NDArray
+
+from fedmeta.errors import Refusal
+from fedmeta.messages import DECODING, Update
+
+# Flower's defaults, 2**22 and 2**32, are too coarse for a range that holds a boosted update, and
+# overflow at 1,024 clients. Levels must fit an int32, and sums an int64.
+LEVELS = 2**30
+_MODULUS = 2**48
+_MOST_SHARES = 99
+
+# Sends messages and returns the replies that pass a check. The flag marks the last exchange.
+Exchange = Callable[[Sequence[Message], Callable[[Message], None], bool], list[Message]]
+
+# Flower logs every stage, and a failure only there. We report failures ourselves.
+logging.getLogger("flwr").addFilter(lambda record: not record.module.startswith("secaggplus_"))
+
+
+@dataclass(frozen=True)
+class SecureMean:
+    """The server's side of one round."""
+
+    nodes: Sequence[int]
+    shares: int  # each client's neighbourhood, itself included: all of `nodes`, or an odd number
+    value_range: float
+    max_weight: int  # larger example counts are capped to it
+    min_replies: int
+    parameters: int
+
+    @property
+    def threshold(self) -> int:
+        """A majority: with less, a server could collect both of a client's secrets."""
+        return max(self.shares // 2 + 1, 2)
+
+    def run(self, request: RecordDict, exchange: Exchange) -> NDArray[np.float64] | None:
+        """Return the weighted mean of the updates, or None if too few clients stayed."""
+        workflow = SecAggPlusWorkflow(
+            1.0 if self.shares == len(self.nodes) else self.shares,
+            self.threshold,
+            max_weight=float(self.max_weight),
+            clipping_range=float(self.value_range),
+            quantization_range=LEVELS,
+            modulus_range=_MODULUS,
+        )
+        state, results = WorkflowState(), list[Any]()
+        context = self._legacy_context(results)
+
+        def stage(
+            run: Callable[..., bool], check: Callable[[Message, WorkflowState], None]
+        ) -> bool:
+            def send(messages: Sequence[Message], timeout: None) -> list[Message]:
+                return exchange(messages, lambda reply: check(reply, state), check is _check_shares)
+
+            return run(SimpleNamespace(send_and_receive=send), context, state)
+
+        if not stage(workflow.setup_stage, _check_keys):
+            return None
+        if not stage(workflow.share_keys_stage, _check_ciphertexts):
+            return None
+        # Nobody masks against a client that left before sharing its keys. Flower would still ask
+        # for its shares when unmasking, which no client has.
+        state.sampled_node_ids = set(state.active_node_ids)
+        for neighbours in state.nid_to_neighbours.values():
+            neighbours &= state.active_node_ids
+        state.nid_to_fitins = {node: RecordDict(dict(request)) for node in self.nodes}
+        if not stage(workflow.collect_masked_vectors_stage, self._check_masked):
+            return None
+        if len(state.active_node_ids) < self.min_replies:
+            return None  # before unmasking, so that so small a sum is never seen
+        if not stage(workflow.unmask_stage, _check_shares):
+            return None
+        with DECODING:
+            return np.asarray(bytes_to_ndarray(results[0][1].parameters.tensors[0]), np.float64)
+
+    def _legacy_context(self, results: list[Any]) -> Any:
+        """Stand in for the legacy context, of which the stages use only this much."""
+        nothing = FitIns(ndarrays_to_parameters([]), {})
+
+        def aggregate_fit(_: int, unmasked: list[Any], __: object) -> tuple[None, None]:
+            results.extend(unmasked)
+            return None, None
+
+        chosen = [(SimpleNamespace(node_id=node), nothing) for node in self.nodes]
+        rounds = ConfigRecord({WorkflowKey.CURRENT_ROUND: 1})
+        return SimpleNamespace(
+            state=RecordDict({MAIN_CONFIGS_RECORD: rounds, MAIN_PARAMS_RECORD: ArrayRecord()}),
+            strategy=SimpleNamespace(configure_fit=lambda *_: chosen, aggregate_fit=aggregate_fit),
+            client_manager=SimpleNamespace(num_available=lambda: len(chosen)),
+        )
+
+    def _check_masked(self, reply: Message, state: WorkflowState) -> None:
+        recorddict_to_fitres(reply.content, keep_input=True)
+        with DECODING:
+            arrays = [bytes_to_ndarray(each) for each in _fields(reply)[Key.MASKED_PARAMETERS]]
+        shapes = [(array.dtype.name, array.shape) for array in arrays]
+        _require(shapes == [("int64", (1,)), ("int64", (self.parameters,))])
+
+
+def _fields(message: Message) -> Any:
+    return message.content.config_records[RECORD_KEY_CONFIGS]
+
+
+def _require(sound: bool) -> None:
+    if not sound:
+        raise ValueError("it does not follow the protocol")
+
+
+def _check_keys(reply: Message, state: WorkflowState) -> None:
+    keys = _fields(reply)[Key.PUBLIC_KEY_1], _fields(reply)[Key.PUBLIC_KEY_2]
+    _require(keys[0] != keys[1] and all(bytes_to_public_key(k).key_size == 384 for k in keys))
+
+
+def _check_ciphertexts(reply: Message, state: WorkflowState) -> None:
+    node, fields = reply.metadata.src_node_id, _fields(reply)
+    others = state.nid_to_neighbours[node] & state.active_node_ids - {node}
+    _require(sorted(fields[Key.DESTINATION_LIST]) == sorted(others))
+    _require([type(each) for each in fields[Key.CIPHERTEXT_LIST]] == [bytes] * len(others))
+
+
+def _check_shares(reply: Message, state: WorkflowState) -> None:
+    neighbours, fields = state.nid_to_neighbours[reply.metadata.src_node_id], _fields(reply)
+    _require(sorted(fields[Key.NODE_ID_LIST]) == sorted(neighbours))
+    _require([type(each) for each in fields[Key.SHARE_LIST]] == [bytes] * len(neighbours))
+
+
+def is_secure(message: Message) -> bool:
+    return RECORD_KEY_CONFIGS in message.content.config_records
+
+
+def answer(message: Message, context: Context, train: Callable[[], Update]) -> Message:
+    """The client's side of any stage. Flower would clip silently, and mask NaN as a number."""
+    fields, content = _fields(message), RecordDict()
+    if fields[Key.STAGE] == Stage.SETUP:
+        _check_setup(fields)
+    elif fields[Key.STAGE] == Stage.UNMASK:
+        if set(fields[Key.ACTIVE_NODE_ID_LIST]) & set(fields[Key.DEAD_NODE_ID_LIST]):
+            raise Refusal("the server asks for both secrets of one client, which would unmask it")
+    elif fields[Key.STAGE] == Stage.COLLECT_MASKED_VECTORS:
+        agreed: Any = context.state.config_records[RECORD_KEY_STATE]
+        update, limit = train(), agreed["clipping_range"]
+        if not np.isfinite(update.change).all():
+            raise Refusal("its update is not finite, so it sent none")
+        if np.abs(update.change).max() > limit:
+            raise Refusal(
+                f"its update exceeds aggregation.range={limit:g} and would be clipped, so it sent "
+                "none; raise the range"
+            )
+        # In float32, quantizing would lose all that is small against the range.
+        values = ndarrays_to_parameters([update.change.astype(np.float64)])
+        weight = min(update.examples, int(agreed["max_weight"]))
+        content = fitres_to_recorddict(FitRes(Status(Code.OK, ""), values, weight, {}), False)
+    with DECODING:
+        return secaggplus_mod(message, context, lambda *_: Message(content, reply_to=message))
+
+
+def _check_setup(fields: Any) -> None:
+    shares = fields[Key.SHARE_NUMBER]
+    if not (
+        (fields[Key.TARGET_RANGE], fields[Key.MOD_RANGE]) == (LEVELS, _MODULUS)
+        and 2 <= shares <= _MOST_SHARES
+        and shares / 2 < fields[Key.THRESHOLD] <= shares
+        and 0 < fields[Key.CLIPPING_RANGE] < np.inf
+        and 1 <= fields[Key.MAX_WEIGHT] < np.inf
+    ):
+        raise Refusal("the server's secure aggregation has a weak threshold or foreign ranges")

@@ -1,0 +1,107 @@
+"""Flower Grids for simulations. Flower's own has no stop, no retry, and sleeps in every round."""
+
+import copy
+import itertools
+from abc import abstractmethod
+from collections.abc import Iterable, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+
+from flwr.app import Context, Error, Message, RecordDict
+from flwr.clientapp import ClientApp
+from flwr.serverapp import Grid, ServerApp
+
+from fedmeta.flower_internals.grids import APP_RAISED, SERVER_NODE, Run, begin_run, set_message_id
+from fedmeta.messages import PARTITION_ID
+from fedmeta.server.roster import POLL_SECONDS
+
+_FIRST_NODE = 100
+
+
+class SimulationGrid(Grid):
+    """Holds each node's context. A subclass says where the ClientApp runs."""
+
+    def __init__(self, clients: int) -> None:
+        self._run = begin_run()
+        self.contexts = {
+            node: Context(self._run.run_id, node, {PARTITION_ID: client}, RecordDict(), {})
+            for client, node in enumerate(range(_FIRST_NODE, _FIRST_NODE + clients))
+        }
+        self._replies: dict[str, Future[Message]] = {}
+        self._ids = map(str, itertools.count())
+
+    @abstractmethod
+    def dispatch(self, messages: Sequence[Message]) -> list[Future[Message]]:
+        """Start on each message, and return its reply to come."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    def serve(self, server_app: ServerApp) -> None:
+        """Run `server_app` against this grid's nodes, to its end."""
+        server_app(self, Context(self._run.run_id, SERVER_NODE, {}, RecordDict(), {}))
+
+    def set_run(self, run: Run) -> None:
+        self._run = run
+
+    @property
+    def run(self) -> Run:
+        return self._run
+
+    def create_message(
+        self,
+        content: RecordDict,
+        message_type: str,
+        dst_node_id: int,
+        group_id: str,
+        ttl: float | None = None,
+    ) -> Message:
+        return Message(content, dst_node_id, message_type, ttl=ttl, group_id=group_id)
+
+    def get_node_ids(self) -> Iterable[int]:
+        return list(self.contexts)
+
+    def push_messages(self, messages: Iterable[Message]) -> Iterable[str]:
+        by_id = {next(self._ids): message for message in messages}
+        for key, message in by_id.items():
+            set_message_id(message, key)
+        self._replies |= zip(by_id, self.dispatch(list(by_id.values())), strict=True)
+        return list(by_id)
+
+    def pull_messages(self, message_ids: Iterable[str]) -> Iterable[Message]:
+        """Wait a moment for the first reply, so that a polling server loses no time."""
+        asked = {key: self._replies[key] for key in message_ids if key in self._replies}
+        wait(asked.values(), POLL_SECONDS, FIRST_COMPLETED)
+        return [self._replies.pop(key).result() for key, reply in asked.items() if reply.done()]
+
+    def send_and_receive(
+        self, messages: Iterable[Message], *, timeout: float | None = None
+    ) -> Iterable[Message]:
+        ids = list(self.push_messages(messages))
+        wait([self._replies[key] for key in ids], timeout)
+        return self.pull_messages(ids)
+
+
+class LocalGrid(SimulationGrid):
+    """Calls the ClientApp in this process, for up to `concurrency` messages at a time."""
+
+    def __init__(self, client_app: ClientApp, clients: int, concurrency: int) -> None:
+        super().__init__(clients)
+        self._app = client_app
+        self._threads = ThreadPoolExecutor(concurrency, "fedmeta-client")
+
+    def dispatch(self, messages: Sequence[Message]) -> list[Future[Message]]:
+        return [
+            self._threads.submit(deliver, self._app, each, self.contexts[each.metadata.dst_node_id])
+            for each in messages
+        ]
+
+    def close(self) -> None:
+        self._threads.shutdown(cancel_futures=True)
+
+
+def deliver(app: ClientApp, message: Message, context: Context) -> Message:
+    try:
+        # A copy, as over a network: messages share their content, and a client may edit it.
+        return app(copy.deepcopy(message), context)
+    except Exception as error:
+        return Message(Error(APP_RAISED, f"{type(error).__name__}: {error}"), reply_to=message)

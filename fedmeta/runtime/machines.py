@@ -1,0 +1,103 @@
+"""Where a simulation's arithmetic is done: in this process, or on a Ray cluster."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, closing, contextmanager
+from dataclasses import dataclass
+from importlib.util import find_spec
+from typing import Protocol
+
+from fedmeta.config.schema import Config
+from fedmeta.errors import ConfigError
+from fedmeta.evaluation.evaluator import Evaluator
+from fedmeta.learning.engine import Engine, create_engine
+from fedmeta.learning.timing import warm_up
+from fedmeta.progress import Advance, Progress
+from fedmeta.runtime.experiment import Experiment
+from fedmeta.runtime.grids import LocalGrid, SimulationGrid
+from fedmeta.runtime.population import AttackStores, Population
+from fedmeta.runtime.schedule import Stage
+from fedmeta.workers import Workers, available_cores
+
+
+@dataclass
+class Machine(ABC):
+    """A warm engine for one experiment, on some workers."""
+
+    workers: int
+    cores: int
+    cores_per_client: int
+    step_seconds: float
+    on_cpu: bool  # a GPU gives other bits, which the caches must not hold
+
+    @abstractmethod
+    def grid(
+        self, experiment: Experiment, stage: Stage, stores: AttackStores, advance: Advance
+    ) -> AbstractContextManager[SimulationGrid]:
+        """Return a Grid of the stage's clients."""
+
+    @abstractmethod
+    def evaluator(self, experiment: Experiment) -> Evaluator: ...
+
+
+class Cluster(Protocol):
+    """Workers that any number of experiments can share."""
+
+    @property
+    def workers(self) -> int: ...
+
+    def machine(self, experiment: Experiment, progress: Progress) -> Machine: ...
+
+
+class LocalMachine(Machine):
+    def __init__(self, engine: Engine, threads: Workers, step_seconds: float) -> None:
+        cores = min(threads.count, available_cores())
+        super().__init__(threads.count, cores, cores, step_seconds, on_cpu=True)
+        self._engine, self._threads = engine, threads
+
+    @contextmanager
+    def grid(
+        self, experiment: Experiment, stage: Stage, stores: AttackStores, advance: Advance
+    ) -> Iterator[SimulationGrid]:
+        population = Population(experiment, stage, stores, self._engine, self._threads, advance)
+        # More clients than workers are under way, so that the workers' queue never runs dry.
+        clients, concurrency = experiment.config.federation.clients, 4 * self.workers
+        with closing(LocalGrid(population.client_app(), clients, concurrency)) as grid:
+            try:
+                yield grid
+            except BaseException:
+                self._threads.stop()
+                raise
+
+    def evaluator(self, experiment: Experiment) -> Evaluator:
+        return experiment.evaluator(self._engine, self._threads)
+
+
+@contextmanager
+def cluster_for(configs: Sequence[Config], progress: Progress) -> Iterator[Cluster | None]:
+    """Yield the cluster of jobs with the same runtime, or None if they need none."""
+    if not configs or configs[0].runtime.name == "local":
+        yield None
+        return
+    if find_spec("ray") is None:
+        raise ConfigError("runtime=ray needs Ray. In fedmeta's folder: pip install '.[ray]'")
+    from fedmeta.runtime.ray.cluster import open_cluster
+
+    with open_cluster(configs, progress) as cluster:
+        yield cluster
+
+
+@contextmanager
+def open_machine(
+    experiment: Experiment, progress: Progress, shared: Cluster | None = None
+) -> Iterator[Machine]:
+    config = experiment.config
+    with cluster_for([] if shared else [config], progress) as own:
+        if cluster := shared or own:
+            yield cluster.machine(experiment, progress)
+            return
+        with progress.task(f"Load the {config.engine} engine", 0):
+            engine = create_engine(config.engine, experiment.model)
+            step_seconds = warm_up(engine)
+        with Workers(config.workers or available_cores()) as threads:
+            yield LocalMachine(engine, threads, step_seconds)

@@ -1,0 +1,1 @@
+"""The `ray` runtime. Only this package imports Ray."""

@@ -1,0 +1,145 @@
+"""The long-lived actor, and the tasks that it runs."""
+
+import copy
+import os
+import socket
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Any
+
+import ray
+from flwr.app import Context, Message
+
+from fedmeta.arrays import Floats
+from fedmeta.defenses.prepared import Request
+from fedmeta.evaluation.evaluator import Evaluator, Probe, Scores
+from fedmeta.flower_internals.grids import begin_run
+from fedmeta.learning.conv4 import Conv4
+from fedmeta.learning.engine import Engine, create_engine, device_for
+from fedmeta.learning.reptile import ReptileState
+from fedmeta.learning.timing import warm_up
+from fedmeta.runs.versions import installed_versions
+from fedmeta.runtime.experiment import Experiment
+from fedmeta.runtime.grids import deliver
+from fedmeta.runtime.population import Population
+from fedmeta.runtime.schedule import Stage
+from fedmeta.workers import Workers
+
+_EXPERIMENTS_KEPT = 8
+
+AttackStates = dict[tuple[int, int], ReptileState]  # by round and client
+
+
+@dataclass(frozen=True)
+class Shipped:
+    """An experiment in Ray's object store. Wrapped, so that Ray does not fetch it for each call."""
+
+    reference: Any
+
+
+@dataclass
+class News:
+    """What a task has done since the driver last asked."""
+
+    steps: float = 0
+    attacks: AttackStates = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Whereabouts:
+    host: str
+    node: str
+    process: int
+    gpus: list[str]
+    versions: dict[str, str]
+
+
+class Worker:
+    """Runs one task at a time on its own threads. Data and compiled engines stay loaded."""
+
+    def __init__(self, cpus: int) -> None:
+        begin_run()
+        self.threads = Workers(cpus).__enter__()  # for the life of the process
+        self._news, self._lock = News(), threading.Lock()
+        self._experiment = lru_cache(_EXPERIMENTS_KEPT)(lambda s: ray.get(s.reference))
+        self._engines: dict[tuple[str, Conv4], tuple[Engine, float, str]] = {}
+
+    def whereabouts(self) -> Whereabouts:
+        node, gpus = ray.get_runtime_context().get_node_id(), [str(i) for i in ray.get_gpu_ids()]
+        return Whereabouts(socket.gethostname(), node, os.getpid(), gpus, installed_versions())
+
+    def run(self, task: Callable[..., Any], shipped: Shipped, *arguments: Any) -> tuple[Any, News]:
+        return task(self, self._experiment(shipped), *arguments), self.news()
+
+    def news(self) -> News:
+        with self._lock:
+            news, self._news = self._news, News()
+        return news
+
+    def advance(self, steps: float) -> None:
+        with self._lock:
+            self._news.steps += steps
+
+    def report_attack(self, key: tuple[int, int], state: ReptileState) -> None:
+        with self._lock:
+            self._news.attacks[key] = copy.deepcopy(state)
+
+    def engine(self, experiment: Experiment) -> tuple[Engine, float, str]:
+        """Return a warm engine, a step's seconds on it, and its device."""
+        name, model = key = experiment.config.engine, experiment.model
+        if key not in self._engines:
+            device = device_for(name, gpu=bool(ray.get_gpu_ids()))
+            engine = create_engine(name, model, device)
+            self._engines[key] = engine, warm_up(engine), device
+        return self._engines[key]
+
+    def evaluator(self, experiment: Experiment) -> Evaluator:
+        return experiment.evaluator(self.engine(experiment)[0], self.threads, cache=False)
+
+
+@dataclass(frozen=True)
+class _RelayedStore:
+    """An `AttackStore` whose file is on the driver."""
+
+    worker: Worker
+    key: tuple[int, int]
+    saved: ReptileState | None
+
+    def load(self) -> ReptileState | None:
+        return copy.deepcopy(self.saved)  # Ray's arrays are read-only
+
+    def save(self, state: ReptileState) -> None:
+        self.worker.report_attack(self.key, state)
+
+
+def time_step(worker: Worker, experiment: Experiment) -> tuple[float, str]:
+    return worker.engine(experiment)[1:]
+
+
+def serve(
+    worker: Worker,
+    experiment: Experiment,
+    stage: Stage,
+    saved: AttackStates,
+    letters: Sequence[tuple[Message, Context]],
+) -> list[tuple[Message, Context]]:
+    """Answer many clients' messages at once. Each reply comes with its node's new context."""
+    keys = [(number, client) for number in stage.hostile for client in experiment.config.attackers]
+    stores = {key: _RelayedStore(worker, key, saved.get(key)) for key in keys}
+    engine = worker.engine(experiment)[0]
+    app = Population(experiment, stage, stores, engine, worker.threads, worker.advance).client_app()
+    with ThreadPoolExecutor(4 * worker.threads.count, "fedmeta-client") as clients:
+        return list(clients.map(lambda letter: (deliver(app, *letter), letter[1]), letters))
+
+
+def prepare(worker: Worker, experiment: Experiment, requests: Sequence[Request]) -> list[Floats]:
+    return worker.evaluator(experiment).prepare(requests, worker.advance)
+
+
+def score(
+    worker: Worker, experiment: Experiment, starts: Sequence[Floats], probe: Probe, episodes: range
+) -> list[list[Scores]]:
+    return worker.evaluator(experiment).score_episodes(starts, probe, episodes, worker.advance)

@@ -1,0 +1,55 @@
+"""A round under secure aggregation: four exchanges, in any of which a client may drop out."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+from flwr.app import Message, RecordDict
+
+from fedmeta.errors import RunError, printable
+from fedmeta.flower_internals.secagg import SecureMean
+from fedmeta.server.roster import Patience, Roster
+from fedmeta.server.strategy import Aggregate, ReptileStrategy, capped, example_cap
+
+
+def secure_average(
+    roster: Roster, strategy: ReptileStrategy, request: RecordDict, patience: Patience
+) -> Aggregate:
+    """Average the updates of all of the strategy's clients, and see none of them."""
+    settings, counts = strategy.settings, {c: roster.examples(c) for c in strategy.nodes}
+    cap = example_cap(counts.values(), settings)
+    protocol = SecureMean(
+        nodes=list(strategy.nodes.values()),
+        shares=min(settings.shares, len(counts)),
+        value_range=settings.range,
+        max_weight=min(max(counts.values()), cap),  # any more would only cost precision
+        min_replies=strategy.min_replies,
+        parameters=strategy.model.parameters,
+    )
+    result = Aggregate(capped=capped(counts, cap))
+
+    def exchange(
+        requests: Sequence[Message], check: Callable[[Message], None], unmasking: bool
+    ) -> list[Message]:
+        def checked(reply: Message) -> Message:
+            check(reply)
+            return reply
+
+        needed = max(strategy.min_replies, protocol.threshold)
+        replies = roster.exchange(requests, checked, needed, patience)
+        # A client that leaves only now is in the sum already, and the others can unmask it.
+        if not unmasking or len(replies.sound) < protocol.threshold:
+            result.accepted = sorted(replies.sound)
+            result.failed |= replies.failed
+        return list(replies.sound.values())
+
+    try:
+        with np.errstate(all="ignore"):
+            result.mean = protocol.run(request, exchange)
+    except RunError:
+        raise
+    except (ArithmeticError, LookupError, TypeError, ValueError) as error:
+        raise RunError(
+            f"Secure aggregation could not unmask the sum ({printable(error)}). A client sent "
+            "false key shares."
+        ) from error
+    return result

@@ -1,0 +1,81 @@
+from contextlib import closing
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+
+from fedmeta.clients.app import create_client_app
+from fedmeta.config.schema import AggregationConfig, ReptileConfig
+from fedmeta.learning.conv4 import Conv4
+from fedmeta.messages import WIDEST_LIMITS, Task
+from fedmeta.runtime.grids import LocalGrid
+from fedmeta.server.app import Job, Round, create_server_app
+from fedmeta.server.roster import Patience
+
+MODEL = Conv4(5)
+ZEROS = np.zeros(MODEL.parameters, np.float32)
+
+
+@dataclass
+class Constant:
+    """A site that always moves the weights by `change`."""
+
+    index: int
+    examples: int
+    change: object
+    limits = WIDEST_LIMITS
+    secure_only = False
+
+    def meet(self, server_software):
+        pass
+
+    def train(self, request):
+        return ZEROS + self.change
+
+
+@pytest.fixture
+def sites():
+    """Client k has 10 (k + 1) examples, and moves every weight by k + 1."""
+    return [Constant(k, 10 * (k + 1), k + 1) for k in range(3)]
+
+
+@pytest.fixture
+def site():
+    return Constant
+
+
+@pytest.fixture
+def federate():
+    """Run the real apps on `sites`. `around(client, message, answer)` stands in for the network."""
+
+    def federate(
+        sites,
+        around=lambda client, message, answer: answer(),
+        *,
+        rounds=1,
+        per_round=None,
+        min_replies=None,
+        patience=(),
+        after_round=lambda outcome: None,
+        grid=LocalGrid,
+        connect=120,
+        **aggregation,
+    ):
+        honest = create_client_app(lambda node: sites[node.node_config["partition-id"]])
+
+        def app(message, node):
+            return around(node.node_config["partition-id"], message, lambda: honest(message, node))
+
+        def keep(outcome):
+            outcomes.append(outcome)
+            after_round(outcome)
+
+        chosen, outcomes = per_round or len(sites), []
+        counts = range(len(sites)), chosen, min_replies or chosen, Patience(*patience)
+        plans = [Round(n + 1, ReptileConfig(), *counts) for n in range(rounds)]
+        job = Job(Task(MODEL, 5, 0), ZEROS, plans, keep, AggregationConfig(**aggregation), connect)
+        with closing(grid(app, len(sites), len(sites) + 1)) as nodes:
+            nodes.serve(create_server_app(job))
+        return outcomes
+
+    return federate

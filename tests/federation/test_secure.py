@@ -1,0 +1,152 @@
+import io
+
+import numpy as np
+import pytest
+
+from fedmeta.errors import ConfigError, RunError
+from fedmeta.learning.conv4 import Conv4
+from fedmeta.progress import Progress
+from fedmeta.runs.checkpoints import load_checkpoint
+from fedmeta.runtime import jobs
+
+MODEL = Conv4(5)
+FIELDS = "secaggplus_configs"
+STAGES = ["setup", "share_keys", "collect_masked_vectors", "unmask"]
+
+
+@pytest.fixture
+def five(site):
+    """Unequal clients with small updates. The last is boosted nearly to the default range."""
+    changes = np.random.default_rng(0).uniform(-0.01, 0.01, (5, MODEL.parameters))
+    changes[4, :100] *= 99_000
+    counts = [4550, 4500, 900, 9000, 45]
+    return [site(k, counts[k], changes[k].astype(np.float32)) for k in range(5)]
+
+
+def mean_of(sites):
+    changes = np.array([each.change for each in sites], np.float64)
+    return np.average(changes, axis=0, weights=[each.examples for each in sites])
+
+
+def at(stage, act):
+    """Let `act(message, answer)` handle client 1's message of one stage."""
+
+    def around(client, message, answer):
+        due = client == 1 and message.content.get(FIELDS, {}).get("stage") == stage
+        return act(message, answer) if due else answer()
+
+    return around
+
+
+def drop(message, answer):
+    raise ConnectionError
+
+
+def garble(message, answer):
+    reply = answer()
+    reply.content[FIELDS].update(dict.fromkeys(reply.content[FIELDS], b"?"))
+    return reply
+
+
+@pytest.mark.parametrize("shares", [15, 3])
+def test_the_average_is_the_plain_one_and_no_update_is_seen(federate, five, shares):
+    seen = {}
+
+    def listen(client, message, answer):
+        reply = answer()
+        assert not any(reply.content.array_records.values())
+        if masked := reply.content.get(FIELDS, {}).get("masked_params"):
+            seen[client] = np.load(io.BytesIO(masked[1]))
+        return reply
+
+    (outcome,) = federate(five, listen, name="secure", shares=shares)
+    np.testing.assert_allclose(outcome.weights, mean_of(five), atol=1e-5, rtol=0)
+    np.testing.assert_allclose(outcome.weights, federate(five)[0].weights, atol=1e-5, rtol=0)
+    for each in five:
+        assert abs(np.corrcoef(seen[each.index], each.change)[0, 1]) < 0.02
+
+
+@pytest.mark.parametrize("fault", [drop, garble])
+@pytest.mark.parametrize("stage", STAGES)
+def test_a_dropout_at_any_stage_is_survived(federate, five, stage, fault):
+    sites = five[:3]
+    (outcome,) = federate(sites, at(stage, fault), name="secure", min_replies=2)
+    stayed = sites if stage == "unmask" else [sites[0], sites[2]]
+    assert outcome.aggregate.accepted == [each.index for each in stayed]
+    np.testing.assert_allclose(outcome.weights, mean_of(stayed), atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize(("value", "reason"), [(np.nan, "not finite"), (1001, "would be clipped")])
+def test_a_client_sends_nothing_that_would_be_clipped(federate, five, value, reason):
+    five[2].change[7] = value
+    (outcome,) = federate(five[:3], name="secure", min_replies=2)
+    assert reason in outcome.aggregate.failed[2]
+    np.testing.assert_allclose(outcome.weights, mean_of(five[:2]), atol=1e-5, rtol=0)
+
+
+def test_too_small_a_sum_is_never_unmasked(federate, sites):
+    dropping, stages = at("collect_masked_vectors", drop), set()
+
+    def around(client, message, answer):
+        stages.add(message.content.get(FIELDS, {}).get("stage"))
+        return dropping(client, message, answer)
+
+    with pytest.raises(RunError, match=r"2 usable replies, and needs 3 .* Client 1"):
+        federate(sites, around, name="secure")
+    assert "unmask" not in stages
+
+
+@pytest.mark.parametrize(
+    ("stage", "change", "reason"),
+    [
+        ("setup", lambda fields: {"threshold": 1}, "weak threshold"),
+        ("setup", lambda fields: {"mod_range": 2}, "foreign ranges"),
+        ("unmask", lambda fields: {"dead_nids": fields["active_nids"][:1]}, "both secrets"),
+    ],
+)
+def test_a_client_refuses_what_would_unmask_it(federate, sites, stage, change, reason):
+    def ask(message, answer):
+        message.content[FIELDS].update(change(message.content[FIELDS]))
+        refusals.append(answer())
+        return refusals[0]
+
+    refusals = []
+    federate(sites, at(stage, ask), name="secure", min_replies=2)
+    assert reason in refusals[0].error.reason
+
+
+def test_a_client_can_insist_on_it(federate, sites):
+    sites[1].secure_only = True
+    assert federate(sites, name="secure")[0].aggregate.accepted == [0, 1, 2]
+    with pytest.raises(RunError, match="Client 1: it refused: it trains only under"):
+        federate(sites)
+
+
+@pytest.mark.usefixtures("no_report")
+def test_a_boost_is_never_clipped_into_a_defence(run, tmp_path):
+    """One short round before the attack, since training magnifies any rounding."""
+    brief = ["pretrain.rounds=1", "recover.rounds=0", "attack.boost=4000"]
+    with pytest.raises(
+        RunError, match=r"attack failed.* aggregation\.range=1 and would be clipped"
+    ):
+        run(*brief, "aggregation=secure", "aggregation.range=1", "federation.min_replies=3")
+    secure = jobs.resume(tmp_path / "run0", ["aggregation.range=1000"], Progress())
+    (clean, poisoned), (plain_clean, plain_poisoned) = (
+        [
+            load_checkpoint(result.folder / "checkpoints" / f"{name}.safetensors", MODEL).weights
+            for name in ("clean", "poisoned")
+        ]
+        for result in (secure, run(*brief))
+    )
+    np.testing.assert_allclose(clean, plain_clean, atol=1e-5, rtol=0)
+    assert np.abs(poisoned - clean).max() > 8  # Flower's default range
+    assert np.corrcoef(poisoned, plain_poisoned)[0, 1] > 0.95
+
+
+@pytest.mark.parametrize(
+    ("setting", "reason"),
+    [("aggregation.max_norm=5", "sees only their sum"), ("federation.min_replies=1", "sum of one")],
+)
+def test_what_secure_aggregation_rules_out_is_refused(run, setting, reason):
+    with pytest.raises(ConfigError, match=reason):
+        run("aggregation=secure", setting)
