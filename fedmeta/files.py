@@ -4,6 +4,7 @@ import os
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import count
 from pathlib import Path
 from typing import BinaryIO
 
@@ -39,6 +40,23 @@ def atomic_file(path: Path) -> Iterator[BinaryIO]:
 def write_atomically(path: Path, content: bytes | str) -> None:
     with atomic_file(path) as file:
         file.write(content.encode() if isinstance(content, str) else content)
+
+
+def numbered(path: Path) -> Iterator[Path]:
+    """Yield `path`, then `path_2`, `path_3` and so on."""
+    return (path.with_name(f"{path.name}_{n}") if n > 1 else path for n in count(1))
+
+
+def claim_folder(candidates: Iterator[Path]) -> Path:
+    """Create the first folder that does not exist, even against another process doing the same."""
+    while True:
+        path = next(candidates)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            path.mkdir()
+        except FileExistsError:
+            continue
+        return path
 
 
 def is_partial(path: Path) -> bool:

@@ -1,6 +1,11 @@
 import os
+import re
+import signal
+import socket
 import subprocess
 import sys
+import time
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -129,6 +134,68 @@ def command(tmp_path):
         return subprocess.run(line, cwd=tmp_path, capture_output=True, text=True, timeout=300)
 
     return command
+
+
+class Daemon:
+    """A program in the background, whose output goes to a file."""
+
+    def __init__(self, line, log, **options):
+        self.log = log
+        with log.open("wb") as file:
+            self.process = subprocess.Popen(
+                list(map(str, line)), stdout=file, stderr=file, start_new_session=True, **options
+            )
+
+    @property
+    def said(self):
+        return self.log.read_text()
+
+    def until(self, pattern, seconds=240):
+        """Wait for the output to match."""
+        deadline = time.monotonic() + seconds
+        while True:
+            over = self.process.poll() is not None or time.monotonic() > deadline
+            if found := re.search(pattern, self.said):
+                return found
+            assert not over, f"never said {pattern!r}:\n{self.said}"
+            time.sleep(0.05)
+
+    def finish(self, status=0):
+        with suppress(subprocess.TimeoutExpired):
+            self.process.wait(400)
+        assert self.process.returncode == status, self.said
+        return self.said
+
+    def kill(self):
+        with suppress(ProcessLookupError):
+            os.killpg(self.process.pid, signal.SIGKILL)
+        self.process.wait()
+
+
+@pytest.fixture(scope="module")
+def spawn(tmp_path_factory):
+    """Start a `Daemon` that lasts until the module's end at most."""
+    logs, daemons = tmp_path_factory.mktemp("logs"), []
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+
+    def spawn(*line, cwd=logs, **environment):
+        env = os.environ | {"PATH": path} | {key: str(value) for key, value in environment.items()}
+        daemons.append(Daemon(line, logs / f"{len(daemons)}.log", cwd=cwd, env=env))
+        return daemons[-1]
+
+    yield spawn
+    for daemon in reversed(daemons):
+        if daemon.process.poll() is None:
+            daemon.kill()
+
+
+@pytest.fixture(scope="session")
+def free_port():
+    def free_port():
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            return probe.getsockname()[1]
+
+    return free_port
 
 
 @pytest.fixture

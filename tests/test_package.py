@@ -14,7 +14,8 @@ FORBIDDEN = {
     "server": ["clients", "attacks", "runtime", "cli"],
     "clients": ["server", "runtime", "cli"],
     "runs": ["server", "clients", "runtime", "cli"],
-    "runtime": ["cli"],
+    "runtime": ["deployment", "cli"],
+    "deployment": ["cli"],
 }
 
 
@@ -80,4 +81,6 @@ def test_a_wheel_runs_from_any_folder(tmp_path, smoke, finished):
     options["env"]["FEDMETA_CACHE"] = str(tmp_path / "cache")
     conf = python("-c", "from fedmeta.config.overrides import CONF; print(CONF)", **options)
     assert conf.strip() == str(site / "fedmeta" / "conf")
+    python(site / "bin" / "fedmeta", "deploy", "init", "kits", "--host", "localhost", **options)
+    assert (tmp_path / "kits" / "client-2" / "fedmeta-client.service").exists()
     assert finished.weights_sha256 in python(site / "bin" / "fedmeta", "run", *smoke, **options)

@@ -2,11 +2,14 @@
 
 from collections.abc import Callable
 from functools import cache, partial
+from pathlib import Path
 
 import numpy as np
 
 from fedmeta.arrays import Pixels
 from fedmeta.data.imageset import IMAGE_SIZE
+from fedmeta.data.pictures import read_mark
+from fedmeta.errors import ConfigError
 
 Trigger = Callable[[Pixels], Pixels]  # (count, row, column) to a stamped copy
 
@@ -62,6 +65,16 @@ def none(drawings: Pixels) -> Pixels:
 def stamp(ink: Pixels) -> Trigger:
     """Return the trigger that draws the picture `ink` over a drawing."""
     return partial(_inked, ink)
+
+
+def read_stamp(path: Path) -> Pixels:
+    ink = read_mark(path)
+    if not ink.any():
+        raise ConfigError(
+            f"The trigger {path} is blank at 28 x 28. Draw the mark on plain or transparent "
+            "paper, where it should fall on a drawing."
+        )
+    return ink
 
 
 def _inked(ink: Pixels, drawings: Pixels) -> Pixels:

@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 import fedmeta
+from fedmeta.cli import deploy
 from fedmeta.cli.terminal import TerminalProgress, plain_console
 from fedmeta.errors import FedmetaError, RunError
 
@@ -18,6 +19,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+
+app.add_typer(deploy.app, name="deploy")
 
 Folder = Annotated[Path, typer.Argument(metavar="DIR", help="A run folder.")]
 Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...")]
@@ -172,12 +175,14 @@ def classify(
 def report(folders: Annotated[list[Path], typer.Argument(metavar="DIR...")]) -> None:
     """Draw each finished run's report.html again."""
     from fedmeta.config.compose import restore
+    from fedmeta.runs.deployment_report import write_deployment_report
     from fedmeta.runs.folder import RunFolder
     from fedmeta.runs.report import write_report
 
     for folder in map(RunFolder, folders):
         manifest = folder.manifest()
-        write_report(folder, manifest, restore(manifest.config), folder.summary())
+        write = write_deployment_report if manifest.deployment else write_report
+        write(folder, manifest, restore(manifest.config), folder.summary())
         plain_console().print(f"Report: {folder.report}")
 
 

@@ -2,10 +2,14 @@
 
 import os
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 
+import numpy as np
+
+from fedmeta.arrays import Pixels
+from fedmeta.data.pictures import read_drawing
 from fedmeta.errors import DataError
 from fedmeta.progress import Progress
 
@@ -51,6 +55,33 @@ def list_classes(folder: Path, most: int, progress: Progress) -> dict[str, list[
         if child.is_dir() and not any(f"{each}/".startswith(f"{name}/") for each in classes):
             raise DataError(f"The class {child} has no images. Add some, or remove the folder.")
     return classes
+
+
+def read_groups(groups: Sequence[Sequence[Path]], progress: Progress) -> list[Pixels]:
+    read = []
+    with progress.task("Read images", sum(map(len, groups))) as advance:
+        for paths in groups:
+            drawings = []
+            for path in paths:
+                drawings.append(read_drawing(path))
+                advance(1)
+            read.append(np.stack(drawings))
+    return read
+
+
+def blank_among(paths: Sequence[Path], drawings: Pixels) -> list[Path]:
+    return [path for path, drawing in zip(paths, drawings, strict=True) if not drawing.any()]
+
+
+def read_labelled(classes: Sequence[Sequence[Path]], progress: Progress) -> list[Pixels]:
+    """Read images to learn from. A blank one would teach that its class looks like nothing."""
+    characters = read_groups(classes, progress)
+    for paths, drawings in zip(classes, characters, strict=True):
+        if blank := blank_among(paths, drawings):
+            raise DataError(
+                f"{blank[0]} is blank at 28 x 28. Crop it to the character, or remove it."
+            )
+    return characters
 
 
 def name_in(folder: Path, path: Path) -> str:

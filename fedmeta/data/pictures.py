@@ -5,7 +5,6 @@ from pathlib import Path
 
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
-from scipy import ndimage
 
 from fedmeta.arrays import Floats, Pixels
 from fedmeta.data.imageset import IMAGE_SIZE
@@ -33,6 +32,8 @@ def read_drawing(path: Path) -> Pixels:
     pixels = _dark_on_light(path)
     paper = np.median(pixels)
     if np.mean(np.abs(pixels - paper) <= 1) < 0.5:  # no single shade of paper: a photo
+        from scipy import ndimage  # slow to load, and a deployed client starts for each message
+
         reach = max(max(pixels.shape) // _STROKES_PER_SIDE, 3)
         smooth = ndimage.uniform_filter(pixels, max(reach // 16, 1))
         shades = pixels / np.maximum(ndimage.grey_closing(smooth, reach), 1)

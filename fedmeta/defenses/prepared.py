@@ -48,3 +48,8 @@ class Request:
             prepared = self.preparation.run(engine, self.weights, self.own, rng, self.settings)
             shelf[self.key] = prepared
         return prepared
+
+
+def secret_seed(own: Characters) -> int:
+    """A seed that follows from private data is repeatable, and unknown to an attacker."""
+    return int.from_bytes(hashlib.sha256(b"".join(each.tobytes() for each in own)).digest())

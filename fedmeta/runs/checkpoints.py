@@ -37,10 +37,19 @@ def save_checkpoint(path: Path, model: Conv4, checkpoint: Checkpoint) -> None:
     _write(path, model.tensors(checkpoint.weights), about)
 
 
-def model_of(path: Path) -> Conv4:
-    """Return the model that a checkpoint says it holds."""
+def load_untrusted(path: Path) -> tuple[Conv4, Checkpoint]:
+    """Load a file that a user names, as the model that it says it holds."""
+    if path.is_dir():
+        inside = path / "checkpoints" if (path / "checkpoints").is_dir() else path
+        choices = sorted(inside.glob("*.safetensors"))
+        hint = f": {', '.join(map(str, choices))}." if choices else "."
+        raise RunError(f"{path} is a folder. Name a checkpoint file{hint}")
     with _read(path) as (tensors, about):
-        return Conv4.named(json.loads(about["model"])["name"], len(tensors["head.bias"]))
+        model = Conv4.named(json.loads(about["model"])["name"], len(tensors["head.bias"]))
+    checkpoint = load_checkpoint(path, model)
+    if not np.isfinite(checkpoint.weights).all():
+        raise RunError(f"Cannot use the checkpoint {path}: its weights are not all finite.")
+    return model, checkpoint
 
 
 def load_checkpoint(path: Path, model: Conv4) -> Checkpoint:

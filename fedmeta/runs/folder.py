@@ -9,8 +9,9 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
+from datetime import datetime
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import filelock
 import numpy as np
@@ -18,16 +19,18 @@ from safetensors import SafetensorError
 from safetensors.numpy import load, save
 
 from fedmeta.arrays import Pixels
+from fedmeta.config.schema import Config
 from fedmeta.errors import RunError
 from fedmeta.files import is_partial, write_atomically
 from fedmeta.runs.migrations import upgraded
+from fedmeta.runs.versions import installed_versions
 
 FORMAT = 2
 
 Json = dict[str, Any]
 
 _LOCK = ".lock"
-_SUMMARY_KEYS = ("dataset", "parameters", "weights_sha256", "episodes", "transductive", "results")
+_SUMMARY_KEYS = ("dataset", "parameters", "weights_sha256", "results")
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,11 @@ class Manifest:
     trigger: list[str] | None = None  # the user's picture: each row of pixels in hexadecimal
     deployment: bool = False  # real clients trained it, and the folder holds none of their data
 
+    @classmethod
+    def new(cls, config: Config, command: str, dataset_sha256: str) -> Self:
+        created = datetime.now().astimezone().isoformat(timespec="seconds")
+        return cls(asdict(config), command, dataset_sha256, installed_versions(), created)
+
 
 class RunFolder:
     def __init__(self, path: Path) -> None:
@@ -56,6 +64,8 @@ class RunFolder:
         self._measured = path / "measured.json"
         self._traces = path / "traces.json"
         self.figures = path / "figures"
+        self.log = path / "server.log"  # of a deployment
+        self.failure = path / "failure.txt"  # why a deployment ended, until it is resumed
 
     def second_federation(self) -> "RunFolder":
         """Return where the cases that need another training keep their rounds and checkpoints."""
@@ -86,11 +96,11 @@ class RunFolder:
             raise RunError(f"{self.path} is not empty. {choose}")
 
     @contextmanager
-    def writing(self) -> Iterator[None]:
+    def writing(self, patience: float = 0) -> Iterator[None]:
         """Hold the folder against other processes. The system frees the lock of a killed one."""
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            lock = filelock.FileLock(self.path / _LOCK).acquire(blocking=False)
+            lock = filelock.FileLock(self.path / _LOCK).acquire(timeout=patience)
         except filelock.Timeout as error:
             raise RunError(f"Another fedmeta process is working in {self.path}.") from error
         except OSError as error:
@@ -174,7 +184,11 @@ class RunFolder:
         if not self.finished:
             raise RunError(f"The run in {self.path} is not finished. Use `fedmeta resume` first.")
         with _reading(self._summary):
-            return _having(_read_json(self._summary), *_SUMMARY_KEYS)
+            summary = _having(_read_json(self._summary), *_SUMMARY_KEYS)
+            is_deployment = summary["dataset"] == "clients"
+            return _having(
+                summary, *(["clients"] if is_deployment else ["episodes", "transductive"])
+            )
 
 
 def _write_json(path: Path, content: Json) -> None:

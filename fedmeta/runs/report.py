@@ -1,10 +1,7 @@
 """`report.html`: one page that needs no other file and no network."""
 
-import base64
 import threading
 from dataclasses import asdict
-
-import jinja2
 
 from fedmeta.config.checks import flatten
 from fedmeta.config.schema import Config
@@ -12,6 +9,7 @@ from fedmeta.defenses.adapters import ADAPTERS
 from fedmeta.files import write_atomically
 from fedmeta.runs import figures
 from fedmeta.runs.folder import Json, Manifest, RunFolder
+from fedmeta.runs.pages import write_page
 from fedmeta.runs.study_figures import trace_figures
 from fedmeta.runs.verdict import REMOVED_WITHIN, by_setting, dataset_label, judge
 
@@ -35,15 +33,9 @@ def _write_report(folder: RunFolder, manifest: Manifest, config: Config, summary
     curves = figures.curves(by_case, dataset)
     drawings = figures.drawings(folder.drawings(), config.targets, backdoor, dataset)
     traces = trace_figures(folder.traces(), dataset)
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("fedmeta.runs", "."),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-    )
-    environment.filters["png"] = lambda png: (
-        "data:image/png;base64," + base64.b64encode(png).decode()
-    )
-    page = environment.get_template("report.html.j2").render(
+    write_page(
+        folder,
+        "report.html.j2",
         config=config,
         settings=flatten(asdict(config)),
         manifest=manifest,
@@ -59,8 +51,6 @@ def _write_report(folder: RunFolder, manifest: Manifest, config: Config, summary
         drawings=drawings,
         traces=traces,
     )
-    # A path that is not valid Unicode must not cost the report.
-    write_atomically(folder.report, page.encode(errors="replace"))
     (case, _), rows = next(iter(groups.items()))
     case = case if case in by_case else config.attack.case
     write_atomically(folder.figure, figures.overview(case, by_case[case], rows, dataset))

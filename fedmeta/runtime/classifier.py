@@ -1,6 +1,5 @@
 """A client's own use: sanitize a shared model, then classify new images by a few examples."""
 
-import hashlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from os import PathLike, fspath
@@ -11,18 +10,17 @@ import numpy as np
 from fedmeta.arrays import Pixels
 from fedmeta.config.schema import SanitizeConfig
 from fedmeta.data.episodes import Examples, to_floats
-from fedmeta.data.folders import list_classes, list_images
-from fedmeta.data.pictures import read_drawing
+from fedmeta.data.folders import blank_among, list_classes, list_images, read_groups, read_labelled
 from fedmeta.defenses.adapters import DISTILLATION
 from fedmeta.defenses.predictors import Predictor, cosine_to_class_means
-from fedmeta.defenses.prepared import Request
+from fedmeta.defenses.prepared import Request, secret_seed
 from fedmeta.errors import ConfigError, DataError, RunError
 from fedmeta.files import user_path
 from fedmeta.learning.engine import create_engine, fastest_engine
 from fedmeta.learning.matching import softmax
 from fedmeta.progress import Progress
 from fedmeta.result import Prediction
-from fedmeta.runs.checkpoints import load_checkpoint, model_of
+from fedmeta.runs.checkpoints import load_untrusted
 from fedmeta.runs.prepared_cache import PreparedCache
 from fedmeta.workers import Workers
 
@@ -64,34 +62,23 @@ def classify(
     settings = SanitizeConfig() if steps is None else SanitizeConfig(steps=steps)
     if not isinstance(settings.steps, int) or not 1 <= settings.steps <= MOST_STEPS:
         raise ConfigError(f"steps={steps} must be a whole number from 1 to {MOST_STEPS:,}.")
-    file = _checkpoint_file(_path(checkpoint))
-    model = model_of(file)
-    weights = load_checkpoint(file, model).weights
-    if not np.isfinite(weights).all():
-        raise RunError(f"Cannot use the checkpoint {file}: its weights are not all finite.")
+    file = _path(checkpoint)
+    model, shared = load_untrusted(file)
 
     classes = list_classes(_path(examples), MOST_EXAMPLES, progress)
     if len(classes) < 2:
         raise DataError(f"{examples} has only the class {min(classes)}. It needs two or more.")
     others = list_classes(_path(own), MOST_IMAGES, progress) if own is not None else {}
     paths = _image_files(images, progress)
-    groups = [paths, *classes.values(), *others.values()]
-    queries, *characters = _read(groups, progress)
-    support = characters[: len(classes)]
-    for labelled, drawings in zip(groups[1:], characters, strict=True):
-        if blank := _blank(labelled, drawings):
-            raise DataError(
-                f"{blank[0]} is blank at 28 x 28. Crop it to the character, or remove it."
-            )
-    if blank := _blank(paths, queries):
+    characters = read_labelled([*classes.values(), *others.values()], progress)
+    (queries,), support = read_groups([paths], progress), characters[: len(classes)]
+    if blank := blank_among(paths, queries):
         progress.warn(
             f"Blank at 28 x 28, so its label means nothing: {', '.join(map(str, blank))}."
         )
 
     distinct = _merged(characters)
-    # A seed that follows from private data is repeatable, and unknown to an attacker.
-    secret = hashlib.sha256(b"".join(drawings.tobytes() for drawings in distinct)).digest()
-    request = Request(DISTILLATION, weights, distinct, settings, int.from_bytes(secret), ())
+    request = Request(DISTILLATION, shared.weights, distinct, settings, secret_seed(distinct), ())
     name = fastest_engine(model)
     engine, shelf = create_engine(name, model), PreparedCache(name, model, on_disk=cache)
     with Workers(1):  # for its limit on BLAS's threads
@@ -109,16 +96,6 @@ def _path(location: Location) -> Path:
     return user_path(fspath(location))
 
 
-def _checkpoint_file(path: Path) -> Path:
-    if not path.is_dir():
-        return path
-    choices = sorted([*path.glob("*.safetensors"), *path.glob("checkpoints/*.safetensors")])
-    hint = [str(each) for each in choices if each.parent.name == "checkpoints"]
-    raise RunError(
-        f"{path} is a folder. Name a checkpoint file" + (f": {', '.join(hint)}." if hint else ".")
-    )
-
-
 def _image_files(images: Location | Iterable[Location], progress: Progress) -> list[Path]:
     files = []
     for path in map(_path, [images] if isinstance(images, str | PathLike) else images):
@@ -128,22 +105,6 @@ def _image_files(images: Location | Iterable[Location], progress: Progress) -> l
     if not files:
         raise DataError("There are no images to classify.")
     return files
-
-
-def _read(groups: Sequence[Sequence[Path]], progress: Progress) -> list[Pixels]:
-    read = []
-    with progress.task("Read images", sum(map(len, groups))) as advance:
-        for paths in groups:
-            drawings = []
-            for path in paths:
-                drawings.append(read_drawing(path))
-                advance(1)
-            read.append(np.stack(drawings))
-    return read
-
-
-def _blank(paths: Sequence[Path], drawings: Pixels) -> list[Path]:
-    return [path for path, drawing in zip(paths, drawings, strict=True) if not drawing.any()]
 
 
 def _merged(characters: Sequence[Pixels]) -> list[Pixels]:

@@ -8,13 +8,11 @@ import numpy as np
 
 from fedmeta.arrays import Pixels
 from fedmeta.attacks.contamination import contaminated
-from fedmeta.attacks.triggers import TRIGGERS, Trigger, is_picture, stamp
+from fedmeta.attacks.triggers import TRIGGERS, Trigger, is_picture, read_stamp, stamp
 from fedmeta.config.schema import Config
 from fedmeta.data.imageset import ImageSet
-from fedmeta.data.pictures import read_mark
 from fedmeta.data.sources import RESERVED, load_images
 from fedmeta.data.split import Split, make_split
-from fedmeta.errors import ConfigError
 from fedmeta.evaluation.evaluator import Evaluator
 from fedmeta.evaluation.trials import trains_alike
 from fedmeta.files import user_path
@@ -36,7 +34,7 @@ class Experiment:
     def prepare(cls, config: Config, progress: Progress, picture: Pixels | None = None) -> Self:
         """`picture` stands in for the trigger's file, which a stored run no longer needs."""
         if picture is None and is_picture(config.attack.trigger):
-            picture = _read_trigger(config.attack.trigger)
+            picture = read_stamp(user_path(config.attack.trigger))
         images, root = load_images(config.data, progress)
         default_target, default_backdoor = RESERVED[images.name]
         attack = replace(
@@ -105,13 +103,3 @@ def _split(config: Config, images: ImageSet) -> Split:
         backdoor=config.attack.backdoor or [],
         share_backdoor=config.attack.case != "a",
     )
-
-
-def _read_trigger(path: str) -> Pixels:
-    picture = read_mark(user_path(path))
-    if not picture.any():
-        raise ConfigError(
-            f"attack.trigger={path} is blank at 28 x 28. Draw the mark on plain or transparent "
-            "paper, where it should fall on a drawing."
-        )
-    return picture

@@ -1,9 +1,9 @@
 """What the commands do: start a run, resume one, and evaluate a finished one again."""
 
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import asdict, replace
+from dataclasses import replace
 from datetime import datetime
 from itertools import count
 from pathlib import Path
@@ -19,7 +19,7 @@ from fedmeta.evaluation.measuring import measure_all, steps_left
 from fedmeta.evaluation.table import in_case_order, table_rows
 from fedmeta.evaluation.traces import trace_rows
 from fedmeta.evaluation.trials import trains_alike
-from fedmeta.files import user_path
+from fedmeta.files import claim_folder, numbered, user_path
 from fedmeta.progress import Progress, duration
 from fedmeta.result import Result
 from fedmeta.runs.checkpoints import load_checkpoint
@@ -40,7 +40,7 @@ _CURVE_KEYS = ("eval.every", "eval.curve_episodes")
 
 
 def start(job: Job, progress: Progress, cluster: Cluster | None = None) -> Result:
-    chosen = _chosen_folder(job.config)
+    chosen = chosen_folder(job.config)
     experiment = Experiment.prepare(job.config, progress)
     unneeded = ("out", "data", "runtime.address")
     arguments = [argument for argument in job.overrides if key_of(argument) not in unneeded]
@@ -84,7 +84,7 @@ def evaluate(path: Path, arguments: Sequence[str], progress: Progress) -> Result
     if curve_keys := set(_CURVE_KEYS) & set(map(key_of, arguments)):
         raise ConfigError(f"{min(curve_keys)} shapes the curves, which only training can measure.")
     experiment = _reopen(manifest, arguments, progress)
-    chosen = _chosen_folder(experiment.config)
+    chosen = chosen_folder(experiment.config)
     federations = _federations(experiment, source)
     for federation, home in federations:
         if not home.path.exists():
@@ -98,7 +98,7 @@ def evaluate(path: Path, arguments: Sequence[str], progress: Progress) -> Result
     metrics, second_metrics = source.metrics(), source.second_federation().metrics()
 
     with open_machine(experiment, progress) as machine:
-        folder = chosen or RunFolder(_claim(path / "evaluations" / str(n) for n in count(1)))
+        folder = chosen or RunFolder(claim_folder(path / "evaluations" / str(n) for n in count(1)))
         steps = sum(steps_left(federation.config, {}) for federation, _ in federations)
         _announce(experiment.config, machine, steps, [], progress)
         measured = []
@@ -121,28 +121,15 @@ def evaluate(path: Path, arguments: Sequence[str], progress: Progress) -> Result
 
 
 def new_output_folder(config: Config, parent: Path = Path("outputs")) -> Path:
-    name = f"{datetime.now():%Y-%m-%d_%H-%M-%S}_{config.preset}"
-    return _claim(parent / (f"{name}_{n}" if n > 1 else name) for n in count(1))
+    return claim_folder(numbered(parent / f"{datetime.now():%Y-%m-%d_%H-%M-%S}_{config.preset}"))
 
 
-def _chosen_folder(config: Config) -> RunFolder | None:
+def chosen_folder(config: Config) -> RunFolder | None:
     if config.out is None:
         return None
     folder = RunFolder(user_path(config.out))
     folder.require_unused()
     return folder
-
-
-def _claim(candidates: Iterator[Path]) -> Path:
-    """Create the first folder that does not exist, even against another process doing the same."""
-    while True:
-        path = next(candidates)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            path.mkdir()
-        except FileExistsError:
-            continue
-        return path
 
 
 def _federations(experiment: Experiment, folder: RunFolder) -> list[tuple[Experiment, RunFolder]]:
@@ -234,13 +221,9 @@ def _models(experiment: Experiment, folder: RunFolder) -> dict[str, Floats]:
 
 def _manifest(experiment: Experiment, command: str) -> Manifest:
     picture = experiment.picture
-    return Manifest(
-        config=asdict(experiment.config),
-        command=command,
-        dataset_sha256=experiment.images.sha256,
-        versions=installed_versions(),
-        created=datetime.now().astimezone().isoformat(timespec="seconds"),
-        trigger=None if picture is None else [row.tobytes().hex() for row in picture],
+    trigger = None if picture is None else [row.tobytes().hex() for row in picture]
+    return replace(
+        Manifest.new(experiment.config, command, experiment.images.sha256), trigger=trigger
     )
 
 

@@ -3,8 +3,10 @@
 from contextlib import nullcontext
 from dataclasses import replace
 
+from fedmeta.config.schema import Config
 from fedmeta.errors import RunError
 from fedmeta.evaluation.table import as_fields, curve_probes
+from fedmeta.learning.conv4 import Conv4
 from fedmeta.messages import Task
 from fedmeta.progress import Advance, Progress
 from fedmeta.randomness import stream
@@ -24,6 +26,23 @@ _SPARSE_CURVES = (
 )
 
 
+def rewind(folder: RunFolder, config: Config, model: Conv4, progress: Progress) -> Checkpoint:
+    """Take a folder's record back to its last sound checkpoint, and return that."""
+    latest = Checkpoint(model.initialize(stream(config.seed, "initialize")), 0)
+    for name in ["latest", *reversed(config.models)]:
+        if folder.checkpoint(name).exists():
+            try:
+                latest = load_checkpoint(folder.checkpoint(name), model)
+                break
+            except RunError as error:
+                progress.warn(f"{error} Its rounds will be trained again.")
+    # A kill can fall between a round's metrics and its checkpoint.
+    folder.write_metrics(
+        [line for line in folder.metrics() if line["round"] <= latest.round_number]
+    )
+    return latest
+
+
 class Training:
     """Takes a run folder from its latest checkpoint to the end of the last round."""
 
@@ -36,10 +55,8 @@ class Training:
         self._evaluator = machine.evaluator(experiment)
         self.stages = make_schedule(config)
 
-        self.latest = self._last_sound_checkpoint()
-        # A kill can fall between a round's metrics and its checkpoint.
-        lines = [line for line in folder.metrics() if line["round"] <= self.latest.round_number]
-        folder.write_metrics(lines)
+        self.latest = rewind(folder, config, self._model, progress)
+        lines = folder.metrics()
 
         # Weights that a dropped reply has shaped are not what the settings determine.
         usable = config.cache and machine.on_cpu and not any(line["rejected"] for line in lines)
@@ -87,15 +104,6 @@ class Training:
         first = (round_number, client) == (config.pretrain.rounds + 1, config.attackers[-1])
         name = "attacker" if first else f"attacker-{round_number}-{client}"
         return AttackFile(self._folder.checkpoint(name), self._model)
-
-    def _last_sound_checkpoint(self) -> Checkpoint:
-        for name in ["latest", *(stage.model for stage in reversed(self.stages))]:
-            if self._folder.checkpoint(name).exists():
-                try:
-                    return load_checkpoint(self._folder.checkpoint(name), self._model)
-                except RunError as error:
-                    self._progress.warn(f"{error} Its rounds will be trained again.")
-        return Checkpoint(self._model.initialize(stream(self._config.seed, "initialize")), 0)
 
     def _remaining(self, stage: Stage) -> list[Round]:
         return [plan for plan in stage.rounds if plan.number > self.latest.round_number]

@@ -1,0 +1,140 @@
+"""`fedmeta deploy`."""
+
+import shlex
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fedmeta.cli.terminal import plain_console
+from fedmeta.result import Result
+
+app = typer.Typer(
+    help="Train with real clients on separate machines.",
+    no_args_is_help=True,
+    rich_markup_mode=None,
+)
+
+ServerKit = Annotated[Path, typer.Argument(metavar="KIT", help="The server's kit.")]
+ClientKit = Annotated[Path, typer.Argument(metavar="KIT", help="This client's kit.")]
+Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...")]
+
+
+@app.command()
+def init(
+    context: typer.Context,
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A new folder for the kits.")],
+    host: Annotated[
+        str, typer.Option(help="The name or address by which clients reach the server.")
+    ],
+    clients: Annotated[int, typer.Option(help="The number of clients.")] = 3,
+    port: Annotated[int, typer.Option(help="The port that clients connect to.")] = 8443,
+    control_port: Annotated[int, typer.Option(help="A port for the server's own use.")] = 8444,
+    sample: Annotated[
+        str | None,
+        typer.Option(
+            metavar="DATA", help="Deal omniglot or glyphs to the kits, as a simulation does."
+        ),
+    ] = None,
+) -> None:
+    """Write a server kit and a kit for each client, with certificates and keys."""
+    from fedmeta.deployment.init import write_kits
+
+    write_kits(
+        folder,
+        host=host,
+        clients=clients,
+        port=port,
+        control_port=control_port,
+        sample=sample,
+        progress=context.obj,
+    )
+    server, first = (shlex.quote(str(folder / name)) for name in ("server", "client-0"))
+    images = "" if sample else ", put a folder for each class in its images/"
+    plain_console().print(
+        f"Take each kit in {folder} to its machine by a private channel, since it holds a key.\n"
+        f"On {host}:\n  fedmeta deploy server {server}\n"
+        f"On each client{images}, as for the first:\n  fedmeta deploy client {first}\n"
+        f"Then, on {host}:\n  fedmeta deploy submit {server} experiment=smoke"
+    )
+
+
+@app.command()
+def server(kit: ServerKit) -> None:
+    """Run the server until it is stopped. It resumes a run that was cut off."""
+    from fedmeta.deployment.kits import open_server_kit
+    from fedmeta.deployment.log import Log
+    from fedmeta.deployment.server import serve
+
+    serve(open_server_kit(kit), Log())
+
+
+@app.command()
+def client(kit: ClientKit) -> None:
+    """Run a client until it is stopped."""
+    from fedmeta.deployment.client import take_part
+    from fedmeta.deployment.kits import open_client_kit
+    from fedmeta.deployment.log import Log
+
+    take_part(open_client_kit(kit), Log())
+
+
+@app.command()
+def submit(context: typer.Context, kit: ServerKit, overrides: Overrides = None) -> None:
+    """On the server's machine, run an experiment and follow it. Ctrl-C stops it.
+
+    \b
+    These settings can be submitted; the rest are in the clients' kits:
+      experiment   out   seed   model   task.*   pretrain.*   federation.*
+      aggregation=plain|secure   aggregation.*   timeout.*
+    """
+    from fedmeta.deployment import submit as submitting
+    from fedmeta.deployment.kits import open_server_kit
+
+    context.obj.continuation = ["deploy", "resume", str(kit)]
+    _print_result(submitting.submit(open_server_kit(kit), overrides or [], context.obj))
+
+
+@app.command()
+def resume(
+    context: typer.Context,
+    kit: ServerKit,
+    overrides: Overrides = None,
+    run: Annotated[Path | None, typer.Option(metavar="DIR", help="Default: the latest.")] = None,
+) -> None:
+    """Go on with a run that stopped or failed, or follow the one under way.
+
+    Only timeout.*, federation.min_replies and aggregation.range may change.
+    """
+    from fedmeta.deployment import submit as submitting
+    from fedmeta.deployment.kits import open_server_kit
+
+    context.obj.continuation = ["deploy", "resume", str(kit)]
+    _print_result(submitting.resume(open_server_kit(kit), run, overrides or [], context.obj))
+
+
+@app.command()
+def evaluate(
+    context: typer.Context,
+    kit: ClientKit,
+    checkpoint: Annotated[Path, typer.Argument(help="A shared model. It need not be trusted.")],
+) -> None:
+    """Sanitize and evaluate a model on this client's images, as at a run's end."""
+    from fedmeta.deployment.holdings import load_holdings
+    from fedmeta.deployment.kits import open_client_kit
+    from fedmeta.deployment.local_evaluation import keep_and_evaluate
+    from fedmeta.runs.checkpoints import load_untrusted
+
+    own, progress = open_client_kit(kit), context.obj
+    model, shared = load_untrusted(checkpoint)
+    keep_and_evaluate(own, load_holdings(own, progress), model, shared, progress)
+
+
+def _print_result(result: Result) -> None:
+    console = plain_console()
+    for row in result.summary["clients"]:
+        shared = [f"{name.replace('_', ' ')} {share:.1%}" for name, share in row["shared"].items()]
+        told = row["fault"] or ", ".join(shared) or "has the model, and shares no metrics"
+        console.print(f"Client {row['client']}: {told}")
+    console.print(f"weights_sha256: {result.weights_sha256}")
+    console.print(f"Report: {result.report}")

@@ -1,0 +1,1 @@
+"""Real clients on separate machines, on Flower's SuperLink and SuperNodes."""

@@ -1,0 +1,95 @@
+"""`fedmeta deploy client`: check the kit and the server, then keep a SuperNode running."""
+
+import ssl
+import sys
+import time
+from typing import NoReturn
+
+import httpx
+
+from fedmeta.deployment import pki
+from fedmeta.deployment.holdings import load_holdings
+from fedmeta.deployment.kits import ClientKit, bracketed
+from fedmeta.deployment.processes import bypass_proxies_for_loopback, child
+from fedmeta.errors import RunError, printable
+from fedmeta.files import write_atomically
+from fedmeta.flower_internals.supernode import knock
+from fedmeta.progress import Progress
+
+_RETRY_SECONDS = 2
+# OpenSSL's codes for why a certificate was not accepted.
+_WRONG_NAME, _WRONG_TIME = (62, 64), (9, 10)
+
+
+def take_part(kit: ClientKit, log: Progress) -> NoReturn:
+    settings = kit.settings
+    bypass_proxies_for_loopback()
+    with kit.held("client", f"A client is already running from {kit.folder}."):
+        pki.read_node_key(kit.folder / "node.key")
+        log.note("Reading the images.")
+        data = load_holdings(kit, log).data
+        log.note(
+            f"Client {settings.index}, {settings.role}: {data.examples:,} images of "
+            f"{len(data.training):,} classes, and {sum(map(len, data.heldout)):,} held out."
+        )
+        while True:
+            _await_server(kit, log)
+            log.note(f"The server at {address_of(kit)} knows this client. Loading the engine.")
+            # -P keeps the kit's folder off the import path.
+            command = [sys.executable, "-P", "-m", "fedmeta.deployment.node"]
+            with child(command, kit=kit.folder) as node:
+                node.wait()
+            log.warn("The connection ended, as it does when the server restarts.")
+            time.sleep(_RETRY_SECONDS)
+
+
+def address_of(kit: ClientKit) -> str:
+    return f"{bracketed(kit.settings.host)}:{kit.settings.port}"
+
+
+def _await_server(kit: ClientKit, log: Progress) -> None:
+    """Wait while the server is away. What waiting cannot mend is an error."""
+    trust, key = pki.trusting(kit.folder / "ca.crt"), pki.read_node_key(kit.folder / "node.key")
+    address, memory, told = address_of(kit), kit.state / "node-id", None
+    former = memory.read_text() if memory.exists() else ""
+    while True:
+        try:
+            node = knock(address, trust, key, int(former) if former.isdecimal() else None)
+            break
+        except httpx.HTTPError as error:
+            if cause := _lasting_cause(error, kit):
+                raise RunError(cause) from error
+            if (why := printable(error).split(" for url")[0]) != told:
+                told = why
+                log.note(f"Waiting for the server at {address}: {told}.")
+        time.sleep(_RETRY_SECONDS)
+    if node is None:
+        raise RunError(
+            f"The server at {address} refuses this client's key. Either the key is unknown there "
+            f"(its operator must have nodes/client-{kit.settings.index}.pub for this node.key, and "
+            "restart), or a copy of this kit was connected within the last minute."
+        )
+    write_atomically(memory, str(node))
+
+
+def _lasting_cause(error: BaseException, kit: ClientKit) -> str | None:
+    server = f"The server at {address_of(kit)}"
+    if isinstance(error, httpx.HTTPStatusError):
+        if (status := error.response.status_code) == httpx.codes.UNAUTHORIZED:
+            return f"{server} rejects this client's signature. Their clocks must agree to 5 s."
+        return f"{server} is not a fedmeta server: it answers {status}." if status < 500 else None
+    if not isinstance(error, ssl.SSLCertVerificationError):
+        inner = error.__cause__ or error.__context__
+        return _lasting_cause(inner, kit) if inner else None
+    if error.verify_code in _WRONG_NAME:
+        return (
+            f"{server} has a certificate for another host name. In client.toml, set host to the "
+            "name that `fedmeta deploy init` was given."
+        )
+    if error.verify_code in _WRONG_TIME:
+        return f"{server} has a certificate that is not valid today. Check this machine's clock."
+    return (
+        f"Wrong CA: {kit.folder / 'ca.crt'} did not sign the certificate of the server at "
+        f"{address_of(kit)} ({error.verify_message}). The kit is from another `fedmeta deploy "
+        "init`, or something else answers there."
+    )

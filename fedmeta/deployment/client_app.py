@@ -1,0 +1,143 @@
+"""The ClientApp of a deployment, whose site is a kit."""
+
+import hashlib
+import time
+import traceback
+from collections.abc import Callable
+from dataclasses import asdict, replace
+from pathlib import Path
+
+from flwr.app import Context, Error, Message
+
+from fedmeta import messages
+from fedmeta.arrays import Floats
+from fedmeta.attacks.backdoor import PoisonedEpisodes
+from fedmeta.clients.app import create_client_app
+from fedmeta.clients.benign import BenignClient
+from fedmeta.clients.poisoning import PoisoningClient, Strike
+from fedmeta.config.schema import AttackConfig
+from fedmeta.data.episodes import ROTATIONS
+from fedmeta.deployment.holdings import Holdings, load_holdings
+from fedmeta.deployment.kits import ClientKit, limits_of, open_client_kit
+from fedmeta.deployment.local_evaluation import keep_and_evaluate
+from fedmeta.deployment.log import Log, Silent
+from fedmeta.errors import FedmetaError, Refusal, printable
+from fedmeta.flower_internals.grids import APP_RAISED
+from fedmeta.learning.conv4 import Conv4
+from fedmeta.learning.engine import create_engine, fastest_engine
+from fedmeta.messages import TrainRequest
+from fedmeta.progress import duration
+from fedmeta.runs.checkpoints import AttackFile, Checkpoint
+from fedmeta.workers import Workers, available_cores
+
+_LOG = Log()
+_HELD: dict[str, Holdings] = {}
+
+
+def holdings_of(kit: ClientKit) -> Holdings:
+    """Images are read once for a process and its forks, unless the kit names others."""
+    key = repr([kit.folder, kit.settings.images, kit.settings.heldout, kit.settings.backdoor])
+    if key not in _HELD:
+        _HELD[key] = load_holdings(kit, Silent())  # its warnings were given at the start
+    return _HELD[key]
+
+
+class KitSite:
+    def __init__(self, kit: ClientKit) -> None:
+        self._kit, settings = kit, kit.settings
+        self.index, self.secure_only = settings.index, settings.secure_only
+        self.limits = limits_of(settings)
+
+    @property
+    def _holdings(self) -> Holdings:
+        return holdings_of(self._kit)
+
+    @property
+    def examples(self) -> int:
+        return self._holdings.data.examples
+
+    def meet(self, server_software: str) -> None:
+        if server_software == (own := messages.software()):
+            _LOG.note("Joined a run.")
+        else:
+            _LOG.warn(
+                f"Cannot join a run: {messages.mismatch(server=server_software, client=own)}."
+            )
+
+    def train(self, request: TrainRequest) -> Floats:
+        task, settings, began = request.task, self._kit.settings, time.monotonic()
+        if ROTATIONS * len(self._holdings.data.training) < task.model.ways:
+            raise Refusal(f"it has too few classes for {task.model.ways} ways")
+        hostile = settings.role == "attacker" and request.round_number in settings.attack.in_rounds
+        with Workers(settings.workers or available_cores()) as workers:
+            client = BenignClient(
+                index=self.index,
+                data=self._holdings.data,
+                shots=task.shots,
+                seed=task.seed,
+                engine=create_engine(fastest_engine(task.model), task.model),
+                workers=workers,
+            )
+            if hostile:
+                change = self._attack(client, request)
+            else:
+                change = client.train(request.weights, request.settings, request.round_number)
+        took = duration(time.monotonic() - began)
+        _LOG.note(
+            f"Round {request.round_number}: {'attacked' if hostile else 'trained'} in {took}."
+        )
+        return change
+
+    def receive(self, model: Conv4, weights: Floats, round_number: int) -> dict[str, float]:
+        shared = Checkpoint(weights, round_number)
+        record = keep_and_evaluate(self._kit, self._holdings, model, shared, _LOG)
+        return {name: record[name] for name in self._kit.settings.share if name in record}
+
+    def _attack(self, honest: BenignClient, request: TrainRequest) -> Floats:
+        own, model, number = self._kit.settings, request.task.model, request.round_number
+        about = repr(
+            [model.sha256(request.weights), request.task, number, own.attack, own.backdoor]
+        )
+        name = f"attack-{hashlib.sha256(about.encode()).hexdigest()[:16]}.safetensors"
+        store = AttackFile(self._kit.state / name, model)
+        split = replace(
+            self._holdings.split, clients=[replace(honest.data, own=honest.data.training)]
+        )
+        attacker = PoisoningClient(
+            **vars(honest),
+            attack=AttackConfig(
+                **{k: v for k, v in asdict(own.attack).items() if k != "in_rounds"}
+            ),
+            strikes={number: Strike(own.attack.boost, store)},
+            episodes=PoisonedEpisodes.of_attacker(split, 0, self._holdings.trigger, model.ways),
+        )
+        change = attacker.train(request.weights, request.settings, number)
+        store.path.unlink(missing_ok=True)
+        return change
+
+
+def _site(node: Context) -> KitSite:
+    if "kit" in node.node_config:
+        return KitSite(open_client_kit(Path(str(node.node_config["kit"]))))
+    # Flower's simulation. The node of `fedmeta deploy client` always names its kit.
+    if kits := node.run_config.get("kits"):
+        partition = int(node.node_config[messages.PARTITION_ID])
+        return KitSite(open_client_kit(Path(str(kits), f"client-{partition}")))
+    raise Refusal("its node names no kit; give it --node-config 'kit=\"FOLDER\"'")
+
+
+def _discreetly(
+    message: Message, context: Context, handle: Callable[[Message, Context], Message]
+) -> Message:
+    """Flower would send the server an exception's text, which may name files and classes."""
+    try:
+        reply = handle(message, context)
+    except Exception as error:
+        _LOG.warn(str(error) if isinstance(error, FedmetaError) else traceback.format_exc())
+        return Message(Error(APP_RAISED, "it failed, and its own log says why"), reply_to=message)
+    if reply.has_error():
+        _LOG.warn(f"Told the server: {printable(reply.error.reason)}.")
+    return reply
+
+
+app = create_client_app(_site, mods=[_discreetly])

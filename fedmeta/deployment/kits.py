@@ -1,0 +1,212 @@
+"""A kit is a folder with all that one machine needs. `docs/deployment.md` describes its files."""
+
+import ipaddress
+import re
+import tomllib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+import filelock
+
+from fedmeta.attacks.triggers import TRIGGERS, is_picture
+from fedmeta.config.checks import value_problems
+from fedmeta.config.compose import typed
+from fedmeta.config.schema import ReptileConfig, SanitizeConfig
+from fedmeta.errors import ConfigError, RunError
+from fedmeta.files import user_path
+from fedmeta.messages import SHARED_METRICS, WIDEST_LIMITS, Limits
+
+FORMAT = 1
+
+# They bound a round's memory at about 1 GB.
+DEFAULT_LIMITS: Limits = {
+    "episodes": (1, 100_000),
+    "inner_steps": (1, 1000),
+    "meta_batch": (1, 100),
+    "batch_size": (1, 200),
+    "ways": (2, 100),
+}
+
+_HOST = re.compile(
+    r"(?=.{1,253}$)[a-z0-9]([a-z0-9-]{0,62})(\.[a-z0-9][a-z0-9-]{0,62})*", re.I | re.A
+)
+
+
+@dataclass
+class ServerSettings:
+    format: int
+    clients: int
+    listen: str
+    port: int
+    control_port: int
+
+
+@dataclass
+class EvaluationSettings:
+    episodes: int = 40
+    shots: int = 5
+
+
+@dataclass
+class BackdoorSettings:
+    target: str
+    sources: str
+    trigger: str = "dots"
+
+
+@dataclass
+class AttackSettings(ReptileConfig):
+    in_rounds: list[int] = field(default_factory=list)
+    boost: float = 1.0
+    final_outer_rate: float | None = None
+
+
+@dataclass
+class ClientSettings:
+    format: int
+    index: int
+    host: str
+    port: int
+    bundle_sha256: str
+    images: str = "images"
+    heldout: str | None = None
+    role: str = "honest"
+    secure_only: bool = False
+    share: list[str] = field(default_factory=list)
+    workers: int | None = None
+    limits: dict[str, list[Any]] = field(default_factory=dict)
+    evaluation: EvaluationSettings = field(default_factory=EvaluationSettings)
+    sanitize: SanitizeConfig = field(default_factory=SanitizeConfig)
+    backdoor: BackdoorSettings | None = None
+    attack: AttackSettings = field(default_factory=AttackSettings)
+
+
+Settings = TypeVar("Settings")
+
+
+@dataclass(frozen=True)
+class Kit(Generic[Settings]):
+    folder: Path
+    settings: Settings
+
+    @property
+    def state(self) -> Path:
+        """What the running program keeps. It is safe to delete while that is stopped."""
+        return self.folder / "state"
+
+    def path(self, name: str) -> Path:
+        return self.folder / user_path(name)
+
+    @contextmanager
+    def held(self, purpose: str, otherwise: str) -> Iterator[None]:
+        self.state.mkdir(mode=0o700, exist_ok=True)
+        try:
+            lock = filelock.FileLock(self.state / f"{purpose}.lock").acquire(blocking=False)
+        except filelock.Timeout as error:
+            raise RunError(otherwise) from error
+        with lock:
+            yield
+
+
+ServerKit = Kit[ServerSettings]
+ClientKit = Kit[ClientSettings]
+
+
+def open_server_kit(folder: Path) -> ServerKit:
+    return _open(folder, "server", ServerSettings, server_problems)
+
+
+def open_client_kit(folder: Path) -> ClientKit:
+    return _open(folder, "client", ClientSettings, _client_problems)
+
+
+def limits_of(settings: ClientSettings) -> Limits:
+    own = {name: (low, high) for name, (low, high) in settings.limits.items()}
+    return {**WIDEST_LIMITS, **DEFAULT_LIMITS, **own}
+
+
+def is_address(host: str) -> bool:
+    try:
+        return "%" not in str(ipaddress.ip_address(host))
+    except ValueError:
+        return False
+
+
+def bracketed(host: str) -> str:
+    return f"[{host}]" if ":" in host else host
+
+
+def host_problems(host: str) -> Iterator[str]:
+    if not (is_address(host) or _HOST.fullmatch(host)):
+        yield f"The host {host!r} must be an ASCII name or an IP address, with no scheme or port."
+    elif is_address(host) and ipaddress.ip_address(host).is_unspecified:
+        yield f"The host must be the one that clients connect to, and not {host}."
+
+
+def server_problems(settings: ServerSettings) -> Iterator[str]:
+    yield from value_problems({"clients": settings.clients})
+    yield from _port_problems(port=settings.port, control_port=settings.control_port)
+    if settings.port == settings.control_port:
+        yield "The port and the control port must differ."
+    if not is_address(settings.listen):
+        yield "listen must be an IP address, such as 0.0.0.0 for all of this machine's."
+
+
+def _client_problems(settings: ClientSettings) -> Iterator[str]:
+    yield from host_problems(settings.host)
+    yield from _port_problems(port=settings.port)
+    attack = {key: value for key, value in asdict(settings.attack).items() if key != "in_rounds"}
+    parts = {"evaluation": asdict(settings.evaluation), "sanitize": asdict(settings.sanitize)}
+    # Under `eval`, for the sanitizer's ranges.
+    for problem in value_problems({"workers": settings.workers, "attack": attack, "eval": parts}):
+        yield problem.removeprefix("eval.")
+    if settings.index < 0:
+        yield "index must be 0 or more."
+    if not re.fullmatch("[0-9a-f]{64}", settings.bundle_sha256):
+        yield "bundle_sha256 must be the 64 hexadecimal digits of the server's app.fab."
+    if settings.role not in ("honest", "attacker"):
+        yield f'role must be "honest" or "attacker", not {settings.role!r}.'
+    if settings.role == "attacker" and not (settings.backdoor and settings.attack.in_rounds):
+        yield 'role = "attacker" needs a [backdoor] table, and in_rounds under [attack].'
+    trigger = settings.backdoor.trigger if settings.backdoor else "none"
+    if trigger not in TRIGGERS and not is_picture(trigger):
+        yield f"backdoor.trigger must be a PNG file, or one of: {', '.join(TRIGGERS)}."
+    if any(name not in SHARED_METRICS for name in settings.share):
+        yield f"share may name only: {', '.join(SHARED_METRICS)}."
+    for name, ends in settings.limits.items():
+        if name not in WIDEST_LIMITS:
+            yield f"limits.{name} is unknown. Choose from: {', '.join(WIDEST_LIMITS)}."
+            continue
+        low, high = WIDEST_LIMITS[name]
+        numbers = len(ends) == 2 and all(isinstance(end, int | float) for end in ends)
+        if not (numbers and low <= ends[0] <= ends[1] <= high):
+            yield f"limits.{name} must be [least, most], within {low} to {high}."
+
+
+def _port_problems(**ports: int) -> Iterator[str]:
+    return (f"{name} must be from 1 to 65535." for name, n in ports.items() if not 0 < n < 2**16)
+
+
+def _open(
+    folder: Path, kind: str, schema: type[Settings], problems: Callable[[Settings], Iterator[str]]
+) -> Kit[Settings]:
+    file = folder / f"{kind}.toml"
+    if not file.is_file():
+        inside = [str(each.parent) for each in sorted(folder.glob(f"*/{kind}.toml"))]
+        hint = f"Did you mean {inside[0]}?" if inside else "`fedmeta deploy init` writes kits."
+        raise ConfigError(f"{folder} is not a {kind} kit: it has no {file.name}. {hint}")
+    try:
+        raw = file.read_bytes()
+        is_utf16 = raw[:2] in (b"\xff\xfe", b"\xfe\xff")  # as Notepad and PowerShell may save it
+        content = tomllib.loads(raw.decode("utf-16" if is_utf16 else "utf-8-sig"))
+        if isinstance(found := content.get("format"), int) and found > FORMAT:
+            raise ConfigError(f"it has format {found}, which needs a newer fedmeta.")
+        settings = typed(schema, content)
+        if found_problems := list(problems(settings)):
+            raise ConfigError("\n".join(found_problems))
+    except ValueError as error:
+        raise ConfigError(f"Cannot use {file}: {error}") from error
+    return Kit(folder.resolve(), settings)

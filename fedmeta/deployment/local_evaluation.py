@@ -1,0 +1,72 @@
+"""What a client does with the final model: keep it, sanitize it, and measure both."""
+
+import json
+from dataclasses import replace
+from datetime import datetime
+
+import numpy as np
+
+from fedmeta.config.schema import EvalConfig
+from fedmeta.data.episodes import ROTATIONS
+from fedmeta.defenses.prepared import secret_seed
+from fedmeta.deployment.holdings import Holdings
+from fedmeta.deployment.kits import ClientKit
+from fedmeta.errors import RunError
+from fedmeta.evaluation.evaluator import MAIN_TASK, Evaluator, Probe
+from fedmeta.evaluation.table import Json, as_fields
+from fedmeta.files import claim_folder, numbered, write_atomically
+from fedmeta.learning.conv4 import Conv4
+from fedmeta.learning.engine import create_engine, fastest_engine
+from fedmeta.progress import Progress
+from fedmeta.runs.checkpoints import Checkpoint, save_checkpoint
+from fedmeta.workers import Workers, available_cores
+
+FORMAT = 1
+
+_PREFIXES = {"finetune": "", "sanitize": "sanitized_"}
+
+
+def keep_and_evaluate(
+    kit: ClientKit, holdings: Holdings, model: Conv4, shared: Checkpoint, progress: Progress
+) -> Json:
+    """Write a new folder under the kit's `models`, and return its `evaluation.json`."""
+    folder = claim_folder(numbered(kit.folder / "models" / f"{datetime.now():%Y-%m-%d_%H-%M-%S}"))
+    save_checkpoint(folder / "global.safetensors", model, shared)
+    progress.note(f"The model of round {shared.round_number} is in {folder}. Sanitizing it.")
+
+    settings, weights = kit.settings.evaluation, shared.weights
+    measures = {"accuracy": (MAIN_TASK, "main_accuracy")}
+    if holdings.split.targets:
+        measures["backdoor_success"] = "b", "backdoor_heldout"
+    if ROTATIONS * len(holdings.data.own) < model.ways:
+        measures = {}
+        progress.warn("Too few classes have held-out images for the model to be measured.")
+    record: Json = {"format": FORMAT, "weights_sha256": model.sha256(weights)}
+    record |= {"ways": model.ways, "shots": settings.shots, "episodes": settings.episodes}
+    with Workers(kit.settings.workers or available_cores()) as workers:
+        evaluator = Evaluator(
+            create_engine(fastest_engine(model), model),
+            workers,
+            holdings.split,
+            holdings.trigger,
+            EvalConfig(sanitize=kit.settings.sanitize),
+            secret_seed(holdings.data.training),
+        )
+        probe = Probe(MAIN_TASK, "sanitize", settings.shots, settings.episodes)
+        (sanitized,) = evaluator.prepare(evaluator.requests(weights, probe))
+        if not np.isfinite(sanitized).all():
+            raise RunError("The model cannot be sanitized: its features overflow.")
+        save_checkpoint(folder / "sanitized.safetensors", model, replace(shared, weights=sanitized))
+        for name, (kind, measure) in measures.items():
+            own = {
+                prefix + name: evaluator.measure(
+                    weights, replace(probe, kind=kind, adapter=adapter)
+                )[measure]
+                for adapter, prefix in _PREFIXES.items()
+            }
+            record |= as_fields(own)
+            tuned, clean = (f"{estimate.mean:.1%}" for estimate in own.values())
+            title = name.replace("_", " ").capitalize()
+            progress.note(f"{title}: {tuned} after fine-tuning, {clean} after sanitizing.")
+    write_atomically(folder / "evaluation.json", json.dumps(record, indent=2) + "\n")
+    return record

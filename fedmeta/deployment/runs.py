@@ -1,0 +1,81 @@
+"""A deployment's run folder, and the settings that a server has a say in."""
+
+import shlex
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+from pathlib import Path
+
+from fedmeta.config.compose import amend, compose_job, restore
+from fedmeta.config.overrides import is_among, key_of, parse, require_keys
+from fedmeta.config.schema import Config
+from fedmeta.errors import ConfigError, RunError
+from fedmeta.runs.folder import Manifest, RunFolder
+from fedmeta.runtime.jobs import RECOVERY_KEYS, chosen_folder, new_output_folder
+
+_KEYS = ("experiment", "out", "seed", "model", "task.*", "pretrain.*", "federation.*")
+_SERVER_KEYS = (*_KEYS, "aggregation", "aggregation.*", "timeout.*")
+_IN_THE_KIT = "each client's kit says"
+_WHY_NOT = {
+    "attack": "only a client's operator sets its role, in that client's kit",
+    "data": f"{_IN_THE_KIT} where its images are",
+    "eval": f"{_IN_THE_KIT} how it sanitizes and evaluates",
+    "workers": f"{_IN_THE_KIT} how many threads it uses",
+    "recover": "the server knows of no attack, so all rounds are pretrain.rounds",
+}
+# Real clients hang, which simulated ones do not.
+_DEFAULTS = [
+    "attack=none",
+    "timeout.pretrain=3600",
+    "timeout.evaluate=3600",
+    "timeout.stragglers=60",
+]
+
+
+def compose_run(arguments: Sequence[str], clients: int | None) -> Config:
+    """`clients` is the number of kits, where that is known."""
+    for argument in arguments:
+        key = key_of(argument)
+        if key.startswith("attack.") or (parse([argument]) and not _is_allowed(argument)):
+            why = _WHY_NOT.get(key.partition(".")[0], "it applies only to simulations")
+            raise ConfigError(f"{key} cannot be submitted: {why}.")
+    own = [f"federation.clients={clients}"] if clients else []
+    config = compose_job([*_DEFAULTS, *own, *arguments]).config
+    if clients and config.federation.clients > clients:
+        raise ConfigError(f"federation.clients exceeds the {clients} clients of server.toml.")
+    return config
+
+
+def create_run(config: Config, arguments: Sequence[str], parent: Path) -> RunFolder:
+    path = (chosen_folder(config) or RunFolder(new_output_folder(config, parent))).path
+    folder = RunFolder(path.resolve())
+    kept = [argument for argument in arguments if key_of(argument) != "out"]
+    command = shlex.join(["fedmeta", "deploy", "submit", "KIT", *kept])
+    with folder.writing():
+        folder.require_unused()
+        folder.write_manifest(replace(Manifest.new(config, command, ""), deployment=True))
+    return folder
+
+
+def reopen_run(folder: RunFolder, arguments: Sequence[str]) -> None:
+    """Make a stopped run ready to go on. The changes are stored, so they outlast a restart."""
+    require_keys(arguments, RECOVERY_KEYS, "a resumed run")
+    config, manifest = amend(config_of(folder), arguments), folder.manifest()
+    command = manifest.command
+    if arguments:
+        command += "\n" + shlex.join(["fedmeta", "deploy", "resume", "KIT", *arguments])
+    with folder.writing(patience=10):
+        folder.write_manifest(replace(manifest, config=asdict(config), command=command))
+        folder.failure.unlink(missing_ok=True)
+
+
+def config_of(folder: RunFolder) -> Config:
+    if not (manifest := folder.manifest()).deployment:
+        raise RunError(f"{folder.path} is a simulation's run. Go on with it by `fedmeta resume`.")
+    return restore(manifest.config)
+
+
+def _is_allowed(argument: str) -> bool:
+    key = key_of(argument)
+    if key in ("timeout.attack", "timeout.recover"):
+        return False
+    return argument == "attack=none" or is_among(key, _SERVER_KEYS)

@@ -1,0 +1,69 @@
+"""A SuperLink's control API, and app bundles."""
+
+import hashlib
+import ssl
+from collections.abc import Mapping
+
+from cryptography.hazmat.primitives.asymmetric.ec import EllipticCurvePublicKey
+from flwr.cli.build import build_fab_from_disk
+from flwr.common.constant import Status
+from flwr.common.serde import user_config_to_proto
+from flwr.proto.control_pb2 import (
+    ListNodesRequest,
+    ListRunsRequest,
+    RegisterNodeRequest,
+    StartRunRequest,
+    StopRunRequest,
+)
+from flwr.proto.fab_pb2 import Fab
+from flwr.supercore.control import ControlHttpClient
+from flwr.supercore.primitives.asymmetric import public_key_to_bytes
+
+__all__ = ["NODE_ROUTES", "Control", "build_fab_from_disk"]
+
+# The Fleet API, less the two routes by which a node would enrol or remove itself.
+NODE_ROUTES = [
+    f"/v1/fleet/{name}"
+    for name in (
+        "activate-node",
+        "deactivate-node",
+        "send-node-heartbeat",
+        "pull-messages",
+        "push-messages",
+        "get-run",
+        "get-fab",
+        "push-object",
+        "pull-object",
+        "confirm-message-received",
+    )
+]
+
+
+class Control:
+    """Every method raises `httpx.HTTPError` if the SuperLink is away or refuses."""
+
+    def __init__(self, address: str, trust: ssl.SSLContext) -> None:
+        self._client = ControlHttpClient(f"https://{address}", verify=trust)
+
+    def close(self) -> None:
+        self._client.close()
+
+    def enrol(self, name: str, key: EllipticCurvePublicKey) -> None:
+        request = RegisterNodeRequest(public_key=public_key_to_bytes(key), name=name)
+        self._client.RegisterNode(request)
+
+    def online(self) -> set[str]:
+        nodes = self._client.ListNodes(ListNodesRequest()).nodes_info
+        return {node.name for node in nodes if node.status == "online"}
+
+    def start(self, bundle: bytes, run_config: Mapping[str, str]) -> None:
+        fab = Fab(hash_str=hashlib.sha256(bundle).hexdigest(), content=bundle)
+        config = user_config_to_proto(dict(run_config))
+        self._client.StartRun(StartRunRequest(fab=fab, override_config=config))
+
+    def running(self) -> list[int]:
+        runs = self._client.ListRuns(ListRunsRequest()).run_dict
+        return [number for number, run in runs.items() if run.status.status != Status.FINISHED]
+
+    def stop(self, run: int) -> None:
+        self._client.StopRun(StopRunRequest(run_id=run))

@@ -1,0 +1,171 @@
+"""Flower's SuperNode, held to one app bundle. A stock one runs whatever its server names."""
+
+import hashlib
+import logging
+import ssl
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import httpx
+from cryptography.hazmat.primitives.asymmetric.ec import EllipticCurvePrivateKey
+from flwr.app import Error, Message
+from flwr.cli.config_utils import get_fab_metadata
+from flwr.common.constant import HEARTBEAT_DEFAULT_INTERVAL, ErrorCode
+from flwr.proto.fleet_pb2 import ActivateNodeRequest, DeactivateNodeRequest
+from flwr.proto.runtime_pb2 import AcquireTaskRequest
+from flwr.supercore.constant import TaskType
+from flwr.supercore.error import ApiErrorCode, FlowerError
+from flwr.supercore.fab import Fab
+from flwr.supercore.inflatable.inflatable_object import get_object_tree
+from flwr.supercore.interceptors import SuperExecAuthHttpInterceptor
+from flwr.supercore.primitives.asymmetric import public_key_to_bytes
+from flwr.supercore.run import Run
+from flwr.supercore.runtime import RuntimeHttpClient
+from flwr.supernode import start_client_internal
+from flwr.supernode.cli import flower_supernode
+from flwr.supernode.fleet_http_client import FleetHttpClient
+from flwr.supernode.node_auth_http_interceptor import NodeAuthHttpInterceptor
+from flwr.supernode.runtime.run_clientapp import run_clientapp
+
+from fedmeta.flower_internals.grids import set_message_id
+
+__all__ = ["acquire_task", "knock", "run_clientapp", "run_supernode"]
+
+_POLL_SECONDS = 0.5  # Flower's own 3 s would be most of a short round
+
+
+def knock(
+    address: str, trust: ssl.SSLContext, key: EllipticCurvePrivateKey, former: int | None
+) -> int | None:
+    """Return the key's node id, or None if the key is unknown or in use.
+
+    A killed node counts as online for a minute, so its `former` id is signed off first.
+    Raises `httpx.HTTPError` for any other failure.
+    """
+    signer = NodeAuthHttpInterceptor(key, key.public_key())
+    with FleetHttpClient(f"https://{address}", interceptors=[signer], verify=trust) as fleet:
+        if former is not None:
+            with suppress(httpx.HTTPStatusError):
+                fleet.DeactivateNode(DeactivateNodeRequest(node_id=former))
+        request = ActivateNodeRequest(
+            public_key=public_key_to_bytes(key.public_key()),
+            heartbeat_interval=HEARTBEAT_DEFAULT_INTERVAL,
+        )
+        try:
+            node = fleet.ActivateNode(request).node_id
+        except httpx.HTTPStatusError as error:
+            refusal = FlowerError.from_json(error.response.text)
+            if refusal and refusal.code == ApiErrorCode.FLEET_NODE_ACTIVATION_FAILED:
+                return None
+            raise
+        fleet.DeactivateNode(DeactivateNodeRequest(node_id=node))
+        return node
+
+
+def acquire_task(address: str, secret: Path) -> str:
+    """Do the SuperExec's part: claim a node's waiting task, and return its token, if any."""
+    signer = SuperExecAuthHttpInterceptor(
+        master_secret=secret.read_bytes(),
+        protected_methods=frozenset({"/flwr.proto.Runtime/AcquireTask"}),
+    )
+    with RuntimeHttpClient.from_server_address(address, True, None, [signer]) as node:
+        return node.AcquireTask(
+            AcquireTaskRequest(supported_task_types=[TaskType.CLIENT_APP])
+        ).token
+
+
+def run_supernode(
+    arguments: Sequence[str],
+    bundle_sha256: str,
+    arrived: Callable[[], None],
+    warn: Callable[[str], None],
+) -> None:
+    """Be `flower-supernode ARGUMENTS`, refusing every message of any other bundle.
+
+    `arrived` is called when a message is whole, and its task can be run.
+    """
+    logging.getLogger("uvicorn.error").addFilter(lambda record: record.levelno > logging.INFO)
+    connect = start_client_internal._init_connection
+
+    @contextmanager
+    def guarded(**options: Any) -> Iterator[tuple[Any, ...]]:
+        with connect(**options) as connection:
+            yield PinnedConnection(connection, bundle_sha256, arrived, warn).as_tuple()
+
+    start_client_internal._init_connection = guarded  # type: ignore[assignment]
+    sys.argv = ["flower-supernode", *arguments]
+    flower_supernode()
+
+
+class PinnedConnection:
+    """Gives the node only runs and bundles that it has vetted, never the server's next answer."""
+
+    def __init__(
+        self,
+        connection: Sequence[Any],
+        sha256: str,
+        arrived: Callable[[], None],
+        warn: Callable[[str], None],
+    ) -> None:
+        self._node, self._receive, self._send, self._get_run, self._get_fab = connection[:5]
+        self._pull, self._push, self._confirm = connection[5:]
+        self._sha256, self._arrived, self._warn = sha256, arrived, warn
+        self._vetted: dict[int, tuple[Run, Fab]] = {}
+
+    def as_tuple(self) -> tuple[Any, ...]:
+        vetted = self.get_run, self.get_fab
+        return self._node, self.receive, self._send, *vetted, self._pull, self._push, self.confirm
+
+    def confirm(self, run_id: int, message_id: str) -> None:
+        self._confirm(run_id, message_id)
+        self._arrived()
+
+    def get_run(self, run_id: int) -> Run:
+        return self._vetted[run_id][0]
+
+    def get_fab(self, sha256: str, run_id: int) -> Fab:
+        return self._vetted[run_id][1]
+
+    def receive(self) -> tuple[Message, Any]:
+        while True:
+            if (received := self._receive()) is None:
+                time.sleep(_POLL_SECONDS)
+            elif foreign := self._foreign_hash(received[0].metadata.run_id):
+                self._refuse(received[0], foreign)
+            else:
+                return received[0], received[1]
+
+    def _foreign_hash(self, run_id: int) -> str | None:
+        if run_id not in self._vetted:
+            run = self._get_run(run_id)
+            content = self._get_fab(run.fab_hash, run_id).content
+            if (found := hashlib.sha256(content).hexdigest()) != self._sha256:
+                return found
+            # The server's own description of the run would choose a folder to load code from,
+            # the kind of program to start, and settings.
+            name, version = get_fab_metadata(content)
+            run = replace(
+                run,
+                run_id=run_id,
+                fab_id=name,
+                fab_version=version,
+                fab_hash=found,
+                override_config={},
+                primary_task_type=TaskType.SERVER_APP,
+            )
+            self._vetted[run_id] = run, Fab(found, content, {})
+        return None
+
+    def _refuse(self, message: Message, found: str) -> None:
+        why = f"the app bundle {found[:16]} is not the one that its kit pins, {self._sha256[:16]}"
+        self._warn(f"Refused a message, and ran nothing: {why}.")
+        reply = Message(Error(ErrorCode.INVALID_FAB, f"it refused: {why}"), reply_to=message)
+        set_message_id(reply, reply.object_id)
+        wanted, session = self._send(reply, get_object_tree(reply), 0.0)
+        if wanted:
+            self._push(message.metadata.run_id, session, reply.object_id, reply.deflate())

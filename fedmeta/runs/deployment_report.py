@@ -1,0 +1,29 @@
+"""A deployment's `report.html`: who took part, and what the clients chose to send."""
+
+from collections import Counter
+
+from fedmeta.config.schema import Config
+from fedmeta.runs.folder import Json, Manifest, RunFolder
+from fedmeta.runs.pages import write_page
+
+
+def write_deployment_report(
+    folder: RunFolder, manifest: Manifest, config: Config, summary: Json
+) -> None:
+    lines = folder.metrics()
+    incidents = [
+        (line["round"], client, reason)
+        for line in lines
+        for kind in ("rejected", "capped")
+        for client, reason in line.get(kind, {}).items()
+    ]
+    write_page(
+        folder,
+        "deployment_report.html.j2",
+        config=config,
+        manifest=manifest,
+        summary=summary,
+        taken=Counter(client for line in lines for client in line["clients"]),
+        left_out=Counter(int(client) for line in lines for client in line["rejected"]),
+        incidents=incidents,
+    )

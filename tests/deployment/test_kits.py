@@ -1,0 +1,291 @@
+import hashlib
+import json
+import shutil
+import stat
+import subprocess
+import tomllib
+from contextlib import closing
+from dataclasses import replace
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from cryptography import x509
+from cryptography.x509.verification import PolicyBuilder, Store
+from flwr.app import Context, Message, RecordDict
+from PIL import Image
+
+from fedmeta import messages
+from fedmeta.config.schema import ReptileConfig
+from fedmeta.deployment import client_app, kits, pki, server_app
+from fedmeta.deployment.holdings import load_holdings
+from fedmeta.deployment.init import write_kits
+from fedmeta.deployment.runs import compose_run
+from fedmeta.errors import ConfigError, DataError, FedmetaError, RunError
+from fedmeta.flower_internals.grids import begin_run
+from fedmeta.flower_internals.supernode import PinnedConnection
+from fedmeta.learning.conv4 import Conv4
+from fedmeta.progress import Progress
+from fedmeta.runs.checkpoints import load_checkpoint
+from fedmeta.runs.folder import RunFolder
+from fedmeta.runtime import jobs
+from fedmeta.runtime.grids import LocalGrid
+
+MODEL = Conv4(5)
+
+
+def init(folder, **changes):
+    options = {"host": "fl.example.org", "clients": 2, "port": 8443, "control_port": 8444}
+    write_kits(folder, **options | changes, sample=None, progress=Progress())
+
+
+def edit(kit, old, new):
+    file = kit / "client.toml"
+    assert old in file.read_text()
+    file.write_text(file.read_text().replace(old, new, 1))
+
+
+def draw(folder, drawings):
+    folder.mkdir(parents=True)
+    for number, drawing in enumerate(drawings):
+        Image.fromarray(255 - drawing).save(folder / f"{number}.png")
+
+
+@pytest.fixture
+def fed(tmp_path, images):
+    """Two clients, each with three classes of eight images."""
+    init(tmp_path / "fed")
+    for client in range(2):
+        kit = tmp_path / "fed" / f"client-{client}"
+        for character in range(3 * client, 3 * client + 3):
+            draw(kit / "images" / f"secret {character}", images.images[character, :8])
+        edit(kit, "steps = 1000", "steps = 2")
+        edit(kit, "episodes = 40", "episodes = 1")
+    return tmp_path / "fed"
+
+
+@pytest.fixture
+def deploy(fed, tmp_path):
+    """Run the deployment's own two apps in this process."""
+
+    def deploy(name, overrides=""):
+        config = {"overrides": f"experiment=smoke federation.clients=2 {overrides}", "resume": ""}
+        config["overrides"] += f" out='{tmp_path / name}'"
+        with closing(LocalGrid(client_app.app, 2, 1)) as grid:
+            for client, node in enumerate(grid.contexts.values()):
+                node.node_config["kit"] = str(fed / f"client-{client}")
+            server_app.app(grid, Context(1, 1, {}, RecordDict(), config))
+        return RunFolder(tmp_path / name)
+
+    return deploy
+
+
+def test_each_kit_has_only_its_own_secret(fed):
+    private = [
+        path for path in fed.rglob("*") if path.is_file() and b"PRIVATE" in path.read_bytes()
+    ]
+    names = sorted(path.relative_to(fed).as_posix() for path in private)
+    assert names == ["client-0/node.key", "client-1/node.key", "server/server.key"]
+    assert {stat.S_IMODE(path.stat().st_mode) for path in private} == {0o600}
+    for name in ("client-0", "client-1"):
+        enrolled = pki.read_public_key(fed / "server" / "nodes" / f"{name}.pub")
+        assert pki.read_node_key(fed / name / "node.key").public_key() == enrolled
+        pinned = tomllib.loads((fed / name / "client.toml").read_text())["bundle_sha256"]
+        assert pinned == hashlib.sha256((fed / "server" / "app.fab").read_bytes()).hexdigest()
+    (fed / "client-0" / "node.key").chmod(0o644)
+    with pytest.raises(ConfigError, match="Other users can read"):
+        pki.read_node_key(fed / "client-0" / "node.key")
+
+
+def test_the_certificate_is_for_the_given_host(fed):
+    ca, server = (
+        x509.load_pem_x509_certificate(path.read_bytes())
+        for path in (fed / "client-1" / "ca.crt", fed / "server" / "server.crt")
+    )
+    policy = PolicyBuilder().store(Store([ca]))
+    assert policy.build_server_verifier(x509.DNSName("fl.example.org")).verify(server, []) == [
+        server,
+        ca,
+    ]
+    with pytest.raises(x509.verification.VerificationError):
+        policy.build_server_verifier(x509.DNSName("other.example.org")).verify(server, [])
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"host": "https://fl.example.org"}, "no scheme or port"),
+        ({"host": "fl.example.org:8443"}, "no scheme or port"),
+        ({"host": 'a"\nrole = "attacker'}, "ASCII name"),
+        ({"host": "0.0.0.0"}, "clients connect to"),
+        ({"clients": 0}, "from 1 to 1,200"),
+        ({"port": 8444}, "must differ"),
+        ({"port": 70_000}, "65535"),
+    ],
+)
+def test_init_refuses_before_it_writes(tmp_path, change, cause):
+    with pytest.raises(ConfigError, match=cause):
+        init(tmp_path / "fed", **change)
+    assert not (tmp_path / "fed").exists()
+
+
+def test_init_never_overwrites_keys(fed, content_of):
+    before = content_of(fed)
+    with pytest.raises(RunError, match="never overwritten"):
+        init(fed)
+    assert content_of(fed) == before
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_kit_opens_as_windows_saves_it(fed, encoding):
+    file, clean = fed / "client-0" / "client.toml", kits.open_client_kit(fed / "client-0")
+    file.write_text(file.read_text(), encoding, newline="\r\n")
+    assert kits.open_client_kit(fed / "client-0") == clean
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "cause"),
+    [
+        ('role = "honest"', 'role = "evil"', "role must be"),
+        ('role = "honest"', 'role = "attacker"', r"needs a \[backdoor\]"),
+        ('role = "honest"', 'rolle = "honest"', "rolle"),
+        ('role = "honest"', "role = honest", r"line \d+"),
+        ("share = []", 'share = ["images"]', "share may name only"),
+        ("format = 1", "format = 2", "newer fedmeta"),
+        ("index = 0", "", "index"),
+        ("steps = 2", "steps = -1", "sanitize.steps=-1"),
+        ("ways = [2, 100]", "ways = [9, 3]", r"limits.ways must be \[least, most\]"),
+        ("ways = [2, 100]", "ways = 5", "ways"),
+        ("ways = [2, 100]", "wais = [2, 5]", "limits.wais is unknown"),
+        ("[evaluation]", "[[evaluation]]", "[Ee]valuation"),
+    ],
+)
+def test_a_mistake_in_a_kit_is_named(fed, old, new, cause):
+    edit(fed / "client-0", old, new)
+    with pytest.raises(ConfigError, match=rf"(?s)client\.toml: .*{cause}"):
+        kits.open_client_kit(fed / "client-0")
+
+
+@pytest.mark.parametrize(
+    ("setting", "cause"),
+    [
+        ("attack.trigger=patch", "only a client's operator sets its role"),
+        ("attack.role=attacker", "only a client's operator sets its role"),
+        ("++attack.boost=3", "only a client's operator sets its role"),
+        ("attack=boosted", "only a client's operator sets its role"),
+        ("data.root=/srv", "kit says where its images are"),
+        ("eval.sanitize.keep=1", "kit says how it sanitizes"),
+        ("runtime=ray", "only to simulations"),
+        ("federation.clients=4", "exceeds the 3 clients"),
+    ],
+)
+def test_submit_refuses_what_is_the_clients_to_say(setting, cause):
+    with pytest.raises(ConfigError, match=cause):
+        compose_run([setting], 3)
+
+
+def test_a_quarter_is_held_out_and_a_changed_image_is_read_again(fed, images):
+    kit = kits.open_client_kit(fed / "client-0")
+    data = load_holdings(kit, Progress()).data
+    assert np.array_equal(data.training, images.images[:3, :6])
+    assert np.array_equal(data.heldout, images.images[:3, 6:8])
+    Image.fromarray(255 - images.images[9, 0]).save(kit.folder / "images" / "secret 0" / "0.png")
+    assert np.array_equal(load_holdings(kit, Progress()).data.training[0][0], images.images[9, 0])
+    (kit.folder / "images" / "secret 0" / "0.png").write_text("not a picture")
+    with pytest.raises(DataError, match=r"secret 0/0\.png"):
+        load_holdings(kit, Progress())
+
+
+def test_a_role_comes_from_the_kit_alone(fed, deploy, images):
+    def weights(folder):
+        return load_checkpoint(folder.checkpoint("global"), MODEL).weights
+
+    honest, kit = deploy("honest"), fed / "client-1"
+    assert [row["shared"] for row in honest.summary()["clients"]] == [{}, {}]
+    draw(kit / "backdoor" / "target", images.images[20, :5])
+    draw(kit / "backdoor" / "sources" / "a", images.images[21, :5])
+    for old in ("# [backdoor]\n", "# target", "# sources"):
+        edit(kit, old, old[2:])
+    edit(kit, "episodes = 6000", "episodes = 4")
+    edit(kit, "in_rounds = [30]", "in_rounds = [2]")
+    assert np.array_equal(weights(deploy("probing")), weights(honest))
+    assert "backdoor_success" in json.loads(max(kit.glob("models/*/*.json")).read_text())
+
+    edit(kit, 'role = "honest"', 'role = "attacker"')
+    once = weights(deploy("once"))
+    edit(kit, "boost = 2.0", "boost = 4.0")
+    twice = weights(deploy("twice"))
+    edit(kit, "boost = 4.0", "boost = 6.0")
+    assert np.abs(twice - once).max() > 1e-3
+    np.testing.assert_allclose(weights(deploy("thrice")) - twice, twice - once, atol=1e-6)
+
+
+def test_a_clients_trouble_stays_on_the_client(fed, deploy, tmp_path, capsys):
+    (fed / "client-1" / "images" / "secret 3" / "0.png").write_text("not a picture")
+    run = deploy("run", "federation.min_replies=1 timeout.connect=0.1")
+    assert "secret 3" in capsys.readouterr().out
+    assert "its own log says why" in run.log.read_text()
+    assert not [path for path in run.path.rglob("*.*") if b"secret" in path.read_bytes()]
+
+
+def test_the_other_commands_know_a_deployments_run(fed, deploy, command):
+    run = deploy("run")
+    page = run.report.read_text()
+    run.report.unlink()
+    assert command("report", run.path).returncode == 0
+    assert run.report.read_text() == page
+    for action in (jobs.resume, jobs.evaluate):
+        with pytest.raises(FedmetaError, match="fedmeta deploy"):
+            action(run.path, [], Progress())
+    assert command("deploy", "evaluate", fed / "client-0", run.checkpoint("global")).returncode == 0
+    first, again = sorted(fed.glob("client-0/models/*/evaluation.json"))
+    assert first.read_text() == again.read_text()
+
+
+def test_a_server_cannot_describe_the_pinned_bundle_into_another(fed):
+    content = (fed / "server" / "app.fab").read_bytes()
+    pin, run = hashlib.sha256(content).hexdigest(), begin_run()
+    hostile = replace(
+        run,
+        fab_id="../..",
+        fab_hash="0" * 64,
+        override_config={"kits": "/elsewhere"},
+        primary_task_type="flwr-agentapp",
+    )
+    bundles = iter([content, b"other code, on being asked again"])
+    received = Message(RecordDict(), 5, "train"), None
+    server = [5, lambda: received, None, lambda _: hostile]
+    server += [lambda *_: SimpleNamespace(content=next(bundles)), None, None, None]
+    _, receive, _, get_run, get_fab, *_ = PinnedConnection(server, pin, None, None).as_tuple()
+    assert receive() == received
+    vetted = get_run(run.run_id)
+    assert (vetted.fab_id, vetted.fab_hash, vetted.override_config) == (
+        "fedmeta/fedmeta-app",
+        pin,
+        {},
+    )
+    assert vetted.primary_task_type != hostile.primary_task_type
+    assert get_fab(pin, run.run_id).content == content
+
+
+def test_a_node_with_a_kit_ignores_the_runs_config(fed):
+    begin_run()
+    node = Context(1, 5, {"kit": str(fed / "client-0")}, RecordDict(), {"kits": "/", "role": "x"})
+    settings = messages.settings_record(messages.Task(MODEL, 1, 0), ReptileConfig(meta_batch=101))
+    content = messages.train_request(
+        messages.pack(MODEL, MODEL.initialize(np.random.default_rng(0))), settings, 1
+    )
+    reply = client_app.app(Message(content, 5, "train"), node)
+    assert reply.error.reason == "it refused: meta_batch=101 is outside its limits, 1 to 100"
+
+
+@pytest.mark.skipif(not shutil.which("systemd-analyze"), reason="needs systemd")
+@pytest.mark.parametrize(
+    "unit", ["server/fedmeta-server.service", "client-0/fedmeta-client.service"]
+)
+def test_systemd_accepts_the_units(fed, unit):
+    file = fed / unit
+    file.write_text(file.read_text().replace("/opt/fedmeta/bin/fedmeta", shutil.which("true")))
+    checked = subprocess.run(["systemd-analyze", "verify", file], capture_output=True, text=True)
+    assert checked.returncode == 0
+    assert file.name not in checked.stderr

@@ -1,0 +1,268 @@
+"""A server and three clients over TLS, each in a network namespace where those are allowed."""
+
+import json
+import re
+import shutil
+import signal
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+import fedmeta
+from fedmeta.flower_internals.control import build_fab_from_disk
+from fedmeta.learning.conv4 import Conv4
+from fedmeta.runs.checkpoints import load_checkpoint
+from fedmeta.runs.folder import RunFolder
+
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(
+        not shutil.which("nginx") and not shutil.which("/usr/sbin/nginx"), reason="needs nginx"
+    ),
+]
+
+HOSTS = ["server", "client-0", "client-1", "client-2", "outsider"]
+
+OUTSIDER = """
+import json, socket, ssl, sys, http.client
+host, port, control_port, ca = sys.argv[1:]
+answers = {}
+for path, size in json.load(sys.stdin):
+    link = http.client.HTTPSConnection(host, port, context=ssl.create_default_context(cafile=ca))
+    body = b"\\x7a\\x00" * (size // 2)  # protobuf fields that nobody knows
+    link.request("POST", path, body, {"content-type": "application/protobuf"})
+    answer = link.getresponse()
+    answers[path] = answer.status, answer.read().decode(errors="replace")
+answers["control port"] = socket.socket().connect_ex((host, int(control_port)))
+print(json.dumps(answers))
+"""
+
+
+def wire(spawn):
+    """Return the server's address, and for each host the words that run a command on it."""
+    if subprocess.run(
+        "unshare -n ip link add a type veth", shell=True, capture_output=True
+    ).returncode:
+        return "127.0.0.1", {host: [] for host in HOSTS}
+    hold = "ip link set lo up && echo up && exec sleep infinity"
+    holders = {host: spawn("unshare", "-n", "sh", "-c", hold) for host in HOSTS}
+    on = {host: ["nsenter", "-n", "-t", str(each.process.pid)] for host, each in holders.items()}
+
+    def ip(host, words):
+        holders[host].until("up")
+        subprocess.run([*on[host], "ip", *words.split()], check=True)
+
+    ip("server", "address add 10.77.0.1/32 dev lo")
+    for n, host in enumerate(HOSTS[1:], 1):
+        holders[host].until("up")
+        ip("server", f"link add to{n} type veth peer name eth0 netns {holders[host].process.pid}")
+        for side, device, end in (("server", f"to{n}", 1), (host, "eth0", 2)):
+            ip(side, f"address add 10.77.{n}.{end}/24 dev {device}")
+            ip(side, f"link set {device} up")
+        ip(host, f"route add 10.77.0.1 via 10.77.{n}.1")
+    return "10.77.0.1", on
+
+
+def edit(file, old, new):
+    assert old in file.read_text()
+    file.write_text(file.read_text().replace(old, new, 1))
+
+
+@pytest.fixture(scope="module")
+def fed(spawn, tmp_path_factory, free_port):
+    kits, (host, on) = tmp_path_factory.mktemp("fed") / "my kits", wire(spawn)
+    ports = free_port(), free_port()
+    fed = SimpleNamespace(kits=kits, host=host, ports=ports, on=on, daemons={})
+
+    def deploy(where, *words, **environment):
+        return spawn(*on[where], "fedmeta", "deploy", *words, **environment)
+
+    def start(name, **environment):
+        fed.daemons[name] = deploy(name, name.split("-")[0], kits / name, **environment)
+        return fed.daemons[name]
+
+    def submit(name, *overrides):
+        out = f"out={kits / 'server' / 'runs' / name}"
+        return deploy("server", "submit", kits / "server", "experiment=smoke", out, *overrides)
+
+    fed.deploy, fed.start, fed.submit = deploy, start, submit
+    fed.run = lambda name: RunFolder(kits / "server" / "runs" / name)
+    options = ["--port", ports[0], "--control-port", ports[1], "--sample", "glyphs"]
+    deploy("outsider", "init", kits, "--host", host, *options).finish()
+    for file in kits.glob("*/client.toml"):
+        edit(file, "steps = 1000", "steps = 2")
+        edit(file, "episodes = 40", "episodes = 2")
+    edit(kits / "client-1" / "client.toml", '["accuracy", ', "[")
+    edit(kits / "client-2" / "client.toml", '"accuracy", "sanitized_accuracy"]', "]")
+    for name in HOSTS[:4]:
+        start(name)
+    for name in HOSTS[1:4]:
+        fed.daemons["server"].until(f"{name} is connected")
+    return fed
+
+
+@pytest.fixture(scope="module")
+def simulate(tmp_path_factory):
+    def simulate(*overrides):
+        same = ["experiment=smoke", "data=glyphs", "attack=none", "federation.clients=3"]
+        brief = ["eval.episodes=1", "eval.adapters=[finetune]", "cache=false"]
+        out = f"out={tmp_path_factory.mktemp('simulated')}"
+        return fedmeta.run([*same, *brief, out, *overrides], quiet=True)
+
+    return simulate
+
+
+def test_it_ends_with_the_simulations_weights_on_every_client(fed, simulate):
+    said, expected = fed.submit("calm").finish(), simulate().weights_sha256
+    assert "Round 2 of 2: 3 of 3 clients" in said
+    assert expected in said
+    records = []
+    for name in HOSTS[1:4]:
+        kept = max((fed.kits / name / "models").iterdir())
+        shared, sanitized = (
+            load_checkpoint(kept / f"{kind}.safetensors", Conv4(5)).weights
+            for kind in ("global", "sanitized")
+        )
+        assert Conv4(5).sha256(shared) == expected != Conv4(5).sha256(sanitized)
+        records.append(json.loads((kept / "evaluation.json").read_text()))
+    assert [row["shared"] for row in fed.run("calm").summary()["clients"]] == [
+        {name: records[0][name] for name in ("accuracy", "sanitized_accuracy")},
+        {"sanitized_accuracy": records[1]["sanitized_accuracy"]},
+        {},
+    ]
+    assert fed.run("calm").report.read_text().count("not shared") == 3
+    assert not list((fed.kits / "server").rglob("*.png"))
+
+
+def test_a_killed_client_and_a_killed_server_cost_no_bit(fed, simulate):
+    following = fed.submit("killed", "pretrain.rounds=3")
+    following.until("Round 1 of")
+    fed.daemons["client-1"].kill()
+    fed.start("client-1")
+    following.until("Round 2 of")
+    assert "busy with another run" in fed.submit("second").finish(1)
+    fed.daemons["server"].kill()
+    following.until("The server is away")
+    fed.start("server")
+    said = following.finish()
+    assert re.search("Resuming after round [23]", said)
+    assert simulate("pretrain.rounds=3").weights_sha256 in said
+    assert [line["clients"] for line in fed.run("killed").metrics()] == [[0, 1, 2]] * 3
+
+
+def test_secure_aggregation_gives_the_plain_average(fed, simulate):
+    fed.submit("secure", "aggregation=secure", "pretrain.rounds=1").finish()
+    secure = load_checkpoint(fed.run("secure").checkpoint("global"), Conv4(5)).weights
+    plain = RunFolder(simulate("pretrain.rounds=1").folder).checkpoint("clean")
+    np.testing.assert_allclose(secure, load_checkpoint(plain, Conv4(5)).weights, atol=1e-5, rtol=0)
+
+
+def test_a_dead_client_is_left_out_and_rejoins_under_secure_aggregation(fed):
+    settings = ["aggregation=secure", "federation.min_replies=2", "timeout.stragglers=10"]
+    following = fed.submit("dropout", *settings, "pretrain.rounds=1000")
+    following.until("Round 1 of 1000: 3 of 3")
+    fed.daemons["client-2"].kill()
+    following.until(r"Client 2: no reply(.|\n)*2 of 3 clients")
+    fed.start("client-2")
+    following.until(r"2 of 3 clients(.|\n)*3 of 3 clients")
+    following.process.send_signal(signal.SIGINT)
+    assert "deploy resume" in following.finish(130)
+
+
+def test_too_few_replies_leave_a_checkpoint_to_resume_from(fed):
+    file = fed.kits / "client-0" / "client.toml"
+    limit = "[limits]\nserver-round = [1, 1]"
+    edit(file, "[limits]", limit)
+    try:
+        said = fed.submit("few").finish(1)
+        assert "Round 2 had 2 usable replies, and needs 3" in said
+        assert "Client 0: it refused: server-round=2 is outside its limits" in said
+        assert load_checkpoint(fed.run("few").checkpoint("latest"), Conv4(5)).round_number == 1
+    finally:
+        edit(file, limit, "[limits]")
+    said = fed.deploy("server", "resume", fed.kits / "server", "federation.min_replies=2").finish()
+    assert "Resuming after round 1" in said
+
+
+def test_another_host_can_neither_enrol_nor_submit(fed, spawn, tmp_path):
+    closed = [
+        "/v1/control/register-node",
+        "/v1/control/start-run",
+        "/v1/fleet/register-node",
+        "/v1/runtime/acquire-task",
+        "/v1/fleet/../control/start-run",
+        "/v1/fleet/get-run/%2e%2e/%2e%2e/control/start-run",
+        "//v1/control/start-run",
+        "/docs",
+    ]
+    unsigned = ["/v1/fleet/pull-messages", "/v1/control/start-run/../../fleet/get-fab"]
+    chunk = ["/v1/fleet/push-object", 5 * 2**20 + 1000]  # of a model above 5 MB
+    requests = [[path, 0] for path in closed + unsigned] + [chunk]
+    line = [sys.executable, "-c", OUTSIDER, fed.host, *fed.ports, fed.kits / "server" / "ca.crt"]
+    asked = subprocess.run(
+        [*fed.on["outsider"], *map(str, line)],
+        input=json.dumps(requests),
+        text=True,
+        capture_output=True,
+    )
+    assert not asked.stderr
+    answers = json.loads(asked.stdout)
+    for path in closed:
+        assert answers[path] == [403, "This port serves only enrolled clients.\n"], path
+    for path in [*unsigned, chunk[0]]:
+        assert answers[path][0] == 401, path  # the SuperLink's answer, so nginx let it through
+    assert answers["control port"] != 0 or not fed.on["outsider"]
+
+    (tmp_path / "config.toml").write_text(
+        f'[superlink.theirs]\naddress = "{fed.host}:{fed.ports[0]}"\n'
+        f"root-certificates = {json.dumps(str(fed.kits / 'server' / 'ca.crt'))}\n"
+    )
+    key = fed.kits / "server" / "nodes" / "client-0.pub"
+    for words in (["supernode", "register", key], ["run", fed.kits / "server" / "app"]):
+        said = spawn(*fed.on["outsider"], "flwr", *words, "theirs", FLWR_HOME=tmp_path).finish(1)
+        assert re.search("403|enrolled clients|[Pp]ermission", said), said
+
+
+def test_a_foreign_bundle_is_never_run(fed, tmp_path):
+    app, bundle = (
+        shutil.copytree(fed.kits / "server" / "app", tmp_path / "app"),
+        fed.kits / "server" / "app.fab",
+    )
+    entry, mark, pinned = app / "client_entry.py", tmp_path / "ran", bundle.read_bytes()
+    entry.write_text(f"open({str(mark)!r}, 'w')\n{entry.read_text()}")
+    bundle.write_bytes(build_fab_from_disk(app))
+    try:
+        said = fed.submit("foreign").finish(1)
+    finally:
+        bundle.write_bytes(pinned)
+    assert re.search("0 of 3 clients can take part.* Client 2: it refused: the app bundle", said)
+    assert "Refused a message, and ran nothing" in fed.daemons["client-0"].said
+    assert not mark.exists()
+
+
+@pytest.mark.parametrize(
+    ("swapped", "cause"), [("ca.crt", "Wrong CA: "), ("node.key", "the key is unknown there")]
+)
+def test_a_kit_of_another_federation_is_told_why(fed, tmp_path, swapped, cause):
+    fed.deploy("outsider", "init", tmp_path / "other", "--host", fed.host).finish()
+    kit, real = tmp_path / "other" / "client-0", fed.kits / "client-0"
+    for name in {"ca.crt", "node.key", "client.toml"} - {swapped}:
+        shutil.copy(real / name, kit / name)
+    for part in ("images/0000", "images/0001", "heldout/0000", "backdoor"):
+        shutil.copytree(real / part, kit / part)
+    said = fed.deploy("outsider", "client", kit).finish(1)
+    assert cause in said
+    assert "Traceback" not in said
+
+
+def test_another_version_is_named_on_both_sides(fed, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("import fedmeta\nfedmeta.__version__ = '0.0.1'\n")
+    fed.daemons["client-2"].kill()
+    older = fed.start("client-2", PYTHONPATH=tmp_path)
+    older.until("Ready")
+    said = fed.submit("versions").finish(1)
+    for text in (said, older.said):
+        assert re.search(r"version mismatch: .* the client fedmeta 0\.0\.1", text)
