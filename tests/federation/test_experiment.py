@@ -12,7 +12,9 @@ from fedmeta.clients.benign import BenignClient
 from fedmeta.clients.poisoning import PoisoningClient
 from fedmeta.learning.conv4 import Conv4
 from fedmeta.learning.reference import Conv4Module
+from fedmeta.progress import Progress
 from fedmeta.runs.folder import RunFolder
+from fedmeta.runtime import jobs
 
 
 def weights_of(result, name):
@@ -151,3 +153,23 @@ class TestPretrainingCache:
             "federation.per_round=3",
         ]:
             assert pretrains("attack=none", change)[0], change
+
+
+@pytest.mark.usefixtures("no_report")
+def test_each_stage_has_its_own_time_out_and_a_run_outlasts_one(run, tmp_path):
+    long_attack = ["attack.episodes=200", "recover.rounds=0"]
+    with pytest.raises(fedmeta.FedmetaError, match=r"Round 3 had .* Client 3: no reply in"):
+        run(*long_attack, "timeout.pretrain=600", "timeout.attack=0.01")
+    assert [line["stage"] for line in RunFolder(tmp_path / "run0").metrics()] == ["pretrain"] * 2
+    resumed = jobs.resume(
+        tmp_path / "run0", ["timeout.attack=600", "timeout.pretrain=1e-9"], Progress()
+    )
+    assert resumed.summary == run(*long_attack).summary
+
+
+@pytest.mark.usefixtures("no_report")
+def test_a_screened_attack_is_a_result_and_not_a_fault(run):
+    result = run("aggregation.max_norm=100", "attack.boost=1000", "recover.rounds=0")
+    *pretraining, attack = RunFolder(result.folder).metrics()
+    assert not any(line["rejected"] for line in pretraining)
+    assert (attack["clients"], list(attack["rejected"])) == ([0, 1, 2], ["3"])

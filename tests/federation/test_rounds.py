@@ -13,6 +13,7 @@ from flwr.clientapp import ClientApp
 from fedmeta import messages
 from fedmeta.clients.app import create_client_app
 from fedmeta.config.schema import ReptileConfig
+from fedmeta.deployment.guarded_grid import GuardedGrid
 from fedmeta.errors import RunError
 from fedmeta.learning.conv4 import Conv4
 from fedmeta.runtime.grids import LocalGrid
@@ -280,3 +281,28 @@ def test_threads_can_unpack_while_the_collector_switches_between_them():
     finally:
         gc.set_threshold(*thresholds)
         gc.callbacks.pop()
+
+
+@pytest.mark.parametrize("fault", ["undecodable", "stalled"])
+def test_one_clients_upload_holds_up_no_other(federate, sites, fault):
+    """Flower's own Grid raises or blocks in `pull_messages`, whoever else has replied."""
+    release = threading.Event()
+
+    class Faulty(LocalGrid):
+        def serve(self, app):
+            app(GuardedGrid(self), None)
+
+        def pull_messages(self, ids):
+            replies = super().pull_messages(ids)
+            if any(is_training(each) and each.metadata.src_node_id == 102 for each in replies):
+                if fault == "undecodable":
+                    raise KeyError("no such object")
+                release.wait()
+            return replies
+
+    (outcome,) = federate(sites, grid=Faulty, min_replies=2, patience=(None, 1))
+    release.set()
+    np.testing.assert_allclose(outcome.weights, FIRST_TWO, rtol=1e-6)
+    assert (
+        "cannot be decoded" if fault == "undecodable" else "no reply"
+    ) in outcome.aggregate.failed[2]

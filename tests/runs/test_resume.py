@@ -25,6 +25,7 @@ def copy_of_finished(finished, tmp_path):
     return shutil.copytree(finished.folder, tmp_path / "copy")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings",
     [
@@ -83,6 +84,7 @@ def test_an_attack_goes_on_from_where_it_was_saved(run, tmp_path, monkeypatch):
     assert saves == [2, 4, 6, 8]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
 def test_a_signalled_process_resumes_to_the_same_weights(stop, smoke, run, command, tmp_path):
     longer, out = ["pretrain.rounds=6", "attack.episodes=100"], tmp_path / "my run"
