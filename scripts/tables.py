@@ -202,7 +202,15 @@ def attacks(runs: Runs) -> Rows:
         yield [f"`{name}`", *success, accuracy]
 
 
-TABLES = [quickstart, study, adapters, target_success, target_accuracy, federating, attacks]
+def secure(runs: Runs) -> Rows:
+    yield ["Model", "Adapter", "Success, plain", "secure", "Accuracy, plain", "secure"]
+    for model, adapter in product(("clean", "poisoned", "recovered"), ("finetune", "sanitize")):
+        pair = [runs.row(run, model, adapter) for run in ("quickstart", "secure")]
+        cells = [ranged(row, measure) for measure in (SUCCESS, ACCURACY) for row in pair]
+        yield [model, f"`{adapter}`", *cells]
+
+
+TABLES = [quickstart, study, adapters, target_success, target_accuracy, federating, attacks, secure]
 
 
 def main(folder: Path) -> None:
