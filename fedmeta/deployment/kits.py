@@ -101,10 +101,10 @@ class Kit(Generic[Settings]):
         return self.folder / user_path(name)
 
     @contextmanager
-    def held(self, purpose: str, otherwise: str) -> Iterator[None]:
+    def held(self, purpose: str, otherwise: str, patience: float = 0) -> Iterator[None]:
         self.state.mkdir(mode=0o700, exist_ok=True)
         try:
-            lock = filelock.FileLock(self.state / f"{purpose}.lock").acquire(blocking=False)
+            lock = filelock.FileLock(self.state / f"{purpose}.lock").acquire(timeout=patience)
         except filelock.Timeout as error:
             raise RunError(otherwise) from error
         with lock:

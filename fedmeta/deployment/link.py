@@ -1,7 +1,7 @@
 """A server kit's SuperLink, as the programs on that machine see it."""
 
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,6 +12,8 @@ from fedmeta.files import write_atomically
 from fedmeta.flower_internals.control import Control
 from fedmeta.runs.folder import RunFolder
 
+START_SECONDS = 120  # that a SuperLink may take to come up
+
 
 @dataclass(frozen=True)
 class Link:
@@ -19,6 +21,10 @@ class Link:
 
     kit: ServerKit
     control: Control
+
+    def starting(self) -> AbstractContextManager[None]:
+        """Hold this to start a run. A server holds it until it is ready for one."""
+        return self.kit.held("start", "Another run is being submitted.", START_SECONDS)
 
     def start(self, folder: RunFolder) -> None:
         bundle = (self.kit.folder / "app.fab").read_bytes()

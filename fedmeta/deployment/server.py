@@ -16,14 +16,13 @@ from cryptography.hazmat.primitives.asymmetric.ec import EllipticCurvePublicKey
 
 from fedmeta.deployment import pki
 from fedmeta.deployment.kits import ServerKit, bracketed
-from fedmeta.deployment.link import Link, open_link
+from fedmeta.deployment.link import START_SECONDS, Link, open_link
 from fedmeta.deployment.processes import child
 from fedmeta.deployment.templates import render
 from fedmeta.errors import ConfigError, RunError
 from fedmeta.flower_internals.control import NODE_ROUTES
 from fedmeta.progress import Progress
 
-_START_SECONDS = 120
 _WATCH_SECONDS = 1
 
 Children = dict[str, "subprocess.Popen[bytes]"]
@@ -38,17 +37,18 @@ def serve(kit: ServerKit, log: Progress) -> NoReturn:
         _require_free(settings.listen, settings.port, "port")
         link, journal = stack.enter_context(open_link(kit)), kit.state / "daemons.log"
         output = stack.enter_context(journal.open("wb"))
-        superlink = child(_superlink(kit), kit=kit.folder, output=output)
-        children: Children = {"The SuperLink": stack.enter_context(superlink)}
-        _await_superlink(link, children, journal)
+        with link.starting():
+            superlink = child(_superlink(kit), kit=kit.folder, output=output)
+            children: Children = {"The SuperLink": stack.enter_context(superlink)}
+            _await_superlink(link, children, journal)
 
-        # Before the port opens, so that no client is told that its key is unknown.
-        for name, key in keys.items():
-            link.control.enrol(name, key)
-        latest = link.latest()
-        if latest and latest.started and not (latest.finished or latest.failure.exists()):
-            log.note(f"Resuming {latest.path}.")
-            link.start(latest)
+            # Before the port opens, so that no client is told that its key is unknown.
+            for name, key in keys.items():
+                link.control.enrol(name, key)
+            latest = link.latest()
+            if latest and latest.started and not (latest.finished or latest.failure.exists()):
+                log.note(f"Resuming {latest.path}.")
+                link.start(latest)
 
         values = asdict(settings) | {"listen": bracketed(settings.listen), "routes": NODE_ROUTES}
         (kit.state / "nginx.conf").write_text(render("server/nginx.conf", **values))
@@ -108,7 +108,7 @@ def _require_free(host: str, port: int, setting: str) -> None:
 
 
 def _await_superlink(link: Link, children: Children, journal: Path) -> None:
-    deadline = time.monotonic() + _START_SECONDS
+    deadline = time.monotonic() + START_SECONDS
     while True:
         _require_alive(children, journal)
         try:

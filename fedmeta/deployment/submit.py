@@ -64,7 +64,11 @@ def resume(
 @contextmanager
 def _starting(link: Link) -> Iterator[bool]:
     """Yield whether a run is under way."""
-    with link.kit.held("submit", "Another run is being submitted."):
+    deadline = time.monotonic() + _IDLE_SECONDS
+    # The server may have been started a moment ago. Once it is under way, the lock waits for it.
+    while not _answers(link) and time.monotonic() < deadline:
+        time.sleep(_POLL_SECONDS)
+    with link.starting():
         try:
             yield _is_busy(link)
         except httpx.TransportError as error:
@@ -74,6 +78,13 @@ def _starting(link: Link) -> Iterator[bool]:
             ) from error
         except httpx.HTTPError as error:
             raise RunError(f"The SuperLink refuses the run: {error}") from error
+
+
+def _answers(link: Link) -> bool:
+    with suppress(httpx.HTTPError):
+        link.control.running()
+        return True
+    return False
 
 
 def _is_busy(link: Link) -> bool:

@@ -6,6 +6,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import warnings
 from types import SimpleNamespace
 
 import numpy as np
@@ -43,9 +44,9 @@ print(json.dumps(answers))
 
 def wire(spawn):
     """Return the server's address, and for each host the words that run a command on it."""
-    if subprocess.run(
-        "unshare -n ip link add a type veth", shell=True, capture_output=True
-    ).returncode:
+    probe = subprocess.run("unshare -n ip link add type veth", shell=True, capture_output=True)
+    if probe.returncode:
+        warnings.warn(f"All hosts are on loopback: {probe.stderr.decode()}", stacklevel=1)
         return "127.0.0.1", {host: [] for host in HOSTS}
     hold = "ip link set lo up && echo up && exec sleep infinity"
     holders = {host: spawn("unshare", "-n", "sh", "-c", hold) for host in HOSTS}

@@ -94,7 +94,7 @@ def _knock(address: str) -> None:
     except (OSError, UnicodeError) as error:
         raise RunError(
             f"No Ray cluster answers at {address}: {getattr(error, 'strerror', None) or error}. "
-            "Start one with `ray start --head`, or correct runtime.address."
+            "Start one with `ray start --head`, correct runtime.address, or use runtime=local."
         ) from error
 
 
