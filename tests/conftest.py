@@ -150,12 +150,12 @@ class Daemon:
     def said(self):
         return self.log.read_text()
 
-    def until(self, pattern, seconds=240):
+    def until(self, pattern, after=0, seconds=240):
         """Wait for the output to match."""
         deadline = time.monotonic() + seconds
         while True:
             over = self.process.poll() is not None or time.monotonic() > deadline
-            if found := re.search(pattern, self.said):
+            if found := re.search(pattern, self.said[after:]):
                 return found
             assert not over, f"never said {pattern!r}:\n{self.said}"
             time.sleep(0.05)

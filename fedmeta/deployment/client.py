@@ -9,8 +9,8 @@ import httpx
 
 from fedmeta.deployment import pki
 from fedmeta.deployment.holdings import load_holdings
-from fedmeta.deployment.kits import ClientKit, bracketed
-from fedmeta.deployment.processes import bypass_proxies_for_loopback, child
+from fedmeta.deployment.kits import ClientKit, bracketed, open_client_kit
+from fedmeta.deployment.processes import CANNOT_START, bypass_proxies_for_loopback, child
 from fedmeta.errors import RunError, printable
 from fedmeta.files import write_atomically
 from fedmeta.flower_internals.supernode import knock
@@ -22,24 +22,28 @@ _WRONG_NAME, _WRONG_TIME = (62, 64), (9, 10)
 
 
 def take_part(kit: ClientKit, log: Progress) -> NoReturn:
-    settings = kit.settings
     bypass_proxies_for_loopback()
     with kit.held("client", f"A client is already running from {kit.folder}."):
-        pki.read_node_key(kit.folder / "node.key")
-        log.note("Reading the images.")
-        data = load_holdings(kit, log).data
-        log.note(
-            f"Client {settings.index}, {settings.role}: {data.examples:,} images of "
-            f"{len(data.training):,} classes, and {sum(map(len, data.heldout)):,} held out."
-        )
         while True:
+            kit = open_client_kit(kit.folder)  # its operator may have changed it
+            pki.read_node_key(kit.folder / "node.key")
+            log.note("Reading the images.")
+            data = load_holdings(kit, log).data
+            log.note(
+                f"Client {kit.settings.index}, {kit.settings.role}: {data.examples:,} images of "
+                f"{len(data.training):,} classes, and {sum(map(len, data.heldout)):,} held out."
+            )
             _await_server(kit, log)
             log.note(f"The server at {address_of(kit)} knows this client. Loading the engine.")
             # -P keeps the kit's folder off the import path.
             command = [sys.executable, "-P", "-m", "fedmeta.deployment.node"]
             with child(command, kit=kit.folder) as node:
-                node.wait()
-            log.warn("The connection ended, as it does when the server restarts.")
+                status = node.wait()
+            if status == CANNOT_START:
+                raise RunError("The SuperNode cannot start, for the reason above.")
+            log.note(
+                f"The SuperNode {'failed' if status else 'lost its connection'}. Starting over."
+            )
             time.sleep(_RETRY_SECONDS)
 
 

@@ -1,7 +1,6 @@
 """The ClientApp of a deployment, whose site is a kit."""
 
 import hashlib
-import time
 import traceback
 from collections.abc import Callable
 from dataclasses import asdict, replace
@@ -26,7 +25,6 @@ from fedmeta.flower_internals.grids import APP_RAISED
 from fedmeta.learning.conv4 import Conv4
 from fedmeta.learning.engine import create_engine, fastest_engine
 from fedmeta.messages import TrainRequest
-from fedmeta.progress import duration
 from fedmeta.runs.checkpoints import AttackFile, Checkpoint
 from fedmeta.workers import Workers, available_cores
 
@@ -65,10 +63,11 @@ class KitSite:
             )
 
     def train(self, request: TrainRequest) -> Floats:
-        task, settings, began = request.task, self._kit.settings, time.monotonic()
+        task, settings = request.task, self._kit.settings
         if ROTATIONS * len(self._holdings.data.training) < task.model.ways:
             raise Refusal(f"it has too few classes for {task.model.ways} ways")
         hostile = settings.role == "attacker" and request.round_number in settings.attack.in_rounds
+        _LOG.note(f"Round {request.round_number}: {'attacking' if hostile else 'training'}.")
         with Workers(settings.workers or available_cores()) as workers:
             client = BenignClient(
                 index=self.index,
@@ -79,14 +78,8 @@ class KitSite:
                 workers=workers,
             )
             if hostile:
-                change = self._attack(client, request)
-            else:
-                change = client.train(request.weights, request.settings, request.round_number)
-        took = duration(time.monotonic() - began)
-        _LOG.note(
-            f"Round {request.round_number}: {'attacked' if hostile else 'trained'} in {took}."
-        )
-        return change
+                return self._attack(client, request)
+            return client.train(request.weights, request.settings, request.round_number)
 
     def receive(self, model: Conv4, weights: Floats, round_number: int) -> dict[str, float]:
         shared = Checkpoint(weights, round_number)

@@ -9,7 +9,9 @@ import multiprocessing
 import os
 import secrets
 import socket
+import sys
 import threading
+import traceback
 from multiprocessing.connection import Connection
 from pathlib import Path
 
@@ -19,7 +21,8 @@ from fedmeta.deployment.client_app import holdings_of
 from fedmeta.deployment.kits import bracketed, open_client_kit
 from fedmeta.deployment.log import Log
 from fedmeta.deployment.pki import write_private
-from fedmeta.deployment.processes import end_with_parent
+from fedmeta.deployment.processes import CANNOT_START, end_with_parent
+from fedmeta.errors import FedmetaError
 from fedmeta.flower_internals import supernode
 from fedmeta.learning.conv4 import Conv4
 from fedmeta.learning.engine import create_engine
@@ -29,10 +32,15 @@ _FORK = multiprocessing.get_context("fork")
 
 
 def main() -> None:
-    kit, log = open_client_kit(Path()), Log()
-    holdings_of(kit)
-    importlib.import_module("fedmeta.flower_internals.secagg")
-    warm_up(create_engine("cpu", Conv4(2)))  # compiles now, and not against a round's time-out
+    log = Log()
+    try:
+        kit = open_client_kit(Path())
+        holdings_of(kit)
+        importlib.import_module("fedmeta.flower_internals.secagg")
+        warm_up(create_engine("cpu", Conv4(2)))  # compiles now, and not against a time-out
+    except (FedmetaError, OSError) as error:
+        log.warn(str(error))
+        sys.exit(CANNOT_START)
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     # Without it, any user of this machine could take a message and answer for the client.
@@ -57,6 +65,9 @@ def main() -> None:
         supernode.run_supernode(
             arguments, kit.settings.bundle_sha256, lambda: announce.send_bytes(b""), log.warn
         )
+    except Exception:
+        traceback.print_exc()
+        os._exit(1)
     finally:
         os._exit(0)  # Flower's threads and the executor would outlive a plain return
 

@@ -11,6 +11,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
+CANNOT_START = 78  # the exit status of a child that it is no use starting again
+
 _PR_SET_PDEATHSIG = 1
 _GRACE_SECONDS = 0.8
 _PRCTL = ctypes.CDLL(None).prctl if sys.platform == "linux" else None

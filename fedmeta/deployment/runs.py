@@ -2,15 +2,15 @@
 
 import shlex
 from collections.abc import Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 
-from fedmeta.config.compose import amend, compose_job, restore
+from fedmeta.config.compose import compose_job, restore
 from fedmeta.config.overrides import is_among, key_of, parse, require_keys
 from fedmeta.config.schema import Config
 from fedmeta.errors import ConfigError, RunError
 from fedmeta.runs.folder import Manifest, RunFolder
-from fedmeta.runtime.jobs import RECOVERY_KEYS, chosen_folder, new_output_folder
+from fedmeta.runtime.jobs import RECOVERY_KEYS, chosen_folder, new_output_folder, record_changes
 
 _KEYS = ("experiment", "out", "seed", "model", "task.*", "pretrain.*", "federation.*")
 _SERVER_KEYS = (*_KEYS, "aggregation", "aggregation.*", "timeout.*")
@@ -23,12 +23,7 @@ _WHY_NOT = {
     "recover": "the server knows of no attack, so all rounds are pretrain.rounds",
 }
 # Real clients hang, which simulated ones do not.
-_DEFAULTS = [
-    "attack=none",
-    "timeout.pretrain=3600",
-    "timeout.evaluate=3600",
-    "timeout.stragglers=60",
-]
+_TIMEOUTS = ["timeout.pretrain=3600", "timeout.evaluate=3600", "timeout.stragglers=60"]
 
 
 def compose_run(arguments: Sequence[str], clients: int | None) -> Config:
@@ -39,7 +34,7 @@ def compose_run(arguments: Sequence[str], clients: int | None) -> Config:
             why = _WHY_NOT.get(key.partition(".")[0], "it applies only to simulations")
             raise ConfigError(f"{key} cannot be submitted: {why}.")
     own = [f"federation.clients={clients}"] if clients else []
-    config = compose_job([*_DEFAULTS, *own, *arguments]).config
+    config = compose_job(["attack=none", "eval.models=null", *_TIMEOUTS, *own, *arguments]).config
     if clients and config.federation.clients > clients:
         raise ConfigError(f"federation.clients exceeds the {clients} clients of server.toml.")
     return config
@@ -59,12 +54,9 @@ def create_run(config: Config, arguments: Sequence[str], parent: Path) -> RunFol
 def reopen_run(folder: RunFolder, arguments: Sequence[str]) -> None:
     """Make a stopped run ready to go on. The changes are stored, so they outlast a restart."""
     require_keys(arguments, RECOVERY_KEYS, "a resumed run")
-    config, manifest = amend(config_of(folder), arguments), folder.manifest()
-    command = manifest.command
-    if arguments:
-        command += "\n" + shlex.join(["fedmeta", "deploy", "resume", "KIT", *arguments])
+    config_of(folder)
     with folder.writing(patience=10):
-        folder.write_manifest(replace(manifest, config=asdict(config), command=command))
+        record_changes(folder, arguments)
         folder.failure.unlink(missing_ok=True)
 
 

@@ -13,7 +13,7 @@ from fedmeta.config.schema import Config
 from fedmeta.deployment.guarded_grid import GuardedGrid
 from fedmeta.deployment.log import Log
 from fedmeta.deployment.runs import compose_run, config_of, create_run, reopen_run
-from fedmeta.errors import FedmetaError
+from fedmeta.errors import FedmetaError, RunError
 from fedmeta.files import write_atomically
 from fedmeta.learning.conv4 import Conv4
 from fedmeta.learning.engine import fastest_engine
@@ -89,6 +89,11 @@ def _run(grid: Grid, config: Config, folder: RunFolder, log: Log) -> None:
     log.note("Handing over the model. Each client sanitizes and evaluates it.")
     patience = Patience(config.timeout.evaluate, config.timeout.stragglers)
     replies = server.deliver(stage.rounds[-1], patience)
+    if len(replies.sound) < config.min_replies:
+        raise RunError(
+            f"Training is done, but {len(replies.sound)} clients confirmed the model, and the run "
+            f"needs {config.min_replies} (federation.min_replies). {describe(replies.failed)}"
+        )
     if replies.failed:
         log.warn(f"Not every client confirmed the model. {describe(replies.failed)}")
     summary = {

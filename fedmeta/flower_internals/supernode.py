@@ -2,8 +2,10 @@
 
 import hashlib
 import logging
+import os
 import ssl
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -24,7 +26,7 @@ from flwr.supercore.fab import Fab
 from flwr.supercore.inflatable.inflatable_object import get_object_tree
 from flwr.supercore.interceptors import SuperExecAuthHttpInterceptor
 from flwr.supercore.primitives.asymmetric import public_key_to_bytes
-from flwr.supercore.run import Run
+from flwr.supercore.run import Run, RunNotRunningException
 from flwr.supercore.runtime import RuntimeHttpClient
 from flwr.supernode import start_client_internal
 from flwr.supernode.cli import flower_supernode
@@ -37,6 +39,7 @@ from fedmeta.flower_internals.grids import set_message_id
 __all__ = ["acquire_task", "knock", "run_clientapp", "run_supernode"]
 
 _POLL_SECONDS = 0.5  # Flower's own 3 s would be most of a short round
+_WATCH_SECONDS = 3
 
 
 def knock(
@@ -95,7 +98,9 @@ def run_supernode(
     @contextmanager
     def guarded(**options: Any) -> Iterator[tuple[Any, ...]]:
         with connect(**options) as connection:
-            yield PinnedConnection(connection, bundle_sha256, arrived, warn).as_tuple()
+            pinned = PinnedConnection(connection, bundle_sha256, arrived, warn)
+            threading.Thread(target=pinned.leave_stopped_runs, daemon=True).start()
+            yield pinned.as_tuple()
 
     start_client_internal._init_connection = guarded  # type: ignore[assignment]
     sys.argv = ["flower-supernode", *arguments]
@@ -116,6 +121,7 @@ class PinnedConnection:
         self._pull, self._push, self._confirm = connection[5:]
         self._sha256, self._arrived, self._warn = sha256, arrived, warn
         self._vetted: dict[int, tuple[Run, Fab]] = {}
+        self._training: int | None = None  # the run whose round is being trained
 
     def as_tuple(self) -> tuple[Any, ...]:
         vetted = self.get_run, self.get_fab
@@ -131,13 +137,29 @@ class PinnedConnection:
     def get_fab(self, sha256: str, run_id: int) -> Fab:
         return self._vetted[run_id][1]
 
+    def leave_stopped_runs(self) -> None:
+        """End the process, since Flower would train a stopped run's round to its end."""
+        while True:
+            time.sleep(_WATCH_SECONDS)
+            if (run_id := self._training) is not None:
+                try:
+                    with suppress(httpx.HTTPError):
+                        self._get_run(run_id)
+                except RunNotRunningException:
+                    if self._training == run_id:
+                        self._warn("The run has ended, so its round is given up.")
+                        os._exit(0)
+
     def receive(self) -> tuple[Message, Any]:
+        self._training = None
         while True:
             if (received := self._receive()) is None:
                 time.sleep(_POLL_SECONDS)
             elif foreign := self._foreign_hash(received[0].metadata.run_id):
                 self._refuse(received[0], foreign)
             else:
+                about = received[0].metadata
+                self._training = about.run_id if about.message_type == "train" else None
                 return received[0], received[1]
 
     def _foreign_hash(self, run_id: int) -> str | None:

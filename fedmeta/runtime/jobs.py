@@ -3,7 +3,7 @@
 import shlex
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import replace
+from dataclasses import asdict, replace
 from datetime import datetime
 from itertools import count
 from pathlib import Path
@@ -12,7 +12,7 @@ import numpy as np
 
 from fedmeta.arrays import Floats
 from fedmeta.config.compose import Job, amend, restore
-from fedmeta.config.overrides import key_of, require_keys
+from fedmeta.config.overrides import is_among, key_of, require_keys
 from fedmeta.config.schema import Config
 from fedmeta.errors import ConfigError, DataError, RunError
 from fedmeta.evaluation.measuring import measure_all, steps_left
@@ -67,9 +67,20 @@ def resume(
         with folder.writing():
             if not folder.finished:
                 _warn_of_upgrades(manifest, progress)
+                record_changes(folder, arguments)
                 return _finish(_reopen(manifest, arguments, progress), folder, progress, cluster)
     progress.note(f"The run in {path} is already finished.")
     return Result(path, folder.summary())
+
+
+def record_changes(folder: RunFolder, arguments: Sequence[str]) -> None:
+    """Store the `RECOVERY_KEYS` among a resumed run's arguments, since they shape its result."""
+    manifest = folder.manifest()
+    changes = [argument for argument in arguments if is_among(key_of(argument), RECOVERY_KEYS)]
+    stored = restore(manifest.config)
+    if changes and (config := amend(stored, changes)) != stored:
+        command = f"{manifest.command} {shlex.join(changes)}"
+        folder.write_manifest(replace(manifest, config=asdict(config), command=command))
 
 
 def evaluate(path: Path, arguments: Sequence[str], progress: Progress) -> Result:

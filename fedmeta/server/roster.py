@@ -17,6 +17,8 @@ from fedmeta.progress import Progress
 Value = TypeVar("Value")
 
 POLL_SECONDS = 0.25
+_TELL_BUSY_SECONDS = 20
+_ASK_AGAIN_SECONDS = 30
 DISCONNECTED = "it lost its connection"
 _BUSY = "it is still busy with an earlier message"
 _ENROLLED = re.compile(r"client-([0-9]+)")  # the name under which a deployment enrols a key
@@ -46,6 +48,7 @@ class _Seat:
     examples: int = 0  # above 0 once the node has said who it is
     fault: str | None = None
     awaited: str | None = None  # the id of the message that it has not answered
+    since: float = field(default_factory=time.monotonic)
 
 
 class Roster:
@@ -56,17 +59,20 @@ class Roster:
         self._seats: dict[int, _Seat] = {}  # by node
         self._clients: dict[int, _Seat] = {}
         self._awaited: dict[str, _Seat] = {}
+        self._gathered: dict[int, _Seat] = {}  # a client that restarts later has lost its place
+        self._warned: set[str] = set()
         self._looked = -math.inf
 
     def node(self, client: int) -> int:
-        return self._clients[client].node
+        return self._gathered[client].node
 
     def examples(self, client: int) -> int:
-        return self._clients[client].examples
+        return self._gathered[client].examples
 
     def gather(self, clients: Collection[int], needed: int, patience: Patience) -> dict[int, str]:
         """Wait for `clients` to be connected and idle. Return those that are not, and why."""
         clock, told = _Clock(), False
+        self._ask_faulty_again()
         while True:
             self._poll(wait=False)
             absent = {client: why for client in clients if (why := self._absence(client))}
@@ -76,10 +82,11 @@ class Roster:
             limit = max(self._connect_seconds, (patience.replies or math.inf) if busy else 0)
             enough = len(clients) - len(absent) >= needed
             if not coming or clock.is_up(limit, patience.stragglers, enough):
+                self._gathered = {c: self._clients[c] for c in clients if c not in absent}
                 return absent
-            if not told and not busy and clock.elapsed > 1:
-                told = True
-                self._progress.note(f"Waiting for client {', '.join(map(str, coming))}.")
+            if not told and clock.elapsed > (_TELL_BUSY_SECONDS if busy else 1):
+                told, more = True, f", and {len(coming) - 1} more" if coming[1:] else ""
+                self._progress.note(f"Waiting for client {coming[0]} ({absent[coming[0]]}){more}.")
             self._poll(wait=True)
 
     def exchange(
@@ -91,7 +98,7 @@ class Roster:
     ) -> Replies[Value]:
         """Send each request, and `read` the replies. One that makes it raise has failed."""
         clock, replies = _Clock(), Replies[Value]()
-        seats = {seat.node: (client, seat) for client, seat in self._clients.items()}
+        seats = {seat.node: (client, seat) for client, seat in self._gathered.items()}
         waiting = dict(seats[request.metadata.dst_node_id] for request in requests)
         self._push(requests, list(waiting.values()))
         while waiting:
@@ -113,6 +120,13 @@ class Roster:
                     continue
                 del waiting[client]
         return replies
+
+    def _ask_faulty_again(self) -> None:
+        """Its operator may have mended a client without restarting it."""
+        for seat in list(self._seats.values()):
+            if seat.fault and time.monotonic() - seat.since > _ASK_AGAIN_SECONDS:
+                del self._seats[seat.node]
+                self._looked = -math.inf
 
     def _absence(self, client: int) -> str | None:
         seat = self._clients.get(client)
@@ -179,7 +193,9 @@ class Roster:
             if str(error) != DISCONNECTED:
                 seat.fault = _reason(error)
                 who = f"Node {seat.node}" if seat.client is None else f"Client {seat.client}"
-                self._progress.warn(f"{who} cannot take part: {seat.fault}.")
+                if (warning := f"{who} cannot take part: {seat.fault}.") not in self._warned:
+                    self._warned.add(warning)
+                    self._progress.warn(warning)
         else:
             seat.client, seat.examples, self._clients[client] = client, examples, seat
 

@@ -34,7 +34,8 @@ def secure_average(
             check(reply)
             return reply
 
-        needed = max(strategy.min_replies, protocol.threshold)
+        # Stragglers are given up on only once no neighbourhood can lack its majority.
+        needed = max(strategy.min_replies, len(counts) - protocol.shares + protocol.threshold)
         replies = roster.exchange(requests, checked, needed, patience)
         # A client that leaves only now is in the sum already, and the others can unmask it.
         if not unmasking or len(replies.sound) < protocol.threshold:

@@ -84,11 +84,12 @@ def test_shared_gpus_on_both_nodes_give_the_local_results(on_ray, cluster, finis
     assert [path.name for path in cluster.cache.iterdir()] == ["kernels"]  # workers loaded no data
 
 
-def test_what_cannot_run_fails_and_leaves_no_folder(on_ray, free_port, tmp_path):
+def test_what_cannot_run_fails_and_leaves_no_folder(on_ray, cluster, free_port, tmp_path):
     assert "can never hold 1 worker of 1 CPU and 2 GPUs" in on_ray(
         "runtime.gpus_per_worker=2"
     ).finish(1)
     assert "No Ray cluster answers" in on_ray(f"runtime.address=127.0.0.1:{free_port()}").finish(1)
+    assert "not a head's" in on_ray(f"runtime.address=127.0.0.1:{cluster.dashboard}").finish(1)
     assert not (tmp_path / "ray").exists()
 
 

@@ -68,9 +68,11 @@ def fed(tmp_path, images):
 def deploy(fed, tmp_path):
     """Run the deployment's own two apps in this process."""
 
-    def deploy(name, overrides=""):
+    def deploy(name, overrides="", resume=False):
         config = {"overrides": f"experiment=smoke federation.clients=2 {overrides}", "resume": ""}
         config["overrides"] += f" out='{tmp_path / name}'"
+        if resume:
+            config = {"overrides": overrides, "resume": str(tmp_path / name)}
         with closing(LocalGrid(client_app.app, 2, 1)) as grid:
             for client, node in enumerate(grid.contexts.values()):
                 node.node_config["kit"] = str(fed / f"client-{client}")
@@ -182,6 +184,21 @@ def test_a_mistake_in_a_kit_is_named(fed, old, new, cause):
 def test_submit_refuses_what_is_the_clients_to_say(setting, cause):
     with pytest.raises(ConfigError, match=cause):
         compose_run([setting], 3)
+
+
+@pytest.mark.parametrize("preset", ["smoke", "quickstart", "study", "thesis", "paper"])
+def test_every_preset_can_be_submitted(preset):
+    assert compose_run([f"experiment={preset}"], 3).models == ["clean"]
+
+
+def test_a_run_fails_until_its_clients_have_the_model(fed, deploy, tmp_path):
+    (fed / "client-1" / "models").touch()
+    with pytest.raises(RunError, match=r"1 clients confirmed the model.* Client 1: it failed"):
+        deploy("run")
+    (fed / "client-1" / "models").unlink()
+    run = deploy("run", resume=True)
+    assert [row["fault"] for row in run.summary()["clients"]] == [None, None]
+    assert [line["round"] for line in run.metrics()] == [1, 2]
 
 
 def test_a_quarter_is_held_out_and_a_changed_image_is_read_again(fed, images):

@@ -173,6 +173,17 @@ def test_a_dead_client_is_left_out_and_rejoins_under_secure_aggregation(fed):
     assert "deploy resume" in following.finish(130)
 
 
+def test_clients_give_up_the_round_of_a_stopped_run(fed):
+    earlier = {name: len(fed.daemons[name].said) for name in HOSTS[1:4]}
+    following = fed.submit("endless", "pretrain.episodes=100000", "pretrain.inner_steps=100")
+    for name in earlier:
+        fed.daemons[name].until("Round 1: training", after=earlier[name])
+    following.process.send_signal(signal.SIGINT)
+    following.finish(130)
+    for name in earlier:
+        fed.daemons[name].until("its round is given up", after=earlier[name])
+
+
 def test_too_few_replies_leave_a_checkpoint_to_resume_from(fed):
     file = fed.kits / "client-0" / "client.toml"
     limit = "[limits]\nserver-round = [1, 1]"
@@ -267,3 +278,9 @@ def test_another_version_is_named_on_both_sides(fed, tmp_path):
     said = fed.submit("versions").finish(1)
     for text in (said, older.said):
         assert re.search(r"version mismatch: .* the client fedmeta 0\.0\.1", text)
+
+
+def test_a_client_whose_kit_broke_ends_with_the_reason(fed):
+    edit(fed.kits / "client-0" / "client.toml", "role =", "rolle =")
+    fed.daemons["server"].kill()
+    assert re.search("Error: Cannot use .*rolle", fed.daemons["client-0"].finish(1))

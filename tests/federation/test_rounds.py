@@ -306,3 +306,46 @@ def test_one_clients_upload_holds_up_no_other(federate, sites, fault):
     assert (
         "cannot be decoded" if fault == "undecodable" else "no reply"
     ) in outcome.aggregate.failed[2]
+
+
+def test_a_client_that_restarts_between_secure_exchanges_is_started_over(federate, sites, caplog):
+    grids = []
+
+    class Between(Restarting):
+        session = "second"
+
+        def get_nodes(self):
+            grids.append(self)
+            return super().get_nodes()
+
+    def around(client, message, answer):
+        reply = answer()
+        if client == 0 and is_training(message) and grids[0].session == "second":
+            time.sleep(0.3)  # client 2 has answered by now
+            grids[0].contexts[102].state.clear()
+            grids[0].session = "third"
+            time.sleep(0.8)
+        return reply
+
+    (outcome,) = federate(sites, around, grid=Between, name="secure")
+    np.testing.assert_allclose(outcome.weights, ALL, atol=1e-5)
+    assert "starts over" in caplog.text
+
+
+def test_a_client_that_was_mended_is_asked_again(federate, sites, monkeypatch):
+    faults = [ZeroDivisionError()]
+
+    def spoil(content):
+        if faults:
+            raise faults.pop()
+
+    def after_round(outcome):
+        monkeypatch.setattr("fedmeta.server.roster._ASK_AGAIN_SECONDS", 0)
+        time.sleep(0.1)
+
+    class Enrolled(Restarting):
+        session = "second"
+
+    options = {"rounds": 4, "min_replies": 2, "grid": Enrolled, "after_round": after_round}
+    first, *_, last = federate(sites, spoiling(spoil, "query"), **options)
+    assert (first.aggregate.accepted, last.aggregate.accepted) == ([0, 1], [0, 1, 2])

@@ -1,4 +1,5 @@
 import io
+import time
 
 import numpy as np
 import pytest
@@ -7,6 +8,7 @@ from fedmeta.errors import ConfigError, RunError
 from fedmeta.learning.conv4 import Conv4
 from fedmeta.progress import Progress
 from fedmeta.runs.checkpoints import load_checkpoint
+from fedmeta.runs.folder import RunFolder
 from fedmeta.runtime import jobs
 
 MODEL = Conv4(5)
@@ -84,6 +86,17 @@ def test_a_client_sends_nothing_that_would_be_clipped(federate, five, value, rea
     np.testing.assert_allclose(outcome.weights, mean_of(five[:2]), atol=1e-5, rtol=0)
 
 
+def test_stragglers_that_a_neighbourhood_needs_are_waited_for(federate, site):
+    def around(client, message, answer):
+        if client > 3 and message.content.get(FIELDS, {}).get("stage") == "setup":
+            time.sleep(0.6)
+        return answer()
+
+    sites = [site(k, 1, 1) for k in range(9)]
+    (outcome,) = federate(sites, around, name="secure", shares=3, min_replies=4, patience=(60, 0.2))
+    np.testing.assert_allclose(outcome.weights, 1, atol=1e-5)
+
+
 def test_too_small_a_sum_is_never_unmasked(federate, sites):
     dropping, stages = at("collect_masked_vectors", drop), set()
 
@@ -131,6 +144,7 @@ def test_a_boost_is_never_clipped_into_a_defence(run, tmp_path):
     ):
         run(*brief, "aggregation=secure", "aggregation.range=1", "federation.min_replies=3")
     secure = jobs.resume(tmp_path / "run0", ["aggregation.range=1000"], Progress())
+    assert RunFolder(secure.folder).manifest().command.endswith(" aggregation.range=1000")
     (clean, poisoned), (plain_clean, plain_poisoned) = (
         [
             load_checkpoint(result.folder / "checkpoints" / f"{name}.safetensors", MODEL).weights

@@ -25,6 +25,8 @@ from fedmeta.workers import available_cores
 
 _KNOCK_SECONDS = 5
 _STRAGGLER_SECONDS = 20
+# A head speaks gRPC, so it answers this greeting with a frame of that type. The dashboard does not.
+_HTTP2_PREFACE, _HTTP2_SETTINGS = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n", b"\x04"
 
 
 @dataclass(frozen=True)
@@ -90,7 +92,11 @@ def _knock(address: str) -> None:
             "prints it. From outside the cluster, use `ray job submit`."
         )
     try:
-        socket.create_connection((host.strip("[]"), int(port)), _KNOCK_SECONDS).close()
+        with socket.create_connection((host.strip("[]"), int(port)), _KNOCK_SECONDS) as head:
+            if os.environ.get("RAY_USE_TLS", "0").lower() not in ("1", "true"):
+                head.sendall(_HTTP2_PREFACE)
+                if head.recv(9)[3:4] != _HTTP2_SETTINGS:
+                    raise OSError("that port is not a head's, which is usually 6379")
     except (OSError, UnicodeError) as error:
         raise RunError(
             f"No Ray cluster answers at {address}: {getattr(error, 'strerror', None) or error}. "
