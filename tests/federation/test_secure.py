@@ -1,5 +1,6 @@
 import io
 import time
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ from fedmeta.learning.conv4 import Conv4
 from fedmeta.progress import Progress
 from fedmeta.runs.checkpoints import load_checkpoint
 from fedmeta.runs.folder import RunFolder
-from fedmeta.runtime import jobs
+from fedmeta.runtime import jobs, population
 
 MODEL = Conv4(5)
 FIELDS = "secaggplus_configs"
@@ -136,25 +137,26 @@ def test_a_client_can_insist_on_it(federate, sites):
 
 
 @pytest.mark.usefixtures("no_report")
-def test_a_boost_is_never_clipped_into_a_defence(run, tmp_path):
-    """One short round before the attack, since training magnifies any rounding."""
+def test_a_boost_is_never_clipped_into_a_defence(run, tmp_path, monkeypatch):
+    sent, train = {}, population._Site.train
+
+    def listen(site, request):
+        sent[site.index] = SimpleNamespace(examples=site.examples, change=train(site, request))
+        return sent[site.index].change
+
+    monkeypatch.setattr(population._Site, "train", listen)
     brief = ["pretrain.rounds=1", "recover.rounds=0", "attack.boost=4000"]
-    with pytest.raises(
-        RunError, match=r"attack failed.* aggregation\.range=1 and would be clipped"
-    ):
+    with pytest.raises(RunError, match=r"attack failed.*range=1 and would be clipped"):
         run(*brief, "aggregation=secure", "aggregation.range=1", "federation.min_replies=3")
-    secure = jobs.resume(tmp_path / "run0", ["aggregation.range=1000"], Progress())
-    assert RunFolder(secure.folder).manifest().command.endswith(" aggregation.range=1000")
-    (clean, poisoned), (plain_clean, plain_poisoned) = (
-        [
-            load_checkpoint(result.folder / "checkpoints" / f"{name}.safetensors", MODEL).weights
-            for name in ("clean", "poisoned")
-        ]
-        for result in (secure, run(*brief))
+    folder = RunFolder(
+        jobs.resume(tmp_path / "run0", ["aggregation.range=1000"], Progress()).folder
     )
-    np.testing.assert_allclose(clean, plain_clean, atol=1e-5, rtol=0)
+    assert folder.manifest().command.endswith(" aggregation.range=1000")
+    clean, poisoned = (
+        load_checkpoint(folder.checkpoint(name), MODEL).weights for name in ("clean", "poisoned")
+    )
     assert np.abs(poisoned - clean).max() > 8  # Flower's default range
-    assert np.corrcoef(poisoned, plain_poisoned)[0, 1] > 0.95
+    np.testing.assert_allclose(poisoned, clean + mean_of(sent.values()), atol=1e-5, rtol=0)
 
 
 @pytest.mark.parametrize(
