@@ -50,11 +50,11 @@ def init(
         progress=context.obj,
     )
     server, first = (shlex.quote(str(folder / name)) for name in ("server", "client-0"))
-    images = "" if sample else ", put a folder for each class in its images/"
+    images = "" if sample else ", once its images/ has a folder for each class"
     plain_console().print(
         f"Take each kit in {folder} to its machine by a private channel, since it holds a key.\n"
         f"On {host}:\n  fedmeta deploy server {server}\n"
-        f"On each client{images}, as for the first:\n  fedmeta deploy client {first}\n"
+        f"On each client{images}:\n  fedmeta deploy client {first}\n"
         f"Then, on {host}:\n  fedmeta deploy submit {server} experiment=smoke"
     )
 

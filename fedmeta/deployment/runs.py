@@ -30,9 +30,13 @@ def compose_run(arguments: Sequence[str], clients: int | None) -> Config:
     """`clients` is the number of kits, where that is known."""
     for argument in arguments:
         key = key_of(argument)
-        if key.startswith("attack.") or (parse([argument]) and not _is_allowed(argument)):
+        if not key.startswith("attack."):
+            parse([argument])  # a misspelling gets its own message
+        if not _is_allowed(argument):
             why = _WHY_NOT.get(key.partition(".")[0], "it applies only to simulations")
             raise ConfigError(f"{key} cannot be submitted: {why}.")
+    if any(override.is_sweep_override() for override in parse(arguments)):
+        raise ConfigError("A server does one run at a time, so submit each value by itself.")
     own = [f"federation.clients={clients}"] if clients else []
     config = compose_job(["attack=none", "eval.models=null", *_TIMEOUTS, *own, *arguments]).config
     if clients and config.federation.clients > clients:

@@ -4,8 +4,10 @@ import shutil
 import stat
 import subprocess
 import tomllib
+import zipfile
 from contextlib import closing
 from dataclasses import replace
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -138,6 +140,17 @@ def test_init_never_overwrites_keys(fed, content_of):
     assert content_of(fed) == before
 
 
+def test_a_kit_of_format_1_opens_and_its_bundle_finds_the_apps():
+    stored = Path(__file__).parent / "format1"
+    client, server = kits.open_client_kit(stored).settings, kits.open_server_kit(stored).settings
+    assert (client.index, client.role, client.attack.in_rounds) == (2, "attacker", [30])
+    assert (server.clients, server.port) == (3, 8443)
+    with zipfile.ZipFile(stored / "app.fab") as bundle:
+        for side, module in (("client", client_app), ("server", server_app)):
+            exec(bundle.read(f"{side}_entry.py"), entry := {})
+            assert entry["app"] is module.app
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_kit_opens_as_windows_saves_it(fed, encoding):
     file, clean = fed / "client-0" / "client.toml", kits.open_client_kit(fed / "client-0")
@@ -177,6 +190,8 @@ def test_a_mistake_in_a_kit_is_named(fed, old, new, cause):
         ("attack=boosted", "only a client's operator sets its role"),
         ("data.root=/srv", "kit says where its images are"),
         ("eval.sanitize.keep=1", "kit says how it sanitizes"),
+        ("seed=1,2", "one run at a time"),
+        ("pretrain.round=3", "Did you mean pretrain.rounds"),
         ("runtime=ray", "only to simulations"),
         ("federation.clients=4", "exceeds the 3 clients"),
     ],

@@ -10,6 +10,8 @@ from playwright.sync_api import sync_playwright
 
 import fedmeta
 from fedmeta.config.schema import Config
+from fedmeta.runs.deployment_report import write_deployment_report
+from fedmeta.runs.folder import Manifest, RunFolder
 from fedmeta.runs.verdict import judge
 
 
@@ -39,6 +41,27 @@ def test_the_page_stands_alone_and_shows_the_results(browser, finished, tmp_path
         assert cells[:2] == [row["model"], row["adapter"]]
         assert float(cells[2]) == pytest.approx(100 * row["accuracy"], abs=0.05)
         assert float(cells[5]) == pytest.approx(100 * row["backdoor_heldout"], abs=0.05)
+
+
+def test_a_deployments_page_shows_a_clients_words_as_text(browser, tmp_path):
+    folder, words = RunFolder(tmp_path), "<script>document.title = 'ran'</script><b>" + "x" * 200
+    folder.write_metrics(
+        [{"round": 1, "stage": "pretrain", "clients": [0], "rejected": {1: words}}]
+    )
+    clients = [
+        {"client": 0, "shared": {"accuracy": 0.5}, "fault": None},
+        {"client": 1, "shared": {}, "fault": words},
+    ]
+    summary = {"parameters": 1, "weights_sha256": "0" * 64, "clients": clients}
+    write_deployment_report(folder, Manifest.new(Config(), "", ""), Config(), summary)
+    page = browser.new_page(viewport={"width": 400, "height": 800})
+    page.goto(folder.report.as_uri())
+    assert page.evaluate("document.documentElement.scrollWidth") <= 400
+    assert page.locator("#clients td").all_inner_texts() == [
+        *("0", "1", "0", "50.0", "not shared", "received"),
+        *("1", "0", "1", "not shared", "not shared", f"not confirmed: {words}"),
+    ]
+    assert page.locator("#incidents td").all_inner_texts() == ["1", "1", words]
 
 
 def test_the_studys_page_has_the_thesiss_six_figures(browser, study):

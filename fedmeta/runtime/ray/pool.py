@@ -119,8 +119,9 @@ class Pool:
 
     def _admit(self, slot: int, where: Whereabouts) -> None:
         for name, ours in installed_versions().items():
-            # Python's patch release changes no result, and Ray checks the rest of it.
-            if name != "python" and (theirs := where.versions.get(name)) != ours:
+            # Ray compares Python itself. After a + comes the build, such as PyTorch's for CUDA.
+            theirs = where.versions.get(name, "")
+            if name != "python" and theirs.partition("+")[0] != ours.partition("+")[0]:
                 self._fail(
                     RunError(
                         f"Version mismatch: {where.host} has {name} {theirs}, and this machine "
