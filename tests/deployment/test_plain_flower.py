@@ -41,6 +41,7 @@ def test_flwr_run_gives_the_same_weights(kits, simulated, spawn, free_port, tmp_
     if runtime == "simulation":
         pytest.importorskip("ray")
         flags.append("--simulation")
+        home["RAY_ADDRESS"] = "local"  # or Flower joins the last `ray start`, even a dead one
         nodes = "num-supernodes=2 client-resources-num-cpus=1"
         options = ["--run-config", f'{config} kits="{kits}"', "--federation-config", nodes]
     else:
