@@ -9,7 +9,7 @@ import httpx
 
 from fedmeta.deployment import pki
 from fedmeta.deployment.holdings import load_holdings
-from fedmeta.deployment.kits import ClientKit, bracketed, open_client_kit
+from fedmeta.deployment.kits import ClientKit, open_client_kit
 from fedmeta.deployment.processes import CANNOT_START, bypass_proxies_for_loopback, child
 from fedmeta.errors import RunError, printable
 from fedmeta.files import write_atomically
@@ -34,7 +34,7 @@ def take_part(kit: ClientKit, log: Progress) -> NoReturn:
                 f"{len(data.training):,} classes, and {sum(map(len, data.heldout)):,} held out."
             )
             _await_server(kit, log)
-            log.note(f"The server at {address_of(kit)} knows this client. Loading the engine.")
+            log.note(f"The server at {kit.settings.address} knows this client. Loading the engine.")
             # -P keeps the kit's folder off the import path.
             command = [sys.executable, "-P", "-m", "fedmeta.deployment.node"]
             with child(command, kit=kit.folder) as node:
@@ -47,14 +47,10 @@ def take_part(kit: ClientKit, log: Progress) -> NoReturn:
             time.sleep(_RETRY_SECONDS)
 
 
-def address_of(kit: ClientKit) -> str:
-    return f"{bracketed(kit.settings.host)}:{kit.settings.port}"
-
-
 def _await_server(kit: ClientKit, log: Progress) -> None:
     """Wait while the server is away. What waiting cannot mend is an error."""
     trust, key = pki.trusting(kit.folder / "ca.crt"), pki.read_node_key(kit.folder / "node.key")
-    address, memory, told = address_of(kit), kit.state / "node-id", None
+    address, memory, told = kit.settings.address, kit.state / "node-id", None
     former = memory.read_text() if memory.exists() else ""
     while True:
         try:
@@ -77,7 +73,7 @@ def _await_server(kit: ClientKit, log: Progress) -> None:
 
 
 def _lasting_cause(error: BaseException, kit: ClientKit) -> str | None:
-    server = f"The server at {address_of(kit)}"
+    server = f"The server at {kit.settings.address}"
     if isinstance(error, httpx.HTTPStatusError):
         if (status := error.response.status_code) == httpx.codes.UNAUTHORIZED:
             return f"{server} rejects this client's signature. Their clocks must agree to 5 s."
@@ -94,6 +90,6 @@ def _lasting_cause(error: BaseException, kit: ClientKit) -> str | None:
         return f"{server} has a certificate that is not valid today. Check this machine's clock."
     return (
         f"Wrong CA: {kit.folder / 'ca.crt'} did not sign the certificate of the server at "
-        f"{address_of(kit)} ({error.verify_message}). The kit is from another `fedmeta deploy "
+        f"{kit.settings.address} ({error.verify_message}). The kit is from another `fedmeta deploy "
         "init`, or something else answers there."
     )

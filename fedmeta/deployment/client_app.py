@@ -3,7 +3,7 @@
 import hashlib
 import traceback
 from collections.abc import Callable
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 
 from flwr.app import Context, Error, Message
@@ -98,9 +98,7 @@ class KitSite:
         )
         attacker = PoisoningClient(
             **vars(honest),
-            attack=AttackConfig(
-                **{k: v for k, v in asdict(own.attack).items() if k != "in_rounds"}
-            ),
+            attack=AttackConfig(**own.attack.as_config()),
             strikes={number: Strike(own.attack.boost, store)},
             episodes=PoisonedEpisodes.of_attacker(split, 0, self._holdings.trigger, model.ways),
         )

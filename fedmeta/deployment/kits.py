@@ -63,6 +63,10 @@ class AttackSettings(ReptileConfig):
     boost: float = 1.0
     final_outer_rate: float | None = None
 
+    def as_config(self) -> dict[str, Any]:
+        """Return the settings that a simulation's `attack` has too."""
+        return {key: value for key, value in asdict(self).items() if key != "in_rounds"}
+
 
 @dataclass
 class ClientSettings:
@@ -82,6 +86,10 @@ class ClientSettings:
     sanitize: SanitizeConfig = field(default_factory=SanitizeConfig)
     backdoor: BackdoorSettings | None = None
     attack: AttackSettings = field(default_factory=AttackSettings)
+
+    @property
+    def address(self) -> str:
+        return f"{bracketed(self.host)}:{self.port}"
 
 
 Settings = TypeVar("Settings")
@@ -158,7 +166,7 @@ def server_problems(settings: ServerSettings) -> Iterator[str]:
 def _client_problems(settings: ClientSettings) -> Iterator[str]:
     yield from host_problems(settings.host)
     yield from _port_problems(port=settings.port)
-    attack = {key: value for key, value in asdict(settings.attack).items() if key != "in_rounds"}
+    attack = settings.attack.as_config()
     parts = {"evaluation": asdict(settings.evaluation), "sanitize": asdict(settings.sanitize)}
     # Under `eval`, for the sanitizer's ranges.
     for problem in value_problems({"workers": settings.workers, "attack": attack, "eval": parts}):

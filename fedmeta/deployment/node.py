@@ -18,7 +18,7 @@ from pathlib import Path
 import numpy as np
 
 from fedmeta.deployment.client_app import holdings_of
-from fedmeta.deployment.kits import bracketed, open_client_kit
+from fedmeta.deployment.kits import open_client_kit
 from fedmeta.deployment.log import Log
 from fedmeta.deployment.pki import write_private
 from fedmeta.deployment.processes import CANNOT_START, end_with_parent
@@ -53,7 +53,7 @@ def main() -> None:
     executor.start()  # before this process has threads
     threading.Thread(target=_end_after, args=(executor,), daemon=True).start()
     arguments = [
-        *("--superlink", f"{bracketed(kit.settings.host)}:{kit.settings.port}"),
+        *("--superlink", kit.settings.address),
         *("--root-certificates", "ca.crt", "--auth-supernode-private-key", "node.key"),
         *("--host", "127.0.0.1", "--port", str(port), "--node-config", 'kit="."'),
         *("--isolation", "process", "--superexec-auth-secret-file", str(secret)),

@@ -46,7 +46,7 @@ def serve(kit: ServerKit, log: Progress) -> NoReturn:
             for name, key in keys.items():
                 link.control.enrol(name, key)
             latest = link.latest()
-            if latest and latest.started and not (latest.finished or latest.failure.exists()):
+            if latest and latest.started and not latest.ended:
                 log.note(f"Resuming {latest.path}.")
                 link.start(latest)
 

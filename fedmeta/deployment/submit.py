@@ -91,14 +91,10 @@ def _is_busy(link: Link) -> bool:
     latest, deadline = link.latest(), time.monotonic() + _IDLE_SECONDS
     # The app of a run that has just ended takes a moment to exit.
     while link.control.running():
-        if not (latest and _has_ended(latest)) or time.monotonic() > deadline:
+        if not (latest and latest.ended) or time.monotonic() > deadline:
             return True
         time.sleep(_POLL_SECONDS)
     return False
-
-
-def _has_ended(folder: RunFolder) -> bool:
-    return folder.finished or folder.failure.exists()
 
 
 def _follow(link: Link, folder: RunFolder, shown: int, progress: Progress) -> Result:
@@ -107,7 +103,7 @@ def _follow(link: Link, folder: RunFolder, shown: int, progress: Progress) -> Re
     go_on = "Go on with `fedmeta deploy resume`."
     try:
         while True:
-            ended = _has_ended(folder)
+            ended = folder.ended
             shown = _show(folder.log, shown, progress)
             if folder.finished and ended:
                 return Result(folder.path, folder.summary())
@@ -128,7 +124,7 @@ def _follow(link: Link, folder: RunFolder, shown: int, progress: Progress) -> Re
                     raise RunError(f"The server has been away for {patience:g} s.") from error
             time.sleep(_POLL_SECONDS)
     except KeyboardInterrupt:
-        if not _has_ended(folder):
+        if not folder.ended:
             write_atomically(folder.failure, "The run was stopped.")
             with suppress(httpx.HTTPError):
                 for run in link.control.running():

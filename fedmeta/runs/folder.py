@@ -82,6 +82,11 @@ class RunFolder:
     def finished(self) -> bool:
         return self._summary.exists()
 
+    @property
+    def ended(self) -> bool:
+        """Tell whether a deployment's run is finished, failed or stopped, and not just cut off."""
+        return self.finished or self.failure.exists()
+
     def require_unused(self) -> None:
         choose = "Give a new run another folder, with out=DIR."
         if self.finished:

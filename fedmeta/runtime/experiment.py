@@ -58,6 +58,12 @@ class Experiment:
     def trigger(self) -> Trigger:
         return TRIGGERS[self.config.attack.trigger] if self.picture is None else stamp(self.picture)
 
+    @property
+    def example_cap(self) -> int:
+        """The partition is the experiment's own, so none of its counts is absurd."""
+        largest = max(client.examples for client in self.split.clients)
+        return self.config.aggregation.max_examples or largest
+
     def federations(self) -> list["Experiment"]:
         """Divide `eval.cases` by the training that they need, with `attack.case`'s first."""
         config, groups = self.config, dict[bool, list[str]]()

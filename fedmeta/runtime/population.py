@@ -68,7 +68,7 @@ class Population:
 
     def _boost(self, plan: Round) -> float:
         config, clients = self.experiment.config, self.experiment.split.clients
-        cap = config.aggregation.max_examples or max(client.examples for client in clients)
+        cap = self.experiment.example_cap
         hostile, everyone = (
             sum(min(clients[index].examples, cap) for index in group)
             for group in (config.attackers, plan.available)

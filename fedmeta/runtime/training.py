@@ -141,14 +141,12 @@ class Training:
                 self._cache.store(checkpoint)
             self._record(stage, checkpoint, aggregate, advance)
 
-        # The partition is the experiment's own, so none of its counts is absurd.
-        largest = max(client.examples for client in self._experiment.split.clients)
         job = Job(
             Task(self._model, config.task.shots, config.seed),
             self.latest.weights,
             rounds,
             after_round,
-            replace(config.aggregation, max_examples=config.aggregation.max_examples or largest),
+            replace(config.aggregation, max_examples=self._experiment.example_cap),
             config.timeout.connect,
             self._progress,
         )
