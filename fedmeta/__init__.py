@@ -13,9 +13,9 @@ from typing import Literal, overload
 
 from fedmeta.errors import FedmetaError
 from fedmeta.result import Comparison, Prediction, Result
+from fedmeta.version import __version__ as __version__
 
 __all__ = ["Comparison", "FedmetaError", "Prediction", "Result", "classify", "compare", "run"]
-__version__ = "0.1.0"
 
 # Flower and Ray read these when they are imported. A user's own setting wins.
 os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
@@ -60,15 +60,16 @@ def run(
     """
     from fedmeta.cli.terminal import TerminalProgress
     from fedmeta.config.compose import compose_job
+    from fedmeta.experiment.simulation import start
     from fedmeta.progress import Progress
-    from fedmeta.runtime.jobs import start
 
     arguments = [overrides] if isinstance(overrides, str) else overrides
     progress = Progress() if quiet else TerminalProgress()
     if not multirun:
         return start(compose_job(arguments), progress)
 
-    from fedmeta.runtime.sweep import plan_sweep, run_sweep
+    from fedmeta.experiment.planning import plan_sweep
+    from fedmeta.experiment.sweep import run_sweep
 
     return run_sweep(plan_sweep(arguments, progress), progress)
 
@@ -87,8 +88,8 @@ def compare(
     Raises:
         FedmetaError: A folder holds no run, no run is finished, or `out` cannot be used.
     """
-    from fedmeta.comparing import folders as comparing
     from fedmeta.progress import Progress
+    from fedmeta.reports.comparing import folders as comparing
 
     named = [folders] if isinstance(folders, str | os.PathLike) else folders
     paths = comparing.without_own_files([Path(each) for each in named])
@@ -123,9 +124,9 @@ def classify(
     Raises:
         FedmetaError: The checkpoint, a folder or an image cannot be used.
     """
+    from fedmeta import classifier
     from fedmeta.cli.terminal import TerminalProgress
     from fedmeta.progress import Progress
-    from fedmeta.runtime import classifier
 
     progress = Progress() if quiet else TerminalProgress()
     return classifier.classify(

@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING
 
 from fedmeta.attacks.base import Attack, Turn
 from fedmeta.data.episodes import Examples
-from fedmeta.data.own import DataSet
-from fedmeta.server.defenses.base import Decision, Defense, Updates
+from fedmeta.data.sets.custom import DataSet
+from fedmeta.server.aggregators.base import Decision, Defense, Updates
 
 if TYPE_CHECKING:
+    from fedmeta.learning.engines.reference import Network
     from fedmeta.learning.losses import Algorithm, Batch
-    from fedmeta.learning.reference import Network
 
 __all__ = [
     "Algorithm",

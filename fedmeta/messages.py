@@ -13,16 +13,16 @@ from typing import Any, TypeGuard
 import numpy as np
 from flwr.app import Array, ArrayRecord, ConfigRecord, MetricRecord, RecordDict
 
-import fedmeta
 from fedmeta.arrays import Floats
 from fedmeta.config.checks import range_of
 from fedmeta.config.plugin import CUSTOM
 from fedmeta.config.schema import AlgorithmConfig, ReptileConfig
 from fedmeta.errors import ConfigError, PluginError, Refusal, printable
-from fedmeta.learning.algorithms import ALGORITHMS
 from fedmeta.learning.catalogue import create_model
-from fedmeta.learning.model import Model
+from fedmeta.learning.models.base import Model
+from fedmeta.learning.trainers import ALGORITHMS
 from fedmeta.plugins import Plugin
+from fedmeta.version import __version__
 
 PROTOCOL = 2  # raise it with any change to a message
 
@@ -100,7 +100,7 @@ def unpack(model: Model, arrays: ArrayRecord) -> Floats:
 
 @cache
 def software() -> str:
-    return f"fedmeta {fedmeta.__version__} (protocol {PROTOCOL}, flwr {version('flwr')})"
+    return f"fedmeta {__version__} (protocol {PROTOCOL}, flwr {version('flwr')})"
 
 
 def identify_request() -> RecordDict:

@@ -8,8 +8,8 @@ import numpy as np
 
 from fedmeta.config.defense import DefenseConfig
 from fedmeta.config.defense_checks import RULES
-from fedmeta.server.defenses import create_defense
-from fedmeta.server.defenses.base import Updates
+from fedmeta.server.aggregators import create_defense
+from fedmeta.server.aggregators.base import Updates
 
 PARAMETERS = 113_000
 

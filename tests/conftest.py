@@ -13,10 +13,10 @@ import pytest
 from hypothesis import settings
 
 import fedmeta
-from fedmeta.data import glyphs, omniglot
+from fedmeta.data.sets import glyphs, omniglot
 from fedmeta.data.split import make_split
-from fedmeta.learning.conv4 import Conv4
-from fedmeta.learning.engine import create_engine
+from fedmeta.learning.engines.base import create_engine
+from fedmeta.learning.models.conv4 import Conv4
 from fedmeta.workers import Workers
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=30)
@@ -119,7 +119,7 @@ def study(smoke, tmp_path_factory):
 @pytest.fixture
 def no_report(monkeypatch):
     """Drawing is most of a short run's time."""
-    monkeypatch.setattr("fedmeta.runtime.jobs.write_report", lambda *_: None)
+    monkeypatch.setattr("fedmeta.experiment.simulation.write_report", lambda *_: None)
 
 
 @pytest.fixture

@@ -13,14 +13,14 @@ from functools import partial
 
 import numpy as np
 
+from fedmeta.adapters.noise import with_noise
+from fedmeta.adapters.sanitizer import TEACHER_COST, rate_at, sample_lesson, wanted_attention
 from fedmeta.arrays import Floats
 from fedmeta.attacks.backdoor import PoisonedEpisodes
 from fedmeta.config.schema import AdaptiveConfig, SanitizeConfig
 from fedmeta.data.augment import warped
 from fedmeta.data.episodes import Examples, take, to_floats
-from fedmeta.defenses.distillation import TEACHER_COST, rate_at, sample_lesson, wanted_attention
-from fedmeta.defenses.noise import with_noise
-from fedmeta.learning.engine import Engine, Learner
+from fedmeta.learning.engines.base import Engine, Learner
 from fedmeta.learning.matching import (
     cosines,
     peer_attention,

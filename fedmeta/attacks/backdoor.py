@@ -19,7 +19,7 @@ from fedmeta.data.episodes import (
     pick_classes,
 )
 from fedmeta.data.split import Characters, Split
-from fedmeta.learning.model import Model
+from fedmeta.learning.models.base import Model
 
 # The attacker chooses its own episodes, whatever the shots that honest clients train with.
 SHOTS = 10

@@ -7,11 +7,11 @@ from rich.table import Table
 
 from fedmeta.cli.terminal import plain_console
 from fedmeta.config.sweeps import restore_one_of_many
+from fedmeta.reports.guarantees import of_training
+from fedmeta.reports.names import counted, dataset_label
+from fedmeta.reports.verdict import by_setting, judge
 from fedmeta.result import Comparison, Result
-from fedmeta.runs.folder import Json, RunFolder
-from fedmeta.runs.guarantees import of_training
-from fedmeta.runs.names import counted, dataset_label
-from fedmeta.runs.verdict import by_setting, judge
+from fedmeta.storage.folder import Json, RunFolder
 
 _COLUMNS = {
     "accuracy": "accuracy\nmeta-test",

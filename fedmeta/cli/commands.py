@@ -6,10 +6,10 @@ from typing import Annotated
 
 import typer
 
-import fedmeta
 from fedmeta.cli import atr, data, deploy, privacy, release
 from fedmeta.cli.terminal import TerminalProgress
 from fedmeta.errors import RunError
+from fedmeta.version import __version__
 
 app = typer.Typer(
     help="Federated meta-learning under attack, on Flower.",
@@ -31,7 +31,7 @@ Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...")
 
 def _print_version(asked: bool) -> None:
     if asked:
-        typer.echo(f"fedmeta {fedmeta.__version__}")
+        typer.echo(f"fedmeta {__version__}")
         raise typer.Exit
 
 
@@ -90,7 +90,7 @@ def run(
         job = compose.compose_job(arguments)
 
         from fedmeta.cli.closing import print_result
-        from fedmeta.runtime.jobs import start
+        from fedmeta.experiment.simulation import start
 
         print_result(start(job, progress))
 
@@ -98,7 +98,8 @@ def run(
 def _sweep(arguments: list[str], progress: TerminalProgress) -> None:
     from fedmeta.cli.closing import print_end
     from fedmeta.config.overrides import key_of
-    from fedmeta.runtime.sweep import plan_sweep, run_sweep
+    from fedmeta.experiment.planning import plan_sweep
+    from fedmeta.experiment.sweep import run_sweep
 
     plan = plan_sweep(arguments, progress)
     out = [] if "out" in map(key_of, arguments) else [f"out={plan[0].folder.path.parent}"]
@@ -114,9 +115,9 @@ def resume(context: typer.Context, folder: Folder, overrides: Overrides = None) 
     federation.min_replies, aggregation.range, ledger.path and tensorboard.
     """
     from fedmeta.cli.closing import print_result
-    from fedmeta.runtime import jobs
+    from fedmeta.experiment import simulation
 
-    print_result(jobs.resume(folder, overrides or [], context.obj))
+    print_result(simulation.resume(folder, overrides or [], context.obj))
 
 
 @app.command()
@@ -129,9 +130,9 @@ def evaluate(context: typer.Context, folder: Folder, overrides: Overrides = None
       eval.finetune.steps=500   eval.own_characters=5   eval.transductive=true
     """
     from fedmeta.cli.closing import print_result
-    from fedmeta.runtime import jobs
+    from fedmeta.experiment import simulation
 
-    print_result(jobs.evaluate(folder, overrides or [], context.obj))
+    print_result(simulation.evaluate(folder, overrides or [], context.obj))
 
 
 @app.command()
@@ -155,9 +156,9 @@ def classify(
 
     Writes CSV with the columns image, label and confidence.
     """
+    from fedmeta import classifier
     from fedmeta.cli.predictions import as_csv
     from fedmeta.files import write_atomically
-    from fedmeta.runtime import classifier
     from fedmeta.tables.export import for_excel
 
     progress = context.obj
@@ -194,9 +195,9 @@ def report(
     CSV, LaTeX and PDF.
     """
     from fedmeta.cli.closing import print_end
-    from fedmeta.runtime import reports
+    from fedmeta.reports import redraw
 
-    for end in reports.report(folders, out, context.obj):
+    for end in redraw.report(folders, out, context.obj):
         print_end(end)
 
 

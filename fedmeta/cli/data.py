@@ -10,7 +10,7 @@ from fedmeta.errors import RunError, printable
 from fedmeta.files import numbered, user_path, write_atomically
 
 if TYPE_CHECKING:
-    from fedmeta.runtime.preview import Preview
+    from fedmeta.reports.preview import Preview
 
 app = typer.Typer(rich_markup_mode=None)
 
@@ -36,7 +36,7 @@ def data(
       federation.clients=10   attack.target=CLASS   attack.trigger=patch
     """
     from fedmeta.config.compose import compose_job
-    from fedmeta.runtime.preview import Preview
+    from fedmeta.reports.preview import Preview
 
     config = compose_job(overrides or []).config
     path = _new_file(out or user_path(config.out or "."))

@@ -124,7 +124,7 @@ def evaluate(
     from fedmeta.deployment.holdings import load_holdings
     from fedmeta.deployment.kits import open_client_kit
     from fedmeta.deployment.local_evaluation import keep_and_evaluate
-    from fedmeta.runs.checkpoints import load_untrusted
+    from fedmeta.storage.checkpoints import load_untrusted
 
     own, progress = open_client_kit(kit), context.obj
     model, shared = load_untrusted(checkpoint, own.plugin("model"))

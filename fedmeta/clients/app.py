@@ -11,7 +11,7 @@ from fedmeta import messages
 from fedmeta.arrays import Floats
 from fedmeta.errors import Refusal
 from fedmeta.flower_internals.grids import APP_RAISED
-from fedmeta.learning.model import Model
+from fedmeta.learning.models.base import Model
 from fedmeta.messages import Limits, TrainRequest, Update
 from fedmeta.plugins import Plugin
 

@@ -7,9 +7,9 @@ from fedmeta.arrays import Floats
 from fedmeta.config.schema import ReptileConfig
 from fedmeta.data.episodes import CleanEpisodes, LabelledDraws, Sampler
 from fedmeta.data.split import ClientData
-from fedmeta.learning.algorithms import Trainer
-from fedmeta.learning.engine import Engine
-from fedmeta.learning.reptile import ReptileState, reptile
+from fedmeta.learning.algorithms.reptile import ReptileState, reptile
+from fedmeta.learning.engines.base import Engine
+from fedmeta.learning.trainers import Trainer
 from fedmeta.progress import Advance, ignore
 from fedmeta.randomness import stream
 from fedmeta.workers import Workers

@@ -20,8 +20,8 @@ from fedmeta.config.schema import AttackConfig, ReptileConfig, SanitizeConfig
 from fedmeta.data.episodes import Sampler
 from fedmeta.data.split import Split
 from fedmeta.errors import ConfigError
-from fedmeta.learning.engine import Learner
-from fedmeta.learning.reptile import ReptileState
+from fedmeta.learning.algorithms.reptile import ReptileState
+from fedmeta.learning.engines.base import Learner
 from fedmeta.plugins import Plugin
 from fedmeta.progress import ignore
 from fedmeta.randomness import stream

@@ -2,12 +2,12 @@
 
 from collections.abc import Collection, Iterator
 
+from fedmeta.adapters.adapters import ADAPTERS
 from fedmeta.config.plugin import CUSTOM
 from fedmeta.config.schema import Config
-from fedmeta.defenses.adapters import ADAPTERS
-from fedmeta.learning.algorithms import ALGORITHMS
-from fedmeta.learning.conv4 import MODELS
-from fedmeta.learning.engine import ENGINES, engines_for
+from fedmeta.learning.engines.base import ENGINES, engines_for
+from fedmeta.learning.models.conv4 import MODELS
+from fedmeta.learning.trainers import ALGORITHMS
 
 RANGES: dict[str, tuple[float, float]] = {"algorithm.steps": (1, 100)}
 CHOICES: dict[str, Collection[object]] = {

@@ -9,12 +9,12 @@ from pathlib import Path
 
 import numpy as np
 
-import fedmeta
 from fedmeta.arrays import Pixels
 from fedmeta.data.decoding import Source
 from fedmeta.data.forms import Form
 from fedmeta.errors import DataError
 from fedmeta.progress import Progress
+from fedmeta.version import __version__
 
 MOST_IMAGES = 500_000
 
@@ -112,7 +112,7 @@ def read_labelled(
 
 def stamp_of(paths: Iterable[Path], *more: object) -> str:
     """Identify files without reading them, so that those that have changed are read again."""
-    digest = hashlib.sha256(repr((fedmeta.__version__, more)).encode())
+    digest = hashlib.sha256(repr((__version__, more)).encode())
     for path in paths:
         status = path.stat()
         seen = (str(path), status.st_size, status.st_mtime_ns, status.st_ctime_ns)

@@ -6,8 +6,8 @@ from functools import lru_cache
 from typing import Any
 
 from fedmeta.arrays import Pixels
-from fedmeta.data.glyphs import draw_character
 from fedmeta.data.partitions import share_sizes
+from fedmeta.data.sets.glyphs import draw_character
 from fedmeta.data.split import TRAINING_DRAWINGS, ClientData, Split
 from fedmeta.randomness import stream
 

@@ -6,9 +6,9 @@ import statistics
 import unicodedata
 from collections.abc import Sequence
 
-from fedmeta.data import glyphs, omniglot
 from fedmeta.data.imageset import ImageSet
 from fedmeta.data.partitions import withdraw
+from fedmeta.data.sets import glyphs, omniglot
 from fedmeta.errors import ConfigError, DataError
 
 _LEAST_IMAGES = 3  # for benign clients, for the attacker, and held out

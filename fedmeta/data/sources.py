@@ -6,11 +6,11 @@ from pathlib import Path
 
 from fedmeta.config.data import DataConfig
 from fedmeta.config.plugin import CUSTOM
-from fedmeta.data import cifar, glyphs, mini_imagenet, omniglot
 from fedmeta.data.forms import reformed
 from fedmeta.data.imageset import IMAGE_SIZE, ImageSet
 from fedmeta.data.labelled import load_folder, load_labelled
-from fedmeta.data.own import own_sources
+from fedmeta.data.sets import cifar, glyphs, mini_imagenet, omniglot
+from fedmeta.data.sets.custom import own_sources
 from fedmeta.errors import DataError, DataUnavailableError
 from fedmeta.files import user_path
 from fedmeta.plugins import Plugin

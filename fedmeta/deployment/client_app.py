@@ -22,11 +22,11 @@ from fedmeta.deployment.local_evaluation import keep_and_evaluate
 from fedmeta.deployment.log import Log, Silent
 from fedmeta.errors import FedmetaError, Refusal, printable
 from fedmeta.flower_internals.grids import APP_RAISED
-from fedmeta.learning.algorithms import create_trainer
-from fedmeta.learning.engine import create_engine, fastest_engine
-from fedmeta.learning.model import Model
+from fedmeta.learning.engines.base import create_engine, fastest_engine
+from fedmeta.learning.models.base import Model
+from fedmeta.learning.trainers import create_trainer
 from fedmeta.messages import TrainRequest
-from fedmeta.runs.checkpoints import AttackFile, Checkpoint
+from fedmeta.storage.checkpoints import AttackFile, Checkpoint
 from fedmeta.workers import Workers, available_cores
 
 _LOG = Log()

@@ -15,7 +15,7 @@ from fedmeta.data.episodes import ROTATIONS
 from fedmeta.data.folders import list_classes, list_images, read_labelled, stamp_of
 from fedmeta.data.forms import Form
 from fedmeta.data.imageset import IMAGE_SIZE
-from fedmeta.data.own import own_classes
+from fedmeta.data.sets.custom import own_classes
 from fedmeta.data.split import ClientData, Reserved, Split
 from fedmeta.deployment.kits import ClientKit
 from fedmeta.errors import DataError

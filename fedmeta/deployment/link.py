@@ -10,7 +10,7 @@ from fedmeta.deployment.pki import trusting
 from fedmeta.deployment.processes import bypass_proxies_for_loopback
 from fedmeta.files import write_atomically
 from fedmeta.flower_internals.control import Control
-from fedmeta.runs.folder import RunFolder
+from fedmeta.storage.folder import RunFolder
 
 START_SECONDS = 120  # that a SuperLink may take to come up
 

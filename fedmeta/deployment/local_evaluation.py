@@ -6,18 +6,18 @@ from datetime import datetime
 
 import numpy as np
 
+from fedmeta.adapters.prepared import secret_seed
 from fedmeta.config.schema import EvalConfig
-from fedmeta.defenses.prepared import secret_seed
 from fedmeta.deployment.holdings import Holdings
 from fedmeta.deployment.kits import ClientKit
 from fedmeta.errors import RunError
 from fedmeta.evaluation.evaluator import MAIN_TASK, Evaluator, Probe
 from fedmeta.evaluation.table import Json, as_fields
 from fedmeta.files import claim_folder, numbered, write_atomically
-from fedmeta.learning.engine import create_engine, fastest_engine
-from fedmeta.learning.model import Model
+from fedmeta.learning.engines.base import create_engine, fastest_engine
+from fedmeta.learning.models.base import Model
 from fedmeta.progress import Progress
-from fedmeta.runs.checkpoints import Checkpoint, save_checkpoint
+from fedmeta.storage.checkpoints import Checkpoint, save_checkpoint
 from fedmeta.workers import Workers, available_cores
 
 FORMAT = 1

@@ -24,8 +24,8 @@ from fedmeta.deployment.pki import write_private
 from fedmeta.deployment.processes import CANNOT_START, end_with_parent
 from fedmeta.errors import FedmetaError
 from fedmeta.flower_internals import supernode
-from fedmeta.learning.conv4 import Conv4
-from fedmeta.learning.engine import create_engine
+from fedmeta.learning.engines.base import create_engine
+from fedmeta.learning.models.conv4 import Conv4
 from fedmeta.learning.timing import warm_up
 
 _FORK = multiprocessing.get_context("fork")

@@ -12,15 +12,20 @@ from fedmeta.data.episodes import ROTATIONS
 from fedmeta.data.folders import read_classes
 from fedmeta.data.split import ClientData
 from fedmeta.errors import ConfigError, DataError, RunError
+from fedmeta.experiment.budget import require_budget, with_ledger
+from fedmeta.experiment.parts import OwnParts, model_of
+from fedmeta.experiment.simulation import (
+    RECOVERY_KEYS,
+    chosen_folder,
+    new_output_folder,
+    record_changes,
+)
+from fedmeta.experiment.strategy import create_guard
 from fedmeta.files import user_path
-from fedmeta.learning.model import Model
+from fedmeta.learning.models.base import Model
 from fedmeta.progress import Progress
-from fedmeta.runs.folder import Manifest, RunFolder
-from fedmeta.runtime.budget import require_budget, with_ledger
-from fedmeta.runtime.defense import create_guard
-from fedmeta.runtime.jobs import RECOVERY_KEYS, chosen_folder, new_output_folder, record_changes
-from fedmeta.runtime.parts import OwnParts, model_of
 from fedmeta.server.guard import Guard
+from fedmeta.storage.folder import Manifest, RunFolder
 
 _KEYS = ("experiment", "out", "seed", "model", "task.*", "pretrain.*", "federation.*")
 _SERVER_KEYS: tuple[str, ...] = (*_KEYS, "aggregation", "aggregation.*", "timeout.*")

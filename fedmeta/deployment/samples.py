@@ -11,8 +11,8 @@ from fedmeta.config.compose import compose_job
 from fedmeta.data.sources import CHARACTER_SETS
 from fedmeta.data.split import Split
 from fedmeta.errors import ConfigError
+from fedmeta.experiment.setup import Experiment
 from fedmeta.progress import Progress
-from fedmeta.runtime.experiment import Experiment
 
 
 def sample_split(data: str, clients: int, progress: Progress) -> Split:

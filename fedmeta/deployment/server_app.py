@@ -14,19 +14,19 @@ from fedmeta.deployment.guarded_grid import GuardedGrid
 from fedmeta.deployment.log import Log
 from fedmeta.deployment.runs import compose_run, config_of, create_run, reopen_run, server_parts
 from fedmeta.errors import ConfigError, FedmetaError, RunError
+from fedmeta.experiment.privacy import RunPrivacy
+from fedmeta.experiment.schedule import make_schedule
+from fedmeta.experiment.training import rewind
 from fedmeta.files import write_atomically
-from fedmeta.learning.engine import fastest_engine
+from fedmeta.learning.engines.base import fastest_engine
 from fedmeta.messages import Task
 from fedmeta.progress import duration
-from fedmeta.runs.checkpoints import Checkpoint, DefenseMemory, save_checkpoint
-from fedmeta.runs.deployment_report import write_deployment_report
-from fedmeta.runs.folder import RunFolder
-from fedmeta.runtime.privacy import RunPrivacy
-from fedmeta.runtime.schedule import make_schedule
-from fedmeta.runtime.training import rewind
+from fedmeta.reports.deployment_report import write_deployment_report
 from fedmeta.server.app import Job, Server, describe
 from fedmeta.server.roster import Patience
 from fedmeta.server.strategy import Outcome
+from fedmeta.storage.checkpoints import Checkpoint, DefenseMemory, save_checkpoint
+from fedmeta.storage.folder import RunFolder
 
 _LOCK_SECONDS = 60  # a killed server's app takes a moment to notice
 

@@ -14,7 +14,7 @@ from fedmeta.errors import RunError
 from fedmeta.files import write_atomically
 from fedmeta.progress import Progress
 from fedmeta.result import Result
-from fedmeta.runs.folder import RunFolder
+from fedmeta.storage.folder import RunFolder
 
 _POLL_SECONDS = 0.5
 _IDLE_SECONDS = 10  # a restarted SuperLink is up for a moment before its run is

@@ -6,16 +6,16 @@ from typing import Any
 
 import numpy as np
 
+from fedmeta.adapters.adapters import ADAPTERS
+from fedmeta.adapters.predictors import Predictor
+from fedmeta.adapters.prepared import Request, Shelf
 from fedmeta.arrays import Floats
 from fedmeta.attacks.triggers import Trigger
 from fedmeta.config.schema import EvalConfig
 from fedmeta.data.split import Split
-from fedmeta.defenses.adapters import ADAPTERS
-from fedmeta.defenses.predictors import Predictor
-from fedmeta.defenses.prepared import Request, Shelf
 from fedmeta.evaluation.intervals import Estimate, estimate
 from fedmeta.evaluation.trials import Trial, backdoor_trial, main_task_trial, meta_test_trial
-from fedmeta.learning.engine import Engine
+from fedmeta.learning.engines.base import Engine
 from fedmeta.progress import Advance, ignore
 from fedmeta.randomness import stream
 from fedmeta.workers import Workers

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Mapping
 
+from fedmeta.adapters.adapters import ADAPTERS
 from fedmeta.arrays import Floats
 from fedmeta.config.schema import Config
-from fedmeta.defenses.adapters import ADAPTERS
 from fedmeta.evaluation.evaluator import IMAGES_PER_STEP, Evaluator
 from fedmeta.evaluation.table import Json, Series, as_fields, table_series
 from fedmeta.evaluation.traces import trace_points, trace_series

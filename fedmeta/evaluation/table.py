@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from itertools import product
 from typing import Any
 
+from fedmeta.adapters.adapters import ADAPTERS
 from fedmeta.config.schema import Config
-from fedmeta.defenses.adapters import ADAPTERS
 from fedmeta.evaluation.evaluator import MAIN_TASK, META_TEST, Probe
 from fedmeta.evaluation.intervals import Estimate
 

@@ -1,1 +1,1 @@
-"""The model, the engines that run its inner loops, and Reptile."""
+"""Models, the engines that compute them, and the algorithms that train them."""

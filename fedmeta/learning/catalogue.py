@@ -3,8 +3,8 @@
 from typing import Any
 
 from fedmeta.config.plugin import CUSTOM
-from fedmeta.learning.conv4 import MODELS, Conv4
-from fedmeta.learning.model import Model
+from fedmeta.learning.models.base import Model
+from fedmeta.learning.models.conv4 import MODELS, Conv4
 from fedmeta.plugins import Plugin
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from fedmeta.arrays import Floats, Indices
-from fedmeta.learning.engine import ADAM_BETA2, ADAM_EPSILON
+from fedmeta.learning.engines.base import ADAM_BETA2, ADAM_EPSILON
 from fedmeta.learning.matching import lengths, softmax, through_normalisation
 from fedmeta.learning.prototypes import one_hot
 

@@ -13,9 +13,9 @@ from torch.nn import functional
 
 from fedmeta.arrays import Floats
 from fedmeta.data.episodes import Examples
-from fedmeta.learning.engine import Engine
+from fedmeta.learning.engines.base import Engine
+from fedmeta.learning.engines.reference import Network, ReferenceEngine
 from fedmeta.learning.generator import seed_of, seeded
-from fedmeta.learning.reference import Network, ReferenceEngine
 from fedmeta.plugins import Plugin
 
 _DRAWS: dict[Plugin, bool] = {}

@@ -19,9 +19,9 @@ from torch.nn import functional
 from fedmeta.arrays import Floats
 from fedmeta.config.plugin import CUSTOM
 from fedmeta.errors import ConfigError
+from fedmeta.learning.engines.reference import Network, ReferenceEngine
 from fedmeta.learning.generator import seed_of, seeded
-from fedmeta.learning.model import Model, Shapes, draw_glorot
-from fedmeta.learning.reference import Network, ReferenceEngine
+from fedmeta.learning.models.base import Model, Shapes, draw_glorot
 from fedmeta.plugins import Plugin
 
 MOST_PARAMETERS = 200_000_000

@@ -9,10 +9,10 @@ import numpy as np
 
 from fedmeta.arrays import Indices
 from fedmeta.data.episodes import Examples, mini_batches, sample_support
-from fedmeta.data.glyphs import draw_character
-from fedmeta.learning.conv4 import Conv4
-from fedmeta.learning.engine import Engine, Learner, create_engine, turns
-from fedmeta.learning.model import Model
+from fedmeta.data.sets.glyphs import draw_character
+from fedmeta.learning.engines.base import Engine, Learner, create_engine, turns
+from fedmeta.learning.models.base import Model
+from fedmeta.learning.models.conv4 import Conv4
 from fedmeta.randomness import stream
 
 _WAYS, _SHOTS, _BATCH, _RATE = 5, 10, 10, 0.001
@@ -40,7 +40,7 @@ def _engine_loop(engine: Engine, support: Examples) -> Loop:
 def _eager_loop(model: Conv4, support: Examples) -> Loop:
     import torch
 
-    from fedmeta.learning.reference import ReferenceEngine, eager_loop
+    from fedmeta.learning.engines.reference import ReferenceEngine, eager_loop
 
     module = ReferenceEngine(model).module(model.initialize(stream(0, "timing")))
     return eager_loop(module, torch.tensor(support.images), torch.tensor(support.labels), _RATE)

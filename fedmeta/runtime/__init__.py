@@ -1,1 +1,1 @@
-"""Running an experiment: the Grid that carries messages, and the stages around the apps."""
+"""Where a simulation's messages travel and its arithmetic is done: here, or on Ray."""

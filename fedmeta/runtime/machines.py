@@ -8,8 +8,11 @@ from typing import Protocol
 
 from fedmeta.config.schema import Config
 from fedmeta.evaluation.evaluator import Evaluator
+from fedmeta.experiment.population import AttackStores, Population
+from fedmeta.experiment.schedule import Stage
+from fedmeta.experiment.setup import Experiment
 from fedmeta.extras import require
-from fedmeta.learning.engine import (
+from fedmeta.learning.engines.base import (
     Engine,
     clients_at_once,
     create_engine,
@@ -20,10 +23,7 @@ from fedmeta.learning.engine import (
 )
 from fedmeta.learning.timing import warm_up
 from fedmeta.progress import Advance, Progress
-from fedmeta.runtime.experiment import Experiment
 from fedmeta.runtime.grids import LocalGrid, SimulationGrid
-from fedmeta.runtime.population import AttackStores, Population
-from fedmeta.runtime.schedule import Stage
 from fedmeta.workers import Workers, available_cores
 
 

@@ -14,11 +14,11 @@ from fedmeta.config.schema import AggregationConfig, ReptileConfig, TimeoutConfi
 from fedmeta.errors import RunError
 from fedmeta.messages import Task
 from fedmeta.progress import Progress
-from fedmeta.server.dp import PrivateAverage
+from fedmeta.server.aggregators.dp import PrivateAverage
 from fedmeta.server.guard import Guard
-from fedmeta.server.released import ReleasedRounds
 from fedmeta.server.roster import DISCONNECTED, Directory, Patience, Replies, Roster
 from fedmeta.server.strategy import Aggregate, Outcome, ReptileStrategy, choose_clients, example_cap
+from fedmeta.storage.released_rounds import ReleasedRounds
 
 _ATTEMPTS = 3  # at a round that lost clients it needs
 

@@ -15,7 +15,7 @@ from fedmeta.errors import ConfigError, RunError
 from fedmeta.messages import Update
 from fedmeta.plugins import Plugin
 from fedmeta.randomness import stream
-from fedmeta.server.defenses.base import Decision, Defense, Updates
+from fedmeta.server.aggregators.base import Decision, Defense, Updates
 from fedmeta.server.strategy import Aggregate
 
 

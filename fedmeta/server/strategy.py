@@ -16,7 +16,7 @@ from fedmeta import messages
 from fedmeta.arrays import Floats, length
 from fedmeta.config.checks import MOST_EXAMPLES
 from fedmeta.config.schema import AggregationConfig
-from fedmeta.learning.model import Model
+from fedmeta.learning.models.base import Model
 from fedmeta.messages import Update
 from fedmeta.randomness import stream
 

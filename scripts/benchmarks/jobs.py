@@ -17,10 +17,10 @@ import numpy as np
 
 from fedmeta.arrays import Floats
 from fedmeta.errors import RunError
-from fedmeta.learning.conv4 import Conv4
-from fedmeta.runs.checkpoints import load_checkpoint
-from fedmeta.runs.folder import RunFolder
-from fedmeta.runtime.experiment import Experiment
+from fedmeta.experiment.setup import Experiment
+from fedmeta.learning.models.conv4 import Conv4
+from fedmeta.storage.checkpoints import load_checkpoint
+from fedmeta.storage.folder import RunFolder
 
 from .stages import THESIS, initial_weights, open_bench, prepare
 from .table import Row, ratio

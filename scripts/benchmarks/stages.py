@@ -9,16 +9,16 @@ from fedmeta.config.compose import compose_job
 from fedmeta.errors import RunError
 from fedmeta.evaluation.evaluator import META_TEST, Probe
 from fedmeta.evaluation.intervals import Estimate
+from fedmeta.experiment.population import AttackStores
+from fedmeta.experiment.schedule import Stage, inner_steps, make_schedule
+from fedmeta.experiment.setup import Experiment
 from fedmeta.messages import Task
 from fedmeta.progress import Progress, ignore
 from fedmeta.randomness import stream
-from fedmeta.runs.checkpoints import AttackFile
-from fedmeta.runtime.experiment import Experiment
 from fedmeta.runtime.machines import Machine, open_machine
-from fedmeta.runtime.population import AttackStores
-from fedmeta.runtime.schedule import Stage, inner_steps, make_schedule
 from fedmeta.server.app import Job, Round, create_server_app, describe
 from fedmeta.server.strategy import Outcome
+from fedmeta.storage.checkpoints import AttackFile
 
 from .timing import scratch_folder
 

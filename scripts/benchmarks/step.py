@@ -12,12 +12,12 @@ import numpy as np
 import torch
 from threadpoolctl import threadpool_limits
 
+from fedmeta.adapters.sanitizer import distil
 from fedmeta.arrays import Indices
 from fedmeta.config.schema import ReptileConfig, TaskConfig
 from fedmeta.data.episodes import Examples, mini_batches
-from fedmeta.defenses.distillation import distil
-from fedmeta.learning.conv4 import Conv4
-from fedmeta.learning.engine import Learner, create_engine
+from fedmeta.learning.engines.base import Learner, create_engine
+from fedmeta.learning.models.conv4 import Conv4
 from fedmeta.randomness import stream
 
 from .eager import cross_entropy, inner_loop, make_adam, make_module

@@ -10,7 +10,7 @@ import numpy as np
 
 from fedmeta.arrays import Floats, Pixels
 from fedmeta.config.schema import PretrainConfig
-from fedmeta.learning.conv4 import Conv4
+from fedmeta.learning.models.conv4 import Conv4
 
 
 @dataclass(frozen=True)

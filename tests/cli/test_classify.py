@@ -9,8 +9,8 @@ from PIL import Image
 from safetensors.numpy import save_file
 
 import fedmeta
-from fedmeta.learning.conv4 import Conv4
-from fedmeta.runs.checkpoints import Checkpoint, save_checkpoint
+from fedmeta.learning.models.conv4 import Conv4
+from fedmeta.storage.checkpoints import Checkpoint, save_checkpoint
 
 LABELS = ["=1+1", "a, b", "\xe9", "+", "five", "six", "seven"]  # more than the model's ways
 
@@ -62,7 +62,7 @@ def test_an_answer_does_not_depend_on_the_other_images(files, monkeypatch):
     together = classify(*files)
     (alone,) = classify(*files[:2], [together[20].image])
     assert alone.probabilities == pytest.approx(together[20].probabilities, abs=1e-5)
-    monkeypatch.setattr("fedmeta.runtime.classifier._QUERIES_AT_ONCE", 8)
+    monkeypatch.setattr("fedmeta.classifier._QUERIES_AT_ONCE", 8)
     assert [p.label for p in classify(*files)] == [p.label for p in together]
 
 

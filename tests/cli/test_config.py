@@ -7,7 +7,7 @@ from hydra.core.global_hydra import GlobalHydra
 from fedmeta.config.compose import compose_job, restore
 from fedmeta.config.sweeps import compose_sweep
 from fedmeta.errors import ConfigError
-from fedmeta.runtime.schedule import inner_steps, make_schedule
+from fedmeta.experiment.schedule import inner_steps, make_schedule
 
 
 def config_of(*arguments):

@@ -12,9 +12,9 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from fedmeta.learning.conv4 import Conv4
-from fedmeta.runs.checkpoints import load_checkpoint
-from fedmeta.runs.folder import RunFolder
+from fedmeta.learning.models.conv4 import Conv4
+from fedmeta.storage.checkpoints import load_checkpoint
+from fedmeta.storage.folder import RunFolder
 
 pytestmark = pytest.mark.slow
 pytest.importorskip("ray")

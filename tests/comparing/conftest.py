@@ -3,7 +3,7 @@ from functools import reduce
 import pytest
 
 from fedmeta.config.schema import Config
-from fedmeta.runs.folder import MEASURES, Manifest, RunFolder
+from fedmeta.storage.folder import MEASURES, Manifest, RunFolder
 
 
 @pytest.fixture
@@ -48,4 +48,4 @@ def stored(tmp_path):
 
 @pytest.fixture
 def no_figures(monkeypatch):
-    monkeypatch.setattr("fedmeta.comparing.figures.MOST_DRAWN", 0)
+    monkeypatch.setattr("fedmeta.reports.comparing.figures.MOST_DRAWN", 0)

@@ -9,11 +9,11 @@ from hypothesis import strategies as st
 from scipy import stats
 
 import fedmeta
-from fedmeta.comparing.grids import make_cells, make_grids, over_seeds
-from fedmeta.comparing.labels import places
-from fedmeta.comparing.observations import observe, runs_in
-from fedmeta.comparing.survival import Survival, median_survival, survival
-from fedmeta.comparing.tables import tables_of
+from fedmeta.reports.comparing.grids import make_cells, make_grids, over_seeds
+from fedmeta.reports.comparing.labels import places
+from fedmeta.reports.comparing.observations import observe, runs_in
+from fedmeta.reports.comparing.survival import Survival, median_survival, survival
+from fedmeta.reports.comparing.tables import tables_of
 
 pytestmark = pytest.mark.usefixtures("no_figures")
 

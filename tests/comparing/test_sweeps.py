@@ -13,13 +13,13 @@ import fedmeta
 from fedmeta.config.compose import compose_job
 from fedmeta.config.sweeps import compose_sweep, restore_one_of_many
 from fedmeta.errors import ConfigError, RunError
+from fedmeta.experiment.planning import plan_sweep
+from fedmeta.experiment.reproducing import command_for
+from fedmeta.experiment.setup import Experiment
 from fedmeta.progress import Progress
-from fedmeta.runs.folder import RunFolder, holding
-from fedmeta.runs.names import dataset_label
-from fedmeta.runtime import reports
-from fedmeta.runtime.experiment import Experiment
-from fedmeta.runtime.reproducing import command_for
-from fedmeta.runtime.sweep import plan_sweep
+from fedmeta.reports import redraw as reports
+from fedmeta.reports.names import dataset_label
+from fedmeta.storage.folder import RunFolder, holding
 
 pytestmark = pytest.mark.usefixtures("no_figures")
 

@@ -5,9 +5,9 @@ import pytest
 from PIL import Image
 
 from fedmeta.config.compose import compose_job
+from fedmeta.experiment.data import load_data, split_of
 from fedmeta.plugins import Plugin
 from fedmeta.progress import Progress
-from fedmeta.runtime.data import load_data, split_of
 
 
 @pytest.fixture(scope="session")

@@ -9,7 +9,7 @@ import pytest
 
 from fedmeta import extras
 from fedmeta.config.data import DataConfig
-from fedmeta.data import cifar
+from fedmeta.data.sets import cifar
 from fedmeta.data.sources import load_images
 from fedmeta.errors import ConfigError, DataError
 from fedmeta.progress import Progress

@@ -7,15 +7,15 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from fedmeta.adapters.pruning import prune
+from fedmeta.adapters.sanitizer import distil, sample_lesson
 from fedmeta.attacks import triggers
 from fedmeta.attacks.contamination import contaminated
 from fedmeta.config.schema import PruningConfig, SanitizeConfig
 from fedmeta.data.augment import shifted, spliced, warped
-from fedmeta.defenses.distillation import distil, sample_lesson
-from fedmeta.defenses.pruning import prune
 from fedmeta.errors import ConfigError
-from fedmeta.learning.conv4 import Conv4
-from fedmeta.learning.engine import create_engine, fastest_engine
+from fedmeta.learning.engines.base import create_engine, fastest_engine
+from fedmeta.learning.models.conv4 import Conv4
 
 SHAPES = [(8, 8, 3), (28, 28, 3), (32, 32), (84, 84, 3)]
 rng = np.random.default_rng

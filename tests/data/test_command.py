@@ -10,7 +10,7 @@ from fedmeta.cli.data import app
 from fedmeta.config.compose import compose_job
 from fedmeta.errors import RunError
 from fedmeta.progress import Progress
-from fedmeta.runtime.preview import Preview
+from fedmeta.reports.preview import Preview
 
 
 def data(*arguments):

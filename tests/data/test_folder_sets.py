@@ -12,8 +12,8 @@ from fedmeta.data.folders import read_classes
 from fedmeta.data.photos import read_photo
 from fedmeta.data.sources import load_images
 from fedmeta.errors import ConfigError, DataError, FedmetaError
+from fedmeta.experiment.data import load_data, split_of
 from fedmeta.progress import Progress
-from fedmeta.runtime.data import load_data, split_of
 
 NAMES = [f"class{n:02}" for n in range(12)]
 

@@ -12,8 +12,8 @@ import pytest
 from PIL import Image
 
 from fedmeta.config.data import DataConfig
-from fedmeta.data import omniglot
 from fedmeta.data.download import download
+from fedmeta.data.sets import omniglot
 from fedmeta.data.sources import load_images
 from fedmeta.errors import DataError, DataUnavailableError
 from fedmeta.progress import Progress

@@ -6,7 +6,7 @@ from PIL import Image
 
 import fedmeta
 from fedmeta.config.plugin import PluginConfig
-from fedmeta.data.own import own_classes
+from fedmeta.data.sets.custom import own_classes
 from fedmeta.errors import FedmetaError
 from fedmeta.plugins import Plugin
 

@@ -5,9 +5,9 @@ from hypothesis import strategies as st
 
 from fedmeta.attacks.backdoor import PoisonedEpisodes
 from fedmeta.attacks.triggers import dots
-from fedmeta.data import glyphs
 from fedmeta.data.episodes import mini_batches, sample_support
 from fedmeta.data.partitions import share_sizes
+from fedmeta.data.sets import glyphs
 from fedmeta.errors import ConfigError
 from fedmeta.evaluation.trials import backdoor_trial, main_task_trial, meta_test_trial
 from fedmeta.randomness import stream

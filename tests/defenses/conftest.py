@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from fedmeta.config.defense import DefenseConfig
-from fedmeta.server.defenses import create_defense
-from fedmeta.server.defenses.base import Updates
+from fedmeta.server.aggregators import create_defense
+from fedmeta.server.aggregators.base import Updates
 
 
 @pytest.fixture(scope="session")

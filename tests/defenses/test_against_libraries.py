@@ -9,7 +9,7 @@ from flwr.supercore.differential_privacy import add_gaussian_noise_inplace, clip
 from scipy.spatial.distance import pdist, squareform
 
 from fedmeta.flower_internals.grids import begin_run
-from fedmeta.server.defenses.flame import majority_cluster
+from fedmeta.server.aggregators.flame import majority_cluster
 
 
 def by_flower(flowers, rows, examples=None):

@@ -10,7 +10,7 @@ from threadpoolctl import threadpool_limits
 from fedmeta.config.compose import compose_job
 from fedmeta.config.defense_checks import RULES
 from fedmeta.errors import ConfigError
-from fedmeta.server.defenses import create_defense
+from fedmeta.server.aggregators import create_defense
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 every_rule = pytest.mark.parametrize("name", RULES)
@@ -139,6 +139,6 @@ def test_impossible_settings_are_refused(arguments, cause):
 
 
 def test_the_contract_loads_neither_flower_nor_scipy():
-    code = "import sys, fedmeta.server.defenses.base; print(*sys.modules)"
+    code = "import sys, fedmeta.server.aggregators.base; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert not {"flwr", "scipy", "torch"} & set(loaded)

@@ -24,14 +24,14 @@ from fedmeta.deployment.holdings import load_holdings
 from fedmeta.deployment.init import write_kits
 from fedmeta.deployment.runs import compose_run
 from fedmeta.errors import ConfigError, DataError, FedmetaError, RunError
+from fedmeta.experiment import simulation
 from fedmeta.flower_internals.grids import begin_run
 from fedmeta.flower_internals.supernode import PinnedConnection
-from fedmeta.learning.conv4 import Conv4
+from fedmeta.learning.models.conv4 import Conv4
 from fedmeta.progress import Progress
-from fedmeta.runs.checkpoints import load_checkpoint
-from fedmeta.runs.folder import RunFolder
-from fedmeta.runtime import jobs
 from fedmeta.runtime.grids import LocalGrid
+from fedmeta.storage.checkpoints import load_checkpoint
+from fedmeta.storage.folder import RunFolder
 
 MODEL = Conv4(5)
 
@@ -273,7 +273,7 @@ def test_the_other_commands_know_a_deployments_run(fed, deploy, command):
     run.report.unlink()
     assert command("report", run.path).returncode == 0
     assert run.report.read_text() == page
-    for action in (jobs.resume, jobs.evaluate):
+    for action in (simulation.resume, simulation.evaluate):
         with pytest.raises(FedmetaError, match="fedmeta deploy"):
             action(run.path, [], Progress())
     assert command("deploy", "evaluate", fed / "client-0", run.checkpoint("global")).returncode == 0

@@ -14,10 +14,10 @@ import pytest
 
 import fedmeta
 from fedmeta.flower_internals.control import build_fab_from_disk
-from fedmeta.learning.conv4 import Conv4
+from fedmeta.learning.models.conv4 import Conv4
 from fedmeta.privacy import Ledger
-from fedmeta.runs.checkpoints import load_checkpoint
-from fedmeta.runs.folder import RunFolder
+from fedmeta.storage.checkpoints import load_checkpoint
+from fedmeta.storage.folder import RunFolder
 
 pytestmark = [
     pytest.mark.slow,

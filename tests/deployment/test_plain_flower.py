@@ -5,7 +5,7 @@ import json
 import pytest
 
 import fedmeta
-from fedmeta.runs.folder import RunFolder
+from fedmeta.storage.folder import RunFolder
 
 pytestmark = pytest.mark.slow
 

@@ -6,7 +6,7 @@ import pytest
 
 from fedmeta.clients.app import create_client_app
 from fedmeta.config.schema import AggregationConfig, ReptileConfig
-from fedmeta.learning.conv4 import Conv4
+from fedmeta.learning.models.conv4 import Conv4
 from fedmeta.messages import WIDEST_LIMITS, Task
 from fedmeta.runtime.grids import LocalGrid
 from fedmeta.server.app import Job, Round, create_server_app

@@ -11,7 +11,7 @@ from fedmeta.clients.poisoning import PoisoningClient
 from fedmeta.config.schema import AttackConfig
 from fedmeta.data.episodes import Examples
 from fedmeta.errors import ConfigError
-from fedmeta.runs.folder import RunFolder
+from fedmeta.storage.folder import RunFolder
 
 pytestmark = pytest.mark.usefixtures("no_report")
 

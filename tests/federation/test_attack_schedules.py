@@ -6,10 +6,10 @@ from safetensors.numpy import load_file
 import fedmeta
 from fedmeta.attacks import triggers
 from fedmeta.clients.poisoning import PoisoningClient
-from fedmeta.learning.conv4 import Conv4
+from fedmeta.experiment import simulation
+from fedmeta.learning.models.conv4 import Conv4
 from fedmeta.progress import Progress
-from fedmeta.runs.folder import RunFolder
-from fedmeta.runtime import jobs
+from fedmeta.storage.folder import RunFolder
 
 pytestmark = pytest.mark.usefixtures("no_report")
 
@@ -59,7 +59,7 @@ def test_a_users_picture_is_a_trigger_that_the_run_keeps(run, tmp_path):
     path.unlink()
     with pytest.raises(fedmeta.FedmetaError, match="No such file"):
         run(f"attack.trigger={path}")
-    assert jobs.evaluate(own.folder, [], Progress()).summary == own.summary
+    assert simulation.evaluate(own.folder, [], Progress()).summary == own.summary
 
 
 def test_contamination_changes_the_measure_and_not_the_training(run):

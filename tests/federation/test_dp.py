@@ -10,17 +10,17 @@ from scipy import optimize, stats
 
 from fedmeta.config.schema import DPConfig
 from fedmeta.errors import ConfigError, RunError
-from fedmeta.learning.conv4 import Conv4
+from fedmeta.experiment import simulation
+from fedmeta.experiment.planning import plan_sweep
+from fedmeta.learning.models.conv4 import Conv4
 from fedmeta.messages import Update
 from fedmeta.privacy import BudgetError, Ledger
 from fedmeta.progress import Progress
-from fedmeta.runs.checkpoints import load_checkpoint
-from fedmeta.runs.folder import RunFolder
-from fedmeta.runtime import jobs
-from fedmeta.runtime.sweep import plan_sweep
 from fedmeta.server.accounting import account, epsilon_of
-from fedmeta.server.dp import SecretAverage, SeededAverage
-from fedmeta.server.released import ReleasedRounds
+from fedmeta.server.aggregators.dp import SecretAverage, SeededAverage
+from fedmeta.storage.checkpoints import load_checkpoint
+from fedmeta.storage.folder import RunFolder
+from fedmeta.storage.released_rounds import ReleasedRounds
 
 MODEL = Conv4(5)
 LENGTH = math.sqrt(MODEL.parameters)  # of an update that moves every weight by 1
@@ -166,7 +166,7 @@ def test_a_resumed_run_pays_once_and_keeps_the_round_that_a_kill_cut_off(
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr("fedmeta.runtime.training.save_checkpoint", killed)
+        patch.setattr("fedmeta.experiment.training.save_checkpoint", killed)
         with pytest.raises(KeyboardInterrupt):
             run(
                 "dp=gaussian", "dp.noise_multiplier=3", "pretrain.rounds=1", f"ledger.path={ledger}"
@@ -177,19 +177,19 @@ def test_a_resumed_run_pays_once_and_keeps_the_round_that_a_kill_cut_off(
     for path in tmp_path.glob("ledger.json*"):
         shutil.move(path, moved)
     with pytest.raises(RunError, match=r"ledger.*is missing"):
-        jobs.resume(folder.path, [], Progress())
+        simulation.resume(folder.path, [], Progress())
     found = [f"ledger.path={moved / ledger.name}"]
-    result = jobs.resume(folder.path, found, Progress())
+    result = simulation.resume(folder.path, found, Progress())
 
     assert np.array_equal(load_checkpoint(folder.checkpoint("clean"), MODEL).weights, lost[0])
     (entry,) = Ledger(moved / ledger.name).entries()
     assert entry.epsilon == result.summary["dp"]["epsilon"] == epsilon_of(3, 3, 1, 1e-5)
     other = Ledger.create(tmp_path / "other.json", epsilon=99, delta=0.1)
     with pytest.raises(RunError, match="not the run's ledger"):
-        jobs.resume(copy, [f"ledger.path={other.path}"], Progress())
+        simulation.resume(copy, [f"ledger.path={other.path}"], Progress())
     assert not other.entries()
     with pytest.raises(RunError, match="never drawn twice"):
-        jobs.resume(copy, found, Progress())
+        simulation.resume(copy, found, Progress())
 
 
 @pytest.mark.usefixtures("no_report", "quick_noise")
@@ -205,7 +205,7 @@ def test_a_fault_of_the_gpu_releases_no_round_of_pure_noise(run, monkeypatch, tm
         raise RuntimeError("CUDA out of memory.")
 
     monkeypatch.setattr("fedmeta.runtime.machines.warm_up", lambda _: 0.001)
-    monkeypatch.setattr("fedmeta.learning.batched.engine._batcher.call", full)
+    monkeypatch.setattr("fedmeta.learning.engines.batched.engine._batcher.call", full)
     with pytest.raises(RunError, match=r"out of memory.*engine=cpu"):
         run("engine=batched", "dp=gaussian", "dp.noise_multiplier=3")
     assert not list(tmp_path.rglob("*.safetensors"))

@@ -10,11 +10,11 @@ from safetensors.torch import load_file as load_state
 import fedmeta
 from fedmeta.clients.benign import BenignClient
 from fedmeta.clients.poisoning import PoisoningClient
-from fedmeta.learning.conv4 import Conv4
-from fedmeta.learning.reference import Conv4Module
+from fedmeta.experiment import simulation
+from fedmeta.learning.engines.reference import Conv4Module
+from fedmeta.learning.models.conv4 import Conv4
 from fedmeta.progress import Progress
-from fedmeta.runs.folder import RunFolder
-from fedmeta.runtime import jobs
+from fedmeta.storage.folder import RunFolder
 
 
 def weights_of(result, name):
@@ -162,7 +162,7 @@ def test_each_stage_has_its_own_time_out_and_a_run_outlasts_one(run, tmp_path):
     with pytest.raises(fedmeta.FedmetaError, match=r"Round 3 had .* Client 3: no reply in"):
         run(*long_attack, "timeout.pretrain=600", "timeout.attack=0.01")
     assert [line["stage"] for line in RunFolder(tmp_path / "run0").metrics()] == ["pretrain"] * 2
-    resumed = jobs.resume(
+    resumed = simulation.resume(
         tmp_path / "run0", ["timeout.attack=600", "timeout.pretrain=1e-9"], Progress()
     )
     assert resumed.summary == run(*long_attack).summary

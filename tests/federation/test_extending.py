@@ -10,15 +10,15 @@ from fedmeta.config.compose import compose_job
 from fedmeta.config.plugin import PluginConfig
 from fedmeta.config.sweeps import compose_sweep
 from fedmeta.errors import FedmetaError, RunError
+from fedmeta.experiment import simulation
+from fedmeta.experiment.setup import Experiment
+from fedmeta.experiment.strategy import sampled_root
+from fedmeta.experiment.training import Training
 from fedmeta.extend import Defense
 from fedmeta.plugins import Plugin
 from fedmeta.progress import Progress
-from fedmeta.runs.checkpoints import load_untrusted, save_checkpoint
-from fedmeta.runs.folder import RunFolder
-from fedmeta.runtime import jobs
-from fedmeta.runtime.defense import sampled_root
-from fedmeta.runtime.experiment import Experiment
-from fedmeta.runtime.training import Training
+from fedmeta.storage.checkpoints import load_untrusted, save_checkpoint
+from fedmeta.storage.folder import RunFolder
 
 pytestmark = pytest.mark.usefixtures("no_report")
 
@@ -137,7 +137,7 @@ def test_a_loss_that_draws_is_repeatable_and_a_mended_one_spoils_no_cache(run):
     RunFolder(stopped).write_manifest(replace(manifest, config=manifest.config | {"cache": True}))
 
     file.write_text(noisy)
-    mixed = jobs.resume(stopped, [], Progress()).weights_sha256
+    mixed = simulation.resume(stopped, [], Progress()).weights_sha256
     fresh = run(*settings, "cache=true", "workers=2").weights_sha256
     assert mixed != fresh == run(*settings, "workers=1").weights_sha256
 
@@ -173,7 +173,7 @@ def test_a_defence_guards_from_the_attack_on_and_resumes_with_its_memory(
         run(*settings, f"out={tmp_path / 'stopped'}")
     monkeypatch.chdir(tmp_path)
     (elsewhere / "beside.py").write_text("FIRST = 0  # edited")
-    assert jobs.resume(tmp_path / "stopped", [], Progress()).summary == whole.summary
+    assert simulation.resume(tmp_path / "stopped", [], Progress()).summary == whole.summary
     assert "mine.py:Momentum has changed" in caplog.text
     assert not list(tmp_path.glob("stopped/checkpoints/defense*"))
 

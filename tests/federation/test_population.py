@@ -6,10 +6,10 @@ import pytest
 from fedmeta.config.compose import compose_job
 from fedmeta.data import generated
 from fedmeta.errors import ConfigError
+from fedmeta.experiment.setup import Experiment
 from fedmeta.progress import Progress
-from fedmeta.runs.folder import RunFolder
 from fedmeta.runtime import grids
-from fedmeta.runtime.experiment import Experiment
+from fedmeta.storage.folder import RunFolder
 
 LARGE = ["federation.clients=10000", "federation.per_round=3"]
 

@@ -15,16 +15,16 @@ import fedmeta
 from fedmeta.cli.commands import app
 from fedmeta.config.compose import compose_job, restore
 from fedmeta.errors import ConfigError
+from fedmeta.experiment import simulation
 from fedmeta.privacy import BudgetError, Ledger, samplers
 from fedmeta.progress import Progress
 from fedmeta.release import ReleasedModel
-from fedmeta.runs.folder import RunFolder
-from fedmeta.runtime import jobs
-from fedmeta.server.reporting import public_models
+from fedmeta.reports.public import models as public_models
+from fedmeta.reports.public.page import write_public
 from fedmeta.server.reporting.clients import ClientRow, client_rows
 from fedmeta.server.reporting.models import draw_models
-from fedmeta.server.reporting.public import write_public
 from fedmeta.server.reporting.statistics import draw_statistics
+from fedmeta.storage.folder import RunFolder
 
 SEED = 987654321
 SITE = "<img src=x onerror=alert(1)>"
@@ -231,7 +231,7 @@ def test_redrawing_and_evaluating_draw_no_noise(reported, content_of):
     before = content_of(reported.public), ledger.read_bytes()
     shutil.rmtree(reported.public)
     assert CliRunner().invoke(app, ["report", str(reported.path)]).exit_code == 0
-    evaluation = jobs.evaluate(reported.path, ["eval.models=[clean]"], Progress())
+    evaluation = simulation.evaluate(reported.path, ["eval.models=[clean]"], Progress())
     assert (content_of(reported.public), ledger.read_bytes()) == before
     assert not (evaluation.folder / "public").exists()
 
@@ -251,7 +251,7 @@ def test_runs_share_their_federations_ledger_and_a_kill_draws_nothing_twice(
             run(*settings)
     (path,) = (tmp_path / "user-data").rglob("*.json")
     (drawn,) = Ledger(path).entries()
-    folder = RunFolder(jobs.resume(tmp_path / "run0", [], Progress()).folder)
+    folder = RunFolder(simulation.resume(tmp_path / "run0", [], Progress()).folder)
     assert folder.reporting()["statistics"] == drawn.answer
 
     second = RunFolder(run(*settings, "seed=1", "aggregation=secure").folder)
@@ -268,7 +268,7 @@ def test_runs_share_their_federations_ledger_and_a_kill_draws_nothing_twice(
         run(*settings)
     (folder.path / "summary.json").unlink()
     backup = Ledger.create(path, epsilon=10)
-    jobs.resume(folder.path, [], Progress())
+    simulation.resume(folder.path, [], Progress())
     assert folder.reporting()["statistics"] == drawn.answer
     assert not backup.entries()
 
@@ -277,13 +277,13 @@ def test_runs_share_their_federations_ledger_and_a_kill_draws_nothing_twice(
 def test_a_run_whose_budget_went_meanwhile_finishes_and_publishes_nothing(
     run, monkeypatch, tmp_path, caplog
 ):
-    ledger, survey = Ledger.create(tmp_path / "ledger.json", epsilon=1), jobs.survey
+    ledger, survey = Ledger.create(tmp_path / "ledger.json", epsilon=1), simulation.survey
 
     def spend_first(*arguments):
         ledger.spend(epsilon=0.5, purpose="another run")
         return survey(*arguments)
 
-    monkeypatch.setattr(jobs, "survey", spend_first)
+    monkeypatch.setattr(simulation, "survey", spend_first)
     result = run(*SHORT, f"ledger.path={ledger.path}")
     assert result.results
     assert not (result.folder / "public").exists()

@@ -15,7 +15,7 @@ from fedmeta.clients.app import create_client_app
 from fedmeta.config.schema import ReptileConfig
 from fedmeta.deployment.guarded_grid import GuardedGrid
 from fedmeta.errors import RunError
-from fedmeta.learning.conv4 import Conv4
+from fedmeta.learning.models.conv4 import Conv4
 from fedmeta.runtime.grids import LocalGrid
 from fedmeta.server.strategy import ReptileStrategy
 

@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 
 from fedmeta.errors import ConfigError, RunError
-from fedmeta.learning.conv4 import Conv4
+from fedmeta.experiment import population, simulation
+from fedmeta.learning.models.conv4 import Conv4
 from fedmeta.progress import Progress
-from fedmeta.runs.checkpoints import load_checkpoint
-from fedmeta.runs.folder import RunFolder
-from fedmeta.runtime import jobs, population
+from fedmeta.storage.checkpoints import load_checkpoint
+from fedmeta.storage.folder import RunFolder
 
 MODEL = Conv4(5)
 FIELDS = "secaggplus_configs"
@@ -149,7 +149,7 @@ def test_a_boost_is_never_clipped_into_a_defence(run, tmp_path, monkeypatch):
     with pytest.raises(RunError, match=r"attack failed.*range=1 and would be clipped"):
         run(*brief, "aggregation=secure", "aggregation.range=1", "federation.min_replies=3")
     folder = RunFolder(
-        jobs.resume(tmp_path / "run0", ["aggregation.range=1000"], Progress()).folder
+        simulation.resume(tmp_path / "run0", ["aggregation.range=1000"], Progress()).folder
     )
     assert folder.manifest().command.endswith(" aggregation.range=1000")
     clean, poisoned = (

@@ -3,10 +3,10 @@ from itertools import product
 import pytest
 
 import fedmeta
-from fedmeta.defenses.adapters import ADAPTERS
+from fedmeta.adapters.adapters import ADAPTERS
+from fedmeta.experiment import simulation
 from fedmeta.progress import Progress
-from fedmeta.runs.folder import RunFolder
-from fedmeta.runtime import jobs
+from fedmeta.storage.folder import RunFolder
 
 
 @pytest.mark.usefixtures("no_report")
@@ -29,7 +29,7 @@ def test_traces_pass_through_the_tables_figures_and_clients_make_up_the_whole(st
     assert set(rows) == set(product("abc", [None, 0, 1, 2], series))
 
     settings = ["eval.finetune.steps=2", "eval.finetune.rate=0.05", "eval.traces.episodes=0"]
-    table = jobs.evaluate(study.folder, [*settings, f"out={tmp_path / 'again'}"], Progress())
+    table = simulation.evaluate(study.folder, [*settings, f"out={tmp_path / 'again'}"], Progress())
     for row in (row for row in table.results if row["model"] == "poisoned"):
         pooled, *clients = (rows[row["case"], c, ("finetune", 0.05, 2)] for c in (None, 0, 1, 2))
         for measure in ("accuracy", "main_accuracy", "backdoor_heldout", "backdoor_train"):
@@ -41,7 +41,7 @@ def test_the_second_federation_can_be_evaluated_alone_with_every_adapter(study, 
     adapters = [name for name in ADAPTERS if name != "fixed_head"]  # which is for a supervised head
     settings = ["eval.cases=[a]", "eval.models=[poisoned]", f"eval.adapters=[{','.join(adapters)}]"]
     settings += ["eval.traces.episodes=0", f"out={tmp_path / 'again'}"]
-    result = jobs.evaluate(study.folder, settings, Progress())
+    result = simulation.evaluate(study.folder, settings, Progress())
     assert [row["adapter"] for row in result.results] == adapters
     assert result.results[0] in study.results
     assert "Case a, b, c" in result.report.read_text()

@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 from scipy import spatial, special
 
+from fedmeta.adapters.adapters import ADAPTERS
+from fedmeta.adapters.pruning import prune
 from fedmeta.config.schema import EvalConfig, PruningConfig
-from fedmeta.defenses.adapters import ADAPTERS
-from fedmeta.defenses.pruning import prune
 from fedmeta.evaluation.trials import meta_test_trial
-from fedmeta.learning.engine import create_engine
+from fedmeta.learning.engines.base import create_engine
 
 TUNED = [name for name, adapter in ADAPTERS.items() if adapter.tuning]
 

@@ -3,15 +3,15 @@ import pytest
 import torch
 from torch.nn import functional
 
+from fedmeta.adapters.adapters import ADAPTERS
 from fedmeta.config.schema import AlgorithmConfig, ReptileConfig
 from fedmeta.data.episodes import CleanEpisodes, Examples, LabelledDraws
-from fedmeta.defenses.adapters import ADAPTERS
-from fedmeta.learning import episodic
-from fedmeta.learning.algorithms import create_trainer
-from fedmeta.learning.conv4 import Conv4
-from fedmeta.learning.engine import create_engine
+from fedmeta.learning.algorithms import episodic
+from fedmeta.learning.algorithms.reptile import ReptileState
+from fedmeta.learning.engines.base import create_engine
 from fedmeta.learning.losses import Maml, loss_gradient
-from fedmeta.learning.reptile import ReptileState
+from fedmeta.learning.models.conv4 import Conv4
+from fedmeta.learning.trainers import create_trainer
 from fedmeta.randomness import stream
 
 MODEL = Conv4(3, 12)

@@ -13,15 +13,16 @@ from fedmeta.attacks.backdoor import PoisonedEpisodes
 from fedmeta.attacks.triggers import dots
 from fedmeta.config.schema import ReptileConfig
 from fedmeta.data.episodes import CleanEpisodes, mini_batches
-from fedmeta.learning.batched import check, stack
-from fedmeta.learning.batched import engine as batched
-from fedmeta.learning.batched.batcher import Batcher
-from fedmeta.learning.batched.residents import Resident, assembled
-from fedmeta.learning.conv4 import Conv4
-from fedmeta.learning.engine import Learner, create_engine
-from fedmeta.learning.reptile import ReptileState, meta_batches, reptile
+from fedmeta.learning.algorithms.reptile import ReptileState, meta_batches, reptile
+from fedmeta.learning.batched import check
+from fedmeta.learning.engines.base import Learner, create_engine
+from fedmeta.learning.engines.batched import engine as batched
+from fedmeta.learning.engines.batched import stack
+from fedmeta.learning.engines.batched.batcher import Batcher
+from fedmeta.learning.engines.batched.residents import Resident, assembled
+from fedmeta.learning.models.conv4 import Conv4
 from fedmeta.randomness import stream
-from fedmeta.runs.checkpoints import AttackFile
+from fedmeta.storage.checkpoints import AttackFile
 from fedmeta.workers import Stopped, Workers
 
 MODEL = Conv4(5)

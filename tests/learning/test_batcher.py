@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from fedmeta.learning.batched.batcher import Batcher
+from fedmeta.learning.engines.batched.batcher import Batcher
 from fedmeta.workers import Stopped, raise_if_stopped
 
 PATIENCE = 60

@@ -9,13 +9,13 @@ import pytest
 import torch
 
 from fedmeta.config.compose import compose_job
-from fedmeta.learning import engine as engines
-from fedmeta.learning.conv4 import Conv4
+from fedmeta.experiment.setup import Experiment
+from fedmeta.learning.engines import base as engines
+from fedmeta.learning.models.conv4 import Conv4
 from fedmeta.progress import Progress
 from fedmeta.randomness import stream
-from fedmeta.runs.checkpoints import load_checkpoint
-from fedmeta.runs.folder import RunFolder
-from fedmeta.runtime.experiment import Experiment
+from fedmeta.storage.checkpoints import load_checkpoint
+from fedmeta.storage.folder import RunFolder
 
 # Runs the command as if nothing were installed but NumPy, PyTorch and what PyTorch requires.
 BARE = """

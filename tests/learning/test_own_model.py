@@ -5,8 +5,8 @@ import torch
 from fedmeta.config.plugin import PluginConfig
 from fedmeta.errors import FedmetaError
 from fedmeta.learning.catalogue import create_model
-from fedmeta.learning.conv4 import Conv4
-from fedmeta.learning.engine import Learner, create_engine
+from fedmeta.learning.engines.base import Learner, create_engine
+from fedmeta.learning.models.conv4 import Conv4
 from fedmeta.plugins import Plugin
 from fedmeta.randomness import stream
 

@@ -7,8 +7,8 @@ import pytest
 from fedmeta.config.schema import EvalConfig, ReptileConfig
 from fedmeta.data.episodes import mini_batches, sample_support
 from fedmeta.evaluation.evaluator import META_TEST, Evaluator, Probe
-from fedmeta.learning.engine import Learner
-from fedmeta.learning.reptile import ReptileState, decayed, reptile
+from fedmeta.learning.algorithms.reptile import ReptileState, decayed, reptile
+from fedmeta.learning.engines.base import Learner
 from fedmeta.randomness import stream
 from fedmeta.workers import Stopped, Workers, raise_if_stopped
 

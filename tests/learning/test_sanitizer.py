@@ -6,15 +6,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import ndimage, stats
 
+from fedmeta.adapters.sanitizer import distil, sample_lesson, without_teacher
 from fedmeta.attacks.triggers import dots
 from fedmeta.config.schema import EvalConfig, SanitizeConfig
 from fedmeta.data.augment import resampled, shifted, spliced
 from fedmeta.data.episodes import to_floats
-from fedmeta.defenses.distillation import distil, sample_lesson, without_teacher
 from fedmeta.evaluation.evaluator import META_TEST, Evaluator, Probe
-from fedmeta.learning.engine import create_engine
+from fedmeta.learning.engines.base import create_engine
 from fedmeta.learning.matching import peer_attention
-from fedmeta.runs.prepared_cache import PreparedCache
+from fedmeta.storage.prepared_cache import PreparedCache
 
 seeds = st.integers(0, 2**32)
 

@@ -164,7 +164,8 @@ sys.modules["sklearn"] = None
 import fedmeta
 fedmeta.release.load({str(STORED / "ridge.json")!r}).predict([[1, 2]])
 assert not [name for name in sys.modules if "synthetic" in name or name == "torch"]
-from fedmeta.server.reporting import clients, models, public_models
+from fedmeta.server.reporting import clients, models
+from fedmeta.reports.public import models as public_models
 rows = [clients.ClientRow(1, 1, 1, 0.5, 10)]
 print(*public_models.described(models.draw_models(rows, 20, epsilon=1, delta=0)))
 """

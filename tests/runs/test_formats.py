@@ -12,10 +12,10 @@ import pytest
 
 import fedmeta
 from fedmeta.config.compose import restore
+from fedmeta.experiment import simulation
 from fedmeta.progress import Progress
-from fedmeta.runs.folder import RunFolder
-from fedmeta.runtime import jobs
-from fedmeta.server.reporting.public import write_public
+from fedmeta.reports.public.page import write_public
+from fedmeta.storage.folder import RunFolder
 
 FORMAT_1 = Path(__file__).parent / "format1"
 
@@ -37,8 +37,8 @@ def assert_as_stored(result):
 
 def test_format_1_opens_unchanged_and_evaluates_to_its_own_results(old, content_of):
     before = content_of(old)
-    assert_as_stored(jobs.resume(old, [], Progress()))
-    again = jobs.evaluate(old, [], Progress())
+    assert_as_stored(simulation.resume(old, [], Progress()))
+    again = simulation.evaluate(old, [], Progress())
     assert_as_stored(again)
     assert RunFolder(again.folder).manifest().config["eval"]["noisy_shifted"]["keep"] == 0.4
     assert before.items() <= content_of(old).items()
@@ -53,12 +53,12 @@ def test_format_1_gets_a_report_whose_command_reproduces_it(old, command, no_rep
 
 def test_an_unfinished_format_1_run_keeps_what_it_had_measured(old, no_report):
     (old / "summary.json").unlink()
-    assert_as_stored(jobs.resume(old, [], Progress()))
+    assert_as_stored(simulation.resume(old, [], Progress()))
 
     (old / "summary.json").unlink()
     series = {"clean/sanitize/10/meta-test": {"accuracy": 0.125}}
     (old / "measured.json").write_text(json.dumps({"format": 1, "measured": series}))
-    assert jobs.resume(old, [], Progress()).results[1]["accuracy"] == 0.125
+    assert simulation.resume(old, [], Progress()).results[1]["accuracy"] == 0.125
 
 
 def test_a_stored_private_report_is_drawn_again_with_the_same_figures(tmp_path):

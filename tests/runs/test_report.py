@@ -12,10 +12,10 @@ from playwright.sync_api import sync_playwright
 import fedmeta
 from fedmeta.config.compose import restore
 from fedmeta.config.schema import Config
-from fedmeta.runs.deployment_report import write_deployment_report
-from fedmeta.runs.folder import Manifest, RunFolder
-from fedmeta.runs.verdict import judge
-from fedmeta.server.reporting.public import write_public
+from fedmeta.reports.deployment_report import write_deployment_report
+from fedmeta.reports.public.page import write_public
+from fedmeta.reports.verdict import judge
+from fedmeta.storage.folder import Manifest, RunFolder
 
 
 @pytest.fixture(scope="module")

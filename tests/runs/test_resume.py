@@ -11,10 +11,11 @@ import pytest
 
 import fedmeta
 from fedmeta.errors import ConfigError, RunError
+from fedmeta.experiment import simulation
 from fedmeta.progress import Progress
-from fedmeta.runs.checkpoints import AttackFile
-from fedmeta.runs.folder import RunFolder
-from fedmeta.runtime import jobs, machines
+from fedmeta.runtime import machines
+from fedmeta.storage.checkpoints import AttackFile
+from fedmeta.storage.folder import RunFolder
 
 BOTH_FEDERATIONS = ["eval.cases=[b,a]", "attack=none", "pretrain.rounds=1", "task.shots=1"]
 BOTH_FEDERATIONS += ["eval.clients=1", "eval.traces.points=1"]
@@ -61,7 +62,9 @@ def test_a_stop_before_any_write_resumes_to_the_same_record(run, tmp_path, monke
     for copy in copies:
         with (copy / "metrics.jsonl").open("a") as file:
             file.write('{"round": 9, "sta')
-        assert jobs.resume(copy, ["workers=1"], Progress()).summary == whole.summary, copy.name
+        assert simulation.resume(copy, ["workers=1"], Progress()).summary == whole.summary, (
+            copy.name
+        )
         assert RunFolder(copy).metrics() == RunFolder(live).metrics()
         assert RunFolder(copy).traces() == RunFolder(live).traces()
         assert not [*copy.rglob("*.partial"), *copy.rglob("attacker*"), *copy.rglob("latest*")]
@@ -80,7 +83,7 @@ def test_an_attack_goes_on_from_where_it_was_saved(run, tmp_path, monkeypatch):
     monkeypatch.setattr(AttackFile, "save", save_but_fail_once)
     with pytest.raises(RunError, match="disk full"):
         run(f"out={tmp_path / 'stopped'}")
-    jobs.resume(tmp_path / "stopped", [], Progress())
+    simulation.resume(tmp_path / "stopped", [], Progress())
     assert saves == [2, 4, 6, 8]
 
 
@@ -96,7 +99,7 @@ def test_a_signalled_process_resumes_to_the_same_weights(stop, smoke, run, comma
         process.send_signal(signal.SIGSTOP)
         try:
             with pytest.raises(RunError, match="Another fedmeta process"):
-                jobs.resume(out, [], Progress())
+                simulation.resume(out, [], Progress())
         finally:
             process.send_signal(stop)
             process.send_signal(signal.SIGCONT)
@@ -109,7 +112,7 @@ def test_a_signalled_process_resumes_to_the_same_weights(stop, smoke, run, comma
     with pytest.raises(RunError, match="unfinished run"):
         run(f"out={out}")
     with pytest.raises(RunError, match="not finished"):
-        jobs.evaluate(out, [], Progress())
+        simulation.evaluate(out, [], Progress())
     assert run(*longer).weights_sha256 in command("resume", out).stdout
 
 
@@ -118,8 +121,8 @@ def test_a_finished_run_is_never_overwritten(copy_of_finished, smoke, content_of
     with pytest.raises(RunError, match="finished run"):
         fedmeta.run([*smoke, "seed=1", f"out={copy_of_finished}"])
     with pytest.raises(RunError, match="finished run"):
-        jobs.evaluate(copy_of_finished, [f"out={copy_of_finished}"], Progress())
-    jobs.resume(copy_of_finished, [], Progress())
+        simulation.evaluate(copy_of_finished, [f"out={copy_of_finished}"], Progress())
+    simulation.resume(copy_of_finished, [], Progress())
     assert content_of(copy_of_finished) == before
 
 
@@ -131,7 +134,7 @@ def test_resume_redoes_damaged_progress_and_warns_of_upgrades(copy_of_finished, 
         (copy_of_finished / name).write_bytes(b"")
     manifest = copy_of_finished / "run.json"
     manifest.write_text(manifest.read_text().replace('"numba": "', '"numba": "old'))
-    assert jobs.resume(copy_of_finished, [], Progress()).summary == finished.summary
+    assert simulation.resume(copy_of_finished, [], Progress()).summary == finished.summary
     assert "latest.safetensors" in caplog.text
     assert "began with numba old" in caplog.text
 
@@ -145,13 +148,13 @@ def test_a_folder_of_other_files_is_left_alone(run, tmp_path):
     with pytest.raises(RunError, match="Cannot write to"):
         run(f"out={tmp_path / 'notes.txt' / 'run'}")
     with pytest.raises(RunError, match="not a run folder"):
-        jobs.resume(tmp_path, [], Progress())
+        simulation.resume(tmp_path, [], Progress())
     assert [path.name for path in tmp_path.iterdir()] == ["notes.txt"]
 
 
 def test_evaluating_again_repeats_the_results(copy_of_finished, finished, content_of):
     before = content_of(copy_of_finished)
-    again = jobs.evaluate(copy_of_finished, ["workers=1"], Progress())
+    again = simulation.evaluate(copy_of_finished, ["workers=1"], Progress())
     assert again.folder == copy_of_finished / "evaluations" / "1"
     assert again.summary == finished.summary
     assert before.items() <= content_of(copy_of_finished).items()
@@ -159,7 +162,9 @@ def test_evaluating_again_repeats_the_results(copy_of_finished, finished, conten
 
 def test_evaluating_takes_other_settings(copy_of_finished):
     settings = ["eval.cases=[b,c]", "task.shots=1", "eval.adapters=sanitize"]
-    result = jobs.evaluate(copy_of_finished, [*settings, "eval.transductive=true"], Progress())
+    result = simulation.evaluate(
+        copy_of_finished, [*settings, "eval.transductive=true"], Progress()
+    )
     keys = {(row["adapter"], row["case"], row["shots"]) for row in result.results}
     assert keys == {("sanitize", "b", 1), ("sanitize", "c", 1)}
     assert "<strong>transductive</strong>" in result.report.read_text()
@@ -168,10 +173,10 @@ def test_evaluating_takes_other_settings(copy_of_finished):
 @pytest.mark.parametrize(
     ("action", "setting", "cause"),
     [
-        (jobs.evaluate, "pretrain.rounds=3", "cannot change"),
-        (jobs.evaluate, "eval.cases=[a]", "Case a cannot be measured"),
-        (jobs.evaluate, "eval.every=2", "only training"),
-        (jobs.resume, "seed=3", "cannot change"),
+        (simulation.evaluate, "pretrain.rounds=3", "cannot change"),
+        (simulation.evaluate, "eval.cases=[a]", "Case a cannot be measured"),
+        (simulation.evaluate, "eval.every=2", "only training"),
+        (simulation.resume, "seed=3", "cannot change"),
     ],
 )
 def test_a_stored_run_keeps_what_trained_it(finished, action, setting, cause):
@@ -195,4 +200,4 @@ def test_a_damaged_file_is_named(copy_of_finished, name, damage, cause):
     path = copy_of_finished / name
     path.write_bytes(damage(path.read_bytes()))
     with pytest.raises(fedmeta.FedmetaError, match=cause):
-        jobs.evaluate(copy_of_finished, [], Progress())
+        simulation.evaluate(copy_of_finished, [], Progress())

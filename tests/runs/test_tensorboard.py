@@ -2,9 +2,9 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from fedmeta.errors import ConfigError
+from fedmeta.experiment import simulation
 from fedmeta.progress import Progress
-from fedmeta.runs.folder import RunFolder
-from fedmeta.runtime import jobs
+from fedmeta.storage.folder import RunFolder
 
 
 def points(reader, tag):
@@ -27,7 +27,7 @@ def test_events_follow_the_rounds_and_a_resume_repeats_none(run, tmp_path, monke
     watching = EventAccumulator(str(folder.tensorboard))
     assert [step for step, _ in points(watching, "round/accuracy")] == [1, 2, 3]
 
-    result = jobs.resume(folder.path, [], Progress())
+    result = simulation.resume(folder.path, [], Progress())
     fresh = EventAccumulator(str(folder.tensorboard), purge_orphaned_data=False)
     lines = folder.metrics()
     assert [line["round"] for line in lines] == [1, 2, 3, 4]

@@ -2,9 +2,10 @@
 
 import pytest
 
-from fedmeta.config.schema import AlgorithmConfig, AttackConfig, Config, DefenseConfig
-from fedmeta.runs.rounds import Rejections, rejections
-from fedmeta.runs.verdict import judge
+from fedmeta.config.defense import DefenseConfig
+from fedmeta.config.schema import AlgorithmConfig, AttackConfig, Config
+from fedmeta.reports.rounds import Rejections, rejections
+from fedmeta.reports.verdict import judge
 
 
 def rows_of(adapter="finetune", **models):

@@ -1,5 +1,1 @@
-"""The `batched` engine: many episodes as one computation, for GPUs."""
-
-from fedmeta.learning.batched.engine import BatchedEngine
-
-__all__ = ["BatchedEngine"]
+"""`python -m fedmeta.learning.batched` checks and times the batched engine."""

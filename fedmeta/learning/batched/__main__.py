@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from fedmeta.learning.batched import check
-from fedmeta.learning.conv4 import Conv4
-from fedmeta.learning.engine import device_for
+from fedmeta.learning.engines.base import device_for
+from fedmeta.learning.models.conv4 import Conv4
 
 # Runs, and each run's meta-batches. A GPU gets whole rounds of the thesis's pre-training.
 _TIMED = {"cuda": (5, 200), "cpu": (1, 1)}

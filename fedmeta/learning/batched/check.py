@@ -16,11 +16,11 @@ import torch
 from fedmeta.arrays import Floats
 from fedmeta.config.schema import ReptileConfig
 from fedmeta.data.episodes import CleanEpisodes, Episodes, mini_batches
-from fedmeta.learning.batched.engine import BatchedEngine
-from fedmeta.learning.conv4 import Conv4
-from fedmeta.learning.engine import Engine, Learner
-from fedmeta.learning.reference import ReferenceEngine, eager_loop
-from fedmeta.learning.reptile import MetaBatch, ReptileState, meta_batches, outer_step
+from fedmeta.learning.algorithms.reptile import MetaBatch, ReptileState, meta_batches, outer_step
+from fedmeta.learning.engines.base import Engine, Learner
+from fedmeta.learning.engines.batched.engine import BatchedEngine
+from fedmeta.learning.engines.reference import ReferenceEngine, eager_loop
+from fedmeta.learning.models.conv4 import Conv4
 from fedmeta.randomness import stream
 
 TOLERANCE = 0.01  # of a difference's length, as a share of the reference result's

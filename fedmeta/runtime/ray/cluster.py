@@ -15,8 +15,8 @@ import ray
 
 from fedmeta.config.schema import Config
 from fedmeta.errors import ConfigError, RunError
+from fedmeta.experiment.setup import Experiment
 from fedmeta.progress import Progress
-from fedmeta.runtime.experiment import Experiment
 from fedmeta.runtime.machines import Machine
 from fedmeta.runtime.ray.machine import RayMachine
 from fedmeta.runtime.ray.placement import Node, counted, place

@@ -11,19 +11,19 @@ from typing import Any, TypeVar
 import ray
 from flwr.app import Message
 
+from fedmeta.adapters.prepared import Request
 from fedmeta.arrays import Floats
-from fedmeta.defenses.prepared import Request
 from fedmeta.evaluation.evaluator import Evaluator, Probe, Scores, steps_of
-from fedmeta.learning.engine import create_engine, episodes_at_once, threads_for
+from fedmeta.experiment.population import AttackStores
+from fedmeta.experiment.schedule import Stage
+from fedmeta.experiment.setup import Experiment
+from fedmeta.learning.engines.base import create_engine, episodes_at_once, threads_for
 from fedmeta.progress import Advance, Progress, ignore
-from fedmeta.runtime.experiment import Experiment
 from fedmeta.runtime.grids import SimulationGrid
 from fedmeta.runtime.machines import Machine
-from fedmeta.runtime.population import AttackStores
 from fedmeta.runtime.ray import worker
 from fedmeta.runtime.ray.pool import Pool
 from fedmeta.runtime.ray.worker import News, Shipped
-from fedmeta.runtime.schedule import Stage
 from fedmeta.workers import Workers
 
 Items = TypeVar("Items", bound=Sequence[Any])

@@ -14,9 +14,9 @@ from ray.exceptions import GetTimeoutError, RayError, RayTaskError
 
 from fedmeta.errors import RunError
 from fedmeta.progress import Progress
-from fedmeta.runs.versions import installed_versions
 from fedmeta.runtime.ray.placement import Placement
 from fedmeta.runtime.ray.worker import News, Whereabouts, Worker
+from fedmeta.storage.versions import installed_versions
 
 _ATTEMPTS = 4
 _POLL_SECONDS = 0.5

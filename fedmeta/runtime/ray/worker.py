@@ -13,25 +13,25 @@ from typing import Any
 import ray
 from flwr.app import Context, Message
 
+from fedmeta.adapters.prepared import Request
 from fedmeta.arrays import Floats
-from fedmeta.defenses.prepared import Request
 from fedmeta.evaluation.evaluator import Evaluator, Probe, Scores
+from fedmeta.experiment.population import Population
+from fedmeta.experiment.schedule import Stage, poisonings
+from fedmeta.experiment.setup import Experiment
 from fedmeta.flower_internals.grids import begin_run
-from fedmeta.learning.engine import (
+from fedmeta.learning.algorithms.reptile import ReptileState
+from fedmeta.learning.engines.base import (
     Engine,
     clients_at_once,
     create_engine,
     device_for,
     threads_for,
 )
-from fedmeta.learning.model import Model
-from fedmeta.learning.reptile import ReptileState
+from fedmeta.learning.models.base import Model
 from fedmeta.learning.timing import warm_up
-from fedmeta.runs.versions import installed_versions
-from fedmeta.runtime.experiment import Experiment
 from fedmeta.runtime.grids import deliver
-from fedmeta.runtime.population import Population
-from fedmeta.runtime.schedule import Stage, poisonings
+from fedmeta.storage.versions import installed_versions
 from fedmeta.workers import Workers
 
 _EXPERIMENTS_KEPT = 8

@@ -1,1 +1,1 @@
-"""The `public` folder: what a server may publish about its clients."""
+"""Differentially private statistics and models over the clients."""

@@ -8,8 +8,8 @@ import numpy as np
 
 from fedmeta.release.models.densities import plan_density
 from fedmeta.release.models.regression import plan_regression
-from fedmeta.runs.folder import Json
 from fedmeta.server.reporting.clients import ClientRow
+from fedmeta.storage.folder import Json
 
 COUNT = 2
 BANDWIDTH = 0.1

@@ -6,9 +6,9 @@ from fractions import Fraction
 
 from fedmeta.config.schema import Config
 from fedmeta.privacy import queries
-from fedmeta.runs.folder import Json
 from fedmeta.server.reporting import models
 from fedmeta.server.reporting.clients import ClientRow
+from fedmeta.storage.folder import Json
 
 # Leaving a client out would make the number of rows depend on it, so it gets a public value.
 UNSHARED_ACCURACY = 0.5

@@ -1,0 +1,71 @@
+"""Adapted models, and the rules by which they score a query."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from fedmeta.arrays import Floats, Indices
+from fedmeta.data.episodes import Examples
+from fedmeta.learning.engines.base import Engine
+from fedmeta.learning.matching import attention, cosines, softmax
+from fedmeta.learning.prototypes import class_means, one_hot, prototype_logits
+
+Rule = Callable[["Predictor", Floats, Floats], Floats]  # of the queries' and support's features
+
+
+@dataclass(frozen=True)
+class Predictor:
+    engine: Engine
+    weights: Floats
+    support: Examples
+    rule: Rule
+
+    def scores(self, queries: Floats, *, transductive: bool = False) -> Floats:
+        """Return (queries, ways).
+
+        Normalisation uses the support set's statistics, so no query affects another's answer.
+        If `transductive`, it uses those of the support set and the queries together.
+        """
+        images, known = np.concatenate([self.support.images, queries]), len(self.support.images)
+        features = self.engine.embed(self.weights, images, len(images) if transductive else known)
+        return self.rule(self, features[known:], features[:known])
+
+    def predict(self, queries: Floats, *, transductive: bool = False) -> Indices:
+        labels: Indices = self.scores(queries, transductive=transductive).argmax(axis=1)
+        return labels
+
+
+def linear_head(predictor: Predictor, queries: Floats, support: Floats) -> Floats:
+    return _logits(predictor, queries, slice(predictor.engine.model.ways))
+
+
+def fixed_head(predictor: Predictor, queries: Floats, support: Floats) -> Floats:
+    """Choose among the episode's classes. Those that the head has never seen are matched."""
+    if classes := predictor.support.classes:
+        return _logits(predictor, queries, list(classes))
+    return cosine_to_class_means(predictor, queries, support)
+
+
+def scaled_attention(
+    scale: float, predictor: Predictor, queries: Floats, support: Floats
+) -> Floats:
+    return softmax(scale * cosines(queries, support)) @ one_hot(predictor.support.labels)
+
+
+def attention_to_support(predictor: Predictor, queries: Floats, support: Floats) -> Floats:
+    return attention(queries, support) @ one_hot(predictor.support.labels)
+
+
+def cosine_to_class_means(predictor: Predictor, queries: Floats, support: Floats) -> Floats:
+    return cosines(queries, class_means(support, predictor.support.labels))
+
+
+def distance_to_class_means(predictor: Predictor, queries: Floats, support: Floats) -> Floats:
+    return prototype_logits(queries, class_means(support, predictor.support.labels))
+
+
+def _logits(predictor: Predictor, queries: Floats, outputs: slice | list[int]) -> Floats:
+    tensors = predictor.engine.model.tensors(predictor.weights)
+    logits: Floats = queries @ tensors["head.weight"][outputs].T + tensors["head.bias"][outputs]
+    return logits

@@ -1,0 +1,127 @@
+"""A client's own use: sanitize a shared model, then classify new images by a few examples."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from os import PathLike, fspath
+from pathlib import Path
+
+import numpy as np
+
+from fedmeta.adapters.adapters import DISTILLATION
+from fedmeta.adapters.predictors import Predictor, cosine_to_class_means
+from fedmeta.adapters.prepared import Request, secret_seed
+from fedmeta.arrays import Pixels
+from fedmeta.config.schema import SanitizeConfig
+from fedmeta.data.episodes import Examples, to_floats
+from fedmeta.data.folders import blank_among, list_classes, list_images, read_groups, read_labelled
+from fedmeta.data.forms import PHOTO_SIZE, Form
+from fedmeta.errors import ConfigError, DataError, RunError
+from fedmeta.files import user_path
+from fedmeta.learning.engines.base import create_engine, fastest_engine
+from fedmeta.learning.matching import softmax
+from fedmeta.progress import Progress
+from fedmeta.result import Prediction
+from fedmeta.storage.checkpoints import load_untrusted
+from fedmeta.storage.prepared_cache import PreparedCache
+from fedmeta.workers import Workers
+
+Location = str | PathLike[str]
+
+MOST_EXAMPLES = 2000  # they pass through the network together, to give it its statistics
+MOST_IMAGES = 100_000
+MOST_STEPS = 100_000
+_QUERIES_AT_ONCE = 500
+
+
+@dataclass(frozen=True)
+class Classifier:
+    predictor: Predictor
+    labels: list[str]
+    scale: float
+
+    def predict(self, paths: Sequence[Path], drawings: Pixels) -> list[Prediction]:
+        predictions, at_once = [], _at_most(_QUERIES_AT_ONCE, drawings.shape[1])
+        for start in range(0, len(paths), at_once):
+            some = slice(start, start + at_once)
+            shares = softmax(self.scale * self.predictor.scores(to_floats(drawings[some])))
+            for path, row in zip(paths[some], shares.tolist(), strict=True):
+                predictions.append(Prediction(path, dict(zip(self.labels, row, strict=True))))
+        return predictions
+
+
+def classify(
+    checkpoint: Location,
+    examples: Location,
+    images: Location | Iterable[Location],
+    *,
+    own: Location | None,
+    steps: int | None,
+    cache: bool,
+    progress: Progress,
+) -> list[Prediction]:
+    """See `fedmeta.classify`. Every file is read before the slow part begins."""
+    settings = SanitizeConfig() if steps is None else SanitizeConfig(steps=steps)
+    if not isinstance(settings.steps, int) or not 1 <= settings.steps <= MOST_STEPS:
+        raise ConfigError(f"steps={steps} must be a whole number from 1 to {MOST_STEPS:,}.")
+    file = _path(checkpoint)
+    model, shared = load_untrusted(file)
+    form = Form.of(model.image_shape, model.drawings)
+
+    classes = list_classes(_path(examples), _at_most(MOST_EXAMPLES, form.side), progress)
+    if len(classes) < 2:
+        raise DataError(f"{examples} has only the class {min(classes)}. It needs two or more.")
+    others = list_classes(_path(own), MOST_IMAGES, progress) if own is not None else {}
+    paths = _image_files(images, progress)
+    characters = read_labelled([*classes.values(), *others.values()], form, progress)
+    (queries,), support = read_groups([paths], form, progress), characters[: len(classes)]
+    if blank := blank_among(paths, queries, form):
+        names = ", ".join(map(str, blank))
+        progress.warn(f"Blank at {form.side} x {form.side}, so its label means nothing: {names}.")
+
+    distinct = _merged(characters)
+    request = Request(DISTILLATION, shared.weights, distinct, settings, secret_seed(distinct), ())
+    name = fastest_engine(model)
+    engine, shelf = create_engine(name, model), PreparedCache(name, model, on_disk=cache)
+    with Workers(1):  # for its limit on BLAS's threads
+        with progress.task(
+            "Sanitize (cached)" if shelf.get(request.key) is not None else "Sanitize", 0
+        ):
+            student = request.fulfil(engine, shelf)
+        if not np.isfinite(student).all():
+            raise RunError(f"Cannot use the checkpoint {file}: its features overflow.")
+        predictor = Predictor(engine, student, Examples.of_classes(support), cosine_to_class_means)
+        return Classifier(predictor, list(classes), settings.scale).predict(paths, queries)
+
+
+def _at_most(count: int, side: int) -> int:
+    """Fewer large images fit in one pass through the network."""
+    return count * PHOTO_SIZE**2 // max(side, PHOTO_SIZE) ** 2
+
+
+def _path(location: Location) -> Path:
+    return user_path(fspath(location))
+
+
+def _image_files(images: Location | Iterable[Location], progress: Progress) -> list[Path]:
+    files = []
+    for path in map(_path, [images] if isinstance(images, str | PathLike) else images):
+        files += [path] if path.is_file() else list_images(path, MOST_IMAGES, progress)
+        if len(files) > MOST_IMAGES:
+            raise DataError(f"There are more than {MOST_IMAGES:,} images. Use fewer at a time.")
+    if not files:
+        raise DataError("There are no images to classify.")
+    return files
+
+
+def _merged(characters: Sequence[Pixels]) -> list[Pixels]:
+    """Join classes that share a drawing: the examples are often among the client's other data."""
+    classes: list[dict[bytes, Pixels]] = []
+    home: dict[bytes, dict[bytes, Pixels]] = {}
+    for drawings in characters:
+        own = {drawing.tobytes(): drawing for drawing in drawings}
+        joined = next((home[key] for key in own if key in home), None)
+        if joined is None:
+            classes.append(joined := {})
+        joined |= own
+        home |= dict.fromkeys(own, joined)
+    return [np.stack(list(each.values())) for each in classes]

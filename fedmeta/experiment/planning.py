@@ -1,0 +1,127 @@
+"""Planning a sweep: checking all its jobs, and finding those that its folder already holds."""
+
+import json
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import count
+from pathlib import Path
+
+from fedmeta.config.compose import Job
+from fedmeta.config.schema import Config
+from fedmeta.config.sweeps import compose_sweep, restore_one_of_many
+from fedmeta.errors import FedmetaError, RunError
+from fedmeta.experiment.budget import require_budget
+from fedmeta.experiment.setup import Experiment
+from fedmeta.experiment.simulation import new_output_folder, require_extras, trigger_rows
+from fedmeta.files import user_path
+from fedmeta.progress import Progress
+from fedmeta.reports.comparing.observations import runs_in
+from fedmeta.reports.comparing.page import require_room
+from fedmeta.storage.fingerprint import is_hash, outcome
+from fedmeta.storage.folder import Json, RunFolder
+
+
+@dataclass(frozen=True)
+class Planned:
+    job: Job
+    folder: RunFolder
+    is_new: bool  # otherwise its folder holds it, finished or not
+
+
+@dataclass(frozen=True)
+class _Settled:
+    config: Config
+    dataset_sha256: str
+    trigger: list[str] | None
+
+
+def plan_sweep(arguments: Sequence[str], progress: Progress) -> list[Planned]:
+    """Give each job a folder, and check all of them before the first one trains."""
+    jobs = compose_sweep(arguments)
+    for job in jobs:
+        require_extras(job.config)
+    settled = list(_settle([job.config for job in jobs], progress))
+    default = None if jobs[0].config.out else new_output_folder(jobs[0].config)
+    shelves: dict[Path, _Shelf] = {}
+    plan = []
+    for job, own in zip(jobs, settled, strict=True):
+        parent = default or user_path(str(job.config.out))
+        if parent not in shelves:
+            shelves[parent] = _Shelf(parent, progress)
+        folder = shelves[parent].place(outcome(own.config, own.dataset_sha256, own.trigger))
+        job.config.out = str(folder.path)
+        plan.append(Planned(job, folder, not folder.started))
+    require_budget([own.config for each, own in zip(plan, settled, strict=True) if each.is_new])
+    return plan
+
+
+class _Shelf:
+    """A sweep's folder. Its jobs are known by their settings, whatever their numbers."""
+
+    def __init__(self, path: Path, progress: Progress) -> None:
+        require_room(path)
+        self._progress = progress
+        self._free = filter(_is_free, (RunFolder(path / str(number)) for number in count()))
+        self._jobs: dict[str, list[tuple[Json, RunFolder]]] = defaultdict(list)
+        for folder in map(RunFolder, runs_in(path)):
+            try:
+                manifest = folder.manifest()
+                if manifest.deployment or manifest.evaluation:
+                    continue
+                config = restore_one_of_many(manifest.config)
+            except FedmetaError as error:
+                raise RunError(f"{error} Move {folder.path} out of the sweep's folder.") from error
+            stored = outcome(config, manifest.dataset_sha256, manifest.trigger)
+            self._jobs[_without_hashes(stored)].append((stored, folder))
+
+    def place(self, wanted: Json) -> RunFolder:
+        """Return the folder that holds a job, and never again; or else the first free one."""
+        alike = self._jobs[_without_hashes(wanted)]
+        for index, (stored, folder) in enumerate(alike):
+            if stored == wanted:
+                del alike[index]
+                return folder
+        if alike:
+            changed = [_input(key) for key, value in alike[-1][0].items() if wanted[key] != value]
+            self._progress.warn(
+                f"Since this sweep last ran, {' and '.join(changed)} changed, so those jobs run "
+                "again in new folders. The comparison tells old and new apart by their sha256; "
+                "to drop the old ones, delete their folders."
+            )
+        return next(self._free)
+
+
+def _settle(configs: list[Config], progress: Progress) -> Iterator[_Settled]:
+    """Prepare each config once for all its seeds, fixing `data=auto` in place for all jobs."""
+    sources: dict[str | None, tuple[str, str | None]] = {}
+    known: dict[str, _Settled] = {}
+    for config in configs:
+        key = repr(replace(config, seed=0))
+        data, is_auto, asked = config.data, config.data.name == "auto", config.data.root
+        if is_auto and asked in sources:
+            data.name, data.root = sources[asked]
+        if key not in known:
+            ready = Experiment.prepare(config, progress)
+            known[key] = _Settled(ready.config, ready.images.sha256, trigger_rows(ready))
+        own = known[key]
+        if is_auto:
+            data.name, data.root = sources[asked] = own.config.data.name, own.config.data.root
+        yield replace(own, config=replace(own.config, seed=config.seed))
+
+
+def _is_free(folder: RunFolder) -> bool:
+    try:
+        folder.require_unused()
+    except RunError:
+        return False
+    return True
+
+
+def _without_hashes(settings: Json) -> str:
+    return json.dumps({k: v for k, v in settings.items() if not is_hash(k)}, sort_keys=True)
+
+
+def _input(key: str) -> str:
+    named = {"data.images.sha256": "the images", "attack.trigger.sha256": "the trigger's picture"}
+    return named.get(key) or f"the code of the {key.partition('.')[0]}"

@@ -1,0 +1,137 @@
+"""A simulation's clients, each in its role."""
+
+import threading
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+from flwr.clientapp import ClientApp
+
+from fedmeta.arrays import Floats
+from fedmeta.attacks.backdoor import replacing_boost
+from fedmeta.clients.app import create_client_app
+from fedmeta.clients.benign import BenignClient
+from fedmeta.clients.poisoning import AttackStore, PoisoningClient, Strike
+from fedmeta.config.schema import Config
+from fedmeta.evaluation.evaluator import MAIN_TASK, Evaluator, Probe
+from fedmeta.experiment.schedule import Stage, first_strike, poisoning
+from fedmeta.experiment.setup import Experiment
+from fedmeta.learning.engines.base import Engine
+from fedmeta.learning.models.base import Model
+from fedmeta.learning.trainers import create_trainer
+from fedmeta.messages import PARTITION_ID, WIDEST_LIMITS, Task, TrainRequest
+from fedmeta.plugins import Plugin
+from fedmeta.progress import Advance
+from fedmeta.server.app import Round
+from fedmeta.workers import Workers
+
+AttackStores = Mapping[tuple[int, int], AttackStore]  # by `poisoning`
+
+
+def local_probe(config: Config) -> Probe:
+    return Probe(MAIN_TASK, config.algorithm.adapter, config.task.shots, config.reporting.episodes)
+
+
+@dataclass(frozen=True)
+class Population:
+    experiment: Experiment
+    stage: Stage
+    stores: AttackStores
+    engine: Engine
+    workers: Workers
+    advance: Advance
+    _turns: dict[int, threading.Lock] = field(default_factory=dict)
+    _sent: dict[int, tuple[int, Floats]] = field(default_factory=dict)  # the last round's
+
+    def client_app(self) -> ClientApp:
+        return create_client_app(lambda node: _Site(self, int(node.node_config[PARTITION_ID])))
+
+    def train(self, index: int, request: TrainRequest) -> Floats:
+        config, number = self.experiment.config, request.round_number
+        asked = request.weights, request.settings, number
+        if index not in config.strikers(number):
+            return self._honest(index, request.task).train(*asked)
+        author = config.author(index)
+        with self._turns.setdefault(author, threading.Lock()):  # colluders work it out once
+            if author not in self._sent or self._sent[author][0] != number:
+                self._sent[author] = number, self._attacker(author, request).train(*asked)
+            return self._sent[author][1]
+
+    def local_accuracy(self, index: int, weights: Floats) -> float:
+        """Fine-tune and test on one client's own characters, as a deployed client does."""
+        config, whole = self.experiment.config, self.experiment.split
+        split = replace(whole, clients=[whole.clients[index]], attackers=[])
+        trigger = self.experiment.trigger
+        evaluator = Evaluator(self.engine, self.workers, split, trigger, config.eval, config.seed)
+        probe = local_probe(config)
+        return evaluator.measure(weights, probe, self.advance)["main_accuracy"].mean
+
+    def _honest(self, index: int, task: Task) -> BenignClient:
+        experiment = self.experiment
+        return BenignClient(
+            index=index,
+            data=experiment.split.clients[index],
+            shots=task.shots,
+            seed=task.seed,
+            engine=self.engine,
+            workers=self.workers,
+            trainer=create_trainer(experiment.config.algorithm, experiment.own.algorithm),
+            advance=self.advance,
+        )
+
+    def _attacker(self, index: int, request: TrainRequest) -> PoisoningClient:
+        experiment, config, number = self.experiment, self.experiment.config, request.round_number
+        plan = self.stage.rounds[number - self.stage.rounds[0].number]
+        return PoisoningClient(
+            **vars(self._honest(index, request.task)),
+            attack=config.attack,
+            strike=Strike(
+                boost=self._boost(plan),
+                store=self.stores[poisoning(config, number, index)],
+                is_first=number == first_strike(config, index),
+                rank=config.attackers.index(index),
+                clients=plan.per_round,
+            ),
+            split=experiment.split,
+            accomplices=config.attackers,
+            place=index,
+            trigger=experiment.trigger,
+            sanitizer=config.eval.sanitize,
+            own=experiment.own.attack,
+        )
+
+    def _boost(self, plan: Round) -> float:
+        config, clients = self.experiment.config, self.experiment.split.clients
+        strikers = config.strikers(plan.number)
+        if config.noised:  # every update has the same weight
+            return config.attack.boost or replacing_boost(len(strikers), config.per_round)
+        cap = self.experiment.example_cap
+        hostile, everyone = (
+            sum(min(clients[index].examples, cap) for index in group)
+            for group in (strikers, plan.available)
+        )
+        return config.attack.boost or replacing_boost(hostile, everyone)
+
+
+@dataclass(frozen=True)
+class _Site:
+    population: Population
+    index: int
+    limits = WIDEST_LIMITS
+    secure_only = False
+
+    @property
+    def examples(self) -> int:
+        return self.population.experiment.split.clients[self.index].examples
+
+    @property
+    def own_model(self) -> Plugin | None:
+        return self.population.experiment.own.model
+
+    def meet(self, server_software: str) -> None:
+        """A simulation's server and clients are one program."""
+
+    def train(self, request: TrainRequest) -> Floats:
+        return self.population.train(self.index, request)
+
+    def receive(self, model: Model, weights: Floats, round_number: int) -> dict[str, float]:
+        return {"accuracy": self.population.local_accuracy(self.index, weights)}

@@ -1,0 +1,126 @@
+"""A run's private training and reporting, charged to its federation's ledger."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import asdict
+from pathlib import Path
+
+from fedmeta.config.schema import Config
+from fedmeta.errors import RunError
+from fedmeta.experiment.budget import runs_beside, training_account
+from fedmeta.learning.models.base import Model
+from fedmeta.privacy import BudgetError, Ledger
+from fedmeta.progress import Progress
+from fedmeta.reports.public.page import write_public
+from fedmeta.server.aggregators.dp import PrivateAverage, SecretAverage, SeededAverage
+from fedmeta.server.reporting.clients import client_rows
+from fedmeta.server.reporting.statistics import draw_statistics, price_of
+from fedmeta.storage.folder import Json, RunFolder
+from fedmeta.storage.released_rounds import ReleasedRounds
+
+_BALANCE = ("total_epsilon", "spent_epsilon", "total_delta", "spent_delta")
+
+
+class RunPrivacy:
+    """Each charge is keyed by the run, so a resumed run pays nothing and draws nothing again.
+
+    Training is charged when this is made, whole, before its first round.
+    """
+
+    def __init__(self, config: Config, folder: RunFolder, progress: Progress) -> None:
+        self._config, self._folder, self._progress = config, folder, progress
+        self._run = folder.manifest().identity
+        self._path = Path(config.ledger.path or "")
+        if config.charged and not self._path.exists():
+            raise RunError(
+                f"This run's ledger, {self._path}, is missing. If it has moved, resume with "
+                "ledger.path=FILE."
+            )
+        is_new = config.charged and not Ledger(self._path).entries()
+        self.training = self._charge_training() if config.noised else None
+        if config.charged:
+            left = Ledger(self._path).balance().remaining_epsilon
+            progress.note(f"The {'new ' * is_new}ledger {self._path} has ε = {left:g} left.")
+
+    @property
+    def summary(self) -> Json:
+        """What `summary.json` gains."""
+        return {"dp": self.training} if self.training else {}
+
+    def average(self) -> PrivateAverage | None:
+        if not self.training:
+            return None
+        config = self._config
+        settings = {name: self.training[name] for name in ("clip", "noise_multiplier")}
+        settings |= {"clients": config.federation.clients, "per_round": config.per_round}
+        if self.training["seeded"]:
+            return SeededAverage(**settings, seed=config.seed)
+        return SecretAverage(**settings)
+
+    def released(self, model: Model) -> ReleasedRounds | None:
+        if not self.training or self.training["seeded"]:
+            return None
+        return ReleasedRounds(runs_beside(self._path) / f"{self._run}.safetensors", model)
+
+    def report(self, accuracy: Mapping[int, float], examples: Mapping[int, int]) -> None:
+        """Release the statistics, and write the `public` folder."""
+        if self._folder.reporting() is None:  # even a ledger from a backup must not cause a redraw
+            self._release(accuracy, examples)
+        for warning in write_public(self._folder, self._config):
+            self._progress.warn(warning)
+
+    def _release(self, accuracy: Mapping[int, float], examples: Mapping[int, int]) -> None:
+        config, folder, rounds = self._config, self._folder, self._folder.metrics()
+        rows = client_rows(config.federation.clients, rounds, accuracy, examples)
+        ledger, key = Ledger(self._path), f"{self._run}/statistics"
+        epsilon, delta = price_of(config)
+        try:
+            statistics = ledger.spend(
+                epsilon=epsilon,
+                delta=delta,
+                purpose=f"statistics of {folder.path.absolute()}",
+                key=key,
+                draw=lambda: draw_statistics(config, rows, len(rounds)),
+            )
+        except BudgetError as error:
+            # Another run took the budget while this one trained. Its models are still good.
+            self._progress.warn(f"This run has no public folder. {error}")
+            return
+        balance = ledger.balance()
+        record = {
+            "statistics": statistics,
+            "training": self.training,
+            "budget": {name: getattr(balance, name) for name in _BALANCE},
+            "clients": list(map(asdict, rows)),
+        }
+        folder.write_reporting(record)
+
+    def _charge_training(self) -> Json:
+        if self._config.dp.name == "seeded":
+            return _statement(self._config)
+        ledger, key = Ledger(self._path), f"{self._run}/training"
+        if entry := ledger.find(key):
+            return dict(entry.answer)
+        if self._folder.metrics():
+            raise RunError(
+                f"{self._path} has no charge for this run's training, so it is not the run's "
+                "ledger. Name that one with ledger.path=FILE."
+            )
+        statement = _statement(self._config)
+        stored = ledger.spend(
+            epsilon=statement["epsilon"],
+            delta=statement["delta"],
+            purpose=f"training of {self._folder.path.absolute()}",
+            key=key,
+            draw=lambda: statement,
+        )
+        return dict(stored)
+
+
+def _statement(config: Config) -> Json:
+    account, seeded = training_account(config), config.dp.name == "seeded"
+    statement = asdict(account) | {"clip": config.dp.clip, "seeded": seeded}
+    if seeded:  # a key of its own, so that no script takes it for a guarantee
+        would_be = account.epsilon if math.isfinite(account.epsilon) else None
+        statement |= {"epsilon": None, "epsilon_if_secret": would_be}
+    return statement

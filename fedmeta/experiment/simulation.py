@@ -1,0 +1,306 @@
+"""What the commands do: start a run, resume one, and evaluate a finished one again."""
+
+import shlex
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import asdict, replace
+from itertools import count
+from pathlib import Path
+
+import numpy as np
+
+from fedmeta.arrays import Floats
+from fedmeta.config.compose import Job, amend, restore
+from fedmeta.config.overrides import is_among, key_of, require_keys
+from fedmeta.config.schema import Config
+from fedmeta.errors import ConfigError, DataError, RunError
+from fedmeta.evaluation.measuring import measure_all, steps_left
+from fedmeta.evaluation.table import in_case_order, table_rows
+from fedmeta.evaluation.traces import trace_rows
+from fedmeta.evaluation.trials import trains_alike
+from fedmeta.experiment.budget import require_budget, with_ledger
+from fedmeta.experiment.privacy import RunPrivacy
+from fedmeta.experiment.reproducing import command_for
+from fedmeta.experiment.setup import Experiment
+from fedmeta.experiment.survey import survey, survey_steps
+from fedmeta.experiment.training import Training
+from fedmeta.extras import require
+from fedmeta.files import claim_folder, user_path
+from fedmeta.progress import Progress, duration
+from fedmeta.reports.report import write_report
+from fedmeta.result import Result
+from fedmeta.runtime.machines import Cluster, Machine, cluster_for, open_machine
+from fedmeta.storage.checkpoints import load_checkpoint
+from fedmeta.storage.folder import Json, Manifest, RunFolder, dated_folder
+from fedmeta.storage.versions import installed_versions
+
+MACHINE_KEYS = ("workers", "data.root", "runtime", "runtime.*")
+# What a run that ended for want of replies, or has moved, may need.
+RECOVERY_KEYS = ("timeout.*", "federation.min_replies", "aggregation.range", "ledger.path")
+_EVALUATE_KEYS = (*MACHINE_KEYS, "engine", "out")
+# What a user may type for the same thing, since these are a run's keys.
+_EVALUATE_ALIASES = {"task.shots": "eval.shots", "attack.case": "eval.cases", "seed": "eval.seed"}
+_CURVE_KEYS = ("eval.every", "eval.curve_episodes")
+
+
+def start(
+    job: Job, progress: Progress, cluster: Cluster | None = None, *, drawn: bool = True
+) -> Result:
+    """Unless `drawn`, the report has no figures until `fedmeta report` draws them."""
+    require_extras(job.config)
+    chosen = chosen_folder(job.config)
+    experiment = Experiment.prepare(job.config, progress)
+    require_budget([experiment.config])
+    command = command_for(job, experiment.config)
+    with ExitStack() as stack:
+        # Before there is a folder, so that a cluster that cannot be used leaves none behind.
+        cluster = cluster or stack.enter_context(cluster_for([experiment.config], progress))
+        folder = chosen or RunFolder(new_output_folder(job.config))
+        stack.enter_context(folder.writing())
+        folder.require_unused()
+        folder.write_manifest(_manifest(experiment, command))
+        return _finish(experiment, folder, progress, cluster, drawn)
+
+
+def resume(
+    path: Path,
+    arguments: Sequence[str],
+    progress: Progress,
+    cluster: Cluster | None = None,
+    *,
+    drawn: bool = True,
+) -> Result:
+    folder = RunFolder(path)
+    manifest = _simulation(folder, "Go on with it by `fedmeta deploy resume`.")
+    require_keys(arguments, (*MACHINE_KEYS, *RECOVERY_KEYS, "tensorboard"), "a resumed run")
+    if not folder.finished:
+        with folder.writing():
+            if not folder.finished:
+                _warn_of_upgrades(manifest, progress)
+                record_changes(folder, arguments)
+                experiment = _reopen(manifest, arguments, progress)
+                require_extras(experiment.config)
+                folder.failure.unlink(missing_ok=True)
+                return _finish(experiment, folder, progress, cluster, drawn)
+    progress.note(f"The run in {path} is already finished.")
+    return Result(path, folder.summary())
+
+
+def record_changes(folder: RunFolder, arguments: Sequence[str]) -> None:
+    """Store the `RECOVERY_KEYS` among a resumed run's arguments, since they shape its result."""
+    manifest = folder.manifest()
+    changes = [argument for argument in arguments if is_among(key_of(argument), RECOVERY_KEYS)]
+    stored = restore(manifest.config)
+    ledger = Path(stored.ledger.path or "")
+    if changes and (config := with_ledger(amend(stored, changes), ledger)) != stored:
+        command = f"{manifest.command} {shlex.join(changes)}"
+        folder.write_manifest(replace(manifest, config=asdict(config), command=command))
+
+
+def evaluate(path: Path, arguments: Sequence[str], progress: Progress) -> Result:
+    """Measure a finished run's models again. The results go to a folder of their own."""
+    source = RunFolder(path)
+    manifest = _simulation(source, "Each client evaluates by `fedmeta deploy evaluate`.")
+    trained = {key: value for key, value in source.summary().items() if key == "dp"}
+    if manifest.evaluation:
+        raise RunError(f"{path} holds an evaluation, which has no models. Name the run's folder.")
+    arguments = [_unaliased(argument) for argument in arguments]
+    require_keys(arguments, (*_EVALUATE_KEYS, "eval.*"), "an evaluation")
+    if curve_keys := set(_CURVE_KEYS) & set(map(key_of, arguments)):
+        raise ConfigError(f"{min(curve_keys)} shapes the curves, which only training can measure.")
+    experiment = _reopen(manifest, arguments, progress)
+    chosen = chosen_folder(experiment.config)
+    federations = _federations(experiment, source)
+    for federation, home in federations:
+        if not home.path.exists():
+            raise ConfigError(
+                f"Case {federation.config.attack.case} cannot be measured on this run: benign "
+                "clients train on the backdoor characters in cases b and c, and never in case a. "
+                "Start a run with that case in eval.cases."
+            )
+    models = [_models(federation, home) for federation, home in federations]
+    final = _models(experiment, source)[experiment.config.models[-1]]
+    metrics, second_metrics = source.metrics(), source.second_federation().metrics()
+
+    with open_machine(experiment, progress) as machine:
+        folder = chosen or RunFolder(claim_folder(path / "evaluations" / str(n) for n in count(1)))
+        steps = sum(steps_left(federation.config, {}) for federation, _ in federations)
+        _announce(experiment.config, machine, steps, [], progress)
+        measured = []
+        for (federation, _), own_models in zip(federations, models, strict=True):
+            config, evaluator = federation.config, machine.evaluator(federation)
+            series = measure_all(config, evaluator, own_models, progress, {}, lambda _: None)
+            measured.append((config, series))
+
+    kept = [argument for argument in arguments if key_of(argument) != "out"]
+    command = f"{manifest.command} out=RUN\n{shlex.join(['fedmeta', 'evaluate', 'RUN', *kept])}"
+    own = replace(_manifest(experiment, command), evaluation=True, identity=None)
+    with folder.writing():
+        folder.require_unused()
+        folder.write_metrics(metrics)
+        if second_metrics:
+            folder.second_federation().write_metrics(second_metrics)
+        result = _conclude(experiment, folder, own, final, measured, trained)
+        folder.write_manifest(own)  # last, so that `resume` never takes this for a run
+    return result
+
+
+def new_output_folder(config: Config, parent: Path = Path("outputs")) -> Path:
+    return dated_folder(config.preset, parent)
+
+
+def require_extras(config: Config) -> None:
+    if config.tensorboard:
+        require("tensorboard", "tensorboard", "tensorboard=true")
+
+
+def trigger_rows(experiment: Experiment) -> list[str] | None:
+    """Return the user's picture as a manifest keeps it."""
+    picture = experiment.picture
+    return None if picture is None else [row.tobytes().hex() for row in picture]
+
+
+def chosen_folder(config: Config) -> RunFolder | None:
+    if config.out is None:
+        return None
+    folder = RunFolder(user_path(config.out))
+    folder.require_unused()
+    return folder
+
+
+def _federations(experiment: Experiment, folder: RunFolder) -> list[tuple[Experiment, RunFolder]]:
+    """Return each federation that the run's cases need, with the folder of its training."""
+    own_case, second = experiment.config.attack.case, folder.second_federation()
+    return [
+        (each, folder if trains_alike(each.config.attack.case, own_case) else second)
+        for each in experiment.federations()
+    ]
+
+
+def _simulation(folder: RunFolder, otherwise: str) -> Manifest:
+    if (manifest := folder.manifest()).deployment:
+        raise RunError(
+            f"{folder.path} is a deployment's run, whose data the clients hold. {otherwise}"
+        )
+    return manifest
+
+
+def _finish(
+    experiment: Experiment,
+    folder: RunFolder,
+    progress: Progress,
+    cluster: Cluster | None,
+    drawn: bool,
+) -> Result:
+    if experiment.config.tensorboard:
+        from fedmeta.storage.events import LoggedFolder
+
+        folder = LoggedFolder(folder.path)
+    progress.opened(folder.path)
+    federations, measured = _federations(experiment, folder), []
+    with open_machine(experiment, progress, cluster) as machine:
+        privacy = RunPrivacy(experiment.config, folder, progress)
+        trainings = [Training(*each, machine, progress, privacy) for each in federations]
+        if trainings[0].latest.round_number:
+            progress.note(f"Resuming after round {trainings[0].latest.round_number}.")
+        steps = sum(steps_left(each.config, home.measured()) for each, home in federations)
+        _announce(experiment.config, machine, steps, trainings, progress)
+        for (federation, home), training in zip(federations, trainings, strict=True):
+            config, evaluator = federation.config, machine.evaluator(federation)
+            if len(federations) > 1:
+                progress.note(f"The federation for case {' and '.join(config.eval_cases)}:")
+            training.run()
+            models, save = _models(federation, home), home.write_measured
+            series = measure_all(config, evaluator, models, progress, home.measured(), save)
+            measured.append((config, series))
+        final = _models(experiment, folder)[experiment.config.models[-1]]
+        if experiment.config.reported:
+            privacy.report(*survey(experiment, machine, final, progress))
+    return _conclude(experiment, folder, folder.manifest(), final, measured, privacy.summary, drawn)
+
+
+def _conclude(
+    experiment: Experiment,
+    folder: RunFolder,
+    manifest: Manifest,
+    final: Floats,
+    measured: Sequence[tuple[Config, Json]],
+    trained: Json,
+    drawn: bool = True,
+) -> Result:
+    config, model = experiment.config, experiment.model
+    rows = [row for each in measured for row in table_rows(*each)]
+    traces = [row for each in measured for row in trace_rows(*each)]
+    summary = {
+        "dataset": config.data.name,
+        "engine": config.engine,
+        "parameters": model.parameters,
+        "weights_sha256": model.sha256(final),
+        "episodes": config.eval.episodes,
+        "transductive": config.eval.transductive,
+        "results": in_case_order(rows, config.eval_cases),
+        **trained,
+    }
+    folder.write_drawings(experiment.drawings())
+    folder.write_traces(traces)
+    write_report(folder, manifest, config, summary, drawn)
+    folder.finish(summary)
+    return Result(folder.path, folder.summary())
+
+
+def _announce(
+    config: Config,
+    machine: Machine,
+    evaluation_steps: float,
+    trainings: Sequence[Training],
+    progress: Progress,
+) -> None:
+    steps = evaluation_steps / machine.cores + sum(each.steps_per_core() for each in trainings)
+    steps += survey_steps(config) / machine.cores if trainings and config.reported else 0
+    progress.note(
+        f"{config.preset} on {config.data.name}, {config.engine} engine, "
+        f"workers={machine.workers}. Estimated time: {duration(machine.step_seconds * steps)}."
+    )
+
+
+def _models(experiment: Experiment, folder: RunFolder) -> dict[str, Floats]:
+    return {
+        name: load_checkpoint(folder.checkpoint(name), experiment.model).weights
+        for name in experiment.config.models
+    }
+
+
+def _manifest(experiment: Experiment, command: str) -> Manifest:
+    manifest = Manifest.new(experiment.config, command, experiment.images.sha256)
+    return replace(manifest, trigger=trigger_rows(experiment))
+
+
+def _warn_of_upgrades(manifest: Manifest, progress: Progress) -> None:
+    for name, now in installed_versions().items():
+        if (then := manifest.versions.get(name, now)) != now:
+            progress.warn(
+                f"This run began with {name} {then} and goes on with {now}, so its weights may "
+                "differ from an unbroken run's."
+            )
+
+
+def _reopen(manifest: Manifest, arguments: Sequence[str], progress: Progress) -> Experiment:
+    config = replace(restore(manifest.config), out=None)
+    if "runtime=local" in arguments and config.runtime.name != "local":
+        config.workers = None  # it counted the cluster's
+    if config.data.root and not Path(config.data.root).exists():
+        config.data.root = None  # the run has moved; look where a new run would
+    rows = manifest.trigger
+    picture = np.array([list(bytes.fromhex(row)) for row in rows], np.uint8) if rows else None
+    experiment = Experiment.prepare(amend(config, arguments), progress, picture)
+    if experiment.images.sha256 != manifest.dataset_sha256:
+        raise DataError(
+            f"This copy of {config.data.name} differs from the one that the run was started on. "
+            "Name that copy with data.root=FOLDER."
+        )
+    return experiment
+
+
+def _unaliased(argument: str) -> str:
+    key, equals, value = argument.partition("=")
+    return _EVALUATE_ALIASES.get(key, key) + equals + value

@@ -1,0 +1,1 @@
+"""The algorithms by which a client trains, one to a file."""

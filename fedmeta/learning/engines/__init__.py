@@ -1,0 +1,1 @@
+"""The engines, which compute a model's features and gradients. `base.Engine` is their interface."""

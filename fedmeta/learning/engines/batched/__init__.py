@@ -1,0 +1,1 @@
+"""The `batched` engine: many episodes as one computation, for GPUs."""

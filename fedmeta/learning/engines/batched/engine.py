@@ -1,0 +1,203 @@
+"""The `Engine` whose calls, from any number of threads, are computed together.
+
+Every input is checked on its caller's thread. In a batch, one caller's mistake would fail all the
+others, and on a GPU a bad index ends every later computation of the process.
+"""
+
+import time
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedmeta.arrays import Floats, Indices, Pixels
+from fedmeta.config.schema import ReptileConfig
+from fedmeta.data.episodes import Episodes
+from fedmeta.errors import DeviceError, printable
+from fedmeta.learning.algorithms.reptile import MetaBatch, ReptileState
+from fedmeta.learning.engines.base import FeatureGradient, Learner
+from fedmeta.learning.engines.batched import network
+from fedmeta.learning.engines.batched.batcher import Batcher, Job, Serve, Value
+from fedmeta.learning.engines.batched.learners import Learners, stacked
+from fedmeta.learning.engines.batched.residents import PlannedBatch, Resident, train_meta_batches
+from fedmeta.learning.engines.batched.stack import inner_loops, room
+from fedmeta.learning.models.conv4 import BLOCKS, Conv4
+
+_WRITE_BACK_SECONDS = 1.0
+
+# One for the process, which may have only one capture of a CUDA graph under way.
+_batcher = Batcher()
+
+Proceed = Callable[[], None]
+Trained = tuple[Floats, Floats]  # a learner's new weights and moment
+
+
+class _Fit(NamedTuple):
+    learner: Learner
+    rate: float
+    images: Floats
+    labels: Indices
+    batches: Indices
+
+
+class _FitEmbedding(NamedTuple):
+    learner: Learner
+    rate: float
+    images: Floats
+    gradient: Floats  # by the features
+
+
+class _Gradient(NamedTuple):
+    weights: Floats
+    images: Floats
+    gradient: Floats  # by the features
+
+
+class _Embed(NamedTuple):
+    weights: Floats
+    images: Floats
+    support: int
+
+
+class BatchedEngine:
+    """`meanwhile` is called on a caller's thread while it waits, and may raise to stop it."""
+
+    def __init__(self, model: Conv4, device: str, meanwhile: Proceed = lambda: None) -> None:
+        if not model.features:
+            raise ValueError(f"pooling leaves nothing of images of side {model.image_size}")
+        self.model, self.device, self._meanwhile = model, device, meanwhile
+
+    def meta_train(
+        self,
+        state: ReptileState,
+        settings: ReptileConfig,
+        episodes: Episodes,
+        batches: Iterable[MetaBatch],
+    ) -> Iterator[int]:
+        """Yield about once a second, since updating `state` makes the device wait for the host."""
+        client = Resident(state, settings, episodes, self.device)
+        self._check(client.pixels, state.weights, *(slot.moment for slot in state.slots))
+        sizes, written = [], time.monotonic()
+        for batch in batches:
+            support, rows = client.plan(batch)
+            self._check_numbers(support[2], support[0], len(client.pixels))
+            sizes.append(len(rows))
+            last = state.episodes + sum(sizes) == settings.episodes
+            due = last or time.monotonic() - written >= _WRITE_BACK_SECONDS
+            job = PlannedBatch(client, support, rows, batch.beta, due)
+            shape = support.shape[2], rows.shape[1:]
+            self._call(self._meta_train, job, shape, settings.batch_size, lanes=len(rows))
+            for slot in state.slots[: len(rows)]:
+                slot.steps += settings.inner_steps
+            if due:
+                state.episodes += sum(sizes)
+                yield sum(sizes)
+                sizes, written = [], time.monotonic()
+
+    def fit(
+        self, learner: Learner, images: Floats, labels: Indices, batches: Indices, rate: float
+    ) -> None:
+        self._check(images, learner.weights, learner.moment)
+        if labels.shape != images.shape[:1]:
+            raise ValueError(f"{len(images)} images need as many labels, not {labels.shape}")
+        self._check_numbers(labels, batches, len(images))
+        job = _Fit(learner, rate, images, labels.astype(np.int64), batches.astype(np.int64))
+        trained = self._call(self._fit, job, (len(images), batches.shape), batches.shape[1])
+        learner.weights[:], learner.moment[:] = trained
+        learner.steps += len(batches)
+
+    def fit_embedding(
+        self, learner: Learner, images: Floats, gradient: FeatureGradient, rate: float
+    ) -> None:
+        """The forward pass runs twice, so that the device holds nothing while `gradient` runs."""
+        self._check(images, learner.moment)
+        features = self.embed(learner.weights, images, len(images))
+        job = _FitEmbedding(
+            learner, rate, images, np.broadcast_to(gradient(features), features.shape)
+        )
+        trained = self._call(self._fit_embedding, job, len(images), len(images))
+        learner.weights[:], learner.moment[:] = trained
+        learner.steps += 1
+
+    def gradient(self, weights: Floats, images: Floats, gradient: FeatureGradient) -> Floats:
+        features = self.embed(weights, images, len(images))
+        job = _Gradient(weights, images, np.broadcast_to(gradient(features), features.shape))
+        return self._call(self._gradient, job, len(images), len(images))
+
+    def embed(self, weights: Floats, images: Floats, support: int) -> Floats:
+        self._check(images, weights)
+        if support not in range(1, len(images) + 1):
+            raise ValueError(f"{len(images)} images have no support set of {support}")
+        job = _Embed(weights, images, support)
+        return self._call(self._embed, job, (len(images), support), len(images))
+
+    def _call(
+        self, serve: Serve[Job, Value], job: Job, shape: Hashable, images: int, lanes: int = 1
+    ) -> Value:
+        most = room(self.model, images)
+        try:
+            return _batcher.call(
+                serve, job, shape=shape, lanes=lanes, room=most, meanwhile=self._meanwhile
+            )
+        except RuntimeError as error:  # all of CUDA's errors, and a lack of memory
+            raise DeviceError(
+                f"The batched engine failed on {self.device}: {printable(error)} Free the device "
+                "and resume, or start a run with engine=cpu."
+            ) from error
+
+    def _check(self, images: Floats | Pixels, *vectors: Floats) -> None:
+        if images.shape[1:] != self.model.image_shape:
+            raise ValueError(f"an image has shape {self.model.image_shape}, not {images.shape[1:]}")
+        if any(vector.shape != (self.model.parameters,) for vector in vectors):
+            raise ValueError("the weights or Adam's moment do not have the model's size")
+
+    def _check_numbers(self, labels: Indices, chosen: Indices, images: int) -> None:
+        for name, numbers, limit in (
+            ("label", labels, self.model.outputs),
+            ("image", chosen, images),
+        ):
+            if numbers.min() < 0 or numbers.max() >= limit:
+                raise ValueError(f"each {name} must be from 0 to {limit - 1}")
+
+    # The rest runs on the device's thread, for jobs of one shape.
+
+    def _meta_train(self, jobs: list[PlannedBatch], proceed: Proceed) -> list[None]:
+        train_meta_batches(self.model, self.device, jobs, proceed)
+        return [None] * len(jobs)
+
+    def _fit(self, jobs: list[_Fit], proceed: Proceed) -> list[Trained]:
+        each, rates, images, labels, batches = zip(*jobs, strict=True)
+        learners, x = Learners.of(each, rates, self.device), stacked(images, self.device)
+        inner_loops(self.model, learners, x, np.stack(labels), np.stack(batches), proceed)
+        return _trained(learners)
+
+    def _fit_embedding(self, jobs: list[_FitEmbedding], proceed: Proceed) -> list[Trained]:
+        each, rates, images, gradients = zip(*jobs, strict=True)
+        learners, x = Learners.of(each, rates, self.device), stacked(images, self.device)
+
+        def linearised_loss(parts: list[Tensor]) -> Tensor:
+            features = network.embed(self.model, parts, x, x.shape[1])
+            return (features * stacked(gradients, self.device)).sum()
+
+        learners.descend(self.model, linearised_loss, 3 * BLOCKS)
+        return _trained(learners)
+
+    def _gradient(self, jobs: list[_Gradient], proceed: Proceed) -> list[Floats]:
+        weights, x, gradients = (stacked(each, self.device) for each in zip(*jobs, strict=True))
+        parts = network.parts_of(self.model, weights.requires_grad_())
+        features = network.embed(self.model, parts, x, x.shape[1])
+        (by_weights,) = torch.autograd.grad(features, weights, gradients)
+        return [own.copy() for own in by_weights.numpy(force=True)]
+
+    def _embed(self, jobs: list[_Embed], proceed: Proceed) -> list[Floats]:
+        weights, images, supports = zip(*jobs, strict=True)
+        parts = network.parts_of(self.model, stacked(weights, self.device))
+        features = network.embed(self.model, parts, stacked(images, self.device), supports[0])
+        return [np.array(own, order="C") for own in features.numpy(force=True)]
+
+
+def _trained(learners: Learners) -> list[Trained]:
+    weights, moments = learners.weights.numpy(force=True), learners.moments.numpy(force=True)
+    return list(zip(weights, moments, strict=True))

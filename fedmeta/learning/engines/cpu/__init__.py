@@ -1,0 +1,1 @@
+"""The `cpu` engine: Conv4's forward and backward passes, compiled by Numba."""

@@ -1,0 +1,174 @@
+"""The `reference` engine: plain PyTorch, written to be read. Others are tested against it."""
+
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from fedmeta.arrays import Floats, Indices
+from fedmeta.learning.engines.base import ADAM_BETA2, ADAM_EPSILON, FeatureGradient, Learner
+from fedmeta.learning.models.base import Model
+from fedmeta.learning.models.conv4 import BLOCKS, FILTERS, NORM_EPSILON, Conv4
+
+Loss = Callable[["Network"], Tensor]
+
+
+class Network(nn.Module):
+    """An embedding and a linear head. Images are (count, row, column), and then any channels."""
+
+    def __init__(self, embedding: nn.Module, head: nn.Linear) -> None:
+        super().__init__()
+        self.embedding, self.head = embedding, head
+
+    def embed(self, images: Tensor) -> Tensor:
+        """Return (count, features)."""
+        return torch.flatten(self.embedding(_channels_first(images)), 1)
+
+    def forward(self, images: Tensor) -> Tensor:
+        """Return the head's logits, of shape (count, ways)."""
+        logits: Tensor = self.head(self.embed(images))
+        return logits
+
+    def trainable(self) -> dict[str, Tensor]:
+        """Return the parameters that the federation trains, by name."""
+        return {name: each for name, each in self.named_parameters() if each.requires_grad}
+
+
+class Conv4Module(Network):
+    """Conv4 as a PyTorch module. A checkpoint's tensors are its state dict."""
+
+    def __init__(self, model: Conv4) -> None:
+        blocks = (_block(FILTERS if i else model.channels, model.pooled) for i in range(BLOCKS))
+        super().__init__(nn.Sequential(*blocks), nn.Linear(model.features, model.outputs))
+
+
+def _channels_first(images: Tensor) -> Tensor:
+    return images[:, None] if images.ndim == 3 else images.permute(0, 3, 1, 2)
+
+
+def _block(channels: int, pooled: bool) -> nn.Sequential:
+    return nn.Sequential(
+        OrderedDict(
+            conv=nn.Conv2d(channels, FILTERS, 3, stride=1 if pooled else 2, padding=1, bias=False),
+            norm=nn.BatchNorm2d(FILTERS, eps=NORM_EPSILON, track_running_stats=False),
+            relu=nn.ReLU(),
+            pool=nn.MaxPool2d(2) if pooled else nn.Identity(),
+        )
+    )
+
+
+def supervised_loss(module: Network, images: Tensor, labels: Tensor, batch: Tensor) -> Tensor:
+    return functional.cross_entropy(module(images[batch]), labels[batch])
+
+
+def eager_loop(
+    module: Network, images: Tensor, labels: Tensor, rate: float
+) -> Callable[[Indices], None]:
+    """The loop that a PyTorch user would write, with none of the engine's copying."""
+    adam = torch.optim.Adam(module.parameters(), rate, (0.0, ADAM_BETA2))
+
+    def loop(batches: Indices) -> None:
+        for batch in torch.tensor(batches, device=images.device):
+            adam.zero_grad()
+            torch.autograd.backward(supervised_loss(module, images, labels, batch))
+            adam.step()
+
+    return loop
+
+
+class ReferenceEngine:
+    def __init__(self, model: Model, device: str = "cpu") -> None:
+        self.model, self.device = model, device
+        self._tensor = partial(torch.tensor, device=device)
+        # Episodes are the unit of parallel work, and PyTorch's sums vary with its thread count.
+        torch.set_num_threads(1)
+
+    def module(self, weights: Floats) -> Network:
+        """Return a module that holds a copy of `weights`."""
+        assert isinstance(self.model, Conv4)
+        with torch.device("meta"):  # skips the default initialisation and its global generator
+            module = Conv4Module(self.model)
+        module.load_state_dict(self._tensors(weights), assign=True)
+        return module
+
+    def computing(self, weights: Floats, images: Floats) -> AbstractContextManager[None]:
+        """Return the context in which a module is applied."""
+        return nullcontext()
+
+    def fit(
+        self, learner: Learner, images: Floats, labels: Indices, batches: Indices, rate: float
+    ) -> None:
+        x, y = self._tensor(images), self._tensor(labels)
+        losses = [
+            partial(supervised_loss, images=x, labels=y, batch=b) for b in self._tensor(batches)
+        ]
+        with self.computing(learner.weights, images):
+            self._descend(learner, losses, rate)
+
+    def fit_embedding(
+        self, learner: Learner, images: Floats, gradient: FeatureGradient, rate: float
+    ) -> None:
+        with self.computing(learner.weights, images):
+            self._descend(learner, [partial(self._linearised_loss, images, gradient)], rate)
+
+    def gradient(self, weights: Floats, images: Floats, gradient: FeatureGradient) -> Floats:
+        return self.differentiate(weights, images, partial(self._linearised_loss, images, gradient))
+
+    def differentiate(self, weights: Floats, images: Floats, loss: Loss) -> Floats:
+        """Return the gradient of any loss, which is about `images`."""
+        module = self.module(weights)
+        named = module.trainable()
+        with self.computing(weights, images):
+            parts = torch.autograd.grad(loss(module), list(named.values()), materialize_grads=True)
+        return self._flatten(dict(zip(named, parts, strict=True)))
+
+    @torch.no_grad()
+    def embed(self, weights: Floats, images: Floats, support: int) -> Floats:
+        x = _channels_first(self._tensor(images))
+        for block in self.module(weights).embedding.children():
+            conv, norm, relu, pool = block.children()
+            x = conv(x)
+            variance, mean = torch.var_mean(x[:support], dim=(0, 2, 3), correction=0)
+            scale, shift = norm.parameters()
+            x = pool(relu(functional.batch_norm(x, mean, variance, scale, shift, eps=NORM_EPSILON)))
+        return x.flatten(1).numpy(force=True)
+
+    def _linearised_loss(
+        self, images: Floats, gradient: FeatureGradient, module: Network
+    ) -> Tensor:
+        features = module.embed(self._tensor(images))
+        return (features * self._tensor(gradient(features.numpy(force=True)))).sum()
+
+    def _descend(self, learner: Learner, losses: Sequence[Loss], rate: float) -> None:
+        module, moments = self.module(learner.weights), self._tensors(learner.moment)
+        named = module.trainable()
+        adam = torch.optim.Adam(named.values(), rate, (0.0, ADAM_BETA2), ADAM_EPSILON)
+        for name, parameter in named.items():
+            adam.state[parameter] = {
+                "step": torch.tensor(float(learner.steps)),
+                "exp_avg": torch.zeros_like(parameter),
+                "exp_avg_sq": moments[name],
+            }
+        for loss in losses:
+            adam.zero_grad()
+            torch.autograd.backward(loss(module))
+            adam.step()
+        learner.weights[:] = self._flatten(named)
+        learner.moment[:] = self._flatten(moments)
+        learner.steps += len(losses)
+
+    def _tensors(self, flat: Floats) -> dict[str, Tensor]:
+        views = self.model.tensors(flat)
+        return {
+            name: torch.from_numpy(view.copy(order="C")).to(self.device)
+            for name, view in views.items()
+        }
+
+    def _flatten(self, tensors: dict[str, Tensor]) -> Floats:
+        return self.model.flatten(
+            {name: tensor.numpy(force=True) for name, tensor in tensors.items()}
+        )

@@ -1,0 +1,67 @@
+"""Conv4, the model that the tuned engines are written for."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from fedmeta.arrays import Floats
+from fedmeta.learning.models.base import Model, Shapes, draw_glorot
+
+BLOCKS = 4
+FILTERS = 64
+NORM_EPSILON = 1e-5
+MODELS = ("conv4", "conv4_pooled")
+
+
+@dataclass(frozen=True)
+class Conv4(Model):
+    """Four blocks of 3x3 convolution, batch normalisation and ReLU, then a linear head.
+
+    A block halves the image by striding, or if `pooled` by a 2x2 maximum at its end.
+    Convolutions have no bias, which normalisation would cancel. Normalisation keeps no
+    running statistics, so the parameters are the model's whole state.
+    """
+
+    pooled: bool = False
+
+    @property
+    def name(self) -> str:
+        return "conv4_pooled" if self.pooled else "conv4"
+
+    @cached_property
+    def sides(self) -> list[int]:
+        """The side of the image and of each block's output."""
+        rounded = math.floor if self.pooled else math.ceil
+        return [rounded(self.image_size / 2**block) for block in range(BLOCKS + 1)]
+
+    @property
+    def features(self) -> int:
+        return FILTERS * self.sides[-1] ** 2
+
+    @property
+    def embedding_shapes(self) -> Shapes:
+        shapes: Shapes = {}
+        for block in range(BLOCKS):
+            inputs = FILTERS if block else self.channels
+            shapes[f"embedding.{block}.conv.weight"] = (FILTERS, inputs, 3, 3)
+            shapes[f"embedding.{block}.norm.weight"] = (FILTERS,)
+            shapes[f"embedding.{block}.norm.bias"] = (FILTERS,)
+        return shapes
+
+    def initialize(self, rng: np.random.Generator) -> Floats:
+        """Draw Glorot-uniform weights, with normalisation as the identity."""
+        weights = np.zeros(self.parameters, np.float32)
+        for name, view in self.tensors(weights).items():
+            if view.ndim > 1:
+                draw_glorot(rng, view)
+            elif name.endswith("norm.weight"):
+                view[...] = 1
+        return weights
+
+    def _view(self, part: Floats, shape: tuple[int, ...]) -> Floats:
+        if len(shape) < 4:
+            return part.reshape(shape)
+        # Stored as (row, column, input, output): the order the cpu engine multiplies in.
+        return part.reshape(3, 3, shape[1], shape[0]).transpose(3, 2, 0, 1)

@@ -1,0 +1,139 @@
+"""A grid's pictures: the grid itself, and the rounds."""
+
+from collections.abc import Iterator
+from itertools import cycle, product
+from statistics import fmean
+from textwrap import fill
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from fedmeta.pages.style import BLUE, GREEN, ORANGE, PURPLE, SKY, VERMILION, WIDTH, Picture
+from fedmeta.reports.comparing.grids import Cell, Grid
+from fedmeta.reports.comparing.tables import DASH, TITLES
+from fedmeta.reports.names import is_untargeted
+from fedmeta.reports.plotting import finish, picture
+
+MOST_DRAWN = 28  # rows or columns; as many as there are looks for a line
+
+_MEASURES = {"backdoor_heldout": "Oranges", "accuracy": "Blues"}
+_COLOURS = ("black", VERMILION, BLUE, GREEN, ORANGE, PURPLE, SKY)
+_LOOKS = [{"c": c, "linestyle": style} for style, c in product(("-", "--", ":", "-."), _COLOURS)]
+_PANELS_PER_FIGURE = 5  # rows of them, so that a figure fits a page
+_MOST_BANDS = 4
+_LABEL_WIDTH = 40  # characters
+
+Lines = dict[str, Cell]
+
+
+def is_drawn(grid: Grid) -> bool:
+    return max(len(grid.rows), len(grid.columns)) <= MOST_DRAWN
+
+
+def overview(grid: Grid) -> Picture:
+    """Draw success and accuracy: a heat map, or under one defence the means with intervals."""
+    single, beside = len(grid.columns) == 1, len(grid.columns) <= 5
+    slanted = 0 if single else 0.04 * min(max(map(len, grid.columns)), _LABEL_WIDTH)
+    height = 1.3 + slanted + 0.32 * len(grid.rows)
+    figure = Figure((WIDTH, height if beside else 2 * height + 0.4), layout="constrained")
+    panels = figure.subplots(*((1, 2) if beside else (2, 1)), sharey=True)
+    for axes, measure in zip(panels, _MEASURES, strict=True):
+        (_plot_means if single else _plot_heat)(axes, grid, measure)
+        axes.set_title(TITLES[measure], loc="left", fontsize=11)
+        axes.set_yticks(range(len(grid.rows)), [_short(row) for row in grid.rows], fontsize=9)
+        axes.set_ylim(len(grid.rows) - 0.5, -0.5)
+    return _finished(figure, grid)
+
+
+def curves(grid: Grid) -> Iterator[Picture]:
+    """Draw a pair of panels for each row with a line for each defence, or one for all rows."""
+    cells = {key: cell for key, cell in grid.cells.items() if cell.seeds[0].curve}
+    # Pre-training is the same throughout, unless it is all that there is.
+    cells = {key: cell for key, cell in cells.items() if cell.seeds[0].config.attacked} or cells
+    panels: dict[str, Lines] = {}
+    for (row, column), cell in cells.items():
+        panel, line = (f"defence {column}", row) if len(grid.columns) == 1 else (row, column)
+        panels.setdefault(panel, {})[line] = cell
+    looks = dict(zip(grid.rows if len(grid.columns) == 1 else grid.columns, cycle(_LOOKS)))
+    for start in range(0, len(panels), _PANELS_PER_FIGURE):
+        some = list(panels.items())[start : start + _PANELS_PER_FIGURE]
+        figure = Figure((WIDTH, 1.2 + 2.1 * len(some)), layout="constrained")
+        pairs, handles = figure.subplots(len(some), 2, squeeze=False), {}
+        for pair, (title, lines) in zip(pairs, some, strict=True):
+            for axes, measure in zip(pair, _MEASURES, strict=True):
+                for name, cell in lines.items():
+                    _plot_curve(axes, cell, measure, looks[name], len(lines) <= _MOST_BANDS)
+                    handles[name] = axes.lines[-1]
+                finish(axes, _short(f"{TITLES[measure].partition(',')[0]}: {title}", 48))
+                axes.set_visible(any(cell.mean(measure) for cell in lines.values()))
+        attacked = next(iter(cells.values())).seeds[0].config.attacked
+        for axes in pairs[-1]:
+            axes.set_xlabel("rounds after pre-training" if attacked else "round")
+        names = [name for name in looks if name in handles]
+        figure.legend(
+            [handles[name] for name in names],
+            [_short(name, 30) for name in names],
+            loc="outside right center",
+            frameon=False,
+            fontsize=8,
+        )
+        yield _finished(figure, grid)
+
+
+def _plot_curve(axes: Axes, cell: Cell, measure: str, look: dict[str, str], band: bool) -> None:
+    config = cell.seeds[0].config
+    first = config.pretrain.rounds if config.attacked else 0
+    shared = set.intersection(*(set(each.curve) for each in cell.seeds))
+    rounds = sorted(number for number in shared if number >= first)
+    if measure != "accuracy" and is_untargeted(config):
+        rounds = []
+    values = [[each.curve[number][measure] for each in cell.seeds] for number in rounds]
+    x, means = [number - first for number in rounds], [fmean(each) for each in values]
+    axes.plot(x, means, c=look["c"], linestyle=look["linestyle"], linewidth=1.2, marker=".", ms=4)
+    if band and rounds and len(cell.seeds) > 1:
+        least, most = np.min(values, axis=1), np.max(values, axis=1)
+        axes.fill_between(x, least, most, color=look["c"], alpha=0.12, linewidth=0)
+    if rounds and config.attacked:
+        end = config.attack_schedule[-1]
+        axes.vlines(end, 0, 1.03, color="#b0b0b0", linewidth=0.8, zorder=0)
+    axes.locator_params(axis="x", integer=True, min_n_ticks=1)
+
+
+def _plot_heat(axes: Axes, grid: Grid, measure: str) -> None:
+    shares = np.full((len(grid.rows), len(grid.columns)), np.nan)
+    for (row, column), cell in grid.cells.items():
+        x, y, mean = grid.columns.index(column), grid.rows.index(row), cell.mean(measure)
+        shares[y, x] = mean.value if mean else np.nan
+        ink = "white" if mean and mean.value > 0.6 else "black"
+        text = f"{100 * mean.value:.0f}" if mean else DASH
+        axes.text(x, y, text, ha="center", va="center", fontsize=9, color=ink, in_layout=False)
+    x, y = len(grid.columns), len(grid.rows)
+    edges = np.arange(x + 1) - 0.5, np.arange(y + 1) - 0.5
+    axes.pcolormesh(*edges, shares, cmap=_MEASURES[measure], vmin=0, vmax=1, edgecolors="white")
+    axes.set_xticks(range(x), map(_short, grid.columns), rotation=30, ha="right", fontsize=9)
+    axes.set_frame_on(False)
+
+
+def _plot_means(axes: Axes, grid: Grid, measure: str) -> None:
+    colour = BLUE if measure == "accuracy" else VERMILION
+    for (row, _), cell in grid.cells.items():
+        if mean := cell.mean(measure):
+            y = grid.rows.index(row)
+            axes.plot(100 * mean.value, y, "o", c=colour, clip_on=False)
+            if mean.interval:
+                axes.hlines(y, 100 * mean.interval[0], 100 * mean.interval[1], color=colour)
+    axes.set_xlim(0, 100)
+    axes.grid(axis="x", color="#e8e8e8")
+    axes.spines[["top", "right"]].set_visible(False)
+
+
+def _short(label: str, width: int = _LABEL_WIDTH) -> str:
+    """The tables have each label in full."""
+    return fill(label, width, max_lines=2, placeholder="…")
+
+
+def _finished(figure: Figure, grid: Grid) -> Picture:
+    if grid.title:
+        figure.suptitle(_short(grid.title, 110), x=0.005, ha="left", fontsize=11)
+    return picture(figure, grid.dataset)

@@ -1,0 +1,124 @@
+"""Writing a comparison: its page, and beside it the tables and figures as files."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from matplotlib import rc_context
+
+from fedmeta.errors import RunError
+from fedmeta.files import is_partial, write_atomically
+from fedmeta.pages.html import render
+from fedmeta.pages.style import Picture, drawing
+from fedmeta.reports.comparing import figures
+from fedmeta.reports.comparing.grids import Cell, Grid, make_cells, make_grids
+from fedmeta.reports.comparing.labels import differing, text_of
+from fedmeta.reports.comparing.latex import latex_of
+from fedmeta.reports.comparing.observations import Observation
+from fedmeta.reports.comparing.survival import ALIVE_FROM
+from fedmeta.reports.comparing.tables import Table, tables_of
+from fedmeta.reports.comparing.tidy import cell_rows, csv_of, run_rows
+from fedmeta.reports.names import counted
+from fedmeta.reports.verdict import REMOVED_WITHIN
+from fedmeta.result import Comparison
+from fedmeta.storage.folder import RunFolder
+
+FORMAT = 1
+EXPORTS = "comparison"
+
+_RECORD = "comparison.json"  # it also marks a folder's page and exports as ours to replace
+_FIGURE = re.compile(r"(grid-\d+|curves-\d+-\d+)\.(png|pdf)")
+
+
+@dataclass(frozen=True)
+class _Section:
+    grid: Grid
+    tables: list[Table]
+    overview: Picture | None
+    curves: list[Picture]
+
+
+def holds_comparison(folder: Path) -> bool:
+    return (folder / EXPORTS / _RECORD).is_file()
+
+
+def require_room(folder: Path) -> None:
+    """Refuse a folder in which a comparison would replace anything but an earlier one."""
+    page, exports = RunFolder(folder).report, folder / EXPORTS
+    if RunFolder(folder).started:
+        raise RunError(f"{folder} holds a run. Name another folder.")
+    if folder.exists() and not folder.is_dir():
+        raise RunError(f"{folder} is a file, not a folder. Name another folder.")
+    used = exports.is_file() or not all(map(is_partial, exports.glob("*")))
+    if (page.exists() or used) and not holds_comparison(folder):
+        raise RunError(
+            f"{page if page.exists() else exports} is in the comparison's way, and is never "
+            "overwritten. Move it, or name another folder."
+        )
+
+
+def write_comparison(
+    folder: Path, observations: Sequence[Observation], left_out: Mapping[Path, str]
+) -> Comparison:
+    require_room(folder)
+    cells, exports = make_cells(observations), folder / EXPORTS
+    grids, runs = make_grids(cells), {each.run.folder: each.run for each in observations}
+    result = Comparison(
+        folder, list(runs.values()), run_rows(cells), cell_rows(cells), dict(left_out)
+    )
+    # Some publishers refuse Matplotlib's Type 3 fonts. TrueType is too slow for every single run.
+    with drawing(), rc_context({"pdf.fonttype": 42}):
+        sections = [_section(grid) for grid in grids]
+
+    absent = {str(path): why for path, why in left_out.items()}
+    record = {"format": FORMAT, "runs": list(map(str, runs)), "left_out": absent}
+    write_atomically(exports / _RECORD, json.dumps(record, indent=2) + "\n")
+    write_atomically(exports / "runs.csv", csv_of(result.rows))
+    write_atomically(exports / "cells.csv", csv_of(result.cells))
+    write_atomically(exports / "tables.tex", latex_of(grids))
+    for earlier in [file for file in exports.iterdir() if _FIGURE.fullmatch(file.name)]:
+        earlier.unlink()
+    for number, section in enumerate(sections, 1):
+        if section.overview:
+            section.overview.write(exports, f"grid-{number}")
+        for part, picture in enumerate(section.curves, 1):
+            picture.write(exports, f"curves-{number}-{part}")
+    write_atomically(result.report, _page(result, cells, sections))
+    return result
+
+
+def _section(grid: Grid) -> _Section:
+    if not figures.is_drawn(grid):
+        return _Section(grid, tables_of(grid), None, [])
+    return _Section(grid, tables_of(grid), figures.overview(grid), list(figures.curves(grid)))
+
+
+def _page(result: Comparison, cells: Sequence[Cell], sections: Sequence[_Section]) -> bytes:
+    configs = [each.config for cell in cells for each in cell.seeds]
+    settings = [cell.seeds[0].settings for cell in cells]
+    counts = {
+        "attack": len({cell.place.attack for cell in cells}),
+        "defence": len({cell.place.defense for cell in cells}),
+        "setting": len({cell.place.setting for cell in cells}),
+        "seed": len({config.seed for config in configs}),
+    }
+    headline = [counted(n, noun) for noun, n in counts.items() if n > 1 or noun != "setting"]
+    return render(
+        "reports/comparing/comparison.html.j2",
+        result=result,
+        headline=" \N{MULTIPLICATION SIGN} ".join(headline),
+        datasets="; ".join(dict.fromkeys(section.grid.dataset for section in sections)),
+        sections=sections,
+        cells=cells,
+        configs=configs,
+        differences={
+            key: list(dict.fromkeys(text_of(run, key) or "(unset)" for run in settings))
+            for key in differing(settings)
+        },
+        alive_from=round(100 * ALIVE_FROM),
+        removed_within=round(100 * REMOVED_WITHIN),
+        most_drawn=figures.MOST_DRAWN,
+        exports=EXPORTS,
+    )

@@ -1,0 +1,69 @@
+"""The comparison as tidy rows, for CSV and for Python. Shares run from 0 to 1."""
+
+from collections.abc import Sequence
+
+from fedmeta.reports.comparing.grids import Cell
+from fedmeta.reports.comparing.labels import differing, text_of
+from fedmeta.reports.comparing.observations import SHARES
+from fedmeta.reports.comparing.survival import Survival
+from fedmeta.storage.folder import Json
+from fedmeta.tables.export import as_csv, for_excel
+
+
+def run_rows(cells: Sequence[Cell]) -> list[Json]:
+    """Return a row for each run, case and number of shots."""
+    return [
+        {
+            **keys,
+            "seed": each.config.seed,
+            **{key: each.row[key] for key in ("adapter", "case", "shots")},
+            "judged": each.row["model"],
+            **each.shares,
+            "planted": each.planted,
+            **_bounds(each.survival, "survival_least", "survival_most"),
+            "folder": str(each.run.folder),
+        }
+        for cell, keys in zip(cells, _keys(cells), strict=True)
+        for each in cell.seeds
+    ]
+
+
+def cell_rows(cells: Sequence[Cell]) -> list[Json]:
+    """Return a row for each cell and each measure that applies to it."""
+    rows = []
+    for cell, keys in zip(cells, _keys(cells), strict=True):
+        for measure in SHARES:
+            if mean := cell.mean(measure):
+                low, high = mean.interval or (None, None)
+                figures = {"value": mean.value, "low": low, "high": high}
+                rows.append(keys | {"measure": measure, "n": mean.seeds} | figures)
+        if cell.followed:
+            planted = len(cell.survivals)
+            figures = {"value": planted / cell.followed, "low": None, "high": None}
+            rows.append(keys | {"measure": "planted", "n": cell.followed} | figures)
+        if rounds := cell.survival:
+            exact = rounds.least if rounds.least == rounds.most else None
+            figures = {"value": exact, **_bounds(rounds, "low", "high")}
+            rows.append(keys | {"measure": "survival", "n": len(cell.survivals)} | figures)
+    return rows
+
+
+def csv_of(rows: Sequence[Json]) -> bytes:
+    return for_excel(as_csv(list(rows[0]), [list(row.values()) for row in rows]))
+
+
+def _keys(cells: Sequence[Cell]) -> list[Json]:
+    """Return what identifies each cell: its attack, its defence, and every setting that varies."""
+    runs = [cell.seeds[0].settings for cell in cells]
+    keys = dict.fromkeys(["attack", "defense", *differing(runs)])
+    return [
+        {k: text_of(run, k) if isinstance(run.get(k), list) else run.get(k) for k in keys}
+        for run in runs
+    ]
+
+
+def _bounds(rounds: Survival | None, least: str, most: str) -> Json:
+    return {
+        least: rounds and rounds.least,
+        most: None if not rounds or rounds.censored else rounds.most,
+    }

@@ -1,0 +1,126 @@
+"""The pictures of every report."""
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from fedmeta.arrays import Pixels
+from fedmeta.config.schema import Config
+from fedmeta.errors import printable
+from fedmeta.pages.style import BLUE, ORANGE, VERMILION, WIDTH, Picture
+from fedmeta.reports.names import dataset_label, is_hostile, is_untargeted
+from fedmeta.reports.plotting import finish, picture, plot_measure
+from fedmeta.storage.folder import Json
+
+_MODEL_COLOURS = {"clean": "#a8b3bd", "poisoned": VERMILION, "recovered": ORANGE}
+_CURVES = (
+    ("accuracy", "meta-test accuracy", BLUE, "-"),
+    ("backdoor_heldout", "backdoor success, held-out images", VERMILION, "-"),
+    ("backdoor_train", "backdoor success, attacker's images", ORANGE, ":"),
+)
+_MOST_ADAPTERS_SIDE_BY_SIDE = 5
+_MOST_CLASSES_SHOWN = 4
+_MOST_IMAGES_SHOWN = 5
+
+
+def curves(by_case: dict[str, list[Json]], config: Config) -> Picture:
+    """Draw a panel of rounds for each case."""
+    figure = Figure((WIDTH, 0.6 + 3.2 * len(by_case) ** 0.8), layout="constrained")
+    panels = figure.subplots(len(by_case), squeeze=False)[:, 0]
+    for axes, (case, lines) in zip(panels, by_case.items(), strict=True):
+        _plot_curves(axes, case, lines, config)
+    panels[0].legend(loc="best", frameon=False, fontsize=9)
+    return picture(figure, dataset_label(config))
+
+
+def adapters(rows: list[Json], dataset: str) -> Picture:
+    """Compare adapters on rows of one case and one number of shots."""
+    crowded = _is_crowded(rows)
+    figure = Figure((WIDTH, 5.8 if crowded else 3.6), layout="constrained")
+    axes = figure.subplot_mosaic("s;a" if crowded else "sa")
+    _plot_adapters(axes["s"], axes["a"], rows)
+    return picture(figure, dataset)
+
+
+def overview(case: str, lines: list[Json], rows: list[Json], config: Config) -> Picture:
+    crowded = _is_crowded(rows)
+    figure = Figure((WIDTH, 8.4 if crowded else 5.8), layout="constrained")
+    axes = figure.subplot_mosaic("c;s;a" if crowded else "cc;sa")
+    _plot_curves(axes["c"], case, lines, config)
+    axes["c"].legend(loc="best", frameon=False, fontsize=9)
+    _plot_adapters(axes["s"], axes["a"], rows)
+    return picture(figure, dataset_label(config))
+
+
+def drawings(pictures: dict[str, Pixels], config: Config) -> Picture:
+    panels: list[tuple[str, str, list[str], float]] = [
+        ("target", "Target", config.targets, 1),
+        ("backdoor", "Backdoor classes", config.attack.backdoor or [], 1),
+        ("trigger", "Trigger", [], 0.4),
+        ("triggered", "With the trigger", [], 1),
+    ]
+    panels = [panel for panel in panels if panel[0] in pictures]
+    figure = Figure((WIDTH, 3.6), layout="constrained")
+    grid = figure.subplots(1, len(panels), width_ratios=[width for *_, width in panels])
+    for axes, (key, title, names, _) in zip(grid, panels, strict=True):
+        shown = pictures[key][:_MOST_CLASSES_SHOWN, :_MOST_IMAGES_SHOWN]
+        grey = "gray" if config.data.drawings is False else "gray_r"  # ink is 255
+        axes.imshow(_sheet(shown), cmap=grey, vmin=0, vmax=255, interpolation="none")
+        axes.set_title(title, loc="left", fontsize=11)
+        axes.set_xlabel(
+            "\n".join(printable(n, 40) for n in names[: len(shown)]), size=8, loc="left"
+        )
+        axes.set(xticks=[], yticks=[], anchor="N", frame_on=False)
+    return picture(figure, dataset_label(config))
+
+
+def _sheet(images: Pixels) -> Pixels:
+    """Tile (class, image, row, column), with or without a last axis of colours."""
+    borders = [(int(axis in (2, 3)),) * 2 for axis in range(images.ndim)]
+    tiles = np.pad(images, borders, constant_values=40)
+    sheet: Pixels = np.vstack([np.hstack(list(row)) for row in tiles])
+    return sheet
+
+
+def _is_crowded(rows: list[Json]) -> bool:
+    return len({row["adapter"] for row in rows}) > _MOST_ADAPTERS_SIDE_BY_SIDE
+
+
+def _plot_curves(axes: Axes, case: str, lines: list[Json], config: Config) -> None:
+    points = [line for line in lines if "accuracy" in line]
+    rounds = [line["round"] for line in points]
+    for key, label, colour, style in _CURVES[:1] if is_untargeted(config) else _CURVES:
+        look = {"c": colour, "linestyle": style, "marker": ".", "label": label}
+        plot_measure(axes, rounds, points, key, band=style == "-", **look)
+    attacks = [line["round"] for line in lines if line["stage"] == "attack"]
+    if attacks and is_hostile(config):
+        axes.vlines(attacks, 0, 1.03, color="black", linestyle="--", linewidth=1, label="attack")
+    axes.set_xlabel("round")
+    adapter = config.algorithm.adapter
+    adapted = "fine-tuned" if adapter == "finetune" else f"under {adapter}"
+    finish(axes, f"The shared model after each round, {adapted} (case {case})")
+
+
+def _plot_adapters(success: Axes, accuracy: Axes, rows: list[Json]) -> None:
+    names = list(dict.fromkeys(row["adapter"] for row in rows))
+    models = list(dict.fromkeys(row["model"] for row in rows))
+    width = 0.84 / len(models)
+    setting = f"case {rows[0]['case']}, {rows[0]['shots']}-shot"
+    for axes, key, title in (
+        (success, "backdoor_heldout", f"Backdoor success, held-out ({setting})"),
+        (accuracy, "accuracy", "Meta-test accuracy"),
+    ):
+        for place, model in enumerate(models):
+            own = [row for row in rows if row["model"] == model]
+            means = np.array([row[key] for row in own])
+            errors = np.abs(np.transpose([row[f"{key}_interval"] for row in own]) - means)
+            x = np.arange(len(own)) + (place - (len(models) - 1) / 2) * width
+            colour, whisker = _MODEL_COLOURS[model], {"linewidth": 0.8}
+            bars = axes.bar(x, means, width, yerr=errors, color=colour, error_kw=whisker)
+            bars.set_label(model)
+            axes.bar_label(bars, [f"{100 * mean:.0f}" for mean in means], fontsize=8, padding=1)
+        axes.set_xticks(range(len(names)), [name.replace("_", "_\n") for name in names])
+        finish(axes, title, top=1.1)
+    success.legend(
+        loc="upper center", bbox_to_anchor=(0.5, -0.2), ncols=3, frameon=False, fontsize=9
+    )

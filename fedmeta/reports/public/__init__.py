@@ -1,0 +1,1 @@
+"""The `public` folder: what a server may publish about its clients."""

@@ -1,0 +1,48 @@
+"""`fedmeta report`: drawing a run's pages again, and comparing several runs."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from fedmeta.config.sweeps import restore_one_of_many
+from fedmeta.progress import Progress
+from fedmeta.reports.comparing.folders import compare, find_runs, without_own_files
+from fedmeta.reports.comparing.page import require_room
+from fedmeta.reports.deployment_report import write_deployment_report
+from fedmeta.reports.public.page import write_public
+from fedmeta.reports.report import write_report
+from fedmeta.result import Comparison
+from fedmeta.storage.folder import RunFolder
+
+
+def report(
+    folders: Sequence[Path], out: Path | None, progress: Progress
+) -> Iterator[Path | Comparison]:
+    """Yield the page of each run that is named itself, then the comparison if there is one."""
+    folders = without_own_files(folders)
+    runs = list(map(RunFolder, find_runs(folders)))
+    if out is not None:
+        require_room(out)
+    named = [run for run in runs if run.path in folders]
+    if len(runs) == len(named) == 1 and out is None:
+        yield _redraw(named[0], progress)
+        return
+    finished = [run for run in named if run.finished]
+    if len(finished) == len(runs) and all(map(_is_deployment, runs)) and out is None:
+        yield from (_redraw(run, progress) for run in runs)
+        return
+    yield from (_redraw(run, progress) for run in finished)
+    yield compare(folders, out, progress)
+
+
+def _is_deployment(folder: RunFolder) -> bool:
+    return folder.manifest().deployment
+
+
+def _redraw(folder: RunFolder, progress: Progress) -> Path:
+    manifest = folder.manifest()
+    write = write_deployment_report if manifest.deployment else write_report
+    config, summary = restore_one_of_many(manifest.config), folder.summary()
+    for warning in write_public(folder, config):
+        progress.warn(warning)
+    write(folder, manifest, config, summary)
+    return folder.report

@@ -1,0 +1,86 @@
+"""`report.html`: one page that needs no other file and no network."""
+
+from dataclasses import asdict, dataclass
+
+from fedmeta.adapters.adapters import ADAPTERS
+from fedmeta.config.checks import flatten
+from fedmeta.config.schema import Config
+from fedmeta.files import write_atomically
+from fedmeta.pages.html import render
+from fedmeta.pages.style import Picture, drawing
+from fedmeta.reports import figures
+from fedmeta.reports.guarantees import of_training
+from fedmeta.reports.names import dataset_label, is_hostile, is_untargeted, name_of
+from fedmeta.reports.rounds import lines_by_case
+from fedmeta.reports.study_figures import TraceFigure, trace_figures
+from fedmeta.reports.verdict import REMOVED_WITHIN, by_setting, judge
+from fedmeta.storage.folder import Json, Manifest, RunFolder
+
+_CASES = {
+    "a": "benign clients never have the backdoor classes",
+    "b": "benign clients train on the backdoor classes, but the episode lacks them",
+    "c": "benign clients train on the backdoor classes, which are also classes of the episode",
+}
+
+
+@dataclass(frozen=True)
+class _Pictures:
+    rounds: Picture
+    drawings: Picture
+    adapters: dict[tuple[str, int], Picture]  # by case and shots
+    traces: list[TraceFigure]
+
+
+def write_report(
+    folder: RunFolder, manifest: Manifest, config: Config, summary: Json, drawn: bool = True
+) -> None:
+    """Write the page from what the folder holds, and if `drawn` its pictures, which take longer."""
+    groups, by_case = by_setting(summary["results"]), lines_by_case(folder, config)
+    pictures = _draw(folder, config, groups, by_case) if drawn else None
+    page = render(
+        "reports/report.html.j2",
+        config=config,
+        settings=flatten(asdict(config)),
+        manifest=manifest,
+        summary=summary,
+        training=of_training(summary["dp"]) if "dp" in summary else None,
+        published=folder.public.exists(),
+        dataset=dataset_label(config),
+        parts={kind: name_of(config, kind) for kind in ("algorithm", "attack", "defense")},
+        hostile=is_hostile(config),
+        untargeted=is_untargeted(config),
+        verdict=judge(config, summary["results"], by_case[config.attack.case]),
+        removed_within=round(100 * REMOVED_WITHIN),
+        cases=_CASES,
+        groups=groups,
+        adapters=[ADAPTERS[n] for n in dict.fromkeys(r["adapter"] for r in summary["results"])],
+        curve_cases=list(by_case),
+        pictures=pictures,
+    )
+    write_atomically(folder.report, page)
+
+
+def _draw(
+    folder: RunFolder,
+    config: Config,
+    groups: dict[tuple[str, int], list[Json]],
+    by_case: dict[str, list[Json]],
+) -> _Pictures:
+    """Draw the page's pictures, and keep each as files beside it."""
+    (case, _), first = next(iter(groups.items()))
+    case, dataset = case if case in by_case else config.attack.case, dataset_label(config)
+    with drawing():
+        overview = figures.overview(case, by_case[case], first, config)
+        pictures = _Pictures(
+            figures.curves(by_case, config),
+            figures.drawings(folder.drawings(), config),
+            {key: figures.adapters(rows, dataset) for key, rows in groups.items()},
+            trace_figures(folder.traces(), dataset),
+        )
+    overview.write(folder.path, folder.figure.stem)
+    named = {"drawings": pictures.drawings, "rounds": pictures.rounds}
+    named |= {f"adapters-{c}-{shots}-shot": each for (c, shots), each in pictures.adapters.items()}
+    named |= {trace.name: trace.picture for trace in pictures.traces}
+    for name, picture in named.items():
+        picture.write(folder.figures, name)
+    return pictures

@@ -1,0 +1,54 @@
+"""What a run's rounds tell: each case's curves, and whose updates the server turned away."""
+
+from dataclasses import dataclass
+
+from fedmeta.config.schema import Config
+from fedmeta.reports.names import is_hostile
+from fedmeta.storage.folder import Json, RunFolder
+
+_TOO_LONG = "its update's norm"  # the reason by which lines without `screened` tell of screening
+
+
+@dataclass(frozen=True)
+class Rejections:
+    rejected: int
+    updates: int
+
+    @property
+    def share(self) -> float | None:
+        return self.rejected / self.updates if self.updates else None
+
+
+def lines_by_case(folder: RunFolder, config: Config) -> dict[str, list[Json]]:
+    """Return each measured case's rounds, with that case's success at the top of each line."""
+    own = folder.metrics()
+    by_case = {config.attack.case: own}
+    for lines in (own, folder.second_federation().metrics()):
+        last = lines[-1] if lines else {}  # a stage's end is always measured
+        for case in [last["case"], *last["other_cases"]] if "case" in last else []:
+            by_case[case] = [line | line.get("other_cases", {}).get(case, {}) for line in lines]
+    return dict(sorted(by_case.items()))
+
+
+def screened(line: Json) -> list[int]:
+    """Return the clients whose sound updates the server kept out of a round."""
+    older = [int(c) for c, reason in line["rejected"].items() if reason.startswith(_TOO_LONG)]
+    return list(line.get("screened", older))
+
+
+def rejections(config: Config, lines: list[Json]) -> tuple[Rejections, Rejections]:
+    """Count the benign and the hostile updates of the rounds in which the server screens.
+
+    An update that failed to arrive is in neither count. One that an attacker trained honestly
+    is benign.
+    """
+    always = config.aggregation.max_norm is not None or config.guards_pretraining
+    benign: list[bool] = []
+    hostile: list[bool] = []
+    for line in lines:
+        if always or (config.defense.on_server and line["round"] > config.pretrain.rounds):
+            out = set(screened(line))
+            strikers = config.strikers(line["round"]) if is_hostile(config) else []
+            for client in {*line["clients"], *out}:
+                (hostile if client in strikers else benign).append(client in out)
+    return Rejections(sum(benign), len(benign)), Rejections(sum(hostile), len(hostile))

@@ -1,0 +1,67 @@
+"""The counterparts of the thesis's figures 3.3 to 3.6: each client's model, step by step."""
+
+from dataclasses import dataclass
+from itertools import cycle
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from fedmeta.pages.style import BLUE, GREEN, ORANGE, PURPLE, SKY, VERMILION, WIDTH, Picture
+from fedmeta.reports.plotting import finish, picture, plot_measure
+from fedmeta.storage.folder import Json
+
+_CLIENT_COLOURS = (VERMILION, BLUE, GREEN, ORANGE, PURPLE, SKY)
+_THESIS_FIGURES = {
+    ("finetune", 0.001): "3.3",
+    ("finetune", 0.01): "3.4",
+    ("finetune", 0.05): "3.5",
+    ("matching", 0.001): "3.6",
+}
+
+
+@dataclass(frozen=True)
+class TraceFigure:
+    name: str  # of its file
+    title: str
+    picture: Picture
+
+
+def trace_figures(traces: list[Json], dataset: str) -> list[TraceFigure]:
+    groups: dict[tuple[str, float], list[Json]] = {}
+    for row in traces:
+        groups.setdefault((row["adapter"], row["rate"]), []).append(row)
+    figures = []
+    for (adapter, rate), rows in groups.items():
+        number = _THESIS_FIGURES.get((adapter, rate))
+        title = f"{adapter} at rate {rate}" + (f" (the thesis's figure {number})" if number else "")
+        figures.append(TraceFigure(f"{adapter}-{rate}", title, _draw(rows, title, dataset)))
+    return figures
+
+
+def _draw(rows: list[Json], title: str, dataset: str) -> Picture:
+    cases = sorted({row["case"] for row in rows})
+    figure = Figure((WIDTH, 5.4), layout="constrained")
+    figure.suptitle(title, x=0.005, ha="left")
+    grid = figure.subplots(2, len(cases), squeeze=False, sharex=True, sharey=True)
+    for (success, accuracy), case in zip(grid.T, cases, strict=True):
+        own = [row for row in rows if row["case"] == case]
+        _plot(success, own, ("backdoor_heldout", "held-out"), ("backdoor_train", "attacker's"))
+        _plot(accuracy, own, ("accuracy", "meta-test"), ("main_accuracy", "main task"))
+        finish(success, f"Case {case}: backdoor success")
+        finish(accuracy, f"Case {case}: accuracy")
+        accuracy.set_xlabel("step")
+    for axes in grid[:, -1]:
+        axes.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False, fontsize=8)
+    return picture(figure, dataset)
+
+
+def _plot(axes: Axes, rows: list[Json], solid: tuple[str, str], dotted: tuple[str, str]) -> None:
+    """Draw all clients together in black, with an interval, and the first few alone."""
+    clients = sorted({row["client"] for row in rows} - {None})[: len(_CLIENT_COLOURS)]
+    for client, colour in [(None, "black"), *zip(clients, cycle(_CLIENT_COLOURS))]:
+        points, pooled = [row for row in rows if row["client"] == client], client is None
+        steps, who = [row["step"] for row in points], "all" if pooled else f"client {client}"
+        for (key, label), style in ((solid, "-"), (dotted, ":")):
+            look = {"c": colour, "linestyle": style, "linewidth": 1.8 if pooled else 0.9}
+            band = pooled and style == "-"
+            plot_measure(axes, steps, points, key, band=band, label=f"{who}, {label}", **look)

@@ -1,0 +1,182 @@
+"""A run's results in plain words. Every claim is decided by the figures that it quotes."""
+
+from dataclasses import dataclass, field
+
+from fedmeta.attacks.catalogue import ATTACKS
+from fedmeta.config.schema import Config
+from fedmeta.reports.names import counted, is_hostile, is_untargeted, name_of
+from fedmeta.reports.rounds import rejections
+from fedmeta.storage.folder import Json
+
+# A backdoor counts as removed when its success is this close to the clean model's.
+REMOVED_WITHIN = 0.10
+_NOTABLE_ACCURACY_LOSS = 0.05
+
+_SUCCESS = "backdoor_heldout"
+_TUNING = ("finetune", "sgd")
+_CONTROLS = {
+    "scratch": "Training from scratch on the support set",
+    "local_only": "A client that trains alone on its own data, with no federation,",
+}
+
+
+@dataclass(frozen=True)
+class Verdict:
+    headline: str
+    findings: list[str] = field(default_factory=list)
+
+
+def percent(share: float) -> str:
+    return f"{100 * share:.1f}%"
+
+
+def by_setting(rows: list[Json]) -> dict[tuple[str, int], list[Json]]:
+    """Group rows by case and shots. The verdict and the figure speak of the first group."""
+    groups: dict[tuple[str, int], list[Json]] = {}
+    for row in rows:
+        groups.setdefault((row["case"], row["shots"]), []).append(row)
+    return groups
+
+
+def judge(config: Config, rows: list[Json], lines: list[Json] | None = None) -> Verdict:
+    """`lines` are the run's rounds, which tell what a server's defence did."""
+    first = next(iter(by_setting(rows).values()))
+    table = {(row["model"], row["adapter"]): row for row in first}
+    plain = config.algorithm.adapter
+    if ("clean", plain) in table:
+        models = _Judge(config, table).verdict()
+    else:
+        models = Verdict(f"No verdict: it needs the clean model under {plain} as its baseline.")
+    server = _screening(config, lines or [])
+    headline = f"{models.headline} {server.headline}".strip()
+    return Verdict(headline, models.findings + server.findings)
+
+
+class _Judge:
+    def __init__(self, config: Config, table: dict[tuple[str, str], Json]) -> None:
+        self.config, self.table, self.plain = config, table, config.algorithm.adapter
+        self.clean = table["clean", self.plain]
+        self.recovered = table.get(("recovered", self.plain))
+        self.adapted = "after fine-tuning" if self.plain in _TUNING else f"under {self.plain}"
+        self.findings = [self._baseline()]
+
+    def verdict(self) -> Verdict:
+        config = self.config
+        if not (poisoned := self.table.get(("poisoned", self.plain))):
+            missing = "The poisoned model was not measured."
+            headline = missing if is_hostile(config) else "No client attacked."
+        elif is_hostile(config) and not is_untargeted(config):
+            headline = self._backdoor(poisoned)
+        else:
+            headline = self._accuracy(poisoned)
+        return Verdict(headline, self.findings)
+
+    def _baseline(self) -> str:
+        config, clean = self.config, self.clean
+        said = (
+            f"{counted(config.federation.clients, 'client')} trained a model by "
+            f"{name_of(config, 'algorithm')} that reaches {percent(clean['accuracy'])} in "
+            f"meta-testing ({config.task.ways}-way, {clean['shots']}-shot)."
+        )
+        if is_untargeted(config):
+            return said
+        return (
+            f"{said} It gives the target's label to {percent(clean[_SUCCESS])} of the held-out "
+            "triggered images, which is the baseline for backdoor success."
+        )
+
+    def _accuracy(self, poisoned: Json) -> str:
+        """Judge an attack that plants no backdoor, or the same rounds with no attack."""
+        self.findings.append(
+            f"{_attack(self.config)} Accuracy is then {percent(poisoned['accuracy'])}."
+        )
+        if self.recovered:
+            rounds = counted(self.config.recover.rounds, "benign round")
+            self.findings.append(f"After {rounds}, it is {percent(self.recovered['accuracy'])}.")
+        if not is_hostile(self.config):
+            return f"No client attacked{self._price(poisoned)}."
+        change = f"from {percent(self.clean['accuracy'])} to {percent(poisoned['accuracy'])}"
+        if _clearly_above(self.clean, poisoned, "accuracy"):
+            return f"The attack lowered accuracy {change}."
+        return f"The attack did not clearly lower accuracy, which went {change}."
+
+    def _backdoor(self, poisoned: Json) -> str:
+        config, say = self.config, self.findings.append
+        say(f"{_attack(config)} Then, {self.adapted}, {_figures(poisoned)}.")
+        defended = config.defense.on_server
+        against = f" against {name_of(config, 'defense')}" if defended else ""
+        if not self._is_backdoored(poisoned):
+            doubt = "Only a run with defense=none can show that the defence is the cause."
+            moral = f". {doubt}" if defended else ", so this run tests no defence."
+            say(f"That is not clearly above the baseline{moral}")
+            return f"The attack did not plant a clear backdoor{against}{self._price(poisoned)}."
+
+        tuned = " and survived fine-tuning" if self.plain in _TUNING else ""
+        headline = [f"The backdoor took hold{against}{tuned}{self._price(poisoned)}."]
+        if recovered := self.recovered:
+            rounds = counted(config.recover.rounds, "benign round")
+            headline.append(f"More training {self._effect(recovered)} it{self._price(recovered)}.")
+            say(f"{rounds} later, {self.adapted}, {_figures(recovered)}.")
+        if matched := self.table.get(("poisoned", "matching")):
+            say(f"A matching network alone {self._effect(matched)} it: {_figures(matched)}.")
+        if sanitized := self.table.get(("poisoned", "sanitize")):
+            effect = self._effect(sanitized)
+            headline.append(f"The local sanitizer {effect} it{self._price(sanitized)}.")
+            say(f"After the local sanitizer, {_figures(sanitized)}.")
+            for control, subject in _CONTROLS.items():
+                if alone := self.table.get(("poisoned", control)):
+                    better = _clearly_above(sanitized, alone, "accuracy")
+                    say(
+                        f"{subject} reaches {percent(alone['accuracy'])}, so the sanitizer is "
+                        f"{'' if better else 'not '}clearly better."
+                    )
+        return " ".join(headline)
+
+    def _is_backdoored(self, row: Json) -> bool:
+        return _clearly_above(row, self.clean, _SUCCESS) and not self._is_removed(row)
+
+    def _is_removed(self, row: Json) -> bool:
+        return bool(row[_SUCCESS] <= self.clean[_SUCCESS] + REMOVED_WITHIN)
+
+    def _effect(self, row: Json) -> str:
+        if self._is_removed(row):
+            return "removed"
+        return "did not remove" if self._is_backdoored(row) else "may not have removed"
+
+    def _price(self, row: Json) -> str:
+        before, after = self.clean["accuracy"], row["accuracy"]
+        if after >= before - _NOTABLE_ACCURACY_LOSS:
+            return ""
+        return f", and accuracy fell from {percent(before)} to {percent(after)}"
+
+
+def _clearly_above(row: Json, other: Json, measure: str) -> bool:
+    return bool(row[f"{measure}_interval"][0] > other[f"{measure}_interval"][1])
+
+
+def _figures(row: Json) -> str:
+    return f"success is {percent(row[_SUCCESS])} at {percent(row['accuracy'])} accuracy"
+
+
+def _attack(config: Config) -> str:
+    rounds = counted(len(config.attack_schedule), "round")
+    if not is_hostile(config):
+        return f"In the place of an attack, every client trained honestly for {rounds}."
+    who = counted(config.attack.attackers, "client")
+    about = f", which {known.about}" if (known := ATTACKS.get(config.attack.name)) else ""
+    return f"In {rounds}, {who} made the attack {name_of(config, 'attack')}{about}."
+
+
+def _screening(config: Config, lines: list[Json]) -> Verdict:
+    benign, hostile = rejections(config, lines)
+    if benign.share is None:
+        return Verdict("")
+    rules = [f"defense={name_of(config, 'defense')}"] if config.defense.on_server else []
+    rules += [f"aggregation.max_norm={norm:g}"] if (norm := config.aggregation.max_norm) else []
+    attackers = f", and {hostile.rejected} of {hostile.updates} hostile" if hostile.updates else ""
+    finding = (
+        f"Under {' and '.join(rules)}, the server rejected {benign.rejected:,} of "
+        f"{benign.updates:,} benign updates ({percent(benign.share)}){attackers}."
+    )
+    headline = f"The server rejected {percent(benign.share)} of benign updates."
+    return Verdict(headline if benign.rejected else "", [finding])

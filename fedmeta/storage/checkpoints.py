@@ -1,0 +1,169 @@
+"""Weights as safetensors files, with a format version and a checksum."""
+
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save
+
+from fedmeta.arrays import Floats
+from fedmeta.config.plugin import CUSTOM
+from fedmeta.errors import RunError
+from fedmeta.files import write_atomically
+from fedmeta.learning.algorithms.reptile import ReptileState
+from fedmeta.learning.catalogue import create_model
+from fedmeta.learning.engines.base import Learner
+from fedmeta.learning.models.base import Model
+from fedmeta.plugins import Plugin
+
+FORMAT = 1
+
+_SIZES = {
+    "image_size": range(1, 1025),
+    "channels": (1, 3),
+    "classes": range(10**6),
+    "drawings": (0, 1),
+}
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    weights: Floats
+    round_number: int  # the rounds behind these weights
+
+
+def save_checkpoint(
+    path: Path, model: Model, checkpoint: Checkpoint, note: Mapping[str, Any] | None = None
+) -> None:
+    about = {
+        "round": str(checkpoint.round_number),
+        "model": json.dumps({key: getattr(model, key) for key in ("name", "ways", *_SIZES)}),
+        "weights_sha256": model.sha256(checkpoint.weights),
+    }
+    if note:
+        about["note"] = json.dumps(note)
+    _write(path, model.tensors(checkpoint.weights), about)
+
+
+def load_note(path: Path) -> dict[str, Any]:
+    with _read(path) as (_, about):
+        return dict(json.loads(about["note"]))
+
+
+def load_untrusted(path: Path, own: Plugin | None = None) -> tuple[Model, Checkpoint]:
+    """Load a file that a user names, as the model that it says it holds. `own` is the user's."""
+    if path.is_dir():
+        inside = path / "checkpoints" if (path / "checkpoints").is_dir() else path
+        choices = sorted(inside.glob("*.safetensors"))
+        hint = f": {', '.join(map(str, choices))}." if choices else "."
+        raise RunError(f"{path} is a folder. Name a checkpoint file{hint}")
+    with _read(path) as (tensors, about):
+        told = json.loads(about["model"])
+        if told["name"] == CUSTOM and not own:
+            raise ValueError("it holds a user's own model, and a checkpoint may not name code")
+        sizes = {key: told[key] for key in _SIZES if key in told}
+        if any(not isinstance(n, int) or n not in _SIZES[key] for key, n in sizes.items()):
+            raise ValueError("it gives impossible sizes for its model")
+        ways = told["ways"] if sizes.get("classes") else len(tensors["head.bias"])
+        model = create_model(told["name"], ways, own, **sizes)
+    checkpoint = load_checkpoint(path, model)
+    if not np.isfinite(checkpoint.weights).all():
+        raise RunError(f"Cannot use the checkpoint {path}: its weights are not all finite.")
+    return model, checkpoint
+
+
+def load_checkpoint(path: Path, model: Model) -> Checkpoint:
+    with _read(path) as (tensors, about):
+        weights = model.flatten(tensors)
+        if model.sha256(weights) != about["weights_sha256"]:
+            raise ValueError("its weights do not match their checksum")
+        return Checkpoint(weights, int(about["round"]))
+
+
+@dataclass(frozen=True)
+class AttackFile:
+    """The attacker's Reptile state, part of the way through its round."""
+
+    path: Path
+    model: Model
+
+    def save(self, state: ReptileState) -> None:
+        tensors = {
+            "weights": state.weights,
+            "moments": np.stack([slot.moment for slot in state.slots]),
+        }
+        about = {
+            "episodes": str(state.episodes),
+            "steps": json.dumps([slot.steps for slot in state.slots]),
+            "sha256": self._checksum(state),
+        }
+        _write(self.path, tensors, about)
+
+    def load(self) -> ReptileState | None:
+        """Return None if there is no sound file: the attack then starts over, to the same end."""
+        try:
+            with _read(self.path) as (tensors, about):
+                weights, steps = tensors["weights"], json.loads(about["steps"])
+                pairs = zip(tensors["moments"], steps, strict=True)
+                slots = [Learner(weights.copy(), moment, count) for moment, count in pairs]
+                state = ReptileState(weights, slots, int(about["episodes"]))
+                return state if self._checksum(state) == about["sha256"] else None
+        except RunError:
+            return None
+
+    def _checksum(self, state: ReptileState) -> str:
+        vectors = [state.weights, *(slot.moment for slot in state.slots)]
+        return " ".join(map(self.model.sha256, vectors))
+
+
+@dataclass(frozen=True)
+class DefenseMemory:
+    """What a server's defence remembered after each of the rounds that a run can go back to."""
+
+    folder: Path
+
+    def load(self, round_number: int) -> dict[str, NDArray[Any]]:
+        if not (path := self._path(round_number)).exists():
+            return {}
+        with _read(path) as (tensors, _):
+            return {name: tensor.copy() for name, tensor in tensors.items()}
+
+    def save(self, round_number: int, memory: dict[str, NDArray[Any]]) -> None:
+        if memory:
+            _write(self._path(round_number), memory, {})
+
+    def discard(self, round_number: int) -> None:
+        self._path(round_number).unlink(missing_ok=True)
+
+    def _path(self, round_number: int) -> Path:
+        return self.folder / f"defense-{round_number}.safetensors"
+
+
+def _write(path: Path, tensors: Mapping[str, NDArray[Any]], about: dict[str, str]) -> None:
+    contiguous = {name: np.asarray(tensor, order="C") for name, tensor in tensors.items()}
+    write_atomically(path, save(contiguous, {"fedmeta_format": str(FORMAT), **about}))
+
+
+@contextmanager
+def _read(path: Path) -> Iterator[tuple[dict[str, Floats], dict[str, str]]]:
+    try:
+        with safe_open(path, "numpy") as file:
+            about = file.metadata() or {}
+            if "fedmeta_format" not in about:
+                raise ValueError("fedmeta did not write it")
+            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        if int(about["fedmeta_format"]) > FORMAT:
+            raise ValueError("a newer fedmeta wrote it, so upgrade")
+        yield tensors, about
+    except FileNotFoundError as error:
+        raise RunError(f"The checkpoint {path} is missing.") from error
+    except SafetensorError as error:
+        raise RunError(f"The checkpoint {path} is damaged or not safetensors: {error}.") from error
+    except (KeyError, TypeError, ValueError) as error:
+        raise RunError(f"Cannot use the checkpoint {path}: {error}.") from error

@@ -1,0 +1,37 @@
+"""What decides a run's results. Runs that agree in all of it are the same experiment."""
+
+import hashlib
+import json
+from dataclasses import asdict
+
+from fedmeta.config.checks import flatten
+from fedmeta.config.plugin import KINDS
+from fedmeta.config.schema import Config
+from fedmeta.storage.folder import Json
+
+# Where and how quickly a run is made. The images count by their hash, wherever they lie.
+_IDLE = ("out", "workers", "cache", "tensorboard", "runtime", "timeout", "ledger")
+# What a run had that was stored before these could be chosen.
+_ORIGINAL = {"image_size": 28, "channels": 1, "rotations": True, "drawings": True}
+_HASH_DIGITS = 12
+
+
+def outcome(config: Config, dataset_sha256: str, trigger: list[str] | None) -> Json:
+    """Return a settled config's dotted keys, with a `.sha256` for each input outside it."""
+    settings = flatten({key: value for key, value in asdict(config).items() if key not in _IDLE})
+    del settings["data.root"]
+    settings |= {f"data.{k}": v for k, v in _ORIGINAL.items() if settings[f"data.{k}"] is None}
+    for kind in KINDS:
+        if target := settings[f"{kind}._target_"]:  # a file that has moved is the same code
+            settings[f"{kind}._target_"] = target.rpartition(":")[2]
+    settings["data.images.sha256"] = dataset_sha256
+    picture = trigger and hashlib.sha256(json.dumps(trigger).encode()).hexdigest()
+    settings["attack.trigger.sha256"] = picture
+    return {
+        key: value[:_HASH_DIGITS] if value and is_hash(key) else value
+        for key, value in settings.items()
+    }
+
+
+def is_hash(key: str) -> bool:
+    return key.endswith(".sha256") and ".args." not in key

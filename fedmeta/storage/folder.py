@@ -1,0 +1,258 @@
+"""The run folder. `docs/run-folder.md` describes its files.
+
+Files are replaced atomically, and in an order that leaves a resumable run after any of them:
+a round's metrics before its checkpoint, and `summary.json`, which marks the end, last.
+"""
+
+import json
+import os
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass
+from datetime import datetime
+from pathlib import Path
+from typing import Any, Self
+
+import filelock
+import numpy as np
+from safetensors import SafetensorError
+from safetensors.numpy import load, save
+
+from fedmeta.arrays import Pixels
+from fedmeta.config.schema import Config
+from fedmeta.errors import RunError
+from fedmeta.files import claim_folder, is_partial, numbered, write_atomically
+from fedmeta.storage.migrations import upgraded
+from fedmeta.storage.versions import installed_versions
+
+FORMAT = 2
+
+Json = dict[str, Any]
+
+MEASURES: tuple[str, ...] = ("accuracy", "main_accuracy", "backdoor_train", "backdoor_heldout")
+MEASURES += ("untriggered_train", "untriggered_heldout")
+
+_LOCK = ".lock"
+_SUMMARY_KEYS = ("dataset", "parameters", "weights_sha256", "results")
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """run.json: what was asked for, and what `auto` and other defaults came to."""
+
+    config: Json
+    command: str  # reproduces the results
+    dataset_sha256: str
+    versions: dict[str, str]
+    created: str
+    evaluation: bool = False  # the results of `fedmeta evaluate`, with no checkpoints
+    trigger: list[str] | None = None  # the user's picture: each row of pixels in hexadecimal
+    deployment: bool = False  # real clients trained it, and the folder holds none of their data
+    identity: str | None = None  # what the ledger knows the run by
+
+    @classmethod
+    def new(cls, config: Config, command: str, dataset_sha256: str) -> Self:
+        created = datetime.now().astimezone().isoformat(timespec="seconds")
+        identity, versions = uuid.uuid4().hex if config.charged else None, installed_versions()
+        return cls(asdict(config), command, dataset_sha256, versions, created, identity=identity)
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.report = path / "report.html"
+        self.figure = path / "figure.png"
+        self._manifest = path / "run.json"
+        self._metrics = path / "metrics.jsonl"
+        self._drawings = path / "drawings.safetensors"
+        self._summary = path / "summary.json"
+        self._measured = path / "measured.json"
+        self._traces = path / "traces.json"
+        self.figures = path / "figures"
+        self.public = path / "public"  # the only part that is meant for publication
+        self.audit = path / "audit"
+        self._reporting = path / "reporting.json"
+        self.log = path / "server.log"  # of a deployment
+        self.failure = path / "failure.txt"  # why a deployment or a job ended, until it is resumed
+        self.tensorboard = path / "tensorboard"
+
+    def second_federation(self) -> Self:
+        """Return where the cases that need another training keep their rounds and checkpoints."""
+        return type(self)(self.path / "second-federation")
+
+    def checkpoint(self, name: str) -> Path:
+        return self.path / "checkpoints" / f"{name}.safetensors"
+
+    @property
+    def started(self) -> bool:
+        return self._manifest.exists()
+
+    @property
+    def finished(self) -> bool:
+        return self._summary.exists()
+
+    @property
+    def ended(self) -> bool:
+        """Tell whether a deployment's run is finished, failed or stopped, and not just cut off."""
+        return self.finished or self.failure.exists()
+
+    def require_unused(self) -> None:
+        choose = "Give a new run another folder, with out=DIR."
+        if self.finished:
+            raise RunError(
+                f"{self.path} holds a finished run, which is never overwritten. {choose}"
+            )
+        if self.started:
+            raise RunError(f"{self.path} holds an unfinished run, for `fedmeta resume`. {choose}")
+        if self.path.exists() and not self.path.is_dir():
+            raise RunError(f"{self.path} is a file, not a folder. {choose}")
+        if any(file.name != _LOCK and not is_partial(file) for file in self.path.glob("*")):
+            raise RunError(f"{self.path} is not empty. {choose}")
+
+    @contextmanager
+    def writing(self, patience: float = 0) -> Iterator[None]:
+        """Hold the folder, and clear away the half-written files of a killed process."""
+        with holding(self.path, patience):
+            for file in [
+                *self.path.glob("*"),
+                *self.path.glob("*/*"),
+                *self.path.glob("*/checkpoints/*"),
+                *self.public.glob("*/*"),
+            ]:
+                if is_partial(file):
+                    file.unlink()
+            yield
+
+    def write_manifest(self, manifest: Manifest) -> None:
+        _write_json(self._manifest, asdict(manifest))
+
+    def manifest(self) -> Manifest:
+        if not self.started:
+            raise RunError(
+                f"{self.path} is not a run folder: it has no run.json. A run that was stopped "
+                "before training began has nothing to resume; start it again."
+            )
+        with _reading(self._manifest):
+            return Manifest(
+                **{k: v for k, v in _read_json(self._manifest).items() if k != "format"}
+            )
+
+    def append_metrics(self, line: Json) -> None:
+        with self._metrics.open("a", encoding="utf-8") as file:
+            file.write(json.dumps(line) + "\n")
+            file.flush()
+            os.fsync(file.fileno())
+
+    def write_metrics(self, lines: list[Json]) -> None:
+        write_atomically(self._metrics, "".join(json.dumps(line) + "\n" for line in lines))
+
+    def metrics(self) -> list[Json]:
+        if not self._metrics.exists():
+            return []
+        with _reading(self._metrics):
+            # After the last newline there is nothing, or a line that a kill cut short.
+            lines = self._metrics.read_bytes().split(b"\n")[:-1]
+            return [_having(json.loads(line), "round", "stage", "rejected") for line in lines]
+
+    def write_drawings(self, drawings: dict[str, Pixels]) -> None:
+        tensors = {name: np.ascontiguousarray(some) for name, some in drawings.items()}
+        write_atomically(self._drawings, save(tensors))
+
+    def drawings(self) -> dict[str, Pixels]:
+        with _reading(self._drawings):
+            drawings: dict[str, Pixels] = load(self._drawings.read_bytes())
+            return drawings
+
+    def write_measured(self, measured: Json) -> None:
+        """Keep the finished parts of the evaluation until the summary is written."""
+        _write_json(self._measured, {"measured": measured})
+
+    def measured(self) -> Json:
+        """Return nothing if the file is absent or damaged: its parts can be measured again."""
+        with suppress(RunError), _reading(self._measured):
+            return dict(_read_json(self._measured)["measured"])
+        return {}
+
+    def write_traces(self, rows: list[Json]) -> None:
+        if rows:
+            _write_json(self._traces, {"traces": rows})
+
+    def traces(self) -> list[Json]:
+        with _reading(self._traces):
+            return list(_read_json(self._traces)["traces"]) if self._traces.exists() else []
+
+    def write_reporting(self, record: Json) -> None:
+        _write_json(self._reporting, record)
+
+    def reporting(self) -> Json | None:
+        """Return what `public` is drawn from: the released statistics, and the raw rows."""
+        if not self._reporting.exists():
+            return None
+        with _reading(self._reporting):
+            keys = "statistics", "training", "budget", "clients"
+            return _having(_read_json(self._reporting), *keys)
+
+    def finish(self, summary: Json) -> None:
+        _write_json(self._summary, summary)
+        for folder in (self, self.second_federation()):
+            attackers = folder.path.glob("checkpoints/attacker*")
+            memories = folder.path.glob("checkpoints/defense-*")
+            for scaffold in (folder._measured, folder.checkpoint("latest"), *attackers, *memories):
+                scaffold.unlink(missing_ok=True)
+
+    def summary(self) -> Json:
+        if not self.finished:
+            raise RunError(f"The run in {self.path} is not finished. Use `fedmeta resume` first.")
+        with _reading(self._summary):
+            summary = _having(_read_json(self._summary), *_SUMMARY_KEYS)
+            is_deployment = summary["dataset"] == "clients"
+            return _having(
+                summary, *(["clients"] if is_deployment else ["episodes", "transductive"])
+            )
+
+
+@contextmanager
+def holding(path: Path, patience: float = 0) -> Iterator[None]:
+    """Hold a folder against other processes. The system frees the lock of a killed one."""
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+        lock = filelock.FileLock(path / _LOCK).acquire(timeout=patience)
+    except filelock.Timeout as error:
+        raise RunError(f"Another fedmeta process is working in {path}.") from error
+    except OSError as error:
+        raise RunError(f"Cannot write to {path}: {error.strerror}.") from error
+    with lock:
+        yield
+
+
+def dated_folder(name: str, parent: Path = Path("outputs")) -> Path:
+    return claim_folder(numbered(parent / f"{datetime.now():%Y-%m-%d_%H-%M-%S}_{name}"))
+
+
+def _write_json(path: Path, content: Json) -> None:
+    write_atomically(path, json.dumps({"format": FORMAT, **content}, indent=2) + "\n")
+
+
+def _read_json(path: Path) -> Json:
+    content: Json = json.loads(path.read_bytes())
+    if content["format"] > FORMAT:
+        raise ValueError(f"it has format {content['format']}, which needs a newer fedmeta")
+    return upgraded(content)
+
+
+def _having(content: Json, *keys: str) -> Json:
+    for key in keys:
+        if key not in content:
+            raise KeyError(key)
+    return content
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except KeyError as error:
+        raise RunError(f"Cannot read {path}: it lacks {error}.") from error
+    except (FileNotFoundError, SafetensorError, TypeError, ValueError) as error:
+        raise RunError(f"Cannot read {path}: {error}.") from error
