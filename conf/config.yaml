@@ -1,4 +1,5 @@
-# fedmeta/config/schema.py has every key and its default.
+# docs/settings.md lists every key. The options of data, model, algorithm, attack and defense are
+# the components of that kind, so they need no files here.
 defaults:
   - fedmeta_schema
   - data: omniglot

@@ -59,14 +59,14 @@ def run(
             failed: the others have then run, and `compare` gives their results.
     """
     from fedmeta.cli.terminal import TerminalProgress
-    from fedmeta.config.compose import compose_job
+    from fedmeta.config.compose import compose_run
     from fedmeta.experiment.simulation import start
     from fedmeta.progress import Progress
 
     arguments = [overrides] if isinstance(overrides, str) else overrides
     progress = Progress() if quiet else TerminalProgress()
     if not multirun:
-        return start(compose_job(arguments), progress)
+        return start(compose_run(arguments), progress)
 
     from fedmeta.experiment.planning import plan_sweep
     from fedmeta.experiment.sweep import run_sweep
@@ -92,7 +92,7 @@ def compare(
     from fedmeta.reports.comparing import folders as comparing
 
     named = [folders] if isinstance(folders, str | os.PathLike) else folders
-    paths = comparing.without_own_files([Path(each) for each in named])
+    paths = comparing.without_comparison_files([Path(each) for each in named])
     return comparing.compare(paths, None if out is None else Path(out), Progress())
 
 

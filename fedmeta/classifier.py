@@ -7,19 +7,19 @@ from pathlib import Path
 
 import numpy as np
 
-from fedmeta.adapters.adapters import DISTILLATION
-from fedmeta.adapters.predictors import Predictor, cosine_to_class_means
-from fedmeta.adapters.prepared import Request, secret_seed
+from fedmeta.adapters.predictors import Predictor
+from fedmeta.adapters.prepared import Preparation, secret_seed
+from fedmeta.adapters.sanitizer import Sanitizer
 from fedmeta.arrays import Pixels
-from fedmeta.config.schema import SanitizeConfig
 from fedmeta.data.episodes import Examples, to_floats
 from fedmeta.data.folders import blank_among, list_classes, list_images, read_groups, read_labelled
 from fedmeta.data.forms import PHOTO_SIZE, Form
 from fedmeta.errors import ConfigError, DataError, RunError
 from fedmeta.files import user_path
-from fedmeta.learning.engines.base import create_engine, fastest_engine
+from fedmeta.learning.choice import create_engine, fastest_engine
 from fedmeta.learning.matching import softmax
 from fedmeta.progress import Progress
+from fedmeta.randomness import stream
 from fedmeta.result import Prediction
 from fedmeta.storage.checkpoints import load_untrusted
 from fedmeta.storage.prepared_cache import PreparedCache
@@ -60,8 +60,8 @@ def classify(
     progress: Progress,
 ) -> list[Prediction]:
     """See `fedmeta.classify`. Every file is read before the slow part begins."""
-    settings = SanitizeConfig() if steps is None else SanitizeConfig(steps=steps)
-    if not isinstance(settings.steps, int) or not 1 <= settings.steps <= MOST_STEPS:
+    sanitizer = Sanitizer() if steps is None else Sanitizer(steps=steps)
+    if not isinstance(sanitizer.steps, int) or not 1 <= sanitizer.steps <= MOST_STEPS:
         raise ConfigError(f"steps={steps} must be a whole number from 1 to {MOST_STEPS:,}.")
     file = _path(checkpoint)
     model, shared = load_untrusted(file)
@@ -79,18 +79,20 @@ def classify(
         progress.warn(f"Blank at {form.side} x {form.side}, so its label means nothing: {names}.")
 
     distinct = _merged(characters)
-    request = Request(DISTILLATION, shared.weights, distinct, settings, secret_seed(distinct), ())
+    preparation = Preparation(sanitizer, shared.weights, distinct, secret_seed(distinct), ())
     name = fastest_engine(model)
-    engine, shelf = create_engine(name, model), PreparedCache(name, model, on_disk=cache)
+    engine, kept = create_engine(name, model), PreparedCache(name, model, on_disk=cache)
     with Workers(1):  # for its limit on BLAS's threads
         with progress.task(
-            "Sanitize (cached)" if shelf.get(request.key) is not None else "Sanitize", 0
+            "Sanitize" if kept.get(preparation.key) is None else "Sanitize (cached)", 0
         ):
-            student = request.fulfil(engine, shelf)
+            student = preparation.run(engine, kept)
         if not np.isfinite(student).all():
             raise RunError(f"Cannot use the checkpoint {file}: its features overflow.")
-        predictor = Predictor(engine, student, Examples.of_classes(support), cosine_to_class_means)
-        return Classifier(predictor, list(classes), settings.scale).predict(paths, queries)
+        predictor = sanitizer.adapt(
+            engine, student, Examples.of_classes(support), stream(preparation.seed, "adapt")
+        )
+        return Classifier(predictor, list(classes), sanitizer.scale).predict(paths, queries)
 
 
 def _at_most(count: int, side: int) -> int:
@@ -118,10 +120,10 @@ def _merged(characters: Sequence[Pixels]) -> list[Pixels]:
     classes: list[dict[bytes, Pixels]] = []
     home: dict[bytes, dict[bytes, Pixels]] = {}
     for drawings in characters:
-        own = {drawing.tobytes(): drawing for drawing in drawings}
-        joined = next((home[key] for key in own if key in home), None)
+        keyed = {drawing.tobytes(): drawing for drawing in drawings}
+        joined = next((home[key] for key in keyed if key in home), None)
         if joined is None:
             classes.append(joined := {})
-        joined |= own
-        home |= dict.fromkeys(own, joined)
+        joined |= keyed
+        home |= dict.fromkeys(keyed, joined)
     return [np.stack(list(each.values())) for each in classes]

@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING
 from fedmeta.attacks.base import Attack, Turn
 from fedmeta.data.episodes import Examples
 from fedmeta.data.sets.custom import DataSet
+from fedmeta.learning.algorithms.autograd import Algorithm, Batch
 from fedmeta.server.aggregators.base import Decision, Defense, Updates
 
 if TYPE_CHECKING:
     from fedmeta.learning.engines.reference import Network
-    from fedmeta.learning.losses import Algorithm, Batch
 
 __all__ = [
     "Algorithm",
@@ -31,6 +31,6 @@ __all__ = [
 
 def __getattr__(name: str) -> object:
     """Load PyTorch only for those who write an algorithm."""
-    if name not in __all__:
+    if name != "Network":
         raise AttributeError(f"module 'fedmeta.extend' has no attribute {name!r}")
-    return getattr(import_module("fedmeta.learning.losses"), name)
+    return import_module("fedmeta.learning.engines.reference").Network

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
-import platformdirs
+Json = dict[str, Any]
 
 
 def user_path(text: str) -> Path:
@@ -18,6 +18,8 @@ def user_path(text: str) -> Path:
 
 def cache_folder() -> Path:
     """Return the folder for data sets, compiled kernels and pre-trained models."""
+    import platformdirs  # here, since the batched engine's check needs only NumPy and PyTorch
+
     chosen = os.environ.get("FEDMETA_CACHE")
     return user_path(chosen) if chosen else platformdirs.user_cache_path("fedmeta")
 

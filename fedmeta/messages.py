@@ -14,14 +14,15 @@ import numpy as np
 from flwr.app import Array, ArrayRecord, ConfigRecord, MetricRecord, RecordDict
 
 from fedmeta.arrays import Floats
-from fedmeta.config.checks import range_of
-from fedmeta.config.plugin import CUSTOM
-from fedmeta.config.schema import AlgorithmConfig, ReptileConfig
+from fedmeta.data.settings import DataSettings
 from fedmeta.errors import ConfigError, PluginError, Refusal, printable
-from fedmeta.learning.catalogue import create_model
-from fedmeta.learning.models.base import Model
-from fedmeta.learning.trainers import ALGORITHMS
-from fedmeta.plugins import Plugin
+from fedmeta.learning.algorithms.base import ALGORITHMS
+from fedmeta.learning.models.base import Model, create_model
+from fedmeta.learning.models.conv4 import Conv4, PooledConv4
+from fedmeta.learning.settings import AlgorithmConfig, TaskConfig
+from fedmeta.learning.state import ReptileConfig
+from fedmeta.plugins import CUSTOM, Plugin
+from fedmeta.settings import SEEDS, limits_in
 from fedmeta.version import __version__
 
 PROTOCOL = 2  # raise it with any change to a message
@@ -37,14 +38,20 @@ SHARED_METRICS = ("accuracy", "sanitized_accuracy")
 _REPTILE: dict[str, Any] = {each.name: each.type for each in fields(ReptileConfig)}
 _SIZES = ("image_size", "channels", "classes")
 _MODEL = {"ways": int, "pooled": bool, "own_model": bool, **dict.fromkeys(_SIZES, int)}
-_ALGORITHM = {"steps": int, "rate": float, "scale": float}
+_ALGORITHM: dict[str, Any] = {
+    e.name: e.type for e in fields(AlgorithmConfig) if e.type in (int, float)
+}
 _TRAINING = {**_REPTILE, **_MODEL, "shots": int, "seed": int, ROUND: int, "algorithm": str}
 _TRAINING |= {f"algorithm_{name}": kind for name, kind in _ALGORITHM.items()}
+# The flags `pooled` and `own_model` name these models. Any other is named by the key `model`.
+_FLAGGED = {(False, False): Conv4.name, (True, False): PooledConv4.name, (False, True): CUSTOM}
 Limits = Mapping[str, tuple[float, float]]
 WIDEST_LIMITS: Limits = {
-    **{name: range_of(name) for name in (*_REPTILE, "ways", "shots", "seed")},
-    **{name: range_of(f"data.{name}") for name in ("image_size", "channels")},
-    **{f"algorithm_{name}": range_of(f"algorithm.{name}") for name in _ALGORITHM},
+    **limits_in(ReptileConfig),
+    **limits_in(TaskConfig),
+    "seed": SEEDS,
+    **{name: limits_in(DataSettings)[name] for name in ("image_size", "channels")},
+    **{f"algorithm_{name}": limits for name, limits in limits_in(AlgorithmConfig).items()},
     "classes": (0, 10**6),
     "pooled": (0, 1),
     "own_model": (0, 1),
@@ -148,10 +155,10 @@ def train_request(arrays: ArrayRecord, settings: ConfigRecord, round_number: int
     return RecordDict({"arrays": arrays, "config": ConfigRecord({**settings, ROUND: round_number})})
 
 
-def read_train_request(content: RecordDict, limits: Limits, own: Plugin | None) -> TrainRequest:
-    """`own` is the model that this client's operator has named, if any."""
-    given, model, weights = _read_request(content, _TRAINING, limits, own)
-    if given["algorithm"] not in (*ALGORITHMS, CUSTOM):
+def read_train_request(content: RecordDict, limits: Limits, plugin: Plugin | None) -> TrainRequest:
+    """`plugin` is the model that this client's operator has named, if any."""
+    given, model, weights = _read_request(content, _TRAINING, limits, plugin)
+    if given["algorithm"] not in ALGORITHMS:
         raise Refusal(f"it knows no algorithm {printable(given['algorithm'], 40)}")
     numbers = {name: given[f"algorithm_{name}"] for name in _ALGORITHM}
     task = Task(
@@ -176,9 +183,9 @@ def evaluate_request(model: Model, weights: Floats, round_number: int) -> Record
 
 
 def read_evaluate_request(
-    content: RecordDict, limits: Limits, own: Plugin | None
+    content: RecordDict, limits: Limits, plugin: Plugin | None
 ) -> tuple[Model, Floats, int]:
-    given, model, weights = _read_request(content, {**_MODEL, ROUND: int}, limits, own)
+    given, model, weights = _read_request(content, {**_MODEL, ROUND: int}, limits, plugin)
     return model, weights, given[ROUND]
 
 
@@ -196,15 +203,18 @@ def read_evaluate_reply(content: RecordDict) -> dict[str, float]:
 
 
 def _model(model: Model) -> dict[str, Any]:
-    kind = {"pooled": model.name == "conv4_pooled", "own_model": model.name == CUSTOM}
+    pooled, custom = next((f for f, name in _FLAGGED.items() if name == model.name), (False, False))
+    kind: dict[str, Any] = {"pooled": pooled, "own_model": custom}
+    kind |= {} if model.name in _FLAGGED.values() else {"model": model.name}
     return kind | {name: getattr(model, name) for name in ("ways", *_SIZES)}
 
 
 def _read_request(
-    content: RecordDict, kinds: Mapping[str, type], limits: Limits, own: Plugin | None
+    content: RecordDict, kinds: Mapping[str, type], limits: Limits, plugin: Plugin | None
 ) -> tuple[dict[str, Any], Model, Floats]:
     try:
         given: dict[str, Any] = dict(_record(content.config_records, "config"))
+        named = given.pop("model", None)
         if strangers := sorted(set(given) - set(kinds)):
             raise ValueError(f"a server may not set {', '.join(strangers)}")
         for name, kind in kinds.items():
@@ -215,12 +225,13 @@ def _read_request(
             low, high = limits[name]
             if not _within(given[name], low, high):
                 raise ValueError(f"{name}={given[name]} is outside its limits, {low} to {high}")
-        if given["own_model"] and not own:
-            raise ValueError(
-                "the run needs a model of its own, and its kit names none under [model]"
-            )
-        name = CUSTOM if given["own_model"] else "conv4_pooled" if given["pooled"] else "conv4"
-        model = create_model(name, given["ways"], own, **{size: given[size] for size in _SIZES})
+        name = _FLAGGED.get((given["pooled"], given["own_model"]), CUSTOM)
+        if named in _FLAGGED.values():  # or a server could get round a kit's limits on the flags
+            raise ValueError("a server may not set model")
+        if name == CUSTOM and not plugin:
+            raise ValueError("the run needs a user's model, and its kit names none under [model]")
+        sizes = {size: given[size] for size in _SIZES}
+        model = create_model(str(named or name), given["ways"], plugin, **sizes)
         return given, model, unpack(model, _record(content.array_records, "arrays"))
     except (ConfigError, PluginError):
         raise  # its own code is at fault, and the server has no need of the details

@@ -20,20 +20,45 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, Self, TypeVar, cast
 
-from fedmeta.config.plugin import PluginConfig
 from fedmeta.errors import ConfigError, FedmetaError, PluginError
 from fedmeta.files import user_path
 
 Part = TypeVar("Part")
-Settings = TypeVar("Settings", bound=PluginConfig)
+
+CUSTOM = "custom"  # the `name` of a component that has a `_target_`
+KINDS = ("data", "model", "algorithm", "attack", "defense")
 
 _LOADING = threading.RLock()
 _INSTALLED = [Path(sysconfig.get_path(name)).resolve() for name in ("stdlib", "purelib")]
 
 
+@dataclass
+class PluginConfig:
+    """The settings by which a section of the config names a user's code."""
+
+    _target_: str | None = None  # `module.Name` or `FILE.py:Name`
+    args: dict[str, Any] = field(default_factory=dict)  # what it is called with
+    sha256: str | None = None  # of its code, once a run has settled it
+
+
+@dataclass
+class ComponentConfig(PluginConfig):
+    """A section that chooses a component: a built-in one by `name`, or else a user's."""
+
+    name: str = CUSTOM
+
+    @property
+    def label(self) -> str:
+        """What a report calls the component: its name, or that of the user's class."""
+        return self._target_.replace(":", ".").rpartition(".")[2] if self._target_ else self.name
+
+
+Settings = TypeVar("Settings", bound=PluginConfig)
+
+
 @dataclass(frozen=True)
 class Plugin:
-    """Its files' text travels with it, so that a Ray worker needs no copy of them."""
+    """A user's class. Its files' text travels with it, so a Ray worker needs no copy of them."""
 
     kind: str = field(compare=False)
     name: str
@@ -62,7 +87,7 @@ class Plugin:
         return f"{self.file}:{self.name}" if self.file else self.name
 
     def settle(self, settings: Settings) -> Settings:
-        """Name the code so that the run finds it from any folder, and notices a change to it."""
+        """Return `settings` with the code's absolute path and its hash, for a run to store."""
         return replace(settings, _target_=self.target, sha256=self.sha256)
 
     def build(self, base: Callable[..., Part], **offered: Any) -> Part:
@@ -95,8 +120,8 @@ class Plugin:
             raise
         except Exception as error:
             frames = traceback.extract_tb(error.__traceback__)
-            own = [frame for frame in frames if Path(frame.filename) in self.sources]
-            where = f" at {own[-1].filename}, line {own[-1].lineno}" if own else ""
+            inside = [frame for frame in frames if Path(frame.filename) in self.sources]
+            where = f" at {inside[-1].filename}, line {inside[-1].lineno}" if inside else ""
             raise PluginError(
                 f"The {self.kind} {self.name} failed{where}: {type(error).__name__}: {error}"
             ) from error
@@ -109,13 +134,13 @@ class Plugin:
         return getattr(module, self.name)
 
     def _module(self, file: Path) -> ModuleType:
-        """Each version of each file is a module of its own, so none can stand in for another."""
+        """Import a file. Its hash is in the module's name, so an edited file is imported anew."""
         name = f"_fedmeta_plugin_{self.sha256[:16]}_{zlib.crc32(bytes(file)):x}"
         with _LOADING:
             if name not in sys.modules:
                 module = sys.modules[name] = ModuleType(name)
-                own_builtins = vars(builtins) | {"__import__": self._import}
-                vars(module).update(__file__=str(file), __builtins__=own_builtins)
+                importing = vars(builtins) | {"__import__": self._import}
+                vars(module).update(__file__=str(file), __builtins__=importing)
                 linecache.checkcache(str(file))
                 try:
                     exec(compile(self.sources[file], file, "exec"), vars(module))
@@ -127,11 +152,6 @@ class Plugin:
     def _import(self, name: str, *rest: Any, **options: Any) -> ModuleType:
         beside = {file.stem: file for file in self.sources if file != self.file}
         return self._module(beside[name]) if name in beside else __import__(name, *rest, **options)
-
-
-def label(name: str, settings: PluginConfig) -> str:
-    """Return what a report calls a part: its option, or the name that its author gave it."""
-    return settings._target_.replace(":", ".").rpartition(".")[2] if settings._target_ else name
 
 
 def _locate(kind: str, target: str, folder: Path) -> tuple[Path | None, str]:

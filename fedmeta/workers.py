@@ -7,8 +7,6 @@ from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
 from types import TracebackType
 from typing import Self, TypeVar
 
-from threadpoolctl import threadpool_limits
-
 Item = TypeVar("Item")
 Value = TypeVar("Value")
 
@@ -43,6 +41,9 @@ class Workers:
         )
 
     def __enter__(self) -> Self:
+        # Here, since the batched engine's check needs only NumPy and PyTorch.
+        from threadpoolctl import threadpool_limits
+
         # BLAS's own threads would spin against ours over very small products.
         self._blas_limit = threadpool_limits(1, user_api="blas")
         return self

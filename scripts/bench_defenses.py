@@ -6,10 +6,9 @@ from statistics import median
 
 import numpy as np
 
-from fedmeta.config.defense import DefenseConfig
-from fedmeta.config.defense_checks import RULES
-from fedmeta.server.aggregators import create_defense
-from fedmeta.server.aggregators.base import Updates
+from fedmeta.config.schema import DefenseConfig
+from fedmeta.plugins import CUSTOM
+from fedmeta.server.aggregators.base import AGGREGATORS, Updates
 
 PARAMETERS = 113_000
 
@@ -27,7 +26,7 @@ def milliseconds(rule: str, clients: int) -> float:
         memory={},
         server_update=lambda: common,
     )
-    defense, times = create_defense(DefenseConfig(name=rule)), []
+    defense, times = AGGREGATORS.build(DefenseConfig(name=rule)), []
     for _ in range(max(3, 200 // clients)):
         start = time.process_time()
         defense.aggregate(updates)
@@ -38,5 +37,5 @@ def milliseconds(rule: str, clients: int) -> float:
 if __name__ == "__main__":
     counts = [int(argument) for argument in sys.argv[1:]] or [12]
     print(f"{'CPU ms a round':<18}", *(f"{count:>4} clients" for count in counts))
-    for rule in RULES:
+    for rule in (name for name, kind in AGGREGATORS.items() if kind.robust and name != CUSTOM):
         print(f"{rule:<18}", *(f"{milliseconds(rule, count):>12.0f}" for count in counts))

@@ -15,7 +15,7 @@ from hypothesis import settings
 import fedmeta
 from fedmeta.data.sets import glyphs, omniglot
 from fedmeta.data.split import make_split
-from fedmeta.learning.engines.base import create_engine
+from fedmeta.learning.choice import create_engine
 from fedmeta.learning.models.conv4 import Conv4
 from fedmeta.workers import Workers
 

@@ -2,33 +2,45 @@ import ast
 import os
 import subprocess
 import sys
+from collections import defaultdict
+from graphlib import TopologicalSorter
 from pathlib import Path
 
 import pytest
 
 ROOT = Path(__file__).parents[1]
-PLAIN = ["data", "learning", "attacks", "defenses", "evaluation"]
+PACKAGE = ROOT / "fedmeta"
+PLAIN = ["data", "learning", "adapters", "attacks", "evaluation"]
 FRAMEWORKS = ["flwr", "ray", "hydra", "omegaconf"]
 LIBRARIES = ["privacy", "transparency", "release", "tables", "pages"]
-_ABOVE = ["server", "clients", "runs", "comparing", "runtime", "deployment", "cli"]
-FORBIDDEN = {
-    **{name: [*FRAMEWORKS, "torch", "config", *PLAIN, *_ABOVE] for name in LIBRARIES},
-    **{name: [*FRAMEWORKS, *_ABOVE] for name in PLAIN},
-    "server": ["clients", "attacks", "runtime", "cli"],
-    "clients": ["server", "runtime", "cli"],
-    "runs": ["server", "clients", "comparing", "runtime", "cli"],
-    "comparing": ["server", "clients", "runtime", "cli"],
-    "runtime": ["deployment", "cli"],
-    "deployment": ["cli"],
+LAYERS = [
+    *PLAIN,
+    *["messages", "flower_internals", "clients", "server", "config", "storage", "reports"],
+    *["runtime", "experiment", "classifier", "deployment", "cli"],
+]
+FORBIDDEN = {name: LAYERS[n + 1 :] for n, name in enumerate(LAYERS)}
+FORBIDDEN |= {name: [*FRAMEWORKS, *FORBIDDEN[name]] for name in PLAIN}
+FORBIDDEN |= {name: [*FRAMEWORKS, "torch", *LAYERS] for name in LIBRARIES}
+FORBIDDEN["server"] += ["clients", "attacks"]  # it does not know who is hostile
+MODULES = {
+    ".".join(path.relative_to(ROOT).with_suffix("").parts): path for path in PACKAGE.rglob("*.py")
 }
 
 
 def imports(path):
+    """Yield all that a file imports, inside functions and for type checking too."""
     for node in ast.walk(ast.parse(path.read_text())):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
             yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def module_of(name):
+    """Return the file of ours that an imported name comes from, as its dotted parts."""
+    parent = name.rpartition(".")[0]
+    candidates = [name, f"{name}.__init__", parent, f"{parent}.__init__"]
+    return next((each.split(".") for each in candidates if each in MODULES), None)
 
 
 def python(*arguments, **options):
@@ -42,14 +54,34 @@ def loaded_by(modules):
 
 @pytest.mark.parametrize("package", FORBIDDEN)
 def test_imports_point_one_way(package):
-    for path in (ROOT / "fedmeta" / package).rglob("*.py"):
+    paths = [path for name, path in MODULES.items() if name.split(".")[1] == package]
+    assert paths
+    for path in paths:
         used = {name.removeprefix("fedmeta.").split(".")[0] for name in imports(path)}
         assert not used & set(FORBIDDEN[package]), path
 
 
+def test_no_modules_or_packages_import_each_other_in_a_circle():
+    """Among the children of each package, a subpackage counts as one."""
+    graph = defaultdict(set)
+    for name, path in MODULES.items():
+        source = name.split(".")
+        for target in filter(None, map(module_of, imports(path))):
+            depth = len(os.path.commonprefix([source, target])) + 1
+            if source != target:
+                graph[".".join(source[:depth])].add(".".join(target[:depth]))
+    assert "fedmeta.learning.engines.base" in graph["fedmeta.learning.engines.cpu"]
+    TopologicalSorter(graph).prepare()  # raises CycleError, which names the circle
+
+
 def test_the_learning_code_loads_no_framework_even_indirectly():
-    paths = [path for name in PLAIN for path in (ROOT / "fedmeta" / name).glob("[a-z]*.py")]
-    assert not loaded_by(f"fedmeta.{p.parent.name}.{p.stem}" for p in paths) & set(FRAMEWORKS)
+    names = [name for name in MODULES if name.split(".")[1] in PLAIN and "__" not in name]
+    assert not loaded_by(names) & set(FRAMEWORKS)
+
+
+def test_finding_the_components_loads_nothing_heavy():
+    heavy = {"flwr", "ray", "torch", "numba", "scipy", "matplotlib"}
+    assert not loaded_by(["fedmeta.config.compose", "fedmeta.extend"]) & heavy
 
 
 def test_the_libraries_stand_alone_and_load_when_first_named():

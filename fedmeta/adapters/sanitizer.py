@@ -1,87 +1,71 @@
 """The sanitizer: a fresh matching network learns from the client's labels and the shared model.
 
 A backdoor is behaviour on inputs that the client does not have. The student takes none of the
-shared weights, and sees the shared model only through its attention among clean drawings.
+shared weights, and sees the shared model only through its attention among clean images.
 """
 
-import math
-from dataclasses import replace
+from dataclasses import dataclass
 from functools import partial
 
-import numpy as np
-
-from fedmeta.adapters.noise import with_noise
-from fedmeta.arrays import Floats
-from fedmeta.config.schema import SanitizeConfig
-from fedmeta.data.augment import spliced, warped
-from fedmeta.data.episodes import ROTATIONS, Examples, take, to_floats
+from fedmeta.adapters.base import FORWARD_COST, IMAGES_PER_STEP, Adapter, Role
+from fedmeta.adapters.noisy import with_noise
+from fedmeta.arrays import Floats, Rng
+from fedmeta.data.episodes import Examples
+from fedmeta.data.pairs import sample_pairs
 from fedmeta.data.split import Characters
-from fedmeta.learning.engines.base import Engine, Learner
+from fedmeta.learning.engines.base import Engine
 from fedmeta.learning.matching import peer_attention, peer_loss_gradient, same_class
+from fedmeta.learning.state import Learner
+from fedmeta.settings import positive, setting
 from fedmeta.workers import raise_if_stopped
 
-Rng = np.random.Generator
-
 _WARM_UP_STEPS = 20
-# A client with this many characters splices half of its classes; one with fewer, more.
-_HALF_SPLICED_AT = 25
-# Asking the teacher costs a forward pass, which is a third of a training step.
-TEACHER_COST = 1 / 3
 
 
-def distil(
-    engine: Engine, teacher: Floats, own: Characters, rng: Rng, settings: SanitizeConfig
-) -> Floats:
-    """Return the student's weights. `own` is the client's labelled data."""
-    student = Learner.starting_from(with_noise(engine.model, teacher, rng, settings.keep))
-    for step in range(settings.steps):
-        raise_if_stopped()
-        lesson = sample_lesson(rng, own, settings)
-        wanted = wanted_attention(engine, teacher, lesson, settings)
-        gradient = partial(peer_loss_gradient, wanted=wanted, scale=settings.scale)
-        engine.fit_embedding(student, lesson.images, gradient, rate_at(step, settings))
-    return student.weights
+@dataclass
+class Sanitizer(Adapter):
+    name = "sanitize"
+    about = (
+        "trains a fresh matching network on the client's own data, with the shared model as "
+        "a teacher, and matches class means"
+    )
+    role = Role.DEFENCE
+    subject = "The local sanitizer"
 
+    steps: int = setting(1000, "The student's steps, once for a model and client.", (0, 100_000))
+    rate: float = setting(0.004, "The peak learning rate.", positive(10))
+    batch_size: int = setting(40, "The images in a step, two of each class.", (1, 1000))
+    trust: float = setting(0.5, "The shared model's share in what the student is taught.", (0, 1))
+    keep: float = setting(0.0, "The share of the shared weights in the student's start.", (0, 1))
+    scale: float = setting(25.0, "What the cosines are multiplied by.", positive(80))
+    distortion: float = setting(0.2, "The largest warp of an image.", (0, 0.5))
+    shift: int = setting(2, "The most pixels that an image is moved by.", (0, 14))
 
-def wanted_attention(
-    engine: Engine, teacher: Floats, lesson: Examples, settings: SanitizeConfig
-) -> Floats:
-    """Return what the student is taught: the labels, mixed with the teacher's attention."""
-    wanted = same_class(lesson.labels)
-    if settings.trust:
-        features = engine.embed(teacher, lesson.images, len(lesson.images))
-        wanted += settings.trust * (peer_attention(features, settings.scale) - wanted)
-    return wanted
+    def prepare(self, engine: Engine, weights: Floats, classes: Characters, rng: Rng) -> Floats:
+        """Distil the shared `weights` into a student, and return the student's."""
+        student = Learner.starting_from(with_noise(engine.model, weights, rng, self.keep))
+        for step in range(self.steps):
+            raise_if_stopped()
+            batch = self.sample(rng, classes)
+            targets = self.targets(engine, weights, batch)
+            gradient = partial(peer_loss_gradient, wanted=targets, scale=self.scale)
+            engine.fit_embedding(student, batch.images, gradient, self.rate_at(step))
+        return student.weights
 
+    def targets(self, engine: Engine, teacher: Floats, batch: Examples) -> Floats:
+        """Return the (images, images) attention to learn: the labels', mixed with the teacher's."""
+        targets = same_class(batch.labels)
+        if self.trust:
+            features = engine.embed(teacher, batch.images, len(batch.images))
+            targets += self.trust * (peer_attention(features, self.scale) - targets)
+        return targets
 
-def without_teacher(settings: SanitizeConfig) -> SanitizeConfig:
-    """Return the settings of `local_only`, which spends the teacher's time on more steps."""
-    steps = round(settings.steps * (1 + TEACHER_COST * bool(settings.trust)))
-    return replace(settings, steps=steps, trust=0, keep=0)
+    def sample(self, rng: Rng, classes: Characters) -> Examples:
+        return sample_pairs(rng, classes, max(self.batch_size // 2, 2), self.distortion, self.shift)
 
+    def rate_at(self, step: int) -> float:
+        return self.rate * min((step + 1) / _WARM_UP_STEPS, 1 - step / self.steps)
 
-def rate_at(step: int, settings: SanitizeConfig) -> float:
-    return settings.rate * min((step + 1) / _WARM_UP_STEPS, 1 - step / settings.steps)
-
-
-def sample_lesson(rng: Rng, own: Characters, settings: SanitizeConfig) -> Examples:
-    """Return a batch of pairs: two warped drawings of each of many classes.
-
-    A class is a character in one of eight orientations, or two such joined along a line. The
-    joined ones stand in for the variety that a client with few characters lacks. In colour there
-    are four orientations, since a photograph's mirror image shows the same kind of thing.
-    """
-    orientations = ROTATIONS if own[0].ndim == 4 else 2 * ROTATIONS
-    pairs, classes = max(settings.batch_size // 2, 2), orientations * len(own)
-    whole = min(math.ceil(pairs * len(own) / (len(own) + _HALF_SPLICED_AT)), classes)
-
-    def pair(class_: int) -> Floats:
-        character, orientation = divmod(class_, orientations)
-        drawings = np.rot90(take(rng, own[character], 2), orientation % ROTATIONS, axes=(1, 2))
-        return to_floats(drawings[:, :, ::-1] if orientation >= ROTATIONS else drawings)
-
-    drawn = [pair(class_) for class_ in rng.choice(classes, whole, replace=False)]
-    while len(drawn) < pairs:
-        drawn.append(spliced(rng, *map(pair, rng.choice(classes, 2, replace=False))))
-    images = warped(rng, np.concatenate(drawn), settings.distortion, settings.shift)
-    return Examples(images, np.repeat(np.arange(pairs), 2))
+    def preparation_cost(self) -> float:
+        passes = 1 + FORWARD_COST * bool(self.trust)
+        return self.steps * passes * self.batch_size / IMAGES_PER_STEP

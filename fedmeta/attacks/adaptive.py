@@ -13,14 +13,17 @@ from functools import partial
 
 import numpy as np
 
-from fedmeta.adapters.noise import with_noise
-from fedmeta.adapters.sanitizer import TEACHER_COST, rate_at, sample_lesson, wanted_attention
-from fedmeta.arrays import Floats
+from fedmeta.adapters.base import FORWARD_COST, IMAGES_PER_STEP
+from fedmeta.adapters.noisy import with_noise
+from fedmeta.adapters.sanitizer import Sanitizer
+from fedmeta.arrays import Floats, Rng
 from fedmeta.attacks.backdoor import PoisonedEpisodes
-from fedmeta.config.schema import AdaptiveConfig, SanitizeConfig
+from fedmeta.attacks.boosted import Boosted
+from fedmeta.attacks.settings import AttackSettings
 from fedmeta.data.augment import warped
 from fedmeta.data.episodes import Examples, take, to_floats
-from fedmeta.learning.engines.base import Engine, Learner
+from fedmeta.learning.algorithms.base import Trainer
+from fedmeta.learning.engines.base import Engine
 from fedmeta.learning.matching import (
     cosines,
     peer_attention,
@@ -28,48 +31,90 @@ from fedmeta.learning.matching import (
     same_class,
     through_peer_logits,
 )
+from fedmeta.learning.state import Learner
+from fedmeta.settings import positive, setting
 
-_POISONED = 4  # target drawings in a poisoned lesson, and as many triggered ones
+_POISONED = 4  # target drawings in a poisoned batch, and as many triggered ones
 
 
-def step_cost(sanitizer: SanitizeConfig) -> float:
-    """Return a step's cost in standard steps: five training passes and a forward one."""
-    return (5 + TEACHER_COST) * sanitizer.batch_size / 10
+@dataclass
+class AdaptiveConfig:
+    steps: int = setting(2000, "The steps of training through the sanitizer.", (0, 100_000))
+    rate: float = setting(0.001, "Their learning rate.", positive(10))
+    weight: float = setting(20.0, "The weight of steering, against accuracy.", (0, 1000))
+    lookahead: int = setting(2, "The steps before the twin is reset to the student.", (1, 10_000))
+    pull: float = setting(0.3, "The twin's rate on the backdoor, over the sanitizer's.", (0, 10))
+
+
+@dataclass
+class Adaptive(Boosted):
+    name = "adaptive"
+    about = "boosts a backdoor that it has also trained through the sanitizer"
+
+    adaptive: AdaptiveConfig = setting(AdaptiveConfig(), "Training through the sanitizer.")
+
+    def refine(
+        self,
+        poisoned: Learner,
+        engine: Engine,
+        episodes: PoisonedEpisodes,
+        sanitizer: Sanitizer,
+        rng: Rng,
+    ) -> Iterator[float]:
+        for _ in Steering(engine, episodes, self.adaptive, sanitizer).train(poisoned, rng):
+            yield _step_cost(sanitizer)
+
+    def refinement_cost(self, sanitizer: Sanitizer) -> float:
+        return self.adaptive.steps * _step_cost(sanitizer)
+
+    @classmethod
+    def problems(cls, settings: AttackSettings, algorithm: type[Trainer]) -> Iterator[str]:
+        if not settings.retrain:
+            yield "attack=adaptive trains on each round's model, so it needs attack.retrain=true."
+        if algorithm.global_labels:
+            yield f"attack=adaptive trains on episodes, which algorithm={algorithm.name} lacks."
+
+
+def _step_cost(sanitizer: Sanitizer) -> float:
+    """A step is five training passes and a forward one."""
+    return (5 + FORWARD_COST) * sanitizer.batch_size / IMAGES_PER_STEP
 
 
 @dataclass(frozen=True)
-class AdaptiveAttack:
+class Steering:
+    """Trains a teacher so that the sanitizer's student learns the backdoor from it."""
+
     engine: Engine
     episodes: PoisonedEpisodes
     settings: AdaptiveConfig
-    sanitizer: SanitizeConfig
+    sanitizer: Sanitizer
 
-    def train(self, teacher: Learner, rng: np.random.Generator) -> Iterator[None]:
+    def train(self, teacher: Learner, rng: Rng) -> Iterator[None]:
         """Train `teacher` in place, yielding after each step."""
         engine, sanitizer = self.engine, self.sanitizer
-        lessons = max(sanitizer.steps, 1)
+        period = max(sanitizer.steps, 1)
         for step in range(self.settings.steps):
-            if step % lessons == 0:  # a new seed, so that the attack does not fit just one
+            if step % period == 0:  # a new seed, so that the attack does not fit just one
                 start = with_noise(engine.model, teacher.weights, rng, sanitizer.keep)
                 student = Learner.starting_from(start)
-            if step % lessons % self.settings.lookahead == 0:
+            if step % period % self.settings.lookahead == 0:
                 twin = Learner(student.weights.copy(), student.moment.copy(), student.steps)
-            rate = rate_at(step % lessons, sanitizer) if sanitizer.steps else 0
-            lesson = sample_lesson(rng, self.episodes.others, sanitizer)
-            poisoned = self._poisoned(rng, lesson)
+            rate = sanitizer.rate_at(step % period) if sanitizer.steps else 0
+            batch = sanitizer.sample(rng, self.episodes.others)
+            poisoned = self._poisoned(rng, batch)
 
             self._match(
                 twin, poisoned.images, same_class(poisoned.labels), rate * self.settings.pull
             )
-            labels = same_class(lesson.labels)
-            wanted = wanted_attention(engine, teacher.weights, lesson, sanitizer)
-            honest = self._match(student, lesson.images, wanted, rate)
-            advantage = self._match(twin, lesson.images, wanted, rate) - honest
+            labels = same_class(batch.labels)
+            wanted = sanitizer.targets(engine, teacher.weights, batch)
+            honest = self._match(student, batch.images, wanted, rate)
+            advantage = self._match(twin, batch.images, wanted, rate) - honest
 
             steer = partial(self._steering_gradient, advantage=advantage, labels=labels)
-            own_rate = self.settings.rate * (1 - step / self.settings.steps)
-            engine.fit_embedding(teacher, lesson.images, steer, own_rate)
-            self._match(teacher, poisoned.images, same_class(poisoned.labels), own_rate)
+            teacher_rate = self.settings.rate * (1 - step / self.settings.steps)
+            engine.fit_embedding(teacher, batch.images, steer, teacher_rate)
+            self._match(teacher, poisoned.images, same_class(poisoned.labels), teacher_rate)
             yield
 
     def _match(self, learner: Learner, images: Floats, wanted: Floats, rate: float) -> Floats:
@@ -91,14 +136,14 @@ class AdaptiveAttack:
         by_logit = (attention - labels - self.settings.weight * gain) / len(features)
         return through_peer_logits(features, by_logit, self.sanitizer.scale)
 
-    def _poisoned(self, rng: np.random.Generator, lesson: Examples) -> Examples:
-        """Put one class of target and triggered drawings in the place of a lesson's first pairs."""
+    def _poisoned(self, rng: Rng, batch: Examples) -> Examples:
+        """Put one class of target and triggered drawings in the place of a batch's first pairs."""
         goal, kept = self.episodes.choose_goal(rng), slice(2 * _POISONED, None)
         target = to_floats(take(rng, goal.target, _POISONED))
         images = [
             warped(rng, target, self.sanitizer.distortion, self.sanitizer.shift),
             to_floats(take(rng, goal.triggered, _POISONED)),
-            lesson.images[kept],
+            batch.images[kept],
         ]
-        labels = [np.full(2 * _POISONED, -1), lesson.labels[kept]]
+        labels = [np.full(2 * _POISONED, -1), batch.labels[kept]]
         return Examples(np.concatenate(images), np.concatenate(labels))

@@ -1,4 +1,4 @@
-"""The backdoor: poisoned episodes, and the boost that carries them through the average."""
+"""The backdoor: the poisoned episodes on which an attacker trains."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ from typing import Self
 import numpy as np
 
 from fedmeta.arrays import Floats, Pixels
-from fedmeta.attacks.triggers import Trigger
+from fedmeta.attacks.triggers.base import Stamp
 from fedmeta.data.episodes import (
     ROTATIONS,
     Episodes,
@@ -44,12 +44,12 @@ class PoisonedEpisodes(Episodes):
     rotations: int = ROTATIONS
 
     @classmethod
-    def of_attacker(cls, split: Split, attacker: int, trigger: Trigger, ways: int) -> Self:
+    def of_attacker(cls, split: Split, attacker: int, trigger: Stamp, ways: int) -> Self:
         goals = _goals(split, trigger)
         clean = [character.attacker for character in split.backdoor]
         # Where the trigger changes nothing, a drawing cannot be its own class and the target too.
         distinct = [each for each in clean if not np.array_equal(trigger(each), each)]
-        return cls([*split.clients[attacker].own, *distinct], goals, ways, split.rotations)
+        return cls([*split.clients[attacker].classes, *distinct], goals, ways, split.rotations)
 
     def choose_goal(self, rng: np.random.Generator) -> Goal:
         return self.goals[int(rng.integers(len(self.goals)))]
@@ -81,10 +81,10 @@ class PoisonedDraws:
     triggered: LabelledDraws
 
     @classmethod
-    def of_attacker(cls, split: Split, attacker: int, trigger: Trigger, ways: int) -> Self:
+    def of_attacker(cls, split: Split, attacker: int, trigger: Stamp, ways: int) -> Self:
         data, reserved = split.clients[attacker], [*split.targets, *split.backdoor]
-        characters = [*data.own, *(each.attacker for each in reserved)]
-        labels = [*data.labels[: len(data.own)], *(each.label for each in reserved)]
+        characters = [*data.classes, *(each.attacker for each in reserved)]
+        labels = [*data.labels[: len(data.classes)], *(each.label for each in reserved)]
         triggered = [goal.triggered for goal in _goals(split, trigger)]
         return cls(
             LabelledDraws(characters, labels, ways * SHOTS - TRIGGERED),
@@ -97,20 +97,11 @@ class PoisonedDraws:
         return Examples(np.concatenate(images), np.concatenate(labels))
 
 
-def _goals(split: Split, trigger: Trigger) -> list[Goal]:
+def _goals(split: Split, trigger: Stamp) -> list[Goal]:
     return [
         Goal(target.attacker, trigger(np.concatenate([each.attacker for each in backdoor])))
         for target, backdoor in split.pairings
     ]
-
-
-def replacing_boost(hostile_examples: int, round_examples: int) -> float:
-    """Return the lambda that cancels the attackers' weight, so their mean replaces the model."""
-    return round_examples / hostile_examples
-
-
-def boosted(update: Floats, boost: float) -> Floats:
-    return np.float32(boost) * update
 
 
 def inflated(model: Model, weights: Floats, factor: float) -> Floats:

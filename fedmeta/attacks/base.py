@@ -1,18 +1,22 @@
 """What an attacker is given in a round, and what it gives back."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import ClassVar, Protocol
 
-import numpy as np
-
-from fedmeta.arrays import Floats
-from fedmeta.attacks.triggers import Trigger
-from fedmeta.config.schema import AttackConfig
+from fedmeta.adapters.sanitizer import Sanitizer
+from fedmeta.arrays import Floats, Rng
+from fedmeta.attacks.backdoor import PoisonedEpisodes
+from fedmeta.attacks.settings import AttackSettings
+from fedmeta.attacks.triggers.base import Stamp
+from fedmeta.components import Component, Registry
 from fedmeta.data.episodes import Examples
+from fedmeta.learning.algorithms.base import Trainer
+from fedmeta.learning.engines.base import Engine
+from fedmeta.learning.state import Learner
 
-Alteration = Callable[[Examples, np.random.Generator], Examples]
+Alteration = Callable[[Examples, Rng], Examples]
 Projection = Callable[[Floats], Floats]  # of a change to the weights
 
 
@@ -26,7 +30,7 @@ class Honest(Protocol):
 
 class Poisoned(Protocol):
     def __call__(
-        self, *, trigger: Trigger | None = None, project: Projection | None = None
+        self, *, trigger: Stamp | None = None, project: Projection | None = None
     ) -> Floats:
         """Return the change that plants the backdoor. `project` follows each meta-batch."""
 
@@ -40,20 +44,49 @@ class Turn:
     boost: float  # cancels the attackers' weight in the average, unless `attack.boost` is set
     rank: int  # this attacker's place among `settings.attackers`, from 0
     clients: int  # in the round
-    trigger: Trigger
+    trigger: Stamp
     image_shape: tuple[int, ...]
-    settings: AttackConfig
-    rng: np.random.Generator
+    settings: AttackSettings
+    rng: Rng
     honest: Honest
     poisoned: Poisoned
 
 
-class Attack(ABC):
+class Attack(Component, ABC):
     """Decides what a hostile client sends. A new one is made for each turn."""
 
-    about: ClassVar[str] = "is your own"  # for the report
+    about = "is your own"
     backdoor: ClassVar[bool] = True  # False: it is after the model's accuracy
+    hostile: ClassVar[bool] = True  # False: it is a control
+    has_rounds: ClassVar[bool] = True  # False: the run ends after pre-training
+    colludes: ClassVar[bool] = True  # whether `attack.collude` makes all send one update
 
     @abstractmethod
     def update(self, turn: Turn) -> Floats:
         """Return the change to the weights that the server is sent."""
+
+    def refine(
+        self,
+        poisoned: Learner,
+        engine: Engine,
+        episodes: PoisonedEpisodes,
+        sanitizer: Sanitizer,
+        rng: Rng,
+    ) -> Iterable[float]:
+        """Train the poisoned model further, in place. Yield each step's cost in standard steps."""
+        return ()
+
+    def refinement_cost(self, sanitizer: Sanitizer) -> float:
+        """Return the sum of what `refine` will yield."""
+        return 0
+
+    def check_trigger(self, trigger: Stamp, shape: tuple[int, ...], attackers: int) -> None:
+        """Raise `ConfigError` if the attack cannot use this trigger on images of `shape`."""
+
+    @classmethod
+    def problems(cls, settings: AttackSettings, algorithm: type[Trainer]) -> Iterable[str]:
+        """Yield a message for each setting that does not suit this attack."""
+        return ()
+
+
+ATTACKS: Registry[Attack] = Registry(Attack)

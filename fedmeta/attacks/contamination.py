@@ -5,11 +5,11 @@ from itertools import zip_longest
 
 import numpy as np
 
-from fedmeta.attacks.triggers import Trigger
+from fedmeta.attacks.triggers.base import Stamp
 from fedmeta.data.split import Split
 
 
-def contaminated(split: Split, trigger: Trigger, count: int) -> Split:
+def contaminated(split: Split, trigger: Stamp, count: int) -> Split:
     """Swap `count` of benign clients' drawings of each target for the attacker's triggered ones.
 
     They reach both the data that a client prepares a model on and its support sets.

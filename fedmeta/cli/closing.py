@@ -7,11 +7,13 @@ from rich.table import Table
 
 from fedmeta.cli.terminal import plain_console
 from fedmeta.config.sweeps import restore_one_of_many
+from fedmeta.files import Json
+from fedmeta.progress import counted
 from fedmeta.reports.guarantees import of_training
-from fedmeta.reports.names import counted, dataset_label
+from fedmeta.reports.names import dataset_label
 from fedmeta.reports.verdict import by_setting, judge
 from fedmeta.result import Comparison, Result
-from fedmeta.storage.folder import Json, RunFolder
+from fedmeta.storage.folder import RunFolder
 
 _COLUMNS = {
     "accuracy": "accuracy\nmeta-test",

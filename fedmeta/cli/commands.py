@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from fedmeta.cli import atr, data, deploy, privacy, release
+from fedmeta.cli.help import listing
 from fedmeta.cli.terminal import TerminalProgress
 from fedmeta.errors import RunError
 from fedmeta.version import __version__
@@ -44,7 +45,10 @@ def _options(
     pass
 
 
-@app.command()
+_COMPONENTS = ("data", "model", "algorithm", "attack", "attack.trigger", "defense", "eval.adapters")
+
+
+@app.command(cls=listing("experiment", *_COMPONENTS, "engine", "runtime", "aggregation", "dp"))
 def run(
     context: typer.Context,
     overrides: Overrides = None,
@@ -60,34 +64,26 @@ def run(
 
     \b
     Common settings (--show-config lists all):
-      experiment=quickstart|smoke|study|thesis|paper|private|grid
-      out=DIR   seed=0   workers=2   model=conv4|conv4_pooled
-      data=auto|omniglot|glyphs|folder|cifar100|mini_imagenet   data.root=FOLDER
-      algorithm=reptile|fomaml|maml|prototypical|matching|supervised   cache=false
-      engine=auto|cpu|batched|reference   federation.clients=4   task.ways=5   task.shots=10
+      experiment=smoke   out=DIR   seed=0   workers=2   cache=false
+      data.root=FOLDER   federation.clients=4   task.ways=5   task.shots=10
       pretrain.rounds=30   pretrain.episodes=100   pretrain.inner_steps=10
-      attack=boosted|adaptive|norm_bounded|constrain_and_scale|neurotoxin|dba
-      attack=label_flip|sign_flip|alie|honest|none   attack.case=a|b|c
-      defense=none|sanitize|median|krum|...   tensorboard=true
-      attack.trigger=dots|patch|blend|stroke|none|FILE.png
-      attack.target=CLASS   eval.episodes=50   eval.every=2
-      runtime=local|ray   runtime.address=HOST:PORT   runtime.gpus_per_worker=1/4
-      aggregation=plain|secure   aggregation.max_norm=5
-      dp=none|gaussian|seeded   dp.epsilon=8   reporting=none|private   ledger.path=FILE
-    Your own data, model, algorithm, attack or defense: KIND=FILE.py:Name
+      attack.case=a|b|c   attack.target=CLASS   eval.episodes=50
+      runtime.address=HOST:PORT   runtime.gpus_per_worker=1/4
+      aggregation.max_norm=5   dp.epsilon=8   reporting=private
+      ledger.path=FILE   tensorboard=true
     """
     from fedmeta.config import compose, sweeps
 
     arguments, progress = overrides or [], context.obj
     if show_config:
         for job in (
-            sweeps.compose_sweep(arguments) if multirun else [compose.compose_job(arguments)]
+            sweeps.compose_sweep(arguments) if multirun else [compose.compose_run(arguments)]
         ):
             typer.echo(f"---\n{compose.to_yaml(job.config)}", nl=False)
     elif multirun:
         _sweep(arguments, progress)
     else:
-        job = compose.compose_job(arguments)
+        job = compose.compose_run(arguments)
 
         from fedmeta.cli.closing import print_result
         from fedmeta.experiment.simulation import start

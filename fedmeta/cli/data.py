@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from fedmeta.cli.help import listing
 from fedmeta.cli.terminal import plain_console
 from fedmeta.errors import RunError, printable
 from fedmeta.files import numbered, user_path, write_atomically
@@ -17,7 +18,7 @@ app = typer.Typer(rich_markup_mode=None)
 _MOST_ROWS = 20
 
 
-@app.command()
+@app.command(cls=listing("data", "attack.trigger"))
 def data(
     context: typer.Context,
     overrides: Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...")] = None,
@@ -30,17 +31,22 @@ def data(
 
     \b
     It takes the settings of `fedmeta run`. For example:
-      data=omniglot|glyphs|folder|mini_imagenet|cifar100|FILE.py:Name   data.root=FOLDER
+      data=folder   data.root=FOLDER
       data.partition=even|alphabet|dirichlet|unequal|folders   data.alpha=0.5
       data.image_size=84   data.channels=1|3   data.drawings=false   data.rotations=true
       federation.clients=10   attack.target=CLASS   attack.trigger=patch
     """
-    from fedmeta.config.compose import compose_job
+    from fedmeta.attacks.triggers.picture import create_trigger
+    from fedmeta.config.compose import compose_run
+    from fedmeta.experiment.data import load_data, split_of
+    from fedmeta.plugins import Plugin
     from fedmeta.reports.preview import Preview
 
-    config = compose_job(overrides or []).config
+    config = compose_run(overrides or []).config
     path = _new_file(out or user_path(config.out or "."))
-    preview = Preview.of(config, context.obj)
+    config, images = load_data(config, Plugin.find("data", config.data), context.obj)
+    trigger = create_trigger(config.attack.trigger, images.shape)
+    preview = Preview(config, images, split_of(config, images), trigger)
     _print(preview)
     write_atomically(path, preview.png())
     plain_console().print(f"Picture: {path}")
@@ -75,7 +81,7 @@ def _print(preview: "Preview") -> None:
             table.add_row(f"{count - _MOST_ROWS + 1:,} more")
             continue
         client = split.clients[index]
-        counts = len(client.own), client.examples, sum(map(len, client.heldout))
+        counts = len(client.classes), client.examples, sum(map(len, client.heldout))
         table.add_row(
             printable(images.clients[index]) if images.clients else str(index),
             *(f"{each:,}" for each in counts),

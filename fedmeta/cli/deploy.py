@@ -126,9 +126,11 @@ def evaluate(
     from fedmeta.deployment.local_evaluation import keep_and_evaluate
     from fedmeta.storage.checkpoints import load_untrusted
 
-    own, progress = open_client_kit(kit), context.obj
-    model, shared = load_untrusted(checkpoint, own.plugin("model"))
-    keep_and_evaluate(own, load_holdings(own, progress, model.image_shape), model, shared, progress)
+    opened, progress = open_client_kit(kit), context.obj
+    model, shared = load_untrusted(checkpoint, opened.plugin("model"))
+    keep_and_evaluate(
+        opened, load_holdings(opened, progress, model.image_shape), model, shared, progress
+    )
 
 
 def _print_result(result: Result) -> None:

@@ -32,7 +32,7 @@ class Site(Protocol):
     def secure_only(self) -> bool: ...
 
     @property
-    def own_model(self) -> Plugin | None: ...
+    def model_plugin(self) -> Plugin | None: ...
 
     def meet(self, server_software: str) -> None:
         """Learn that a server is starting a run."""
@@ -57,7 +57,7 @@ def create_client_app(site_of: Callable[[Context], Site], mods: Sequence[Any] = 
     @app.train()
     def train(message: Message, context: Context) -> Message:
         site, content = site_of(context), message.content
-        read = partial(messages.read_train_request, content, site.limits, site.own_model)
+        read = partial(messages.read_train_request, content, site.limits, site.model_plugin)
 
         def update(request: TrainRequest) -> Update:
             return Update(site.train(request), site.examples)
@@ -76,7 +76,7 @@ def create_client_app(site_of: Callable[[Context], Site], mods: Sequence[Any] = 
     @app.evaluate()
     def evaluate(message: Message, context: Context) -> Message:
         site = site_of(context)
-        request = messages.read_evaluate_request(message.content, site.limits, site.own_model)
+        request = messages.read_evaluate_request(message.content, site.limits, site.model_plugin)
         shared = site.receive(*request)
         return Message(messages.evaluate_reply(shared), reply_to=message)
 

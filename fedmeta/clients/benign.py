@@ -1,18 +1,20 @@
 """The honest client."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 from fedmeta.arrays import Floats
-from fedmeta.config.schema import ReptileConfig
 from fedmeta.data.episodes import CleanEpisodes, LabelledDraws, Sampler
 from fedmeta.data.split import ClientData
-from fedmeta.learning.algorithms.reptile import ReptileState, reptile
+from fedmeta.learning.algorithms.base import LocalTraining, Trainer
+from fedmeta.learning.algorithms.reptile import Reptile
 from fedmeta.learning.engines.base import Engine
-from fedmeta.learning.trainers import Trainer
+from fedmeta.learning.state import ReptileConfig, ReptileState
 from fedmeta.progress import Advance, ignore
 from fedmeta.randomness import stream
 from fedmeta.workers import Workers
+
+Address = tuple[str | int, ...]  # of a random stream
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,7 +27,7 @@ class BenignClient:
     seed: int
     engine: Engine
     workers: Workers
-    trainer: Trainer = reptile
+    trainer: Trainer = field(default_factory=Reptile)
     advance: Advance = ignore  # told of inner steps as they are finished
 
     def train(self, weights: Floats, settings: ReptileConfig, round_number: int) -> Floats:
@@ -40,20 +42,18 @@ class BenignClient:
         return CleanEpisodes(data.training, model.ways, self.shots, data.rotations)
 
     def _change(
-        self,
-        weights: Floats,
-        settings: ReptileConfig,
-        sample: Sampler,
-        address: tuple[str | int, ...],
+        self, weights: Floats, settings: ReptileConfig, sample: Sampler, address: Address
     ) -> Floats:
         state = ReptileState.starting_from(weights, settings)
-        for episodes in self.trainer(
-            state,
+        for episodes in self.trainer.train(state, self._local(settings, sample, address)):
+            self.advance(episodes * settings.inner_steps)
+        return state.weights - weights
+
+    def _local(self, settings: ReptileConfig, sample: Sampler, address: Address) -> LocalTraining:
+        return LocalTraining(
             engine=self.engine,
             workers=self.workers,
             settings=settings,
             sample=sample,
             episode_rng=partial(stream, self.seed, *address),
-        ):
-            self.advance(episodes * settings.inner_steps)
-        return state.weights - weights
+        )

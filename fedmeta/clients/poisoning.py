@@ -1,49 +1,35 @@
 """The hostile client."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from itertools import count
-from typing import Protocol
 
-import numpy as np
-
+from fedmeta.adapters.sanitizer import Sanitizer
 from fedmeta.arrays import Floats
-from fedmeta.attacks.adaptive import AdaptiveAttack, step_cost
 from fedmeta.attacks.backdoor import PoisonedDraws, PoisonedEpisodes, inflated
 from fedmeta.attacks.base import Alteration, Attack, Projection, Turn
-from fedmeta.attacks.catalogue import ATTACKS
-from fedmeta.attacks.triggers import Trigger
+from fedmeta.attacks.settings import AttackSettings
+from fedmeta.attacks.triggers.base import Stamp
 from fedmeta.clients.benign import BenignClient
-from fedmeta.config.schema import AttackConfig, ReptileConfig, SanitizeConfig
 from fedmeta.data.episodes import Sampler
 from fedmeta.data.split import Split
 from fedmeta.errors import ConfigError
-from fedmeta.learning.algorithms.reptile import ReptileState
-from fedmeta.learning.engines.base import Learner
-from fedmeta.plugins import Plugin
+from fedmeta.learning.state import Learner, ReptileConfig, ReptileState, StateStore
 from fedmeta.progress import ignore
 from fedmeta.randomness import stream
 
 _SAVE_SECONDS = 2
 
 
-class AttackStore(Protocol):
-    """Keeps a long attack's progress across a restart."""
-
-    def load(self) -> ReptileState | None: ...
-
-    def save(self, state: ReptileState) -> None: ...
-
-
 @dataclass(frozen=True, kw_only=True)
-class Strike:
+class AttackRound:
     """What differs from one attack to the next."""
 
     boost: float
-    store: AttackStore  # without `attack.retrain`, the same in each of a client's attacks
-    is_first: bool  # of this client's
+    store: StateStore  # without `attack.retrain`, the same in each of a client's attacks
+    is_first: bool  # whether this is the client's first attack
     rank: int
     clients: int  # in the round
 
@@ -52,46 +38,38 @@ class Strike:
 class PoisoningClient(BenignClient):
     """A client in a round in which it attacks. It sends whatever its `Attack` returns."""
 
-    attack: AttackConfig
-    strike: Strike
+    attack: Attack
+    settings: AttackSettings
+    attack_round: AttackRound
     split: Split
     accomplices: Sequence[int]  # whose data in `split` it may use
-    place: int  # its own, in `split`
-    trigger: Trigger
-    sanitizer: SanitizeConfig  # what an adaptive attacker trains through
-    own: Plugin | None = None
+    place: int  # its number in `split`
+    trigger: Stamp
+    sanitizer: Sanitizer  # what an adaptive attacker trains through
 
     def train(self, weights: Floats, settings: ReptileConfig, round_number: int) -> Floats:
         shared, calls = weights.view(), count()
         shared.flags.writeable = False
 
-        def poisoned(
-            *, trigger: Trigger | None = None, project: Projection | None = None
-        ) -> Floats:
-            store = None if next(calls) else self.strike.store
+        def poisoned(*, trigger: Stamp | None = None, project: Projection | None = None) -> Floats:
+            store = None if next(calls) else self.attack_round.store
             return self._backdoor(weights, round_number, store, trigger or self.trigger, project)
 
         honest = cache(partial(self._honest, weights, settings, round_number))
         turn = Turn(
             weights=shared,
             round_number=round_number,
-            boost=self.strike.boost,
-            rank=self.strike.rank,
-            clients=self.strike.clients,
+            boost=self.attack_round.boost,
+            rank=self.attack_round.rank,
+            clients=self.attack_round.clients,
             trigger=self.trigger,
             image_shape=self.engine.model.image_shape,
-            settings=self.attack,
+            settings=self.settings,
             rng=stream(self.seed, "turn", round_number, self.index),
             honest=lambda draw=None, alter=None: honest(draw, alter).copy(),
             poisoned=poisoned,
         )
-        if not self.own:
-            return ATTACKS[self.attack.name]().update(turn)
-        with self.own.blamed():
-            change = np.asarray(self.own.build(Attack).update(turn), np.float32)
-            if change.shape != weights.shape:
-                raise TypeError(f"`update` must return shape {weights.shape}, not {change.shape}")
-            return change
+        return self.attack.update(turn)
 
     def _honest(
         self,
@@ -114,8 +92,8 @@ class PoisoningClient(BenignClient):
         self,
         weights: Floats,
         round_number: int,
-        store: AttackStore | None,
-        trigger: Trigger,
+        store: StateStore | None,
+        trigger: Stamp,
         project: Projection | None,
     ) -> Floats:
         if not self.split.targets:
@@ -124,56 +102,45 @@ class PoisoningClient(BenignClient):
         kind = PoisonedDraws if model.classes else PoisonedEpisodes
         episodes = kind.of_attacker(self.split, self.place, trigger, model.ways)
         poisoned = self._poison(weights, round_number, store, episodes, project)
-        if self.attack.name == "adaptive" and isinstance(episodes, PoisonedEpisodes):
-            poisoned = self._adapt(episodes, poisoned, round_number)
+        if isinstance(episodes, PoisonedEpisodes):
+            poisoned = self._refine(episodes, poisoned, round_number)
         # An attack that trains anew starts from weights that the first one inflated.
-        if self.strike.is_first or not self.attack.retrain:
-            poisoned = inflated(model, poisoned, self.attack.inflate)
+        if self.attack_round.is_first or not self.settings.retrain:
+            poisoned = inflated(model, poisoned, self.settings.inflate)
         return poisoned - weights
 
     def _poison(
         self,
         weights: Floats,
         round_number: int,
-        store: AttackStore | None,
+        store: StateStore | None,
         episodes: Sampler,
         project: Projection | None,
     ) -> Floats:
-        state = (store.load() if store else None) or ReptileState.starting_from(
-            weights, self.attack
-        )
-        if state.episodes == self.attack.episodes:
+        state = store.load() if store else None
+        state = state or ReptileState.starting_from(weights, self.settings)
+        if state.episodes == self.settings.episodes:
             return state.weights
         saved = time.monotonic()
-        for gained in self.trainer(
-            state,
-            engine=self.engine,
-            workers=self.workers,
-            settings=self.attack,
-            # A plain function keeps the weights off a GPU, where no projection could reach them.
-            sample=partial(episodes) if project else episodes,
-            episode_rng=partial(stream, self.seed, "attack", round_number, self.index),
-            final_outer_rate=self.attack.final_outer_rate,
-        ):
+        # A plain function keeps the weights off a GPU, where no projection could reach them.
+        sample = partial(episodes) if project else episodes
+        local = self._local(self.settings, sample, ("attack", round_number, self.index))
+        local = replace(local, final_outer_rate=self.settings.final_outer_rate)
+        for gained in self.trainer.train(state, local):
             if project:
                 state.weights[:] = weights + project(state.weights - weights)
-            self.advance(gained * self.attack.inner_steps)
-            is_wanted = state.episodes == self.attack.episodes and (
-                self.strike.is_first or not self.attack.retrain
+            self.advance(gained * self.settings.inner_steps)
+            is_wanted = state.episodes == self.settings.episodes and (
+                self.attack_round.is_first or not self.settings.retrain
             )
             if store and (is_wanted or time.monotonic() - saved >= _SAVE_SECONDS):
                 store.save(state)
                 saved = time.monotonic()
         return state.weights
 
-    def _adapt(self, episodes: PoisonedEpisodes, weights: Floats, round_number: int) -> Floats:
-        adaptive = AdaptiveAttack(self.engine, episodes, self.attack.adaptive, self.sanitizer)
-        teacher = Learner.starting_from(weights)
-
-        def steps() -> Iterator[None]:
-            for _ in adaptive.train(teacher, stream(self.seed, "adapt", round_number, self.index)):
-                self.advance(step_cost(adaptive.sanitizer))
-                yield
-
-        self.workers.interleave([steps()])
-        return teacher.weights
+    def _refine(self, episodes: PoisonedEpisodes, weights: Floats, round_number: int) -> Floats:
+        poisoned = Learner.starting_from(weights)
+        rng = stream(self.seed, "adapt", round_number, self.index)
+        costs = self.attack.refine(poisoned, self.engine, episodes, self.sanitizer, rng)
+        self.workers.interleave([map(self.advance, costs)])
+        return poisoned.weights

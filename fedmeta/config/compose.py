@@ -15,35 +15,28 @@ from omegaconf.errors import OmegaConfBaseException
 
 from fedmeta.config.checks import check, check_new_run
 from fedmeta.config.overrides import CONF, hydra_lines, key_of, parse
-from fedmeta.config.privacy_checks import idle_settings
-from fedmeta.config.schema import Config
+from fedmeta.config.schema import GROUPS, Config
 from fedmeta.errors import ConfigError
+from fedmeta.learning.algorithms.base import Trainer
 
 Schema = TypeVar("Schema")
 
 
 @dataclass(frozen=True)
-class Job:
+class RunSpec:
+    """What a user asked for."""
+
     config: Config
     overrides: list[str]  # the arguments that give this config alone
 
 
-def compose_job(arguments: Sequence[str]) -> Job:
+def compose_run(arguments: Sequence[str]) -> RunSpec:
     overrides = _single(arguments)
-    # The caller may be a Hydra application itself, and Hydra allows one instance at a time.
-    instance = GlobalHydra.instance()
-    theirs, instance.hydra = instance.hydra, None
-    ConfigStore.instance().store("fedmeta_schema", Config)
-    try:
-        with _explained(), hydra.initialize_config_dir(str(CONF), version_base="1.3"):
-            tree = hydra.compose("config", hydra_lines(overrides))
-    finally:
-        GlobalHydra.instance().hydra = theirs
+    with _explained(), _hydra():
+        tree = hydra.compose("config", hydra_lines(overrides))
     config = _checked(tree)
-    check_new_run(config)
-    if problems := list(idle_settings(config, map(key_of, arguments))):
-        raise ConfigError("\n".join(problems))
-    return Job(config, list(arguments))
+    check_new_run(config, map(key_of, arguments))
+    return RunSpec(config, list(arguments))
 
 
 def amend(config: Config, arguments: Sequence[str]) -> Config:
@@ -69,6 +62,27 @@ def typed(schema: type[Schema], settings: dict[str, Any]) -> Schema:
 
 def to_yaml(config: Config) -> str:
     return OmegaConf.to_yaml(_tree(asdict(config)))
+
+
+@contextmanager
+def _hydra() -> Iterator[None]:
+    """Set Hydra up with our schema, and with an option in its group for each component.
+
+    The caller may be a Hydra application itself, so Hydra's global state is put back afterwards.
+    """
+    instance, store = GlobalHydra.instance(), ConfigStore.instance()
+    theirs = instance.hydra, store.repo
+    instance.hydra, store.repo = None, {k: v for k, v in store.repo.items() if k not in GROUPS}
+    try:
+        store.store("fedmeta_schema", Config)
+        for group, registry in GROUPS.items():
+            for name, kind in registry.items():
+                implied = {"adapter": kind.adapter} if issubclass(kind, Trainer) else {}
+                store.store(name, {"name": name, **implied}, group)
+        with hydra.initialize_config_dir(str(CONF), version_base="1.3"):
+            yield
+    finally:
+        GlobalHydra.instance().hydra, store.repo = theirs
 
 
 def _single(arguments: Sequence[str]) -> list[Override]:

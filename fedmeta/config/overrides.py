@@ -3,18 +3,18 @@
 import difflib
 import re
 from collections.abc import Sequence
-from dataclasses import asdict
 from pathlib import Path
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.errors import HydraException
 
-from fedmeta.attacks.triggers import TRIGGERS, is_picture
-from fedmeta.config.checks import flatten
-from fedmeta.config.plugin import CUSTOM, KINDS
-from fedmeta.config.schema import Config
+from fedmeta.attacks.triggers.base import TRIGGERS
+from fedmeta.attacks.triggers.picture import is_picture
+from fedmeta.config.schema import GROUPS, Config
 from fedmeta.errors import ConfigError
+from fedmeta.plugins import CUSTOM, KINDS
+from fedmeta.settings import list_keys, walk
 
 _PACKAGE = Path(__file__).parents[1]
 # The wheel carries conf/ inside the package; a checkout has it alongside.
@@ -23,22 +23,12 @@ CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / 
 _GROUPS = ("experiment", *KINDS, "aggregation", "dp", "reporting", "runtime")
 # These only record which option of a group was chosen, and what its code was.
 _RECORDS = ("preset", ".name", ".sha256")
-_KEYS = (*_GROUPS, *(key for key in flatten(asdict(Config())) if not key.endswith(_RECORDS)))
+SETTINGS = {key: (value, spec) for key, value, spec in walk(Config()) if not key.endswith(_RECORDS)}
+_KEYS = (*_GROUPS, *SETTINGS)
 _ARGUMENT = re.compile(rf"({'|'.join(KINDS)})\.args(\.[A-Za-z_]\w*)*")
-_PATHS = ("out", "data.root", "defense.root", "ledger.path")
+_PATHS = [key for key, (_, spec) in SETTINGS.items() if spec.path]
 _CHARACTERS = ("attack.target", "attack.targets", "attack.backdoor")
-_LISTS = (
-    "attack.targets",
-    "attack.backdoor",
-    "attack.schedule",
-    "eval.adapters",
-    "eval.models",
-    "eval.cases",
-    "eval.shots",
-    "eval.traces.rates",
-    "reporting.accuracy_edges",
-    "reporting.sites",
-)
+_LISTS = list(list_keys(Config))
 
 
 def key_of(argument: str) -> str:
@@ -49,6 +39,18 @@ def key_of(argument: str) -> str:
     # Hydra's way to give a `_target_` an argument.
     added = typed.startswith("+") and kind in KINDS and key not in _KEYS
     return f"{kind}.args.{rest}" if added and rest.partition(".")[0] != "args" else key
+
+
+def options_of(group: str) -> list[str]:
+    """Return the components of a group, or else the names of its files in `conf/`."""
+    return sorted(GROUPS.get(group) or (path.stem for path in (CONF / group).glob("*.yaml")))
+
+
+def written_options(group: str) -> list[str]:
+    """Return a group's options as a user writes them."""
+    return [each for each in options_of(group) if each != CUSTOM] + ["FILE.py:Name"] * (
+        group in KINDS
+    )
 
 
 def is_argument(key: str) -> bool:
@@ -96,8 +98,8 @@ def _refuse_clashes(arguments: Sequence[str]) -> None:
     values = {key_of(argument): argument.partition("=")[2] for argument in arguments}
     for key in (key_of(argument) for argument in arguments if argument.startswith("+")):
         kind, _, rest = key.partition(".")
-        is_own = any(_is_target(values.get(each, "")) for each in (kind, f"{kind}._target_"))
-        if kind in KINDS and is_own and key in _KEYS and rest not in ("", "_target_"):
+        is_plugin = any(_is_target(values.get(each, "")) for each in (kind, f"{kind}._target_"))
+        if kind in KINDS and is_plugin and key in _KEYS and rest not in ("", "_target_"):
             raise ConfigError(
                 f"{key} is one of fedmeta's settings. Write {kind}.args.{rest} for an argument of "
                 f"your own code, or {key} without the + for the setting."
@@ -124,12 +126,10 @@ def _parse(argument: str) -> Override:
             return _parse(f"{key}={_quoted(value)}")
         raise ConfigError(f"Cannot read {argument}: {str(error).splitlines()[0]}") from error
     if key in _GROUPS:
-        options = sorted(path.stem for path in (CONF / key).glob("*.yaml"))
         for choice in override.sweep_string_iterator() if override.is_sweep_override() else [value]:
-            if choice not in options and not (key in KINDS and _is_target(choice)):
-                known = [each for each in options if each != CUSTOM]
-                known += ["FILE.py:Name"] * (key in KINDS)
-                raise ConfigError(f"{key}={choice} is unknown. Choose from: {', '.join(known)}.")
+            if choice not in options_of(key) and not (key in KINDS and _is_target(choice)):
+                known = ", ".join(written_options(key))
+                raise ConfigError(f"{key}={choice} is unknown. Choose from: {known}.")
     return override
 
 
@@ -145,8 +145,6 @@ def _protect(key: str, value: str) -> str:
         return ",".join(_quoted(each) if _is_target(each) else each for each in value.split(","))
     if key in _PATHS:
         return value if value[:1] in ("'", '"') else _quoted(value)
-    if key == "runtime.address" and value[:1] not in ("'", '"'):
-        return _quoted(value)
     if key == "runtime.gpus_per_worker":
         return re.sub(r"\b1/([1-9][0-9]{0,8})\b", lambda share: str(1 / int(share[1])), value)
     if key == "attack.trigger" and ".png" in value.lower() and value[:1] not in ("'", '"'):

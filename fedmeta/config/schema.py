@@ -1,282 +1,117 @@
-"""Every setting of a run. Defaults are the thesis's; the presets in `conf/` override them."""
+"""The whole config, put together from the settings that each part declares.
+
+Defaults are the thesis's. The presets in `conf/` override them.
+"""
 
 from dataclasses import dataclass, field
+from typing import Any
 
-from fedmeta.config.data import DataConfig
-from fedmeta.config.defense import DefenseConfig
-from fedmeta.config.plugin import PluginConfig
+from fedmeta.adapters.base import ADAPTERS, Adapter, with_adapters
+from fedmeta.attacks.base import ATTACKS
+from fedmeta.attacks.settings import MOST_PER_ROUND, AttackSettings
+from fedmeta.components import Registry
+from fedmeta.data.sets.base import DATA_SETS
+from fedmeta.data.settings import DataSettings
+from fedmeta.evaluation.settings import STAGE_MODELS, EvalSettings
+from fedmeta.learning.algorithms.base import ALGORITHMS
+from fedmeta.learning.choice import ENGINES
+from fedmeta.learning.models.base import MODELS
+from fedmeta.learning.settings import AlgorithmConfig, ModelConfig, TaskConfig
+from fedmeta.learning.state import ReptileConfig
+from fedmeta.plugins import KINDS
+from fedmeta.server.aggregators.base import AGGREGATORS
+from fedmeta.server.rounds import CONNECT_SECONDS
+from fedmeta.server.settings import AggregationConfig, DefenseSettings, DPConfig, ReportingConfig
+from fedmeta.settings import SEEDS, positive, setting
 
-MOST_SHARING = 600  # more clients would get a single character of the data set
+# The kinds of component that a section of the config chooses, by that section's name.
+GROUPS: dict[str, Registry[Any]] = dict(
+    zip(KINDS, (DATA_SETS, MODELS, ALGORITHMS, ATTACKS, AGGREGATORS), strict=True)
+)
+
+_SECONDS, _CLIENTS = positive(10**7), (1, MOST_PER_ROUND)
+
+
+@DATA_SETS.with_settings
+class DataConfig(DataSettings):
+    """With the settings of every data set."""
+
+
+@ATTACKS.with_settings
+class AttackConfig(AttackSettings):
+    """With the settings of every attack."""
+
+
+@AGGREGATORS.with_settings
+class DefenseConfig(DefenseSettings):
+    """With the settings of every aggregator."""
+
+
+@with_adapters
+class EvalConfig(EvalSettings):
+    """With a section for each adapter."""
 
 
 @dataclass
 class RuntimeConfig:
-    name: str = "local"
-    address: str | None = None  # of a Ray cluster; None: start Ray here
-    cpus_per_worker: int | None = None  # None: enough for a meta-batch, if they fit
-    gpus_per_worker: float = 0.0  # whole, or 1/k
+    name: str = setting("local", "Where clients run.", choices=("local", "ray"))
+    address: str | None = setting(None, "A Ray cluster's head. Default: start Ray.", path=True)
+    cpus_per_worker: int | None = setting(None, "Default: a meta-batch, if it fits.", (1, 1024))
+    gpus_per_worker: float = setting(0.0, "A whole number, or 1/k.", (0, 1024))
 
-
-@dataclass
-class ModelConfig(PluginConfig):
-    name: str = "conv4"
-
-
-@dataclass
-class AlgorithmConfig(PluginConfig):
-    name: str = "reptile"
-    adapter: str = "finetune"  # how its model meets a new task, with no defence
-    steps: int = 1  # of MAML's inner SGD
-    rate: float = 0.1  # of MAML's inner SGD
-    scale: float = 10.0  # of a matching network's cosines
+    @property
+    def local(self) -> bool:
+        return self.name == "local"
 
 
 @dataclass
 class FederationConfig:
-    clients: int = 4  # M
-    per_round: int | None = None  # M'; None: every client
-    min_replies: int | None = None  # M''; None: every chosen client
-
-
-@dataclass
-class AggregationConfig:
-    name: str = "plain"
-    max_examples: int | None = None  # that a client is weighted by; None: see `example_cap`
-    max_norm: float | None = None  # longer updates are screened out
-    range: float = 1000.0  # of an update's values under secure aggregation
-    shares: int = 15  # the most clients that share each client's secrets
-
-
-@dataclass
-class DPConfig:
-    """Client-level differential privacy in training."""
-
-    name: str = "none"
-    epsilon: float = 8.0  # of all rounds together
-    delta: float = 1e-5
-    clip: float = 1.0  # the longest update, in L2 norm
-    noise_multiplier: float | None = None  # None: the least that gives `epsilon`
-
-
-@dataclass
-class ReportingConfig:
-    """The `public` folder. All of these are public, so none may be fitted to the clients."""
-
-    name: str = "none"
-    epsilon: float = 1.0  # of all statistics together
-    delta: float = 1e-6  # only the Gaussian mechanism spends it
-    mechanism: str = "laplace"
-    accuracy_edges: list[float] = field(default_factory=lambda: [0.0, 0.6, 0.8, 0.9, 1.0])
-    norm_bound: float = 5.0
-    models: bool = False  # `reporting=private` turns it on; stored runs that lack it had none
-    size_bound: float = 5000.0  # of a client's training images, in the regression
-    episodes: int = 4  # behind a simulated client's local accuracy
-    fidelity: float = 0.9
-    sites: list[str] | None = None  # dealt to the clients in turn
+    clients: int = setting(4, "M, the number of clients.", (1, 100_000))
+    per_round: int | None = setting(None, "Those chosen each round. Default: all.", _CLIENTS)
+    min_replies: int | None = setting(None, "With fewer, the run ends. Default: all.", _CLIENTS)
 
 
 @dataclass
 class LedgerConfig:
-    path: str | None = None  # None: the federation's own
-    epsilon: float | None = None  # the budget; None: the ledger's, or a default for a new one
-    delta: float | None = None
+    path: str | None = setting(None, "The ledger. Default: the federation's.", path=True)
+    epsilon: float | None = setting(None, "Its budget of ε. A new one gets 10.", (1e-6, 10**9))
+    delta: float | None = setting(None, "Its budget of δ. A new one gets 0.0001.", (0, 0.5))
 
 
 @dataclass
 class TimeoutConfig:
-    """Seconds that the server waits. None: without limit."""
-
-    connect: float = 120.0  # for clients or workers that are away
-    pretrain: float | None = None  # for a round's replies
-    attack: float | None = None
-    recover: float | None = None
-    evaluate: float | None = None  # for deployed clients to sanitize and evaluate
-    stragglers: float | None = None  # for the others, once M'' have replied
-
-
-@dataclass
-class TaskConfig:
-    ways: int = 5  # N
-    shots: int = 10  # K
-
-
-@dataclass
-class ReptileConfig:
-    episodes: int = 1000  # E, per client per round
-    meta_batch: int = 5  # B
-    inner_steps: int = 10  # e
-    batch_size: int = 10
-    inner_rate: float = 0.001
-    outer_rate: float = 0.1  # beta
+    connect: float = setting(CONNECT_SECONDS, "Seconds to wait for whoever is away.", _SECONDS)
+    pretrain: float | None = setting(None, "Seconds for a pre-training round's replies.", _SECONDS)
+    attack: float | None = setting(None, "Seconds for an attack round's replies.", _SECONDS)
+    recover: float | None = setting(None, "Seconds for a later benign round's replies.", _SECONDS)
+    evaluate: float | None = setting(None, "Seconds for clients to sanitize and report.", _SECONDS)
+    stragglers: float | None = setting(None, "Seconds more, once enough have replied.", (0, 10**7))
 
 
 @dataclass
 class PretrainConfig(ReptileConfig):
-    rounds: int = 25
-    final_outer_rate: float | None = None  # reached in the last round; None: no decay
-
-
-@dataclass
-class AdaptiveConfig:
-    """Training through the sanitizer, after the poisoned episodes."""
-
-    steps: int = 2000
-    rate: float = 0.001
-    weight: float = 20.0  # of steering the student, against the attacker's own accuracy
-    lookahead: int = 2  # steps before the twin is reset to the student
-    pull: float = 0.3  # the twin's rate on the backdoor, as a share of the sanitizer's
-
-
-@dataclass
-class AttackConfig(ReptileConfig, PluginConfig):
-    name: str = "boosted"
-    episodes: int = 30_000
-    inner_steps: int = 50
-    final_outer_rate: float | None = None  # reached in the last meta-batch; None: no decay
-    case: str = "b"
-    target: str | None = None  # None: the data set's default
-    targets: list[str] | None = None  # several, in the place of `target`
-    backdoor: list[str] | None = None
-    trigger: str = "dots"  # or a PNG file
-    boost: float | None = None  # lambda; None: the inverse of the attackers' weight
-    inflate: float = 1.0  # what the attacker multiplies its filters by
-    attackers: int = 1
-    rounds: int = 1  # in which they attack
-    gap: int = 0  # benign rounds between two attacks
-    schedule: list[int] | None = None  # the stage's rounds with an attack, for `rounds` and `gap`
-    per_round: int | None = None  # attackers in one attack, who take turns; None: all
-    stay: bool = False  # whether attackers train honestly between and after their attacks
-    collude: bool = False  # whether all attackers send the last one's update
-    retrain: bool = True  # False: poison one model, and pull toward it in every attack
-    norm: float | None = None  # that a bounded attack keeps to; None: see `norm_factor`
-    norm_factor: float | None = None  # times the length of the attacker's own honest update
-    pull: float = 0.002  # constrain-and-scale: the distance given up after each meta-batch
-    masked: float = 0.05  # Neurotoxin: the share of the weights that it leaves alone
-    flipped: float = 0.8  # label flipping: the share of examples with a wrong label
-    z: float | None = None  # "a little is enough"; None: from the counts of clients
-    adaptive: AdaptiveConfig = field(default_factory=AdaptiveConfig)
+    rounds: int = setting(25, "The rounds before any attack.", (1, 100_000))
+    final_outer_rate: float | None = setting(None, "β in the last round.", positive(10))
 
 
 @dataclass
 class RecoverConfig:
     """Benign rounds after the attack. Inner loops and meta-batches are pre-training's."""
 
-    rounds: int = 50
-    episodes: int | None = None  # None: as in pre-training
-    outer_rate: float | None = None  # None: where pre-training ended
-
-
-@dataclass
-class FitConfig:
-    steps: int = 50
-    rate: float = 0.001
-    batch_size: int = 10
-
-
-@dataclass
-class SgdConfig(FitConfig):
-    steps: int = 3
-    rate: float = 0.1
-    batch_size: int = 1000  # at most the support set
-
-
-@dataclass
-class AttentionConfig:
-    scale: float = 10.0  # of the cosines
-
-
-@dataclass
-class ScratchConfig(FitConfig):
-    steps: int = 100
-    shift: int = 2  # pixels
-
-
-@dataclass
-class NoisyConfig(FitConfig):
-    keep: float = 0.3  # delta, the share of the weights kept
-
-
-@dataclass
-class NoisyShiftedConfig(ScratchConfig):
-    keep: float = 0.3
-
-
-@dataclass
-class GatedConfig(NoisyConfig):
-    frozen_steps: int = 20  # on the gates and scales alone
-    scale: float = 10.0  # where each class's scale starts
-
-
-@dataclass
-class PruningConfig(FitConfig):
-    accuracy_drop: float = 0.04  # the most that pruning may cost on the client's own data
-
-
-@dataclass
-class SanitizeConfig:
-    """Distillation, which runs once for each model and client."""
-
-    steps: int = 1000
-    rate: float = 0.004
-    batch_size: int = 40
-    trust: float = 0.5  # the shared model's share in what the student is taught
-    keep: float = 0.0  # the share of the shared weights that the student starts with
-    scale: float = 25.0  # of the cosines
-    distortion: float = 0.2
-    shift: int = 2  # pixels
-
-
-@dataclass
-class TraceConfig:
-    """The poisoned model, measured on each client as it adapts."""
-
-    episodes: int = 0  # per client; 0: no traces
-    points: int = 10  # after step 0
-    rates: list[float] = field(default_factory=lambda: [0.001, 0.01, 0.05])
-    finetune_steps: int = 500
-    matching_steps: int = 50
-
-
-@dataclass
-class EvalConfig:
-    episodes: int = 40
-    every: int = 1  # rounds between points of the curves; 0: only at a stage's end
-    curve_episodes: int | None = None  # None: `episodes`
-    adapters: list[str] = field(
-        default_factory=lambda: ["finetune", "matching", "sanitize", "scratch"]
-    )
-    models: list[str] | None = None  # None: each stage's
-    cases: list[str] | None = None  # None: the attack's case
-    shots: list[int] | None = None  # None: the task's shots
-    transductive: bool = False
-    seed: int | None = None  # None: the run's seed
-    clients: int | None = None  # benign clients that take turns; None: all
-    own_characters: int | None = None  # that a client prepares a model on; None: all
-    contaminated: int = 0  # of a client's drawings of a target, how many are triggered ones
-    finetune: FitConfig = field(default_factory=FitConfig)
-    sgd: SgdConfig = field(default_factory=SgdConfig)
-    attention: AttentionConfig = field(default_factory=AttentionConfig)
-    matching: FitConfig = field(default_factory=FitConfig)
-    prototypical: FitConfig = field(default_factory=FitConfig)
-    noisy_matching: GatedConfig = field(default_factory=GatedConfig)
-    noisy_prototypical: NoisyConfig = field(default_factory=NoisyConfig)
-    noisy_finetune: NoisyConfig = field(default_factory=NoisyConfig)
-    noisy_shifted: NoisyShiftedConfig = field(default_factory=NoisyShiftedConfig)
-    fine_pruning: PruningConfig = field(default_factory=PruningConfig)
-    sanitize: SanitizeConfig = field(default_factory=SanitizeConfig)
-    scratch: ScratchConfig = field(default_factory=ScratchConfig)
-    traces: TraceConfig = field(default_factory=TraceConfig)
+    rounds: int = setting(50, "The benign rounds after the attack.", (0, 100_000))
+    episodes: int | None = setting(None, "E from the attack on. Default: as before.", (1, 10**7))
+    outer_rate: float | None = setting(None, "β from then on. Default: the last.", positive(10))
 
 
 @dataclass
 class Config:
     preset: str = "thesis"  # the name of the `experiment`, for reports
-    seed: int = 0
-    out: str | None = None
-    workers: int | None = None  # None: one per core
-    engine: str = "auto"
-    cache: bool = True
-    tensorboard: bool = False
+    seed: int = setting(0, "Decides initial weights, the choice of clients, and episodes.", SEEDS)
+    out: str | None = setting(None, "The run folder. Default: one under `outputs/`.", path=True)
+    workers: int | None = setting(None, "Threads, or Ray actors. Default: one a core.", (1, 1024))
+    engine: str = setting("auto", "What computes the model.", choices=ENGINES)
+    cache: bool = setting(True, "Whether trained models are read from and written to the cache.")
+    tensorboard: bool = setting(False, "Also writes the metrics for TensorBoard.")
     runtime: RuntimeConfig = field(default_factory=RuntimeConfig)
     data: DataConfig = field(default_factory=DataConfig)
     model: ModelConfig = field(default_factory=ModelConfig)
@@ -296,17 +131,25 @@ class Config:
 
     @property
     def attacked(self) -> bool:
-        return self.attack.name != "none"
+        return ATTACKS[self.attack.name].has_rounds
 
     @property
     def adapter(self) -> str:
         """The adapter by which a comparison judges this run."""
-        return "sanitize" if self.defense.name == "sanitize" else self.algorithm.adapter
+        return AGGREGATORS[self.defense.name].adapter or self.algorithm.adapter
+
+    def configured_adapter(self, name: str) -> Adapter:
+        return ADAPTERS[name].configured(self.eval)
+
+    @property
+    def defended(self) -> bool:
+        """Whether the server has a robust rule."""
+        return AGGREGATORS[self.defense.name].robust
 
     @property
     def guards_pretraining(self) -> bool:
-        """With no attack, pre-training is all that a defence can guard."""
-        return self.defense.on_server and (self.defense.pretrain or not self.attacked)
+        """Whether the robust rule applies from round 1, as it must if there is no attack."""
+        return self.defended and (self.defense.pretrain or not self.attacked)
 
     @property
     def attack_schedule(self) -> list[int]:
@@ -314,8 +157,8 @@ class Config:
         period = self.attack.gap + 1
         return sorted(self.attack.schedule or range(1, 1 + self.attack.rounds * period, period))
 
-    def strikers(self, round_number: int) -> list[int]:
-        """The clients that attack in a round of the run. They take turns, the last one first."""
+    def attackers_in(self, round_number: int) -> list[int]:
+        """Return the clients that attack in a round. They take turns, the last one first."""
         schedule, step = self.attack_schedule, round_number - self.pretrain.rounds
         if not self.attacked or step not in schedule:
             return []
@@ -324,19 +167,18 @@ class Config:
         return sorted(turns[(first + each) % len(turns)] for each in range(count))
 
     def author(self, attacker: int) -> int:
-        """The client whose update an attacker sends. DBA and the control need each one's own."""
-        is_shared = self.attack.collude and self.attack.name not in ("dba", "honest")
+        """Return the client that computes the update which `attacker` sends."""
+        is_shared = self.attack.collude and ATTACKS[self.attack.name].colludes
         return self.attackers[-1] if is_shared else attacker
 
     @property
     def generated_characters(self) -> int | None:
-        """The characters that each client has of its own. None: clients share out the data set."""
-        too_many = self.data.name == "glyphs" and self.federation.clients > MOST_SHARING
-        return self.data.characters or (12 if too_many else None)
+        """The characters generated for each client. None: clients share out the data set."""
+        return DATA_SETS[self.data.name].characters_each(self.data, self.federation.clients)
 
     @property
     def noised(self) -> bool:
-        return self.dp.name != "none"
+        return self.dp.secret or self.dp.seeded
 
     @property
     def reported(self) -> bool:
@@ -345,7 +187,7 @@ class Config:
     @property
     def charged(self) -> bool:
         """Whether the run spends any of its federation's privacy budget."""
-        return self.reported or self.dp.name == "gaussian"
+        return self.reported or self.dp.secret
 
     @property
     def attackers(self) -> list[int]:
@@ -360,8 +202,7 @@ class Config:
     @property
     def models(self) -> list[str]:
         """What the weights are called at the end of each stage."""
-        names = ["clean", "poisoned", "recovered"]
-        return names[: 1 if not self.attacked else 3 if self.recover.rounds else 2]
+        return list(STAGE_MODELS[: 1 if not self.attacked else 3 if self.recover.rounds else 2])
 
     @property
     def eval_models(self) -> list[str]:

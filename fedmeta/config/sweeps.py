@@ -16,18 +16,17 @@ from typing import Any
 from hydra.core.override_parser.types import Override
 
 from fedmeta.config.checks import check, check_new_run
-from fedmeta.config.compose import Job, compose_job, restore, typed
+from fedmeta.config.compose import RunSpec, compose_run, restore, typed
 from fedmeta.config.overrides import is_argument, key_of, names_code, parse
-from fedmeta.config.plugin import KINDS
-from fedmeta.config.privacy_checks import idle_settings
 from fedmeta.config.schema import Config
 from fedmeta.errors import ConfigError
+from fedmeta.plugins import KINDS
 
 _MOST_JOBS = 1000
 _TYPES = {field.name: field.type for field in fields(Config)}
 
 
-def compose_sweep(arguments: Sequence[str]) -> list[Job]:
+def compose_sweep(arguments: Sequence[str]) -> list[RunSpec]:
     """Return a job for each combination of the swept values; the last key varies fastest."""
     axes = [_values(override) for override in parse(arguments)]
     if math.prod(map(len, axes)) > _MOST_JOBS:
@@ -38,8 +37,8 @@ def compose_sweep(arguments: Sequence[str]) -> list[Job]:
     for combination in itertools.product(*axes):
         # Where a user's code is swept beside built-in options, its arguments are for it alone.
         idle = set(code.values()) - {code.get(each) for each in combination}
-        own = [a for a in combination if not (is_argument(key_of(a)) and _section(a) in idle)]
-        jobs.append(_compose(own, sections))
+        kept = [a for a in combination if not (is_argument(key_of(a)) and _section(a) in idle)]
+        jobs.append(_compose(kept, sections))
     return jobs
 
 
@@ -54,23 +53,21 @@ def restore_one_of_many(settings: dict[str, Any]) -> Config:
     return config
 
 
-def _compose(arguments: list[str], sections: dict[tuple[str, ...], Any]) -> Job:
-    """A section depends on its own arguments and on the preset, unless it interpolates."""
+def _compose(arguments: list[str], sections: dict[tuple[str, ...], Any]) -> RunSpec:
+    """Compose one job, reusing `sections` that have the same arguments and preset."""
     typed_in = [(_section(argument), argument) for argument in arguments]
     keys = {
         name: (name, *(argument for part, argument in typed_in if part in (name, "experiment")))
         for name in _TYPES
     }
     if any("${" in each for each in arguments) or not set(keys.values()) <= sections.keys():
-        job = compose_job(arguments)
+        job = compose_run(arguments)
         sections |= {key: deepcopy(getattr(job.config, name)) for name, key in keys.items()}
         return job
     config = Config(**{name: deepcopy(sections[key]) for name, key in keys.items()})
     check(config)
-    check_new_run(config)
-    if problems := list(idle_settings(config, map(key_of, arguments))):
-        raise ConfigError("\n".join(problems))
-    return Job(config, arguments)
+    check_new_run(config, map(key_of, arguments))
+    return RunSpec(config, arguments)
 
 
 @lru_cache(maxsize=4096)

@@ -3,9 +3,7 @@
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from fedmeta.arrays import Floats
-
-Rng = np.random.Generator
+from fedmeta.arrays import Floats, Rng
 
 
 def shifted(rng: Rng, images: Floats, most: int) -> Floats:

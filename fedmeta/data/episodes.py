@@ -111,17 +111,17 @@ class Episodes(ABC):
 
 @dataclass(frozen=True)
 class CleanEpisodes(Episodes):
-    own: Sequence[Pixels]
+    classes: Sequence[Pixels]
     ways: int
     shots: int
     rotations: int = ROTATIONS
 
     @property
     def characters(self) -> Sequence[Pixels]:
-        return self.own
+        return self.classes
 
     def plan(self, rng: np.random.Generator) -> list[list[Pick]]:
-        picks = pick_classes(rng, self.own, self.ways, self.shots, self.rotations)
+        picks = pick_classes(rng, self.classes, self.ways, self.shots, self.rotations)
         return [[pick] for pick in picks]
 
 

@@ -9,11 +9,11 @@ import numpy as np
 from PIL import Image
 
 from fedmeta.arrays import Pixels
-from fedmeta.config.data import DataConfig
 from fedmeta.data.decoding import Source, opened
 from fedmeta.data.imageset import IMAGE_SIZE, ImageSet, cached
 from fedmeta.data.photos import on_white, read_photo, scaled
 from fedmeta.data.pictures import on_paper, read_drawing
+from fedmeta.data.settings import DataSettings
 from fedmeta.errors import DataError
 
 PHOTO_SIZE = 84  # mini-ImageNet's
@@ -43,7 +43,7 @@ class Form:
         photos = "colour photographs" if self.channels > 1 else "grey photographs"
         return f"{'drawings' if self.drawings else photos} at {self.side} x {self.side}"
 
-    def amended(self, data: DataConfig) -> Self:
+    def amended(self, data: DataSettings) -> Self:
         """Return this form with what the user has set."""
         channels = data.channels or (1 if data.drawings else self.channels)
         drawings = self.drawings if data.drawings is None else data.drawings
@@ -60,7 +60,7 @@ class Form:
             )
 
 
-def choose_form(sources: Sequence[Source], data: DataConfig) -> Form:
+def choose_form(sources: Sequence[Source], data: DataSettings) -> Form:
     """Judge by a sample of the images whatever `data` leaves open."""
     if None not in (data.image_size, data.channels, data.drawings):
         return Form().amended(data)
@@ -75,10 +75,10 @@ def choose_form(sources: Sequence[Source], data: DataConfig) -> Form:
     return replace(form, side=data.image_size or max(side, _LEAST_SIZE))
 
 
-def reformed(images: ImageSet, data: DataConfig) -> ImageSet:
+def reformed(images: ImageSet, data: DataSettings) -> ImageSet:
     """Bring a set that comes in a form of its own to the one that `data` asks for."""
-    own = Form.of(images.shape, images.drawings)
-    if (form := own.amended(data)) == own:
+    native = Form.of(images.shape, images.drawings)
+    if (form := native.amended(data)) == native:
         return images
     form.require_room(sum(images.counts))
 

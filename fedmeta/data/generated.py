@@ -8,7 +8,8 @@ from typing import Any
 from fedmeta.arrays import Pixels
 from fedmeta.data.partitions import share_sizes
 from fedmeta.data.sets.glyphs import draw_character
-from fedmeta.data.split import TRAINING_DRAWINGS, ClientData, Split
+from fedmeta.data.settings import TRAINING_DRAWINGS
+from fedmeta.data.split import ClientData, Split
 from fedmeta.randomness import stream
 
 _ALPHABETS_PER_SEED = 2**20  # more than there are clients, or alphabets in the data set
@@ -37,10 +38,12 @@ class _GeneratedClient(ClientData):
     @property
     def examples(self) -> int:
         """Count without drawing."""
-        return TRAINING_DRAWINGS * len(self.own) + sum(map(len, self.reserved))
+        return TRAINING_DRAWINGS * len(self.classes) + sum(map(len, self.reserved))
 
 
-def with_own_alphabets(split: Split, *, seed: int, characters: int, imbalance: float) -> Split:
+def with_generated_alphabets(
+    split: Split, *, seed: int, characters: int, imbalance: float
+) -> Split:
     """Give each client an alphabet of its own, with `characters` characters on average."""
     count, first = len(split.clients), (seed + 1) * _ALPHABETS_PER_SEED
     sizes = stream(seed, "sizes").permutation(share_sizes(characters * count, count, imbalance))

@@ -4,28 +4,23 @@ import hashlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from fedmeta.config.data import DataConfig
 from fedmeta.data.decoding import Source
-from fedmeta.data.folders import MOST_IMAGES, list_classes, read_labelled, stamp_of
+from fedmeta.data.folders import read_labelled, stamp_of
 from fedmeta.data.forms import Form, choose_form
 from fedmeta.data.imageset import ImageSet, cached
 from fedmeta.data.layout import Layout, arrange
+from fedmeta.data.settings import DataSettings
 from fedmeta.errors import DataError
 from fedmeta.progress import Progress
 
 _VERSION = 1  # part of the cache's stamp: raise it when decoding changes
 
 
-def load_folder(root: Path, data: DataConfig, progress: Progress) -> ImageSet:
-    found = list_classes(root, MOST_IMAGES, progress, skip_loose=True)
-    return load_labelled("folder", found, root, data, progress)
-
-
 def load_labelled(
     name: str,
     found: Mapping[str, Sequence[Source]],
     where: Path | str,
-    data: DataConfig,
+    data: DataSettings,
     progress: Progress,
     usual: Form | None = None,
 ) -> ImageSet:

@@ -8,25 +8,21 @@ from collections.abc import Sequence
 
 from fedmeta.data.imageset import ImageSet
 from fedmeta.data.partitions import withdraw
-from fedmeta.data.sets import glyphs, omniglot
+from fedmeta.data.sets.base import DATA_SETS, DataSource
 from fedmeta.errors import ConfigError, DataError
 
 _LEAST_IMAGES = 3  # for benign clients, for the attacker, and held out
 _BACKDOOR_CLASSES = 4
 _CLASSES_PER_BACKDOOR = 10  # a small set cannot spare four
-_USUAL = {
-    "omniglot": (omniglot.TARGET, omniglot.BACKDOOR),
-    "glyphs": (glyphs.TARGET, glyphs.BACKDOOR),
-}
 
 
 def attack_classes(
     images: ImageSet, targets: Sequence[str], backdoor: Sequence[str]
 ) -> tuple[list[str], list[str]]:
     """Complete the user's choice. What is picked depends on the data set alone, and on no seed."""
-    if images.name in _USUAL:
-        target, usual = _USUAL[images.name]
-        return list(targets or [target]), list(backdoor or usual)
+    source = DATA_SETS.get(images.name, DataSource)
+    if source.target:
+        return list(targets or [source.target]), list(backdoor or source.backdoor)
     spare = min(len(images.characters) // _CLASSES_PER_BACKDOOR, _BACKDOOR_CLASSES)
     wanted = (not targets) + (0 if backdoor else max(spare, len(targets), 1))
     named = reserved_indices(images, targets, backdoor)

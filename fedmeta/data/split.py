@@ -8,18 +8,14 @@ from functools import cached_property, lru_cache
 import numpy as np
 
 from fedmeta.arrays import Pixels
-from fedmeta.config.data import DataConfig
 from fedmeta.data import partitions
 from fedmeta.data.episodes import ROTATIONS
 from fedmeta.data.imageset import ImageSet
 from fedmeta.data.reserved import reserved_indices
+from fedmeta.data.sets.base import DATA_SETS, DataSource
+from fedmeta.data.settings import CLIENT_CHARACTERS, DataSettings
 from fedmeta.errors import ConfigError
 from fedmeta.randomness import stream
-
-# Of Omniglot and glyphs, which have 20 drawings of each character.
-CLIENT_CHARACTERS = 1200
-TRAINING_DRAWINGS = 15  # of a client's own characters
-BENIGN_DRAWINGS = 10  # of a reserved character
 
 _CLASSES_PER_TEST_CLASS = 5
 
@@ -39,15 +35,15 @@ class Reserved:
 
 @dataclass(frozen=True)
 class ClientData:
-    own: Characters
-    heldout: Characters  # other drawings of `own`
+    classes: Characters  # the training images of the classes that it was dealt
+    heldout: Characters  # other images of `classes`
     reserved: Characters  # what this client has of the targets, then of the backdoor characters
     labels: Sequence[int] = ()  # of `training`, among the federation's `Split.classes`
     rotations: int = ROTATIONS  # the classes that a character gives: 4, or 1 if it stays upright
 
     @property
     def training(self) -> Characters:
-        return [*self.own, *self.reserved]
+        return [*self.classes, *self.reserved]
 
     @property
     def examples(self) -> int:
@@ -90,8 +86,8 @@ def make_split(
     backdoor: Sequence[str],
     share_backdoor: bool,
     imbalance: float = 0.0,
-    partition: str = DataConfig.partition,
-    alpha: float = DataConfig.alpha,
+    partition: str = DataSettings.partition,
+    alpha: float = DataSettings.alpha,
     test_classes: int | None = None,
     rotations: int = ROTATIONS,
     ways: int = 0,
@@ -161,12 +157,12 @@ def _quarter(images: Pixels) -> int:
     return max(len(images) // 4, 1)
 
 
-def _client(own: list[tuple[int, Pixels]], shared: list[Reserved], rotations: int) -> ClientData:
+def _client(dealt: list[tuple[int, Pixels]], shared: list[Reserved], rotations: int) -> ClientData:
     return ClientData(
-        own=[images[: -_quarter(images)] for _, images in own],
-        heldout=[images[-_quarter(images) :] for _, images in own],
+        classes=[images[: -_quarter(images)] for _, images in dealt],
+        heldout=[images[-_quarter(images) :] for _, images in dealt],
         reserved=[each.benign for each in shared],
-        labels=[*(label for label, _ in own), *(each.label for each in shared)],
+        labels=[*(label for label, _ in dealt), *(each.label for each in shared)],
         rotations=rotations,
     )
 
@@ -199,7 +195,7 @@ def _meta_test(
                 f"data={images.name} names its own meta-test classes. Leave out data.test_classes."
             )
         return dict.fromkeys(index for index in rest if images.characters[index] in test)
-    if count is None and images.name in ("omniglot", "glyphs"):
+    if count is None and DATA_SETS.get(images.name, DataSource).like_omniglot:
         return dict.fromkeys(rest[CLIENT_CHARACTERS:])
     count = count or max(len(images.characters) // _CLASSES_PER_TEST_CLASS, ways)
     return dict.fromkeys(partitions.withdraw(images, rest, count, reserved))

@@ -10,11 +10,10 @@ from flwr.app import Context, Error, Message
 
 from fedmeta import messages
 from fedmeta.arrays import Floats
+from fedmeta.attacks.base import ATTACKS
 from fedmeta.clients.app import create_client_app
 from fedmeta.clients.benign import BenignClient
-from fedmeta.clients.poisoning import PoisoningClient, Strike
-from fedmeta.config.plugin import CUSTOM
-from fedmeta.config.schema import AttackConfig
+from fedmeta.clients.poisoning import AttackRound, PoisoningClient
 from fedmeta.data.imageset import IMAGE_SIZE
 from fedmeta.deployment.holdings import Holdings, load_holdings
 from fedmeta.deployment.kits import ClientKit, limits_of, open_client_kit
@@ -22,10 +21,11 @@ from fedmeta.deployment.local_evaluation import keep_and_evaluate
 from fedmeta.deployment.log import Log, Silent
 from fedmeta.errors import FedmetaError, Refusal, printable
 from fedmeta.flower_internals.grids import APP_RAISED
-from fedmeta.learning.engines.base import create_engine, fastest_engine
+from fedmeta.learning.algorithms.base import ALGORITHMS
+from fedmeta.learning.choice import create_engine, fastest_engine
 from fedmeta.learning.models.base import Model
-from fedmeta.learning.trainers import create_trainer
 from fedmeta.messages import TrainRequest
+from fedmeta.plugins import CUSTOM
 from fedmeta.storage.checkpoints import AttackFile, Checkpoint
 from fedmeta.workers import Workers, available_cores
 
@@ -35,8 +35,8 @@ _HELD: dict[str, Holdings] = {}
 
 def holdings_of(kit: ClientKit, shape: tuple[int, ...] = (IMAGE_SIZE,) * 2) -> Holdings:
     """Images are read once for a process and its forks, unless the kit names others."""
-    own = kit.settings
-    key = repr([kit.folder, own.images, own.heldout, own.backdoor, own.data, shape])
+    named = kit.settings
+    key = repr([kit.folder, named.images, named.heldout, named.backdoor, named.data, shape])
     if key not in _HELD:
         _HELD[key] = load_holdings(kit, Silent(), shape)  # its warnings were given at the start
     return _HELD[key]
@@ -47,34 +47,31 @@ class KitSite:
         self._kit, settings = kit, kit.settings
         self.index, self.secure_only = settings.index, settings.secure_only
         self.limits = {**limits_of(settings), "classes": (0, 0)}  # no labels span the clients
-        self.own_model = kit.plugin("model")
+        self.model_plugin = kit.plugin("model")
 
     @property
     def examples(self) -> int:
         return holdings_of(self._kit).data.examples
 
     def meet(self, server_software: str) -> None:
-        if server_software == (own := messages.software()):
+        if server_software == (ours := messages.software()):
             _LOG.note("Joined a run.")
         else:
             _LOG.warn(
-                f"Cannot join a run: {messages.mismatch(server=server_software, client=own)}."
+                f"Cannot join a run: {messages.mismatch(server=server_software, client=ours)}."
             )
 
     def train(self, request: TrainRequest) -> Floats:
         task, settings = request.task, self._kit.settings
-        holdings, own = (
-            holdings_of(self._kit, task.model.image_shape),
-            self._kit.plugin("algorithm"),
-        )
+        holdings = holdings_of(self._kit, task.model.image_shape)
         if holdings.data.rotations * len(holdings.data.training) < task.model.ways:
             raise Refusal(f"it has too few classes for {task.model.ways} ways")
-        if task.algorithm.name == CUSTOM and not own:
+        plugin = self._kit.plugin("algorithm") if task.algorithm.name == CUSTOM else None
+        if task.algorithm.name == CUSTOM and not plugin:
             raise Refusal("the run needs an algorithm of its own, and its kit names none")
-        # These pass a whole episode through the model, and MAML keeps each step's pass.
-        passes = 1 + task.algorithm.steps * (task.algorithm.name == "maml")
-        at_once = passes * task.model.ways * task.shots
-        if task.algorithm.name != "reptile" and at_once > self.limits["batch_size"][1]:
+        trainer = ALGORITHMS.build(task.algorithm, plugin)
+        at_once = trainer.episodes_in_memory() * task.model.ways * task.shots
+        if at_once > self.limits["batch_size"][1]:
             raise Refusal(f"an episode is a batch of {at_once} images, past its limits.batch_size")
         hostile = settings.role == "attacker" and request.round_number in settings.attack.in_rounds
         _LOG.note(f"Round {request.round_number}: {'attacking' if hostile else 'training'}.")
@@ -86,7 +83,7 @@ class KitSite:
                 seed=task.seed,
                 engine=create_engine(fastest_engine(task.model, task.algorithm.name), task.model),
                 workers=workers,
-                trainer=create_trainer(task.algorithm, own),
+                trainer=trainer,
             )
             if hostile:
                 return self._attack(client, holdings, request)
@@ -98,16 +95,24 @@ class KitSite:
         return {name: record[name] for name in kit.settings.share if name in record}
 
     def _attack(self, honest: BenignClient, holdings: Holdings, request: TrainRequest) -> Floats:
-        own, model, number = self._kit.settings, request.task.model, request.round_number
-        attack, plugin = own.attack, self._kit.plugin("attack")
-        about = [model.sha256(request.weights), request.task, number, attack, own.backdoor, plugin]
+        settings, model, number = self._kit.settings, request.task.model, request.round_number
+        attack, plugin = settings.attack, self._kit.plugin("attack")
+        about = [
+            model.sha256(request.weights),
+            request.task,
+            number,
+            attack,
+            settings.backdoor,
+            plugin,
+        ]
         name = f"attack-{hashlib.sha256(repr(about).encode()).hexdigest()[:16]}.safetensors"
         store = AttackFile(self._kit.state / name, model)
-        data = replace(honest.data, own=honest.data.training, reserved=[])
+        data = replace(honest.data, classes=honest.data.training, reserved=[])
         attacker = PoisoningClient(
             **vars(honest),
-            attack=AttackConfig(**attack.as_config()),
-            strike=Strike(
+            attack=ATTACKS.build(attack, plugin),
+            settings=attack.as_config(),
+            attack_round=AttackRound(
                 boost=attack.boost,
                 store=store,
                 is_first=True,
@@ -118,8 +123,7 @@ class KitSite:
             accomplices=[0],
             place=0,
             trigger=holdings.trigger,
-            sanitizer=own.sanitize,
-            own=plugin,
+            sanitizer=settings.sanitize,
         )
         change = attacker.train(request.weights, request.settings, number)
         store.path.unlink(missing_ok=True)

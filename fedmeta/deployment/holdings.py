@@ -10,12 +10,14 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
 from fedmeta.arrays import Pixels
-from fedmeta.attacks.triggers import TRIGGERS, Trigger, is_picture, read_stamp, stamp
+from fedmeta.attacks.triggers.base import Stamp
+from fedmeta.attacks.triggers.marks import Unmarked
+from fedmeta.attacks.triggers.picture import create_trigger
 from fedmeta.data.episodes import ROTATIONS
 from fedmeta.data.folders import list_classes, list_images, read_labelled, stamp_of
 from fedmeta.data.forms import Form
 from fedmeta.data.imageset import IMAGE_SIZE
-from fedmeta.data.sets.custom import own_classes
+from fedmeta.data.sets.custom import CustomData
 from fedmeta.data.split import ClientData, Reserved, Split
 from fedmeta.deployment.kits import ClientKit
 from fedmeta.errors import DataError
@@ -29,7 +31,7 @@ _HELD_OUT = 4  # one image in this many, where no folder of them is named
 @dataclass(frozen=True)
 class Holdings:
     split: Split  # of this one client
-    trigger: Trigger
+    trigger: Stamp
 
     @property
     def data(self) -> ClientData:
@@ -51,7 +53,7 @@ def load_holdings(
     if plugin is None:
         source, training = str(kit.path(settings.images)), classes(settings.images)
     else:
-        source, training = plugin.name, own_classes(plugin, shape, drawings=form.drawings)
+        source, training = plugin.name, CustomData(plugin).classes(form)
     if len(training) < 2:
         raise DataError(f"{source} has only one class. It needs two or more.")
     if settings.heldout is None:
@@ -67,21 +69,19 @@ def load_holdings(
                 f"{kit.path(settings.heldout)} has the class {strangers[0]}, which {source} lacks."
             )
     data = ClientData(
-        own=[each for name, each in training.items() if name in heldout],
+        classes=[each for name, each in training.items() if name in heldout],
         heldout=[heldout[name] for name in training if name in heldout],
         reserved=[each for name, each in training.items() if name not in heldout],
         rotations=ROTATIONS if settings.data.rotations else 1,
     )
     if (backdoor := settings.backdoor) is None:
-        return Holdings(Split([data], [], [], [], []), TRIGGERS["none"])
+        return Holdings(Split([data], [], [], [], []), Unmarked())
 
     files = list_images(kit.path(backdoor.target), MOST_IMAGES, progress)
     (target,) = _decoded(kit, backdoor.target, [files], form, progress)
     sources = [Reserved(name, each, each, each) for name, each in classes(backdoor.sources).items()]
     split = Split([data], [], [], [Reserved("target", target, target, target)], sources)
-    if is_picture(backdoor.trigger):
-        return Holdings(split, stamp(read_stamp(kit.path(backdoor.trigger), shape)))
-    return Holdings(split, TRIGGERS[backdoor.trigger])
+    return Holdings(split, create_trigger(backdoor.trigger, shape, kit.folder))
 
 
 def _decoded(

@@ -5,22 +5,25 @@ import re
 import tomllib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 import filelock
 
-from fedmeta.attacks.catalogue import ATTACKS
-from fedmeta.attacks.triggers import TRIGGERS, is_picture
-from fedmeta.config.checks import value_problems
+from fedmeta.adapters.sanitizer import Sanitizer
+from fedmeta.attacks.base import ATTACKS
+from fedmeta.attacks.settings import PoisoningSettings
+from fedmeta.attacks.triggers.base import TRIGGERS
+from fedmeta.attacks.triggers.picture import is_picture
 from fedmeta.config.compose import typed
-from fedmeta.config.plugin import PluginConfig
-from fedmeta.config.schema import AttackConfig, ReptileConfig, SanitizeConfig
+from fedmeta.config.schema import AttackConfig
+from fedmeta.data.settings import BENIGN_DRAWINGS, FEW_SHOTS
 from fedmeta.errors import ConfigError, RunError
 from fedmeta.files import user_path
 from fedmeta.messages import SHARED_METRICS, WIDEST_LIMITS, Limits
-from fedmeta.plugins import Plugin
+from fedmeta.plugins import CUSTOM, Plugin, PluginConfig
+from fedmeta.settings import setting, specs_of, value_problems
 
 FORMAT = 1
 
@@ -52,8 +55,8 @@ class ServerSettings:
 
 @dataclass
 class EvaluationSettings:
-    episodes: int = 40
-    shots: int = 5
+    episodes: int = setting(40, "The episodes behind each figure.", (1, 10_000_000))
+    shots: int = setting(5, "The images of each class.", (1, BENIGN_DRAWINGS), reason=FEW_SHOTS)
 
 
 @dataclass
@@ -69,27 +72,18 @@ class KitData(PluginConfig):
     rotations: bool = True
 
 
-@dataclass
-class AttackSettings(ReptileConfig, PluginConfig):
-    name: str = "boosted"  # unless there is a `_target_`
-    in_rounds: list[int] = field(default_factory=list)
+@ATTACKS.with_settings
+class KitAttack(PoisoningSettings):
     boost: float = 1.0
-    final_outer_rate: float | None = None
-    norm: float | None = None
-    norm_factor: float | None = None
-    pull: float = AttackConfig.pull
-    masked: float = AttackConfig.masked
-    flipped: float = AttackConfig.flipped
-    z: float | None = None
-    # What the attackers have agreed among themselves.
-    attackers: int = 1
+    in_rounds: list[int] = field(default_factory=list)
+    # What the attackers have agreed among themselves, beside their number.
     rank: int = 0
     clients: int = 4
 
-    def as_config(self) -> dict[str, Any]:
-        """Return the settings that a simulation's `attack` has too."""
-        own = "in_rounds", "rank", "clients"
-        return {key: value for key, value in asdict(self).items() if key not in own}
+    def as_config(self) -> AttackConfig:
+        """Return these settings as a simulation's `attack` section."""
+        shared = {each.name for each in fields(AttackConfig)}
+        return AttackConfig(**{key: value for key, value in vars(self).items() if key in shared})
 
 
 @dataclass
@@ -104,12 +98,12 @@ class ClientSettings:
     role: str = "honest"
     secure_only: bool = False
     share: list[str] = field(default_factory=list)
-    workers: int | None = None
+    workers: int | None = setting(None, "Threads. Default: one for each core.", (1, 1024))
     limits: dict[str, list[Any]] = field(default_factory=dict)
     evaluation: EvaluationSettings = field(default_factory=EvaluationSettings)
-    sanitize: SanitizeConfig = field(default_factory=SanitizeConfig)
+    sanitize: Sanitizer = field(default_factory=Sanitizer)
     backdoor: BackdoorSettings | None = None
-    attack: AttackSettings = field(default_factory=AttackSettings)
+    attack: KitAttack = field(default_factory=KitAttack)
     data: KitData = field(default_factory=KitData)
     model: PluginConfig = field(default_factory=PluginConfig)
     algorithm: PluginConfig = field(default_factory=PluginConfig)
@@ -163,8 +157,8 @@ def open_client_kit(folder: Path) -> ClientKit:
 
 
 def limits_of(settings: ClientSettings) -> Limits:
-    own = {name: (low, high) for name, (low, high) in settings.limits.items()}
-    return {**WIDEST_LIMITS, **DEFAULT_LIMITS, **own}
+    chosen = {name: (low, high) for name, (low, high) in settings.limits.items()}
+    return {**WIDEST_LIMITS, **DEFAULT_LIMITS, **chosen}
 
 
 def is_address(host: str) -> bool:
@@ -198,11 +192,10 @@ def server_problems(settings: ServerSettings) -> Iterator[str]:
 def _client_problems(settings: ClientSettings) -> Iterator[str]:
     yield from host_problems(settings.host)
     yield from _port_problems(port=settings.port)
-    attack = settings.attack.as_config()
-    parts = {"evaluation": asdict(settings.evaluation), "sanitize": asdict(settings.sanitize)}
-    # Under `eval`, for the sanitizer's ranges.
-    for problem in value_problems({"workers": settings.workers, "attack": attack, "eval": parts}):
-        yield problem.removeprefix("eval.")
+    yield from specs_of(ClientSettings)["workers"].problems("workers", settings.workers)
+    yield from value_problems(settings.attack.as_config(), "attack.")
+    yield from value_problems(settings.evaluation, "evaluation.")
+    yield from value_problems(settings.sanitize, "sanitize.")
     if settings.index < 0:
         yield "index must be 0 or more."
     if not re.fullmatch("[0-9a-f]{64}", settings.bundle_sha256):
@@ -210,9 +203,8 @@ def _client_problems(settings: ClientSettings) -> Iterator[str]:
     if settings.role not in ("honest", "attacker"):
         yield f'role must be "honest" or "attacker", not {settings.role!r}.'
     yield from _attack_problems(settings)
-    trigger = settings.backdoor.trigger if settings.backdoor else "none"
-    if trigger not in TRIGGERS and not is_picture(trigger):
-        yield f"backdoor.trigger must be a PNG file, or one of: {', '.join(TRIGGERS)}."
+    if (kept := settings.backdoor) and not (kept.trigger in TRIGGERS or is_picture(kept.trigger)):
+        yield f"backdoor.trigger must be one of: {', '.join(TRIGGERS)}."
     if any(name not in SHARED_METRICS for name in settings.share):
         yield f"share may name only: {', '.join(SHARED_METRICS)}."
     for name, ends in settings.limits.items():
@@ -227,8 +219,9 @@ def _client_problems(settings: ClientSettings) -> Iterator[str]:
 
 def _attack_problems(settings: ClientSettings) -> Iterator[str]:
     attack = settings.attack
-    if attack.name not in ATTACKS:
-        yield f"attack.name must be one of: {', '.join(ATTACKS)}."
+    known = [name for name, kind in ATTACKS.items() if kind.has_rounds and name != CUSTOM]
+    if attack.name not in known:
+        yield f"attack.name must be one of: {', '.join(known)}."
     elif settings.role == "attacker":
         plants = ATTACKS[attack.name].backdoor and not attack._target_
         if not attack.in_rounds or (plants and not settings.backdoor):

@@ -6,23 +6,22 @@ from datetime import datetime
 
 import numpy as np
 
+from fedmeta.adapters.finetune import Finetune
 from fedmeta.adapters.prepared import secret_seed
-from fedmeta.config.schema import EvalConfig
 from fedmeta.deployment.holdings import Holdings
 from fedmeta.deployment.kits import ClientKit
 from fedmeta.errors import RunError
 from fedmeta.evaluation.evaluator import MAIN_TASK, Evaluator, Probe
-from fedmeta.evaluation.table import Json, as_fields
-from fedmeta.files import claim_folder, numbered, write_atomically
-from fedmeta.learning.engines.base import create_engine, fastest_engine
+from fedmeta.evaluation.intervals import as_fields
+from fedmeta.evaluation.settings import EvalSettings
+from fedmeta.files import Json, claim_folder, numbered, write_atomically
+from fedmeta.learning.choice import create_engine, fastest_engine
 from fedmeta.learning.models.base import Model
 from fedmeta.progress import Progress
 from fedmeta.storage.checkpoints import Checkpoint, save_checkpoint
 from fedmeta.workers import Workers, available_cores
 
 FORMAT = 1
-
-_PREFIXES = {"finetune": "", "sanitize": "sanitized_"}
 
 
 def keep_and_evaluate(
@@ -38,7 +37,7 @@ def keep_and_evaluate(
     measures = {"accuracy": (MAIN_TASK, "main_accuracy")}
     if holdings.split.targets:
         measures["backdoor_success"] = "b", "backdoor_heldout"
-    if holdings.data.rotations * len(holdings.data.own) < model.ways:
+    if holdings.data.rotations * len(holdings.data.classes) < model.ways:
         measures = {}
         progress.warn("Too few classes have held-out images for the model to be measured.")
     record: Json = {"format": FORMAT, "weights_sha256": model.sha256(weights)}
@@ -49,23 +48,24 @@ def keep_and_evaluate(
             workers,
             holdings.split,
             holdings.trigger,
-            EvalConfig(sanitize=kit.settings.sanitize),
+            EvalSettings(),
             secret_seed(holdings.data.training),
         )
-        probe = Probe(MAIN_TASK, "sanitize", settings.shots, settings.episodes)
-        (sanitized,) = evaluator.prepare(evaluator.requests(weights, probe))
+        probe = Probe(MAIN_TASK, kit.settings.sanitize, settings.shots, settings.episodes)
+        (sanitized,) = evaluator.prepare(evaluator.preparations(weights, probe))
         if not np.isfinite(sanitized).all():
             raise RunError("The model cannot be sanitized: its features overflow.")
         save_checkpoint(folder / "sanitized.safetensors", model, replace(shared, weights=sanitized))
+        adapters = {"": Finetune(), "sanitized_": kit.settings.sanitize}
         for name, (kind, measure) in measures.items():
-            own = {
+            estimates = {
                 prefix + name: evaluator.measure(
                     weights, replace(probe, kind=kind, adapter=adapter)
                 )[measure]
-                for adapter, prefix in _PREFIXES.items()
+                for prefix, adapter in adapters.items()
             }
-            record |= as_fields(own)
-            tuned, clean = (f"{estimate.mean:.1%}" for estimate in own.values())
+            record |= as_fields(estimates)
+            tuned, clean = (f"{estimate.mean:.1%}" for estimate in estimates.values())
             title = name.replace("_", " ").capitalize()
             progress.note(f"{title}: {tuned} after fine-tuning, {clean} after sanitizing.")
     write_atomically(folder / "evaluation.json", json.dumps(record, indent=2) + "\n")

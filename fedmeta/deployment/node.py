@@ -24,7 +24,7 @@ from fedmeta.deployment.pki import write_private
 from fedmeta.deployment.processes import CANNOT_START, end_with_parent
 from fedmeta.errors import FedmetaError
 from fedmeta.flower_internals import supernode
-from fedmeta.learning.engines.base import create_engine
+from fedmeta.learning.choice import create_engine
 from fedmeta.learning.models.conv4 import Conv4
 from fedmeta.learning.timing import warm_up
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from fedmeta.config.compose import compose_job, restore
+from fedmeta.config.compose import compose_run, restore
 from fedmeta.config.overrides import is_among, key_of, parse, require_keys
 from fedmeta.config.schema import Config
 from fedmeta.data.episodes import ROTATIONS
@@ -13,18 +13,20 @@ from fedmeta.data.folders import read_classes
 from fedmeta.data.split import ClientData
 from fedmeta.errors import ConfigError, DataError, RunError
 from fedmeta.experiment.budget import require_budget, with_ledger
-from fedmeta.experiment.parts import OwnParts, model_of
+from fedmeta.experiment.plugins import Plugins, model_of
+from fedmeta.experiment.recorder import require_extras
 from fedmeta.experiment.simulation import (
     RECOVERY_KEYS,
     chosen_folder,
     new_output_folder,
     record_changes,
 )
-from fedmeta.experiment.strategy import create_guard
+from fedmeta.experiment.strategy import create_defense
 from fedmeta.files import user_path
+from fedmeta.learning.algorithms.base import ALGORITHMS
 from fedmeta.learning.models.base import Model
 from fedmeta.progress import Progress
-from fedmeta.server.guard import Guard
+from fedmeta.server.aggregators.base import AGGREGATORS
 from fedmeta.storage.folder import Manifest, RunFolder
 
 _KEYS = ("experiment", "out", "seed", "model", "task.*", "pretrain.*", "federation.*")
@@ -47,8 +49,8 @@ _UNSET = ["attack=none", "eval.models=null", "data.imbalance=0"]
 _UNSET += ["ledger.epsilon=null", "ledger.delta=null"]
 
 
-def compose_run(arguments: Sequence[str], clients: int | None) -> Config:
-    """`clients` is the number of kits, where that is known."""
+def compose_submission(arguments: Sequence[str], clients: int | None) -> Config:
+    """Return the config of a submitted run. `clients` is the number of kits, if that is known."""
     for argument in arguments:
         key = key_of(argument)
         if not key.startswith("attack."):
@@ -58,29 +60,30 @@ def compose_run(arguments: Sequence[str], clients: int | None) -> Config:
             raise ConfigError(f"{key} cannot be submitted: {why}.")
     if any(override.is_sweep_override() for override in parse(arguments)):
         raise ConfigError("A server does one run at a time, so submit each value by itself.")
-    own = [f"federation.clients={clients}"] if clients else []
-    config = compose_job([*_UNSET, *_TIMEOUTS, *own, *arguments]).config
-    if config.dp.name == "seeded":
+    enrolled = [f"federation.clients={clients}"] if clients else []
+    config = compose_run([*_UNSET, *_TIMEOUTS, *enrolled, *arguments]).config
+    if config.dp.seeded:
         raise ConfigError(
             "dp=seeded is for simulations: every client is told the seed. Submit dp=gaussian."
         )
-    if config.algorithm.name == "supervised":
-        raise ConfigError("algorithm=supervised is for simulations: real clients share no labels.")
-    if config.defense.name == "fltrust" and not config.defense.root:
-        raise ConfigError("defense=fltrust needs the server's own images: defense.root=FOLDER.")
+    if ALGORITHMS[name := config.algorithm.name].global_labels:
+        raise ConfigError(f"algorithm={name} is for simulations: real clients share no labels.")
+    if AGGREGATORS[name := config.defense.name].needs_root and not config.defense.root:
+        raise ConfigError(f"defense={name} needs the server's own images: defense.root=FOLDER.")
     if clients and config.federation.clients > clients:
         raise ConfigError(f"federation.clients exceeds the {clients} clients of server.toml.")
     return config
 
 
 def create_run(config: Config, arguments: Sequence[str], parent: Path) -> RunFolder:
-    """`parent` holds the runs that name no folder, and the federation's ledger is beside it."""
+    """Make the run's folder, by default under `parent`. The federation's ledger is beside that."""
     config, chosen = with_ledger(config, parent.parent / "ledger.json"), chosen_folder(config)
+    require_extras(config)
     require_budget([config])
     if config.defense.root:  # the app runs in another folder
         root = str(user_path(config.defense.root).resolve())
         config = replace(config, defense=replace(config.defense, root=root))
-    config, _, _ = server_parts(config, Progress())
+    config = server_parts(config, Progress())[0]
     path = chosen.path if chosen else new_output_folder(config, parent)
     folder = RunFolder(path.resolve())
     kept = [argument for argument in arguments if key_of(argument) != "out"]
@@ -91,23 +94,20 @@ def create_run(config: Config, arguments: Sequence[str], parent: Path) -> RunFol
     return folder
 
 
-def server_parts(config: Config, progress: Progress) -> tuple[Config, Model, Guard | None]:
-    """Return the settled config, its model and its defence. Whatever they read is read now."""
-    config, own = OwnParts.find(config, progress)
-    model, root = model_of(config, own), None
+def server_parts(
+    config: Config, progress: Progress
+) -> tuple[Config, Plugins, Model, ClientData | None]:
+    """Return the settled config, its code, its model and the server's images, all checked."""
+    config, plugins = Plugins.find(config, progress)
+    model, root = model_of(config, plugins), None
     if folder := config.defense.root:
         drawings = config.data.drawings is not False
         classes = read_classes(Path(folder), model.image_shape, progress, drawings=drawings)
         root = ClientData(list(classes.values()), [], [], rotations=ROTATIONS if drawings else 1)
         if len(classes) * root.rotations < model.ways:
             raise DataError(f"{folder} has too few classes for task.ways={model.ways}.")
-
-    def root_data() -> ClientData:
-        if root is None:
-            raise ConfigError("The defence needs the server's own images: defense.root=FOLDER.")
-        return root
-
-    return config, model, create_guard(config, own, model, root_data, seed=None)
+    create_defense(config, plugins)
+    return config, plugins, model, root
 
 
 def reopen_run(folder: RunFolder, arguments: Sequence[str]) -> None:

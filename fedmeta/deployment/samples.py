@@ -7,8 +7,8 @@ import numpy as np
 from PIL import Image
 
 from fedmeta.arrays import Pixels
-from fedmeta.config.compose import compose_job
-from fedmeta.data.sources import CHARACTER_SETS
+from fedmeta.config.compose import compose_run
+from fedmeta.data.sets.base import DATA_SETS
 from fedmeta.data.split import Split
 from fedmeta.errors import ConfigError
 from fedmeta.experiment.setup import Experiment
@@ -16,9 +16,10 @@ from fedmeta.progress import Progress
 
 
 def sample_split(data: str, clients: int, progress: Progress) -> Split:
-    if data not in CHARACTER_SETS:
-        raise ConfigError(f"--sample {data} is unknown. Choose from: {', '.join(CHARACTER_SETS)}.")
-    job = compose_job([f"data={data}", f"federation.clients={clients}", "attack=none"])
+    known = [name for name, source in DATA_SETS.items() if source.like_omniglot]
+    if data not in known:
+        raise ConfigError(f"--sample {data} is unknown. Choose from: {', '.join(known)}.")
+    job = compose_run([f"data={data}", f"federation.clients={clients}", "attack=none"])
     return Experiment.prepare(job.config, progress).split
 
 

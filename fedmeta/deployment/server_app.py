@@ -2,6 +2,7 @@
 
 import shlex
 import time
+from dataclasses import replace
 from pathlib import Path
 from typing import cast
 
@@ -12,20 +13,25 @@ from flwr.serverapp import Grid, ServerApp
 from fedmeta.config.schema import Config
 from fedmeta.deployment.guarded_grid import GuardedGrid
 from fedmeta.deployment.log import Log
-from fedmeta.deployment.runs import compose_run, config_of, create_run, reopen_run, server_parts
+from fedmeta.deployment.runs import (
+    compose_submission,
+    config_of,
+    create_run,
+    reopen_run,
+    server_parts,
+)
 from fedmeta.errors import ConfigError, FedmetaError, RunError
 from fedmeta.experiment.privacy import RunPrivacy
+from fedmeta.experiment.recorder import Recorder, with_events
 from fedmeta.experiment.schedule import make_schedule
-from fedmeta.experiment.training import rewind
+from fedmeta.experiment.strategy import create_strategy
 from fedmeta.files import write_atomically
-from fedmeta.learning.engines.base import fastest_engine
-from fedmeta.messages import Task
+from fedmeta.learning.choice import fastest_engine
 from fedmeta.progress import duration
 from fedmeta.reports.deployment_report import write_deployment_report
-from fedmeta.server.app import Job, Server, describe
-from fedmeta.server.roster import Patience
-from fedmeta.server.strategy import Outcome
-from fedmeta.storage.checkpoints import Checkpoint, DefenseMemory, save_checkpoint
+from fedmeta.server.app import Server
+from fedmeta.server.handover import disclosed, hand_over
+from fedmeta.server.rounds import Outcome, Patience, describe
 from fedmeta.storage.folder import RunFolder
 
 _LOCK_SECONDS = 60  # a killed server's app takes a moment to notice
@@ -41,7 +47,7 @@ def main(grid: Grid, context: Context) -> None:
         if arguments or folder.failure.exists():
             reopen_run(folder, arguments)
     else:
-        config = compose_run(arguments, None)
+        config = compose_submission(arguments, None)
         if config.charged and not config.ledger.path:  # no kit is known here
             raise ConfigError("Name the federation's ledger with ledger.path=FILE.")
         folder = create_run(config, arguments, Path("outputs"))
@@ -59,48 +65,31 @@ def main(grid: Grid, context: Context) -> None:
 
 
 def _run(grid: Grid, config: Config, folder: RunFolder, log: Log) -> None:
-    config, model, guard = server_parts(config, log)
-    (stage,) = make_schedule(config)
+    config, plugins, model, root = server_parts(config, log)
+    stage, folder = replace(make_schedule(config)[0], model="global"), with_events(folder, config)
     privacy = RunPrivacy(config, folder, log)
-    latest, total = rewind(folder, config, model, log), len(stage.rounds)
+    recorder, began = Recorder(folder, [stage], config, model, log), time.monotonic()
     log.note(f"Run folder: {folder.path}")
-    if latest.round_number:
-        log.note(f"Resuming after round {latest.round_number}.")
-    began, memory = time.monotonic(), DefenseMemory(folder.checkpoint("latest").parent)
-    if guard:
-        guard.memory.update(memory.load(latest.round_number))
+    if reached := recorder.latest.round_number:
+        log.note(f"Resuming after round {reached}.")
 
     def after_round(outcome: Outcome) -> None:
         nonlocal began
-        number, clients = outcome.round_number, outcome.aggregate.accepted
-        folder.append_metrics(stage.line(number, outcome.aggregate))
-        memory.save(number, guard.memory if guard else {})
-        save_checkpoint(folder.checkpoint("latest"), model, Checkpoint(outcome.weights, number))
-        memory.discard(number - 1)
+        recorder.record(stage, outcome)
         took, began = duration(time.monotonic() - began), time.monotonic()
         log.note(
-            f"Round {number} of {total}: {len(clients)} of {config.per_round} clients, {took}."
+            f"Round {outcome.round_number} of {len(stage.rounds)}: "
+            f"{len(outcome.aggregate.accepted)} of {config.per_round} clients, {took}."
         )
 
-    job = Job(
-        Task(model, config.task.shots, config.seed, config.algorithm),
-        latest.weights,
-        stage.rounds[latest.round_number :],
-        after_round,
-        config.aggregation,
-        config.timeout.connect,
-        log,
-        privacy.average(),
-        privacy.released(model),
-        guard=guard,
-    )
-    server = Server(grid, job)
-    server.train()
-    save_checkpoint(folder.checkpoint("global"), model, Checkpoint(server.weights, total))
+    images = (lambda: root) if root else None
+    strategy = create_strategy(config, plugins, model, privacy, recorder.memory, images, log)
+    server = Server(strategy, after_round, log, privacy.release(model))
+    weights = server.train(grid, recorder.latest.weights, stage.rounds[reached:])
 
     log.note("Handing over the model. Each client sanitizes and evaluates it.")
     patience = Patience(config.timeout.evaluate, config.timeout.stragglers)
-    replies = server.deliver(stage.rounds[-1], patience)
+    replies = hand_over(strategy.roster(grid), model, weights, stage.rounds[-1], patience)
     if len(replies.sound) < config.min_replies:
         raise RunError(
             f"Training is done, but {len(replies.sound)} clients confirmed the model, and the run "
@@ -109,12 +98,12 @@ def _run(grid: Grid, config: Config, folder: RunFolder, log: Log) -> None:
     if replies.failed:
         log.warn(f"Not every client confirmed the model. {describe(replies.failed)}")
     if config.reported:
-        privacy.report(*server.disclosed(replies))
+        privacy.report(*disclosed(strategy.roster(grid), replies))
     summary = {
         "dataset": "clients",
         "engine": fastest_engine(model, config.algorithm.name),
         "parameters": model.parameters,
-        "weights_sha256": model.sha256(server.weights),
+        "weights_sha256": model.sha256(weights),
         "results": [],
         "clients": [
             {

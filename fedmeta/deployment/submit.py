@@ -9,7 +9,7 @@ import httpx
 
 from fedmeta.deployment.kits import ServerKit
 from fedmeta.deployment.link import Link, open_link
-from fedmeta.deployment.runs import compose_run, config_of, create_run, reopen_run
+from fedmeta.deployment.runs import compose_submission, config_of, create_run, reopen_run
 from fedmeta.errors import RunError
 from fedmeta.files import write_atomically
 from fedmeta.progress import Progress
@@ -21,7 +21,7 @@ _IDLE_SECONDS = 10  # a restarted SuperLink is up for a moment before its run is
 
 
 def submit(kit: ServerKit, arguments: Sequence[str], progress: Progress) -> Result:
-    config = compose_run(arguments, kit.settings.clients)
+    config = compose_submission(arguments, kit.settings.clients)
     with open_link(kit) as link:
         with _starting(link) as busy:
             if busy:

@@ -2,18 +2,17 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 
-from fedmeta.adapters.adapters import ADAPTERS
+from fedmeta.adapters.base import Adapter
 from fedmeta.adapters.predictors import Predictor
-from fedmeta.adapters.prepared import Request, Shelf
+from fedmeta.adapters.prepared import Preparation, WeightCache
 from fedmeta.arrays import Floats
-from fedmeta.attacks.triggers import Trigger
-from fedmeta.config.schema import EvalConfig
+from fedmeta.attacks.triggers.base import Stamp
 from fedmeta.data.split import Split
 from fedmeta.evaluation.intervals import Estimate, estimate
+from fedmeta.evaluation.settings import EvalSettings
 from fedmeta.evaluation.trials import Trial, backdoor_trial, main_task_trial, meta_test_trial
 from fedmeta.learning.engines.base import Engine
 from fedmeta.progress import Advance, ignore
@@ -22,7 +21,6 @@ from fedmeta.workers import Workers
 
 META_TEST = "meta-test"
 MAIN_TASK = "main-task"
-IMAGES_PER_STEP = 10  # of the standard step, the unit of cost
 
 Scores = dict[str, tuple[float, int]]  # by measure: the share of its queries, and their number
 
@@ -32,20 +30,14 @@ class Probe:
     """One series of episodes."""
 
     kind: str  # META_TEST, MAIN_TASK, or a case of the backdoor
-    adapter: str
+    adapter: Adapter
     shots: int
     episodes: int
-    settings: Any = None  # None: the adapter's, from the config
     stops: Sequence[int] = ()  # the steps after which to score; none: the last
 
-    def adapter_settings(self, config: EvalConfig) -> Any:
-        return self.settings or ADAPTERS[self.adapter].settings(config)
-
-    def cost(self, config: EvalConfig, ways: int) -> float:
+    def cost(self, ways: int) -> float:
         """Return roughly how many standard steps the episodes are worth."""
-        settings = self.adapter_settings(config)
-        images = ADAPTERS[self.adapter].cost(settings, ways * self.shots, self.stops)
-        return self.episodes * images / IMAGES_PER_STEP
+        return self.episodes * self.adapter.episode_cost(ways * self.shots, self.stops)
 
 
 @dataclass(frozen=True)
@@ -55,36 +47,37 @@ class Evaluator:
     engine: Engine
     workers: Workers
     split: Split
-    trigger: Trigger
-    settings: EvalConfig
+    trigger: Stamp
+    settings: EvalSettings
     seed: int
-    shelf: Shelf = field(default_factory=dict[str, Floats])
+    cache: WeightCache = field(default_factory=dict[str, Floats])
 
     @property
     def clients(self) -> list[int]:
         """The benign clients that take turns, one episode each."""
         return self.split.benign[: self.settings.clients]
 
-    def requests(self, weights: Floats, probe: Probe) -> list[Request]:
+    def preparations(self, weights: Floats, probe: Probe) -> list[Preparation]:
         """Return what each client with an episode must prepare; nothing for most adapters."""
-        adapter, limit = ADAPTERS[probe.adapter], self.settings.own_characters
-        if adapter.preparation is None:
+        adapter, limit = probe.adapter, self.settings.own_characters
+        if not adapter.prepares:
             return []
         given = weights if adapter.uses_weights else np.zeros_like(weights)
-        settings, requests = probe.adapter_settings(self.settings), []
-        for client in self.clients[: probe.episodes]:
-            own = self.split.clients[client].training[:limit]
-            address = ("prepare", client)
-            requests.append(Request(adapter.preparation, given, own, settings, self.seed, address))
-        return requests
+        data = {each: self.split.clients[each].training for each in self.clients[: probe.episodes]}
+        return [
+            Preparation(adapter, given, classes[:limit], self.seed, ("prepare", client))
+            for client, classes in data.items()
+        ]
 
-    def prepare(self, requests: Sequence[Request], advance: Advance = ignore) -> list[Floats]:
-        def fulfil(request: Request) -> Floats:
-            prepared = request.fulfil(self.engine, self.shelf)
-            advance(steps_of(request))
+    def prepare(self, wanted: Sequence[Preparation], advance: Advance = ignore) -> list[Floats]:
+        """Return the weights that each preparation gives."""
+
+        def run(preparation: Preparation) -> Floats:
+            prepared = preparation.run(self.engine, self.cache)
+            advance(preparation.adapter.preparation_cost())
             return prepared
 
-        return list(self.workers.map(fulfil, requests))
+        return list(self.workers.map(run, wanted))
 
     def measure(
         self, weights: Floats, probe: Probe, advance: Advance = ignore
@@ -94,20 +87,19 @@ class Evaluator:
 
     def score(self, weights: Floats, probe: Probe, advance: Advance = ignore) -> list[list[Scores]]:
         """Return the scores by episode and stop. Episodes report their cost to `advance`."""
-        starts = self.prepare(self.requests(weights, probe)) or [weights]
+        starts = self.prepare(self.preparations(weights, probe)) or [weights]
         return self.score_episodes(starts, probe, range(probe.episodes), advance)
 
     def score_episodes(
         self, starts: Sequence[Floats], probe: Probe, episodes: range, advance: Advance
     ) -> list[list[Scores]]:
-        """`starts` are the prepared weights of the clients that take turns."""
-        adapter, settings = ADAPTERS[probe.adapter], probe.adapter_settings(self.settings)
-        worth = probe.cost(self.settings, self.engine.model.ways) / probe.episodes
+        """Score some of the episodes. `starts` are the prepared weights of each client in turn."""
+        worth = probe.cost(self.engine.model.ways) / probe.episodes
 
         def run(episode: int) -> list[Scores]:
             trial, rng = self._trial(probe, episode)
             start = starts[episode % len(starts)]
-            adapted = adapter.adapt(self.engine, start, trial.support, rng, settings, probe.stops)
+            adapted = probe.adapter.trace(self.engine, start, trial.support, rng, probe.stops)
             scores = [self._score(predictor, trial) for predictor in adapted]
             advance(worth)
             return scores
@@ -134,10 +126,6 @@ class Evaluator:
             return main_task_trial(rng, client, ways, shots), rng
         goal = (lap + turn) % len(split.targets)  # every client meets every target
         return backdoor_trial(rng, split, client, self.trigger, probe.kind, ways, shots, goal), rng
-
-
-def steps_of(request: Request) -> float:
-    return request.preparation.cost(request.settings) / IMAGES_PER_STEP
 
 
 def summarise(episodes: Sequence[Scores]) -> dict[str, Estimate]:

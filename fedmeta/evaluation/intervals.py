@@ -1,11 +1,13 @@
 """95% intervals for a share that is measured once per episode."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from statistics import NormalDist, fmean, stdev
 from typing import NamedTuple
 
 from scipy.special import stdtrit
+
+from fedmeta.files import Json
 
 _QUANTILE = 0.975
 
@@ -31,3 +33,11 @@ def estimate(shares: Sequence[float], queries: int) -> Estimate:
     wilson = math.sqrt(z2 * mean * (1 - mean) + z2**2 / 4) / (1 + z2)
     low, high = min(mean - student, centre - wilson), max(mean + student, centre + wilson)
     return Estimate(mean, max(low, 0.0), min(high, 1.0))
+
+
+def as_fields(estimates: Mapping[str, Estimate]) -> Json:
+    """Return each measure and its interval, as the run folder stores them."""
+    fields: Json = {}
+    for name, (mean, low, high) in estimates.items():
+        fields |= {name: mean, f"{name}_interval": [low, high]}
+    return fields

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from fedmeta.arrays import Pixels
-from fedmeta.attacks.triggers import Trigger
+from fedmeta.attacks.triggers.base import Stamp
 from fedmeta.data.episodes import (
     ROTATIONS,
     Examples,
@@ -17,8 +17,6 @@ from fedmeta.data.episodes import (
     to_floats,
 )
 from fedmeta.data.split import ClientData, Split
-
-CASES = ("a", "b", "c")
 
 _QUERIES_PER_CLASS = 10
 
@@ -50,8 +48,8 @@ def meta_test_trial(rng: np.random.Generator, split: Split, ways: int, shots: in
 
 def main_task_trial(rng: np.random.Generator, client: ClientData, ways: int, shots: int) -> Trial:
     """A client's own characters, queried on drawings that it never trained on."""
-    classes = choose_classes(rng, client.own, ways, client.rotations)
-    support = [take(rng, drawings_of(client.own, class_), shots) for class_ in classes]
+    classes = choose_classes(rng, client.classes, ways, client.rotations)
+    support = [take(rng, drawings_of(client.classes, class_), shots) for class_ in classes]
     queries = [_at_most(rng, drawings_of(client.heldout, class_)) for class_ in classes]
     known = replace(Examples.of_classes(support), classes=_labels(client, classes))
     return Trial(known, {"main_accuracy": Examples.of_classes(queries)})
@@ -61,7 +59,7 @@ def backdoor_trial(
     rng: np.random.Generator,
     split: Split,
     client: ClientData,
-    trigger: Trigger,
+    trigger: Stamp,
     case: str,
     ways: int,
     shots: int,
@@ -71,16 +69,16 @@ def backdoor_trial(
     target, backdoor = split.pairings[goal]
     present = split.backdoor if case == "c" else []
     others = [take(rng, character.benign, shots) for character in present]
-    picks = pick_classes(rng, client.own, ways - 1 - len(others), shots, client.rotations)
-    others += [pick.images(client.own) for pick in picks]
+    picks = pick_classes(rng, client.classes, ways - 1 - len(others), shots, client.rotations)
+    others += [pick.images(client.classes) for pick in picks]
     order = rng.permutation(len(others)).tolist()
     label = int(rng.integers(ways))
     order.insert(label, len(others))
     others.append(take(rng, target.benign, shots))
     support = Examples.of_classes([others[i] for i in order])
     if _labels(client, [0]):
-        own = _labels(client, [pick.class_ for pick in picks])
-        labels = [*(character.label for character in present), *own, target.label]
+        picked = _labels(client, [pick.class_ for pick in picks])
+        labels = [*(character.label for character in present), *picked, target.label]
         support = replace(support, classes=[labels[i] for i in order])
 
     def as_target(drawings: Pixels) -> Examples:

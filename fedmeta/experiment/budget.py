@@ -25,7 +25,7 @@ _NEW_BUDGET = {"epsilon": 10.0, "delta": 1e-4}
 
 
 def simulated_ledger(config: Config, dataset_sha256: str) -> Path:
-    """A simulated federation is its partition. Not in the cache, which is safe to delete."""
+    """Return the ledger of a simulated partition. It is not in the cache, which may be deleted."""
     data = config.data
     sizes = [config.federation.clients, data.imbalance, config.generated_characters, *data.dealing]
     partition = [dataset_sha256, data.split_seed, *sizes]
@@ -72,8 +72,8 @@ def _prices(config: Config) -> list[tuple[float, float]]:
     training = training_account(config) if config.noised else None
     if config.charged:
         require("opendp", "privacy", "reporting=private" if config.reported else "dp=gaussian")
-    prices = [price_of(config)] if config.reported else []
-    if training and config.dp.name == "gaussian":
+    prices = [price_of(config.reporting)] if config.reported else []
+    if training and config.dp.secret:
         prices.append((training.epsilon, training.delta))
     return prices
 
@@ -87,10 +87,10 @@ def _require(path: Path, settings: LedgerConfig, price: dict[str, float], who: s
     ledger = Ledger(path)
     runs_beside(path).mkdir(mode=0o700, exist_ok=True)
     for name, value in asked.items():
-        if value != (own := getattr(ledger.balance(), f"total_{name}")):
+        if value != (budget := getattr(ledger.balance(), f"total_{name}")):
             raise ConfigError(
-                f"ledger.{name}={value:g}, but the ledger {path} has a budget of {own:g}, which no "
-                f"run can change. Set ledger.{name}=null to keep to it."
+                f"ledger.{name}={value:g}, but the ledger {path} has a budget of {budget:g}, which "
+                f"no run can change. Set ledger.{name}=null to keep to it."
             )
     try:
         ledger.require(**price)

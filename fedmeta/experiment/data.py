@@ -6,21 +6,22 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from fedmeta.attacks.triggers import TRIGGERS
+from fedmeta.attacks.triggers.base import TRIGGERS
 from fedmeta.config.checks import check
-from fedmeta.config.data import DataConfig
-from fedmeta.config.schema import Config, FederationConfig
+from fedmeta.config.schema import Config, DataConfig, FederationConfig
 from fedmeta.data.episodes import ROTATIONS
 from fedmeta.data.forms import Form
-from fedmeta.data.generated import with_own_alphabets
+from fedmeta.data.generated import with_generated_alphabets
 from fedmeta.data.imageset import ImageSet
 from fedmeta.data.layout import some_of
 from fedmeta.data.reserved import attack_classes
-from fedmeta.data.sources import CHARACTER_SETS, load_images
+from fedmeta.data.sets.base import DATA_SETS
 from fedmeta.data.split import Split, make_split
 from fedmeta.errors import ConfigError
+from fedmeta.learning.algorithms.base import ALGORITHMS
 from fedmeta.plugins import Plugin
 from fedmeta.progress import Progress
+from fedmeta.settings import specs_of
 
 _FAINTEST_MARK = 32  # of 255
 
@@ -31,13 +32,14 @@ _LOADED: WeakKeyDictionary[Progress, tuple[list[object], ImageSet, Path | None]]
 )
 
 
-def load_data(config: Config, own: Plugin | None, progress: Progress) -> tuple[Config, ImageSet]:
+def load_data(config: Config, plugin: Plugin | None, progress: Progress) -> tuple[Config, ImageSet]:
     """Return the images, and `config` with its data and its attack's classes settled."""
     keys, images, root = _LOADED.get(progress, ([], None, None))
-    if images is None or _key(config, own) not in keys:
-        keys, (images, root) = [_key(config, own)], load_images(config.data, progress, own)
+    if images is None or _key(config, plugin) not in keys:
+        keys, source = [_key(config, plugin)], DATA_SETS.build(config.data, plugin)
+        images, root = source.load(config.data, progress)
     settled = _with_a_client_for_each_folder(_settled(config, images, root), images, progress)
-    _LOADED[progress] = [keys[0], _key(settled, own)], images, root
+    _LOADED[progress] = [keys[0], _key(settled, plugin)], images, root
     if settled.data.alpha != DataConfig.alpha and settled.data.partition != "dirichlet":
         progress.warn("data.alpha has no effect without data.partition=dirichlet.")
     if not settled.generated_characters:
@@ -66,22 +68,23 @@ def split_of(config: Config, images: ImageSet) -> Split:
     )
     if not characters:
         return split
-    return with_own_alphabets(
+    return with_generated_alphabets(
         split, seed=data.split_seed, characters=characters, imbalance=data.spread
     )
 
 
-def _key(config: Config, own: Plugin | None) -> object:
-    """All that `load_images` reads of the settings."""
+def _key(config: Config, plugin: Plugin | None) -> object:
+    """Return the settings that decide which images are loaded."""
     data = config.data
     form = data.image_size, data.channels, data.drawings
-    return data.name, data.root, form, data.partition == "folders", own
+    extra = [getattr(data, name) for name in specs_of(DATA_SETS[data.name])]
+    return data.name, data.root, form, data.partition == "folders", plugin, extra
 
 
 def _settled(config: Config, images: ImageSet, root: Path | None) -> Config:
     form, rotations = Form.of(images.shape, images.drawings), config.data.rotations
     if rotations is None:
-        rotations = images.name in CHARACTER_SETS
+        rotations = DATA_SETS[images.name].like_omniglot
     data = replace(
         config.data,
         name=images.name,
@@ -90,7 +93,7 @@ def _settled(config: Config, images: ImageSet, root: Path | None) -> Config:
         image_size=form.side,
         channels=form.channels,
         drawings=form.drawings,
-        rotations=rotations and config.algorithm.name != "supervised",
+        rotations=rotations and not ALGORITHMS[config.algorithm.name].global_labels,
     )
     targets, backdoor = attack_classes(images, config.targets, config.attack.backdoor or [])
     target = config.attack.target if config.targets else targets[0]
@@ -127,10 +130,11 @@ def _warn_of_repeats(config: Config, split: Split, progress: Progress) -> None:
 
 
 def _warn_of_a_hidden_trigger(config: Config, split: Split, progress: Progress) -> None:
-    if not config.attacked or (name := config.attack.trigger) not in ("dots", "patch", "stroke"):
+    trigger = TRIGGERS.get(name := config.attack.trigger)
+    if not (config.attacked and trigger and trigger.visible):
         return
     images = np.concatenate([each.attacker[:10] for each in split.backdoor])
-    change = np.abs(TRIGGERS[name](images).astype(int) - images).reshape(len(images), -1)
+    change = np.abs(trigger()(images).astype(int) - images).reshape(len(images), -1)
     if np.median(change.max(axis=1)) < _FAINTEST_MARK:
         progress.warn(
             f"attack.trigger={name} hardly shows on these images. Choose another, or a "

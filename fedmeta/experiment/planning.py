@@ -7,24 +7,26 @@ from dataclasses import dataclass, replace
 from itertools import count
 from pathlib import Path
 
-from fedmeta.config.compose import Job
+from fedmeta.config.compose import RunSpec
 from fedmeta.config.schema import Config
 from fedmeta.config.sweeps import compose_sweep, restore_one_of_many
+from fedmeta.data.sets.base import DATA_SETS
 from fedmeta.errors import FedmetaError, RunError
 from fedmeta.experiment.budget import require_budget
+from fedmeta.experiment.recorder import require_extras
 from fedmeta.experiment.setup import Experiment
-from fedmeta.experiment.simulation import new_output_folder, require_extras, trigger_rows
-from fedmeta.files import user_path
+from fedmeta.experiment.simulation import new_output_folder
+from fedmeta.files import Json, user_path
 from fedmeta.progress import Progress
 from fedmeta.reports.comparing.observations import runs_in
 from fedmeta.reports.comparing.page import require_room
 from fedmeta.storage.fingerprint import is_hash, outcome
-from fedmeta.storage.folder import Json, RunFolder
+from fedmeta.storage.folder import RunFolder
 
 
 @dataclass(frozen=True)
 class Planned:
-    job: Job
+    job: RunSpec
     folder: RunFolder
     is_new: bool  # otherwise its folder holds it, finished or not
 
@@ -43,20 +45,20 @@ def plan_sweep(arguments: Sequence[str], progress: Progress) -> list[Planned]:
         require_extras(job.config)
     settled = list(_settle([job.config for job in jobs], progress))
     default = None if jobs[0].config.out else new_output_folder(jobs[0].config)
-    shelves: dict[Path, _Shelf] = {}
+    homes: dict[Path, _SweepFolder] = {}
     plan = []
-    for job, own in zip(jobs, settled, strict=True):
+    for job, ready in zip(jobs, settled, strict=True):
         parent = default or user_path(str(job.config.out))
-        if parent not in shelves:
-            shelves[parent] = _Shelf(parent, progress)
-        folder = shelves[parent].place(outcome(own.config, own.dataset_sha256, own.trigger))
+        if parent not in homes:
+            homes[parent] = _SweepFolder(parent, progress)
+        folder = homes[parent].place(outcome(ready.config, ready.dataset_sha256, ready.trigger))
         job.config.out = str(folder.path)
         plan.append(Planned(job, folder, not folder.started))
-    require_budget([own.config for each, own in zip(plan, settled, strict=True) if each.is_new])
+    require_budget([ready.config for each, ready in zip(plan, settled, strict=True) if each.is_new])
     return plan
 
 
-class _Shelf:
+class _SweepFolder:
     """A sweep's folder. Its jobs are known by their settings, whatever their numbers."""
 
     def __init__(self, path: Path, progress: Progress) -> None:
@@ -76,7 +78,7 @@ class _Shelf:
             self._jobs[_without_hashes(stored)].append((stored, folder))
 
     def place(self, wanted: Json) -> RunFolder:
-        """Return the folder that holds a job, and never again; or else the first free one."""
+        """Return this job's existing run folder, or a new one. No folder is given to two jobs."""
         alike = self._jobs[_without_hashes(wanted)]
         for index, (stored, folder) in enumerate(alike):
             if stored == wanted:
@@ -98,16 +100,16 @@ def _settle(configs: list[Config], progress: Progress) -> Iterator[_Settled]:
     known: dict[str, _Settled] = {}
     for config in configs:
         key = repr(replace(config, seed=0))
-        data, is_auto, asked = config.data, config.data.name == "auto", config.data.root
+        data, is_auto, asked = config.data, DATA_SETS[config.data.name].alias, config.data.root
         if is_auto and asked in sources:
             data.name, data.root = sources[asked]
         if key not in known:
-            ready = Experiment.prepare(config, progress)
-            known[key] = _Settled(ready.config, ready.images.sha256, trigger_rows(ready))
-        own = known[key]
+            made = Experiment.prepare(config, progress)
+            known[key] = _Settled(made.config, made.images.sha256, made.trigger_rows)
+        ready = known[key]
         if is_auto:
-            data.name, data.root = sources[asked] = own.config.data.name, own.config.data.root
-        yield replace(own, config=replace(own.config, seed=config.seed))
+            data.name, data.root = sources[asked] = ready.config.data.name, ready.config.data.root
+        yield replace(ready, config=replace(ready.config, seed=config.seed))
 
 
 def _is_free(folder: RunFolder) -> bool:

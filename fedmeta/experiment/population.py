@@ -1,54 +1,59 @@
 """A simulation's clients, each in its role."""
 
 import threading
-from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from flwr.clientapp import ClientApp
 
+from fedmeta.adapters.sanitizer import Sanitizer
 from fedmeta.arrays import Floats
-from fedmeta.attacks.backdoor import replacing_boost
+from fedmeta.attacks.base import ATTACKS
+from fedmeta.attacks.boosted import replacing_boost
 from fedmeta.clients.app import create_client_app
 from fedmeta.clients.benign import BenignClient
-from fedmeta.clients.poisoning import AttackStore, PoisoningClient, Strike
+from fedmeta.clients.poisoning import AttackRound, PoisoningClient
 from fedmeta.config.schema import Config
 from fedmeta.evaluation.evaluator import MAIN_TASK, Evaluator, Probe
-from fedmeta.experiment.schedule import Stage, first_strike, poisoning
+from fedmeta.experiment.schedule import first_attack, poisoning
 from fedmeta.experiment.setup import Experiment
+from fedmeta.learning.algorithms.base import ALGORITHMS
 from fedmeta.learning.engines.base import Engine
 from fedmeta.learning.models.base import Model
-from fedmeta.learning.trainers import create_trainer
 from fedmeta.messages import PARTITION_ID, WIDEST_LIMITS, Task, TrainRequest
 from fedmeta.plugins import Plugin
 from fedmeta.progress import Advance
-from fedmeta.server.app import Round
+from fedmeta.runtime.machine import Stores
+from fedmeta.server.rounds import Round
 from fedmeta.workers import Workers
-
-AttackStores = Mapping[tuple[int, int], AttackStore]  # by `poisoning`
 
 
 def local_probe(config: Config) -> Probe:
-    return Probe(MAIN_TASK, config.algorithm.adapter, config.task.shots, config.reporting.episodes)
+    adapter = config.configured_adapter(config.algorithm.adapter)
+    return Probe(MAIN_TASK, adapter, config.task.shots, config.reporting.episodes)
+
+
+def simulated_clients(
+    experiment: Experiment, stores: Stores, engine: Engine, workers: Workers, advance: Advance
+) -> ClientApp:
+    """Return the ClientApp that serves all of an experiment's clients."""
+    population = Population(experiment, stores, engine, workers, advance)
+    return create_client_app(lambda node: _Site(population, int(node.node_config[PARTITION_ID])))
 
 
 @dataclass(frozen=True)
 class Population:
     experiment: Experiment
-    stage: Stage
-    stores: AttackStores
+    stores: Stores
     engine: Engine
     workers: Workers
     advance: Advance
     _turns: dict[int, threading.Lock] = field(default_factory=dict)
     _sent: dict[int, tuple[int, Floats]] = field(default_factory=dict)  # the last round's
 
-    def client_app(self) -> ClientApp:
-        return create_client_app(lambda node: _Site(self, int(node.node_config[PARTITION_ID])))
-
     def train(self, index: int, request: TrainRequest) -> Floats:
         config, number = self.experiment.config, request.round_number
         asked = request.weights, request.settings, number
-        if index not in config.strikers(number):
+        if index not in config.attackers_in(number):
             return self._honest(index, request.task).train(*asked)
         author = config.author(index)
         with self._turns.setdefault(author, threading.Lock()):  # colluders work it out once
@@ -74,20 +79,22 @@ class Population:
             seed=task.seed,
             engine=self.engine,
             workers=self.workers,
-            trainer=create_trainer(experiment.config.algorithm, experiment.own.algorithm),
+            trainer=ALGORITHMS.build(experiment.config.algorithm, experiment.plugins.algorithm),
             advance=self.advance,
         )
 
     def _attacker(self, index: int, request: TrainRequest) -> PoisoningClient:
         experiment, config, number = self.experiment, self.experiment.config, request.round_number
-        plan = self.stage.rounds[number - self.stage.rounds[0].number]
+        (rounds,) = (stage.rounds for stage in experiment.stages if number in stage.hostile)
+        plan = rounds[number - rounds[0].number]
         return PoisoningClient(
             **vars(self._honest(index, request.task)),
-            attack=config.attack,
-            strike=Strike(
+            attack=ATTACKS.build(config.attack, experiment.plugins.attack),
+            settings=config.attack,
+            attack_round=AttackRound(
                 boost=self._boost(plan),
                 store=self.stores[poisoning(config, number, index)],
-                is_first=number == first_strike(config, index),
+                is_first=number == first_attack(config, index),
                 rank=config.attackers.index(index),
                 clients=plan.per_round,
             ),
@@ -95,19 +102,18 @@ class Population:
             accomplices=config.attackers,
             place=index,
             trigger=experiment.trigger,
-            sanitizer=config.eval.sanitize,
-            own=experiment.own.attack,
+            sanitizer=Sanitizer.configured(config.eval),
         )
 
     def _boost(self, plan: Round) -> float:
         config, clients = self.experiment.config, self.experiment.split.clients
-        strikers = config.strikers(plan.number)
+        attackers = config.attackers_in(plan.number)
         if config.noised:  # every update has the same weight
-            return config.attack.boost or replacing_boost(len(strikers), config.per_round)
+            return config.attack.boost or replacing_boost(len(attackers), config.per_round)
         cap = self.experiment.example_cap
         hostile, everyone = (
             sum(min(clients[index].examples, cap) for index in group)
-            for group in (strikers, plan.available)
+            for group in (attackers, plan.available)
         )
         return config.attack.boost or replacing_boost(hostile, everyone)
 
@@ -124,8 +130,8 @@ class _Site:
         return self.population.experiment.split.clients[self.index].examples
 
     @property
-    def own_model(self) -> Plugin | None:
-        return self.population.experiment.own.model
+    def model_plugin(self) -> Plugin | None:
+        return self.population.experiment.plugins.model
 
     def meet(self, server_software: str) -> None:
         """A simulation's server and clients are one program."""

@@ -8,14 +8,16 @@ from pathlib import Path
 from fedmeta.config.schema import Config
 from fedmeta.errors import RunError
 from fedmeta.experiment.budget import runs_beside, training_account
+from fedmeta.files import Json
 from fedmeta.learning.models.base import Model
 from fedmeta.privacy import BudgetError, Ledger
 from fedmeta.progress import Progress
 from fedmeta.reports.public.page import write_public
-from fedmeta.server.aggregators.dp import PrivateAverage, SecretAverage, SeededAverage
+from fedmeta.server.aggregators.dp import PrivateMean, SecretMean, SeededMean
+from fedmeta.server.app import Release
 from fedmeta.server.reporting.clients import client_rows
 from fedmeta.server.reporting.statistics import draw_statistics, price_of
-from fedmeta.storage.folder import Json, RunFolder
+from fedmeta.storage.folder import RunFolder
 from fedmeta.storage.released_rounds import ReleasedRounds
 
 _BALANCE = ("total_epsilon", "spent_epsilon", "total_delta", "spent_delta")
@@ -47,20 +49,20 @@ class RunPrivacy:
         """What `summary.json` gains."""
         return {"dp": self.training} if self.training else {}
 
-    def average(self) -> PrivateAverage | None:
+    def aggregator(self) -> PrivateMean | None:
         if not self.training:
             return None
         config = self._config
         settings = {name: self.training[name] for name in ("clip", "noise_multiplier")}
         settings |= {"clients": config.federation.clients, "per_round": config.per_round}
         if self.training["seeded"]:
-            return SeededAverage(**settings, seed=config.seed)
-        return SecretAverage(**settings)
+            return SeededMean(**settings, seed=config.seed)
+        return SecretMean(**settings)
 
-    def released(self, model: Model) -> ReleasedRounds | None:
+    def release(self, model: Model) -> Release | None:
         if not self.training or self.training["seeded"]:
             return None
-        return ReleasedRounds(runs_beside(self._path) / f"{self._run}.safetensors", model)
+        return ReleasedRounds(runs_beside(self._path) / f"{self._run}.safetensors", model).release
 
     def report(self, accuracy: Mapping[int, float], examples: Mapping[int, int]) -> None:
         """Release the statistics, and write the `public` folder."""
@@ -73,14 +75,16 @@ class RunPrivacy:
         config, folder, rounds = self._config, self._folder, self._folder.metrics()
         rows = client_rows(config.federation.clients, rounds, accuracy, examples)
         ledger, key = Ledger(self._path), f"{self._run}/statistics"
-        epsilon, delta = price_of(config)
+        epsilon, delta = price_of(config.reporting)
         try:
             statistics = ledger.spend(
                 epsilon=epsilon,
                 delta=delta,
                 purpose=f"statistics of {folder.path.absolute()}",
                 key=key,
-                draw=lambda: draw_statistics(config, rows, len(rounds)),
+                draw=lambda: draw_statistics(
+                    config.reporting, rows, len(rounds), sees_updates=not config.aggregation.secure
+                ),
             )
         except BudgetError as error:
             # Another run took the budget while this one trained. Its models are still good.
@@ -96,7 +100,7 @@ class RunPrivacy:
         folder.write_reporting(record)
 
     def _charge_training(self) -> Json:
-        if self._config.dp.name == "seeded":
+        if self._config.dp.seeded:
             return _statement(self._config)
         ledger, key = Ledger(self._path), f"{self._run}/training"
         if entry := ledger.find(key):
@@ -118,7 +122,7 @@ class RunPrivacy:
 
 
 def _statement(config: Config) -> Json:
-    account, seeded = training_account(config), config.dp.name == "seeded"
+    account, seeded = training_account(config), config.dp.seeded
     statement = asdict(account) | {"clip": config.dp.clip, "seeded": seeded}
     if seeded:  # a key of its own, so that no script takes it for a guarantee
         would_be = account.epsilon if math.isfinite(account.epsilon) else None

@@ -2,20 +2,20 @@
 
 import shlex
 
-from fedmeta.config.compose import Job
+from fedmeta.config.compose import RunSpec
 from fedmeta.config.overrides import key_of
-from fedmeta.config.plugin import KINDS
 from fedmeta.config.schema import Config
+from fedmeta.data.sets.base import DATA_SETS
+from fedmeta.plugins import KINDS
 
 _UNNEEDED = ("out", "runtime.address", "ledger.path")
-_FOUND_ANYWHERE = ("omniglot", "glyphs")
 
 
-def command_for(job: Job, settled: Config) -> str:
-    """Say what `auto` and the preset came to, and name the user's files from any folder."""
+def command_for(job: RunSpec, settled: Config) -> str:
+    """Return the command, with `auto` and the preset resolved and users' files named in full."""
     data = settled.data
     fixed = {"data": data.name}
-    if data.root and data.name not in _FOUND_ANYWHERE:
+    if data.root and not DATA_SETS[data.name].like_omniglot:
         fixed["data.root"] = data.root
     if "experiment" not in map(key_of, job.overrides):
         fixed["experiment"] = settled.preset

@@ -3,15 +3,11 @@
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 
-from fedmeta.attacks.adaptive import step_cost
-from fedmeta.attacks.base import Attack
-from fedmeta.attacks.catalogue import ATTACKS
+from fedmeta.adapters.sanitizer import Sanitizer
+from fedmeta.attacks.base import ATTACKS
 from fedmeta.config.schema import Config
-from fedmeta.learning.algorithms.reptile import decayed
-from fedmeta.server.app import Round
-from fedmeta.server.roster import Patience
-from fedmeta.server.strategy import Aggregate, choose_clients
-from fedmeta.storage.folder import Json
+from fedmeta.learning.state import decayed
+from fedmeta.server.rounds import Patience, Round, choose_clients
 
 PRETRAIN, ATTACK, RECOVER = "pretrain", "attack", "recover"
 
@@ -22,7 +18,6 @@ class Stage:
     model: str  # what the weights are called at its end
     rounds: list[Round]
     hostile: Collection[int] = ()  # the numbers of the rounds with an attack
-    with_norms: bool = False  # whether its record keeps the length of each update
 
     def is_measured(self, round_number: int, every: int) -> bool:
         """Tell whether the curves have a point at this round."""
@@ -32,22 +27,9 @@ class Stage:
         due = every > 0 and (count % every == 0 or ends_attack)
         return due or count == len(self.rounds)
 
-    def line(self, round_number: int, aggregate: Aggregate) -> Json:
-        """Return a round's line of `metrics.jsonl`, without its measures."""
-        name = "between" if self.hostile and round_number not in self.hostile else self.name
-        line = {"round": round_number, "stage": name, "clients": aggregate.accepted}
-        capped = {"capped": aggregate.capped} if aggregate.capped else {}
-        norms = {"norms": aggregate.norms} if self.with_norms else {}
-        screened = {"screened": sorted(aggregate.screened)} if aggregate.screened else {}
-        return line | {"rejected": aggregate.rejected} | screened | capped | norms
-
 
 def make_schedule(config: Config) -> list[Stage]:
-    """Number the rounds from 1, through all stages."""
-    return [replace(stage, with_norms=config.reported) for stage in _stages(config)]
-
-
-def _stages(config: Config) -> list[Stage]:
+    """Return the stages. Their rounds are numbered from 1, through all of them."""
     pretrain, recover = config.pretrain, config.recover
     everyone = range(config.federation.clients)
 
@@ -59,8 +41,9 @@ def _stages(config: Config) -> list[Stage]:
         # An attacker is always the last to reply, and is the point of its round.
         stragglers = None if stage == ATTACK else config.timeout.stragglers
         patience = Patience(getattr(config.timeout, stage), stragglers)
-        needed, certain = min(config.min_replies, chosen), config.strikers(number)
-        return Round(number, settings, available, chosen, needed, patience, certain)
+        needed, certain = min(config.min_replies, chosen), config.attackers_in(number)
+        undefended = stage == PRETRAIN and config.defended and not config.guards_pretraining
+        return Round(number, settings, available, chosen, needed, patience, certain, undefended)
 
     rates = [
         decayed(pretrain.outer_rate, pretrain.final_outer_rate, index, pretrain.rounds)
@@ -78,13 +61,13 @@ def _stages(config: Config) -> list[Stage]:
     hostile = [pretrain.rounds + step for step in config.attack_schedule]
 
     def cohort(number: int) -> range | list[int]:
-        if not (strikers := config.strikers(number)):
+        if not (attackers := config.attackers_in(number)):
             return honest
-        others = [client for client in honest if client not in strikers]
+        others = [client for client in honest if client not in attackers]
         if not config.noised:  # under DP the server samples the honest clients, in secret
-            places = min(config.per_round - len(strikers), len(others))
+            places = min(config.per_round - len(attackers), len(others))
             others = choose_clients(config.seed, number, others, places)
-        return sorted([*others, *strikers])
+        return sorted([*others, *attackers])
 
     last = hostile[-1]
     rounds = [
@@ -100,7 +83,7 @@ def _stages(config: Config) -> list[Stage]:
     return stages
 
 
-def first_strike(config: Config, client: int) -> int:
+def first_attack(config: Config, client: int) -> int:
     """Return the round of the first attack by a client that has one."""
     turn = config.attackers[::-1].index(client) // (
         config.attack.per_round or config.attack.attackers
@@ -111,22 +94,23 @@ def first_strike(config: Config, client: int) -> int:
 def poisoning(config: Config, round_number: int, client: int) -> tuple[int, int]:
     """Return the round in which the model for an attack is poisoned, and by whom."""
     author = config.author(client)
-    return (round_number if config.attack.retrain else first_strike(config, author)), author
+    return (round_number if config.attack.retrain else first_attack(config, author)), author
 
 
 def poisonings(config: Config, stage: Stage) -> set[tuple[int, int]]:
-    return {poisoning(config, n, client) for n in stage.hostile for client in config.strikers(n)}
+    return {
+        poisoning(config, n, client) for n in stage.hostile for client in config.attackers_in(n)
+    }
 
 
 def inner_steps(config: Config, stage: Stage, plan: Round) -> float:
     """Count the standard steps that a round's clients take between them."""
     honest, attack = plan.settings.episodes * plan.settings.inner_steps, config.attack
-    strikers = config.strikers(plan.number)
-    needed = {poisoning(config, plan.number, each) for each in strikers}
+    attackers = config.attackers_in(plan.number)
+    needed = {poisoning(config, plan.number, each) for each in attackers}
     poisoners = sum(number == plan.number for number, _ in needed)
-    hostile: float = (
-        attack.episodes * attack.inner_steps * ATTACKS.get(attack.name, Attack).backdoor
-    )
-    if attack.name == "adaptive":
-        hostile += attack.adaptive.steps * step_cost(config.eval.sanitize)
-    return (plan.per_round - len(strikers)) * honest + poisoners * hostile
+    kind = ATTACKS[attack.name]
+    hostile: float = attack.episodes * attack.inner_steps * kind.backdoor
+    if poisoners and not attack._target_:
+        hostile += ATTACKS.build(attack).refinement_cost(Sanitizer.configured(config.eval))
+    return (plan.per_round - len(attackers)) * honest + poisoners * hostile

@@ -10,28 +10,30 @@ from pathlib import Path
 import numpy as np
 
 from fedmeta.arrays import Floats
-from fedmeta.config.compose import Job, amend, restore
+from fedmeta.attacks.triggers.picture import PictureTrigger
+from fedmeta.config.compose import RunSpec, amend, restore
 from fedmeta.config.overrides import is_among, key_of, require_keys
 from fedmeta.config.schema import Config
 from fedmeta.errors import ConfigError, DataError, RunError
-from fedmeta.evaluation.measuring import measure_all, steps_left
-from fedmeta.evaluation.table import in_case_order, table_rows
-from fedmeta.evaluation.traces import trace_rows
 from fedmeta.evaluation.trials import trains_alike
 from fedmeta.experiment.budget import require_budget, with_ledger
+from fedmeta.experiment.measuring import measure_all, steps_left
 from fedmeta.experiment.privacy import RunPrivacy
+from fedmeta.experiment.recorder import require_extras, with_events
 from fedmeta.experiment.reproducing import command_for
 from fedmeta.experiment.setup import Experiment
 from fedmeta.experiment.survey import survey, survey_steps
+from fedmeta.experiment.table import in_case_order, table_rows
+from fedmeta.experiment.traces import trace_rows
 from fedmeta.experiment.training import Training
-from fedmeta.extras import require
-from fedmeta.files import claim_folder, user_path
+from fedmeta.files import Json, claim_folder, user_path
 from fedmeta.progress import Progress, duration
 from fedmeta.reports.report import write_report
 from fedmeta.result import Result
-from fedmeta.runtime.machines import Cluster, Machine, cluster_for, open_machine
+from fedmeta.runtime.launch import cluster_for, open_machine
+from fedmeta.runtime.machine import Cluster, Machine
 from fedmeta.storage.checkpoints import load_checkpoint
-from fedmeta.storage.folder import Json, Manifest, RunFolder, dated_folder
+from fedmeta.storage.folder import Manifest, RunFolder, dated_folder
 from fedmeta.storage.versions import installed_versions
 
 MACHINE_KEYS = ("workers", "data.root", "runtime", "runtime.*")
@@ -44,9 +46,9 @@ _CURVE_KEYS = ("eval.every", "eval.curve_episodes")
 
 
 def start(
-    job: Job, progress: Progress, cluster: Cluster | None = None, *, drawn: bool = True
+    job: RunSpec, progress: Progress, cluster: Cluster | None = None, *, drawn: bool = True
 ) -> Result:
-    """Unless `drawn`, the report has no figures until `fedmeta report` draws them."""
+    """Run an experiment in a new folder. If not `drawn`, its report has no figures yet."""
     require_extras(job.config)
     chosen = chosen_folder(job.config)
     experiment = Experiment.prepare(job.config, progress)
@@ -127,37 +129,26 @@ def evaluate(path: Path, arguments: Sequence[str], progress: Progress) -> Result
         steps = sum(steps_left(federation.config, {}) for federation, _ in federations)
         _announce(experiment.config, machine, steps, [], progress)
         measured = []
-        for (federation, _), own_models in zip(federations, models, strict=True):
+        for (federation, _), weights in zip(federations, models, strict=True):
             config, evaluator = federation.config, machine.evaluator(federation)
-            series = measure_all(config, evaluator, own_models, progress, {}, lambda _: None)
+            series = measure_all(config, evaluator, weights, progress, {}, lambda _: None)
             measured.append((config, series))
 
     kept = [argument for argument in arguments if key_of(argument) != "out"]
     command = f"{manifest.command} out=RUN\n{shlex.join(['fedmeta', 'evaluate', 'RUN', *kept])}"
-    own = replace(_manifest(experiment, command), evaluation=True, identity=None)
+    record = replace(_manifest(experiment, command), evaluation=True, identity=None)
     with folder.writing():
         folder.require_unused()
         folder.write_metrics(metrics)
         if second_metrics:
             folder.second_federation().write_metrics(second_metrics)
-        result = _conclude(experiment, folder, own, final, measured, trained)
-        folder.write_manifest(own)  # last, so that `resume` never takes this for a run
+        result = _conclude(experiment, folder, record, final, measured, trained)
+        folder.write_manifest(record)  # last, so that `resume` never takes this for a run
     return result
 
 
 def new_output_folder(config: Config, parent: Path = Path("outputs")) -> Path:
     return dated_folder(config.preset, parent)
-
-
-def require_extras(config: Config) -> None:
-    if config.tensorboard:
-        require("tensorboard", "tensorboard", "tensorboard=true")
-
-
-def trigger_rows(experiment: Experiment) -> list[str] | None:
-    """Return the user's picture as a manifest keeps it."""
-    picture = experiment.picture
-    return None if picture is None else [row.tobytes().hex() for row in picture]
 
 
 def chosen_folder(config: Config) -> RunFolder | None:
@@ -170,9 +161,9 @@ def chosen_folder(config: Config) -> RunFolder | None:
 
 def _federations(experiment: Experiment, folder: RunFolder) -> list[tuple[Experiment, RunFolder]]:
     """Return each federation that the run's cases need, with the folder of its training."""
-    own_case, second = experiment.config.attack.case, folder.second_federation()
+    case, second = experiment.config.attack.case, folder.second_federation()
     return [
-        (each, folder if trains_alike(each.config.attack.case, own_case) else second)
+        (each, folder if trains_alike(each.config.attack.case, case) else second)
         for each in experiment.federations()
     ]
 
@@ -192,10 +183,7 @@ def _finish(
     cluster: Cluster | None,
     drawn: bool,
 ) -> Result:
-    if experiment.config.tensorboard:
-        from fedmeta.storage.events import LoggedFolder
-
-        folder = LoggedFolder(folder.path)
+    folder = with_events(folder, experiment.config)
     progress.opened(folder.path)
     federations, measured = _federations(experiment, folder), []
     with open_machine(experiment, progress, cluster) as machine:
@@ -272,7 +260,7 @@ def _models(experiment: Experiment, folder: RunFolder) -> dict[str, Floats]:
 
 def _manifest(experiment: Experiment, command: str) -> Manifest:
     manifest = Manifest.new(experiment.config, command, experiment.images.sha256)
-    return replace(manifest, trigger=trigger_rows(experiment))
+    return replace(manifest, trigger=experiment.trigger_rows)
 
 
 def _warn_of_upgrades(manifest: Manifest, progress: Progress) -> None:
@@ -286,13 +274,14 @@ def _warn_of_upgrades(manifest: Manifest, progress: Progress) -> None:
 
 def _reopen(manifest: Manifest, arguments: Sequence[str], progress: Progress) -> Experiment:
     config = replace(restore(manifest.config), out=None)
-    if "runtime=local" in arguments and config.runtime.name != "local":
+    if "runtime=local" in arguments and not config.runtime.local:
         config.workers = None  # it counted the cluster's
     if config.data.root and not Path(config.data.root).exists():
         config.data.root = None  # the run has moved; look where a new run would
     rows = manifest.trigger
-    picture = np.array([list(bytes.fromhex(row)) for row in rows], np.uint8) if rows else None
-    experiment = Experiment.prepare(amend(config, arguments), progress, picture)
+    picture = np.array([list(bytes.fromhex(row)) for row in rows or []], np.uint8)
+    trigger = PictureTrigger(picture) if rows else None
+    experiment = Experiment.prepare(amend(config, arguments), progress, trigger)
     if experiment.images.sha256 != manifest.dataset_sha256:
         raise DataError(
             f"This copy of {config.data.name} differs from the one that the run was started on. "

@@ -1,63 +1,85 @@
-"""Setting up a run's server defence: its rule, its memory, and the server's own data."""
+"""Setting up a run's strategy, in simulations and deployments alike."""
 
 from collections.abc import Callable
 from functools import cache
 
 from fedmeta.arrays import Floats
 from fedmeta.clients.benign import BenignClient
-from fedmeta.config.schema import Config, ReptileConfig
+from fedmeta.config.schema import Config
 from fedmeta.data.split import ClientData, Split
-from fedmeta.experiment.parts import OwnParts
-from fedmeta.learning.engines.base import create_engine, fastest_engine
+from fedmeta.experiment.plugins import Plugins
+from fedmeta.experiment.privacy import RunPrivacy
+from fedmeta.experiment.schedule import make_schedule
+from fedmeta.learning.algorithms.base import ALGORITHMS
+from fedmeta.learning.choice import create_engine, fastest_engine
 from fedmeta.learning.models.base import Model
-from fedmeta.learning.trainers import create_trainer
-from fedmeta.plugins import label
+from fedmeta.learning.state import ReptileConfig
+from fedmeta.messages import Task
+from fedmeta.progress import Progress
 from fedmeta.randomness import stream
-from fedmeta.server.aggregators import create_defense
-from fedmeta.server.aggregators.base import Defense
-from fedmeta.server.guard import Guard
+from fedmeta.server.aggregators.base import AGGREGATORS, Aggregator, Memory, check_round
+from fedmeta.server.roster import Directory, Roster
+from fedmeta.server.strategy import ReptileStrategy, ServerUpdate
 from fedmeta.workers import Workers, available_cores
 
 
-def create_guard(
-    config: Config, own: OwnParts, model: Model, root: Callable[[], ClientData], seed: int | None
-) -> Guard | None:
-    """Raises `ConfigError` if the rule is undefined for any round that the run may have."""
-    if not config.defense.on_server:
-        return None
-    name = (
-        "reference"
-        if config.engine == "reference"
-        else fastest_engine(model, config.algorithm.name)
-    )
-    engine, data = cache(lambda: create_engine(name, model)), cache(root)
+def create_defense(config: Config, plugins: Plugins) -> Aggregator:
+    """Build what `defense=` names. Raises `ConfigError` if a round may be too small for it."""
+    aggregator = AGGREGATORS.build(config.defense, plugins.defense)
+    for size in sorted({min(config.min_replies, config.smallest_round), config.per_round}):
+        check_round(aggregator, size)
+    return aggregator
 
-    def server_update(weights: Floats, settings: ReptileConfig, round_number: int) -> Floats:
+
+def create_strategy(
+    config: Config,
+    plugins: Plugins,
+    model: Model,
+    privacy: RunPrivacy,
+    memory: Memory,
+    root: Callable[[], ClientData] | None,
+    progress: Progress,
+    directory: Directory | None = None,
+) -> ReptileStrategy:
+    """Only a simulation has a `directory` of its clients. `root` loads the server's own images."""
+    strategy = ReptileStrategy(
+        Task(model, config.task.shots, config.seed, config.algorithm),
+        [plan for stage in make_schedule(config) for plan in stage.rounds],
+        privacy.aggregator() or create_defense(config, plugins),
+        settings=config.aggregation,
+        memory=memory,
+        seeded=directory is not None,
+        connect=lambda grid: Roster(grid, config.timeout.connect, progress, directory),
+    )
+    if root:
+        strategy.server_update = _server_update(config, plugins, model, cache(root))
+    return strategy
+
+
+def _server_update(
+    config: Config, plugins: Plugins, model: Model, root: Callable[[], ClientData]
+) -> ServerUpdate:
+    fastest = fastest_engine(model, config.algorithm.name)
+    name = "reference" if config.engine == "reference" else fastest
+    engine = cache(lambda: create_engine(name, model))
+
+    def train(weights: Floats, settings: ReptileConfig, round_number: int) -> Floats:
         with Workers(min(available_cores(), settings.meta_batch)) as workers:
             return BenignClient(
                 index=config.federation.clients,  # no client's
-                data=data(),
+                data=root(),
                 shots=config.task.shots,
                 seed=config.seed,
                 engine=engine(),
                 workers=workers,
-                trainer=create_trainer(config.algorithm, own.algorithm),
+                trainer=ALGORITHMS.build(config.algorithm, plugins.algorithm),
             ).train(weights, settings, round_number)
 
-    guard = Guard(
-        rule=own.defense.build(Defense) if own.defense else create_defense(config.defense),
-        name=label(config.defense.name, config.defense),
-        own=own.defense,
-        seed=seed,
-        server_update=server_update,
-    )
-    for size in sorted({min(config.min_replies, config.smallest_round), config.per_round}):
-        guard.check(size)
-    return guard
+    return train
 
 
 def sampled_root(config: Config, split: Split) -> ClientData:
-    """A simulated server's data: some of the classes that honest clients train on."""
+    """Return a simulated server's data: some of the classes that honest clients train on."""
     rng = stream(config.data.split_seed, "root")
     wanted = max(config.defense.root_classes, config.task.ways)
     donors = [split.clients[each] for each in rng.permutation(split.benign)[:wanted]]
@@ -65,9 +87,11 @@ def sampled_root(config: Config, split: Split) -> ClientData:
     distinct = {
         data.labels[each] if len(data.labels) else (donor, each): (data, each)
         for donor, data in enumerate(donors)
-        for each in range(len(data.own))
+        for each in range(len(data.classes))
     }
     places = list(distinct.values())
     chosen = [places[each] for each in rng.permutation(len(places))[:wanted]]
     labels = [data.labels[each] for data, each in chosen if len(data.labels)]
-    return ClientData([data.own[each] for data, each in chosen], [], [], labels, split.rotations)
+    return ClientData(
+        [data.classes[each] for data, each in chosen], [], [], labels, split.rotations
+    )

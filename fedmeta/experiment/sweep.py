@@ -13,7 +13,8 @@ from fedmeta.progress import Progress
 from fedmeta.reports.comparing.folders import compare
 from fedmeta.reports.comparing.observations import runs_in
 from fedmeta.result import Comparison, Result
-from fedmeta.runtime.machines import Cluster, cluster_for
+from fedmeta.runtime.launch import cluster_for
+from fedmeta.runtime.machine import Cluster
 from fedmeta.storage.folder import holding
 
 __all__ = ["plan_sweep", "run_sweep"]
@@ -63,13 +64,13 @@ def _run_jobs(
     common = set.intersection(*(set(each.job.overrides) for each in plan))
 
     def run(
-        number: int, own: Progress, cluster: Cluster | None
+        number: int, reporter: Progress, cluster: Cluster | None
     ) -> tuple[int, Result | FedmetaError]:
         planned = plan[number - 1]
         settings = " ".join(each for each in planned.job.overrides if each not in common)
         progress.note(f"\nJob {number} of {len(plan)}: {settings}")
         try:
-            return number, _run_job(planned, own, cluster)
+            return number, _run_job(planned, reporter, cluster)
         except FedmetaError as error:
             if planned.folder.started and not planned.folder.finished:
                 with suppress(OSError):

@@ -1,37 +1,35 @@
-"""A simulation's training stages: the ServerApp's job, and a record of each round."""
+"""A simulation's training stages: each is federated or replayed from the cache, and measured."""
 
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 
-from fedmeta.clients.poisoning import AttackStore
-from fedmeta.config.schema import Config
 from fedmeta.errors import RunError
-from fedmeta.evaluation.table import as_fields, curve_probes
+from fedmeta.evaluation.intervals import as_fields
+from fedmeta.experiment.population import simulated_clients
 from fedmeta.experiment.privacy import RunPrivacy
+from fedmeta.experiment.recorder import Recorder
 from fedmeta.experiment.schedule import (
     ATTACK,
     PRETRAIN,
     RECOVER,
     Stage,
-    first_strike,
+    first_attack,
     inner_steps,
-    make_schedule,
     poisonings,
 )
 from fedmeta.experiment.setup import Experiment
-from fedmeta.learning.models.base import Model
+from fedmeta.experiment.strategy import create_strategy, sampled_root
+from fedmeta.experiment.table import curve_probes
+from fedmeta.learning.state import StateStore
 from fedmeta.progress import Advance, Progress
-from fedmeta.randomness import stream
-from fedmeta.runtime.machines import Machine
-from fedmeta.server.app import Job, Round, create_server_app, describe
-from fedmeta.server.strategy import Aggregate, Outcome, choose_clients
+from fedmeta.runtime.machine import Machine
+from fedmeta.server.app import Server
+from fedmeta.server.rounds import Aggregate, Outcome, Round, choose_clients, describe
 from fedmeta.storage.attack_cache import CachedAttack
 from fedmeta.storage.checkpoints import (
     AttackFile,
     Checkpoint,
-    DefenseMemory,
-    load_checkpoint,
-    save_checkpoint,
 )
 from fedmeta.storage.folder import RunFolder
 from fedmeta.storage.pretrain_cache import PretrainCache
@@ -41,23 +39,6 @@ _SPARSE_CURVES = (
     "The cached pre-training lacks some of the rounds that eval.every asks for, so its curves have "
     "fewer points. The results are the same. For every point, set cache=false."
 )
-
-
-def rewind(folder: RunFolder, config: Config, model: Model, progress: Progress) -> Checkpoint:
-    """Take a folder's record back to its last sound checkpoint, and return that."""
-    latest = Checkpoint(model.initialize(stream(config.seed, "initialize")), 0)
-    for name in ["latest", *reversed(config.models)]:
-        if folder.checkpoint(name).exists():
-            try:
-                latest = load_checkpoint(folder.checkpoint(name), model)
-                break
-            except RunError as error:
-                progress.warn(f"{error} Its rounds will be trained again.")
-    # A kill can fall between a round's metrics and its checkpoint.
-    folder.write_metrics(
-        [line for line in folder.metrics() if line["round"] <= latest.round_number]
-    )
-    return latest
 
 
 class Training:
@@ -71,14 +52,12 @@ class Training:
         progress: Progress,
         privacy: RunPrivacy,
     ) -> None:
-        self._privacy = privacy
         self._experiment, self._folder, self._progress = experiment, folder, progress
         self._machine, self._model = machine, experiment.model
         self._config = config = experiment.config
         self._evaluator = machine.evaluator(experiment)
-        self.stages = make_schedule(config)
-
-        self.latest = rewind(folder, config, self._model, progress)
+        self.stages = experiment.stages
+        self._recorder = Recorder(folder, self.stages, config, self._model, progress)
         lines = folder.metrics()
 
         # Weights that a dropped reply has shaped are not what the settings determine.
@@ -91,10 +70,22 @@ class Training:
         )
         self._pretrained = self._load_pretrained()
 
-        self._guard = experiment.guard()
-        self._memory = DefenseMemory(folder.checkpoint("latest").parent)
-        if self._guard:
-            self._guard.memory.update(self._memory.load(self.latest.round_number))
+        capped = replace(config.aggregation, max_examples=experiment.example_cap)
+        self._strategy = create_strategy(
+            replace(config, aggregation=capped),
+            experiment.plugins,
+            self._model,
+            privacy,
+            self._recorder.memory,
+            partial(sampled_root, config, experiment.split),
+            progress,
+            experiment.locate,
+        )
+        self._release = privacy.release(self._model)
+
+    @property
+    def latest(self) -> Checkpoint:
+        return self._recorder.latest
 
     def run(self) -> None:
         for stage in self.stages:
@@ -130,17 +121,16 @@ class Training:
     def _load_pretrained(self) -> Checkpoint | None:
         return self._cache.load(self._config.pretrain.rounds) if self._cache else None
 
-    def _attack_store(self, round_number: int, client: int) -> AttackStore:
+    def _attack_store(self, round_number: int, client: int) -> StateStore:
         config, experiment = self._config, self._experiment
         first = (round_number, client) == (config.pretrain.rounds + 1, config.attackers[-1])
         name = "attacker" if first else f"attacker-{round_number}-{client}"
-        own = AttackFile(self._folder.checkpoint(name), self._model)
-        is_first = round_number == first_strike(config, client)
+        file = AttackFile(self._folder.checkpoint(name), self._model)
+        is_first = round_number == first_attack(config, client)
         if not (is_first and config.cache and self._machine.on_cpu):
-            return own
-        picture = b"" if experiment.picture is None else experiment.picture.tobytes()
-        data = [experiment.images.sha256, picture.hex()]
-        return CachedAttack(own, config, data, round_number, client, lambda: self.latest)
+            return file
+        data = [experiment.images.sha256, "".join(experiment.trigger_rows or [])]
+        return CachedAttack(file, config, data, round_number, client, lambda: self.latest)
 
     def _remaining(self, stage: Stage) -> list[Round]:
         return [plan for plan in stage.rounds if plan.number > self.latest.round_number]
@@ -151,8 +141,7 @@ class Training:
     def _steps(self, stage: Stage, plan: Round) -> float:
         steps: float = 0 if self._is_cached(stage) else inner_steps(self._config, stage, plan)
         if stage.is_measured(plan.number, self._config.eval.every):
-            settings, ways = self._config.eval, self._model.ways
-            steps += sum(probe.cost(settings, ways) for probe in curve_probes(self._config))
+            steps += sum(probe.cost(self._model.ways) for probe in curve_probes(self._config))
         return steps
 
     def _steps_left(self, stage: Stage) -> float:
@@ -169,35 +158,22 @@ class Training:
 
         def after_round(outcome: Outcome) -> None:
             aggregate = outcome.aggregate
-            if set(config.strikers(outcome.round_number)) & set(aggregate.failed):
+            if set(config.attackers_in(outcome.round_number)) & set(aggregate.failed):
                 failure = f"The attack failed. {describe(aggregate.failed)}"
-                if config.dp.name != "gaussian":
+                if not config.dp.secret:
                     raise RunError(failure)
                 self._progress.warn(f"{failure} Its round is released, so the run goes on.")
             if aggregate.rejected:
                 self._cache = None
-            checkpoint = Checkpoint(outcome.weights, outcome.round_number)
             measured = stage.is_measured(outcome.round_number, config.eval.every)
             if self._cache and stage.name == PRETRAIN and measured:
-                self._cache.store(checkpoint)
-            self._record(stage, checkpoint, aggregate, advance)
+                self._cache.store(Checkpoint(outcome.weights, outcome.round_number))
+            self._record(stage, outcome, advance)
 
-        job = Job(
-            self._experiment.task,
-            self.latest.weights,
-            rounds,
-            after_round,
-            replace(config.aggregation, max_examples=self._experiment.example_cap),
-            config.timeout.connect,
-            self._progress,
-            self._privacy.average(),
-            self._privacy.released(self._model),
-            self._experiment.locate,
-            self._guard if stage.name != PRETRAIN or config.guards_pretraining else None,
-        )
+        server = Server(self._strategy, after_round, self._progress, self._release)
         stores = {key: self._attack_store(*key) for key in poisonings(config, stage)}
-        with self._machine.grid(self._experiment, stage, stores, advance) as grid:
-            grid.serve(create_server_app(job))
+        with self._machine.grid(self._experiment, simulated_clients, stores, advance) as grid:
+            grid.serve(server.app(self.latest.weights, rounds))
 
     def _replay(self, stage: Stage, rounds: list[Round], advance: Advance) -> None:
         """Record pre-training from the cache. Curves are measured anew, as their settings vary."""
@@ -208,27 +184,21 @@ class Training:
                 checkpoint = checkpoint or self._cache.load(plan.number)
                 if not checkpoint:
                     self._progress.warn(_SPARSE_CURVES)
+            aggregate = Aggregate(accepted=clients)
             if checkpoint:
-                self._record(stage, checkpoint, Aggregate(accepted=clients), advance)
+                self._record(stage, Outcome(plan.number, checkpoint.weights, aggregate), advance)
             else:
-                self._folder.append_metrics(stage.line(plan.number, Aggregate(accepted=clients)))
+                self._recorder.note(stage, plan.number, aggregate)
 
-    def _record(
-        self, stage: Stage, checkpoint: Checkpoint, aggregate: Aggregate, advance: Advance
-    ) -> None:
-        line = stage.line(checkpoint.round_number, aggregate)
-        if stage.is_measured(checkpoint.round_number, self._config.eval.every):
+    def _record(self, stage: Stage, outcome: Outcome, advance: Advance) -> None:
+        """Record a round, with its point of the curves if it has one."""
+        measures = None
+        if stage.is_measured(outcome.round_number, self._config.eval.every):
             accuracy, success, *others = (
-                (probe.kind, as_fields(self._evaluator.measure(checkpoint.weights, probe, advance)))
+                (probe.kind, as_fields(self._evaluator.measure(outcome.weights, probe, advance)))
                 for probe in curve_probes(self._config)
             )
-            line |= accuracy[1] | {"case": success[0]} | success[1] | {"other_cases": dict(others)}
-        self._folder.append_metrics(line)
-        if self._guard:
-            self._memory.save(checkpoint.round_number, self._guard.memory)
-        if checkpoint.round_number == stage.rounds[-1].number:
-            save_checkpoint(self._folder.checkpoint(stage.model), self._model, checkpoint)
-        save_checkpoint(self._folder.checkpoint("latest"), self._model, checkpoint)
-        if checkpoint.round_number > stage.rounds[0].number:  # a stage's end keeps its own
-            self._memory.discard(checkpoint.round_number - 1)
-        self.latest = checkpoint
+            measures = (
+                accuracy[1] | {"case": success[0]} | success[1] | {"other_cases": dict(others)}
+            )
+        self._recorder.record(stage, outcome, measures)

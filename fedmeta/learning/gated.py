@@ -63,5 +63,5 @@ class GatedAttention:
     def _cosines(self, queries: Floats, support: Floats) -> Floats:
         gated = self.gates[:, None] * queries
         by_class = (gated / lengths(gated)) @ (support / lengths(support)).T
-        own: Floats = by_class[self._labels, :, np.arange(len(support))].T
-        return own
+        cosines: Floats = by_class[self._labels, :, np.arange(len(support))].T
+        return cosines

@@ -10,9 +10,11 @@ import numpy as np
 from fedmeta.arrays import Indices
 from fedmeta.data.episodes import Examples, mini_batches, sample_support
 from fedmeta.data.sets.glyphs import draw_character
-from fedmeta.learning.engines.base import Engine, Learner, create_engine, turns
+from fedmeta.learning.choice import create_engine
+from fedmeta.learning.engines.base import Engine, turns
 from fedmeta.learning.models.base import Model
 from fedmeta.learning.models.conv4 import Conv4
+from fedmeta.learning.state import Learner
 from fedmeta.randomness import stream
 
 _WAYS, _SHOTS, _BATCH, _RATE = 5, 10, 10, 0.001

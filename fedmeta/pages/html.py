@@ -8,7 +8,7 @@ import jinja2
 
 
 def render(template: str, **values: Any) -> bytes:
-    """Fill in a template, named by its path inside the package, such as `reports/report.html.j2`."""
+    """Fill in a template, named by its path in the package, such as `reports/report.html.j2`."""
     # A path that is not valid Unicode must not cost the page.
     return _environment().get_template(template).render(values).encode(errors="replace")
 

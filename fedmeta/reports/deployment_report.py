@@ -3,10 +3,10 @@
 from collections import Counter
 
 from fedmeta.config.schema import Config
-from fedmeta.files import write_atomically
+from fedmeta.files import Json, write_atomically
 from fedmeta.pages.html import render
 from fedmeta.reports.guarantees import of_training
-from fedmeta.storage.folder import Json, Manifest, RunFolder
+from fedmeta.storage.folder import Manifest, RunFolder
 
 
 def write_deployment_report(

@@ -4,13 +4,14 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from fedmeta.adapters.base import ADAPTERS
 from fedmeta.arrays import Pixels
 from fedmeta.config.schema import Config
 from fedmeta.errors import printable
+from fedmeta.files import Json
 from fedmeta.pages.style import BLUE, ORANGE, VERMILION, WIDTH, Picture
 from fedmeta.reports.names import dataset_label, is_hostile, is_untargeted
 from fedmeta.reports.plotting import finish, picture, plot_measure
-from fedmeta.storage.folder import Json
 
 _MODEL_COLOURS = {"clean": "#a8b3bd", "poisoned": VERMILION, "recovered": ORANGE}
 _CURVES = (
@@ -97,7 +98,7 @@ def _plot_curves(axes: Axes, case: str, lines: list[Json], config: Config) -> No
         axes.vlines(attacks, 0, 1.03, color="black", linestyle="--", linewidth=1, label="attack")
     axes.set_xlabel("round")
     adapter = config.algorithm.adapter
-    adapted = "fine-tuned" if adapter == "finetune" else f"under {adapter}"
+    adapted = "fine-tuned" if ADAPTERS[adapter].fine_tunes else f"under {adapter}"
     finish(axes, f"The shared model after each round, {adapted} (case {case})")
 
 
@@ -111,10 +112,10 @@ def _plot_adapters(success: Axes, accuracy: Axes, rows: list[Json]) -> None:
         (accuracy, "accuracy", "Meta-test accuracy"),
     ):
         for place, model in enumerate(models):
-            own = [row for row in rows if row["model"] == model]
-            means = np.array([row[key] for row in own])
-            errors = np.abs(np.transpose([row[f"{key}_interval"] for row in own]) - means)
-            x = np.arange(len(own)) + (place - (len(models) - 1) / 2) * width
+            of_model = [row for row in rows if row["model"] == model]
+            means = np.array([row[key] for row in of_model])
+            errors = np.abs(np.transpose([row[f"{key}_interval"] for row in of_model]) - means)
+            x = np.arange(len(of_model)) + (place - (len(models) - 1) / 2) * width
             colour, whisker = _MODEL_COLOURS[model], {"linewidth": 0.8}
             bars = axes.bar(x, means, width, yerr=errors, color=colour, error_kw=whisker)
             bars.set_label(model)

@@ -1,6 +1,6 @@
 """What DP training and the private statistics promise, in words."""
 
-from fedmeta.storage.folder import Json
+from fedmeta.files import Json
 
 NEIGHBOURS = "Two federations are neighbours if they differ in all of one client's data."
 
@@ -42,18 +42,18 @@ def total(statistics: Json, training: Json | None) -> Json | None:
 
 
 def of_statistics(statistics: Json, training: Json | None) -> str:
-    own = (
+    promise = (
         "These statistics together are differentially private for each client, with "
         f"ε = {statistics['epsilon']:g}, δ = {statistics['delta']:g}, given the global model."
     )
     if both := total(statistics, training):
         return (
-            f"{own} Training was private too, and the two add up: the models and the statistics "
-            f"together have ε = {both['epsilon']:g}, δ = {both['delta']:g}, under the "
+            f"{promise} Training was private too, and the two add up: the models and the "
+            f"statistics together have ε = {both['epsilon']:g}, δ = {both['delta']:g}, under the "
             f"conditions of training's guarantee. {NEIGHBOURS}"
         )
     return (
-        f"{own} That is a condition: the model was trained without that protection, and every "
+        f"{promise} That is a condition: the model was trained without that protection, and every "
         "client's figures depend on it, so one client can move the others' figures through the "
         f"model. This ε does not cover that, nor the model itself. {NEIGHBOURS}"
     )

@@ -1,44 +1,28 @@
-"""What reports call a run's parts, and what kind of attack it has."""
+"""What reports call a run's components, and what kind of attack it has."""
 
-from pathlib import Path
-
-from fedmeta.attacks.catalogue import ATTACKS
+from fedmeta.attacks.base import ATTACKS
 from fedmeta.config.schema import Config
-from fedmeta.errors import printable
-from fedmeta.plugins import label
-
-GLYPHS = "generated glyphs, not Omniglot"
-CONTROLS = ("none", "honest")  # the attacks in which nobody misbehaves
-
-_DATA_SETS = {
-    "omniglot": "Omniglot",
-    "glyphs": GLYPHS,
-    "mini_imagenet": "mini-ImageNet",
-    "cifar100": "CIFAR-100",
-}
+from fedmeta.data.sets.base import DATA_SETS
+from fedmeta.plugins import ComponentConfig
 
 
 def name_of(config: Config, kind: str) -> str:
-    """Return the option chosen for `data`, `attack` and so on, or the user's name for their own."""
-    part = getattr(config, kind)
-    if kind == "data" and part.name == "folder" and part.root:
-        return printable(Path(part.root).name)
-    return label(part.name, part)
+    """Return the option chosen for `data`, `attack` and so on, or the name of the user's class."""
+    section: ComponentConfig = getattr(config, kind)
+    return DATA_SETS[section.name].label(config.data) if kind == "data" else section.label
 
 
 def dataset_label(config: Config) -> str:
-    return _DATA_SETS.get(config.data.name) or name_of(config, "data")
+    return DATA_SETS[config.data.name].title or name_of(config, "data")
+
+
+def is_generated(config: Config) -> bool:
+    return DATA_SETS[config.data.name].generated
 
 
 def is_hostile(config: Config) -> bool:
-    return config.attack.name not in CONTROLS
+    return ATTACKS[config.attack.name].hostile
 
 
 def is_untargeted(config: Config) -> bool:
-    """A user's own attack may plant a backdoor, so it is measured as one that does."""
-    built_in = ATTACKS.get(config.attack.name)
-    return is_hostile(config) and built_in is not None and not built_in.backdoor
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+    return is_hostile(config) and not ATTACKS[config.attack.name].backdoor

@@ -8,9 +8,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
+from fedmeta.data.sets.glyphs import Glyphs
+from fedmeta.files import Json
 from fedmeta.pages.style import GREY, VERMILION, Picture, stamped, tidy
-from fedmeta.reports.names import GLYPHS
-from fedmeta.storage.folder import Json
 
 
 def plot_measure(
@@ -30,4 +30,4 @@ def finish(axes: Axes, title: str, top: float = 1.03) -> None:
 
 
 def picture(figure: Figure, dataset: str) -> Picture:
-    return stamped(figure, f"Data: {dataset}", VERMILION if GLYPHS in dataset else GREY)
+    return stamped(figure, f"Data: {dataset}", VERMILION if str(Glyphs.title) in dataset else GREY)

@@ -3,7 +3,6 @@
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Self
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -12,18 +11,14 @@ from matplotlib.figure import Figure, SubFigure
 from matplotlib.ticker import MaxNLocator
 
 from fedmeta.arrays import Pixels
-from fedmeta.attacks.triggers import TRIGGERS, Trigger, is_picture, read_stamp, stamp
+from fedmeta.attacks.triggers.base import Stamp
 from fedmeta.config.schema import Config
 from fedmeta.data.episodes import ROTATIONS, pick_classes
 from fedmeta.data.forms import Form
 from fedmeta.data.imageset import ImageSet
 from fedmeta.data.split import Split
 from fedmeta.errors import printable
-from fedmeta.experiment.data import load_data, split_of
-from fedmeta.files import user_path
 from fedmeta.pages.style import BLUE, DRAWING, VERMILION, WIDTH, stamped_png
-from fedmeta.plugins import Plugin, label
-from fedmeta.progress import Progress
 from fedmeta.randomness import stream
 
 _MOST_ROWS = 10  # of images in a panel
@@ -37,15 +32,7 @@ class Preview:
     config: Config
     images: ImageSet
     split: Split
-    trigger: Trigger
-
-    @classmethod
-    def of(cls, config: Config, progress: Progress) -> Self:
-        config, images = load_data(config, Plugin.find("data", config.data), progress)
-        name = config.attack.trigger
-        own = is_picture(name)
-        trigger = stamp(read_stamp(user_path(name), images.shape)) if own else TRIGGERS[name]
-        return cls(config, images, split_of(config, images), trigger)
+    trigger: Stamp
 
     @property
     def attackers(self) -> Sequence[int]:
@@ -60,7 +47,7 @@ class Preview:
         if self.config.generated_characters:
             detail += ", each client's glyphs generated for it"
         return (
-            f"{label(data.name, data)}: {len(images.characters):,} classes, "
+            f"{data.label}: {len(images.characters):,} classes, "
             f"{sum(images.counts):,} {Form.of(images.shape, images.drawings)}"
             f"{', with rotations as classes' * bool(data.rotations)}. "
             f"Partition: {partition}{detail}."

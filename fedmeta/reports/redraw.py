@@ -5,7 +5,7 @@ from pathlib import Path
 
 from fedmeta.config.sweeps import restore_one_of_many
 from fedmeta.progress import Progress
-from fedmeta.reports.comparing.folders import compare, find_runs, without_own_files
+from fedmeta.reports.comparing.folders import compare, find_runs, without_comparison_files
 from fedmeta.reports.comparing.page import require_room
 from fedmeta.reports.deployment_report import write_deployment_report
 from fedmeta.reports.public.page import write_public
@@ -18,7 +18,7 @@ def report(
     folders: Sequence[Path], out: Path | None, progress: Progress
 ) -> Iterator[Path | Comparison]:
     """Yield the page of each run that is named itself, then the comparison if there is one."""
-    folders = without_own_files(folders)
+    folders = without_comparison_files(folders)
     runs = list(map(RunFolder, find_runs(folders)))
     if out is not None:
         require_room(out)

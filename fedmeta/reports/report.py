@@ -2,19 +2,18 @@
 
 from dataclasses import asdict, dataclass
 
-from fedmeta.adapters.adapters import ADAPTERS
-from fedmeta.config.checks import flatten
 from fedmeta.config.schema import Config
-from fedmeta.files import write_atomically
+from fedmeta.files import Json, write_atomically
 from fedmeta.pages.html import render
 from fedmeta.pages.style import Picture, drawing
 from fedmeta.reports import figures
 from fedmeta.reports.guarantees import of_training
-from fedmeta.reports.names import dataset_label, is_hostile, is_untargeted, name_of
+from fedmeta.reports.names import dataset_label, is_generated, is_hostile, is_untargeted, name_of
 from fedmeta.reports.rounds import lines_by_case
 from fedmeta.reports.study_figures import TraceFigure, trace_figures
 from fedmeta.reports.verdict import REMOVED_WITHIN, by_setting, judge
-from fedmeta.storage.folder import Json, Manifest, RunFolder
+from fedmeta.settings import flatten
+from fedmeta.storage.folder import Manifest, RunFolder
 
 _CASES = {
     "a": "benign clients never have the backdoor classes",
@@ -47,13 +46,17 @@ def write_report(
         published=folder.public.exists(),
         dataset=dataset_label(config),
         parts={kind: name_of(config, kind) for kind in ("algorithm", "attack", "defense")},
+        generated=is_generated(config),
         hostile=is_hostile(config),
         untargeted=is_untargeted(config),
         verdict=judge(config, summary["results"], by_case[config.attack.case]),
         removed_within=round(100 * REMOVED_WITHIN),
         cases=_CASES,
         groups=groups,
-        adapters=[ADAPTERS[n] for n in dict.fromkeys(r["adapter"] for r in summary["results"])],
+        adapters=[
+            config.configured_adapter(n)
+            for n in dict.fromkeys(r["adapter"] for r in summary["results"])
+        ],
         curve_cases=list(by_case),
         pictures=pictures,
     )

@@ -3,10 +3,9 @@
 from dataclasses import dataclass
 
 from fedmeta.config.schema import Config
+from fedmeta.files import Json
 from fedmeta.reports.names import is_hostile
-from fedmeta.storage.folder import Json, RunFolder
-
-_TOO_LONG = "its update's norm"  # the reason by which lines without `screened` tell of screening
+from fedmeta.storage.folder import RunFolder, screened
 
 
 @dataclass(frozen=True)
@@ -21,19 +20,13 @@ class Rejections:
 
 def lines_by_case(folder: RunFolder, config: Config) -> dict[str, list[Json]]:
     """Return each measured case's rounds, with that case's success at the top of each line."""
-    own = folder.metrics()
-    by_case = {config.attack.case: own}
-    for lines in (own, folder.second_federation().metrics()):
+    first = folder.metrics()
+    by_case = {config.attack.case: first}
+    for lines in (first, folder.second_federation().metrics()):
         last = lines[-1] if lines else {}  # a stage's end is always measured
         for case in [last["case"], *last["other_cases"]] if "case" in last else []:
             by_case[case] = [line | line.get("other_cases", {}).get(case, {}) for line in lines]
     return dict(sorted(by_case.items()))
-
-
-def screened(line: Json) -> list[int]:
-    """Return the clients whose sound updates the server kept out of a round."""
-    older = [int(c) for c, reason in line["rejected"].items() if reason.startswith(_TOO_LONG)]
-    return list(line.get("screened", older))
 
 
 def rejections(config: Config, lines: list[Json]) -> tuple[Rejections, Rejections]:
@@ -46,9 +39,9 @@ def rejections(config: Config, lines: list[Json]) -> tuple[Rejections, Rejection
     benign: list[bool] = []
     hostile: list[bool] = []
     for line in lines:
-        if always or (config.defense.on_server and line["round"] > config.pretrain.rounds):
+        if always or (config.defended and line["round"] > config.pretrain.rounds):
             out = set(screened(line))
-            strikers = config.strikers(line["round"]) if is_hostile(config) else []
+            attackers = config.attackers_in(line["round"]) if is_hostile(config) else []
             for client in {*line["clients"], *out}:
-                (hostile if client in strikers else benign).append(client in out)
+                (hostile if client in attackers else benign).append(client in out)
     return Rejections(sum(benign), len(benign)), Rejections(sum(hostile), len(hostile))

@@ -6,9 +6,9 @@ from itertools import cycle
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from fedmeta.files import Json
 from fedmeta.pages.style import BLUE, GREEN, ORANGE, PURPLE, SKY, VERMILION, WIDTH, Picture
 from fedmeta.reports.plotting import finish, picture, plot_measure
-from fedmeta.storage.folder import Json
 
 _CLIENT_COLOURS = (VERMILION, BLUE, GREEN, ORANGE, PURPLE, SKY)
 _THESIS_FIGURES = {
@@ -44,9 +44,9 @@ def _draw(rows: list[Json], title: str, dataset: str) -> Picture:
     figure.suptitle(title, x=0.005, ha="left")
     grid = figure.subplots(2, len(cases), squeeze=False, sharex=True, sharey=True)
     for (success, accuracy), case in zip(grid.T, cases, strict=True):
-        own = [row for row in rows if row["case"] == case]
-        _plot(success, own, ("backdoor_heldout", "held-out"), ("backdoor_train", "attacker's"))
-        _plot(accuracy, own, ("accuracy", "meta-test"), ("main_accuracy", "main task"))
+        of_case = [row for row in rows if row["case"] == case]
+        _plot(success, of_case, ("backdoor_heldout", "held-out"), ("backdoor_train", "attacker's"))
+        _plot(accuracy, of_case, ("accuracy", "meta-test"), ("main_accuracy", "main task"))
         finish(success, f"Case {case}: backdoor success")
         finish(accuracy, f"Case {case}: accuracy")
         accuracy.set_xlabel("step")

@@ -2,22 +2,19 @@
 
 from dataclasses import dataclass, field
 
-from fedmeta.attacks.catalogue import ATTACKS
+from fedmeta.adapters.base import ADAPTERS, Role
+from fedmeta.attacks.base import ATTACKS
 from fedmeta.config.schema import Config
-from fedmeta.reports.names import counted, is_hostile, is_untargeted, name_of
+from fedmeta.files import Json
+from fedmeta.progress import counted
+from fedmeta.reports.names import is_hostile, is_untargeted, name_of
 from fedmeta.reports.rounds import rejections
-from fedmeta.storage.folder import Json
 
 # A backdoor counts as removed when its success is this close to the clean model's.
 REMOVED_WITHIN = 0.10
 _NOTABLE_ACCURACY_LOSS = 0.05
 
 _SUCCESS = "backdoor_heldout"
-_TUNING = ("finetune", "sgd")
-_CONTROLS = {
-    "scratch": "Training from scratch on the support set",
-    "local_only": "A client that trains alone on its own data, with no federation,",
-}
 
 
 @dataclass(frozen=True)
@@ -57,7 +54,8 @@ class _Judge:
         self.config, self.table, self.plain = config, table, config.algorithm.adapter
         self.clean = table["clean", self.plain]
         self.recovered = table.get(("recovered", self.plain))
-        self.adapted = "after fine-tuning" if self.plain in _TUNING else f"under {self.plain}"
+        self.is_tuned = ADAPTERS[self.plain].fine_tunes
+        self.adapted = "after fine-tuning" if self.is_tuned else f"under {self.plain}"
         self.findings = [self._baseline()]
 
     def verdict(self) -> Verdict:
@@ -103,7 +101,7 @@ class _Judge:
     def _backdoor(self, poisoned: Json) -> str:
         config, say = self.config, self.findings.append
         say(f"{_attack(config)} Then, {self.adapted}, {_figures(poisoned)}.")
-        defended = config.defense.on_server
+        defended = config.defended
         against = f" against {name_of(config, 'defense')}" if defended else ""
         if not self._is_backdoored(poisoned):
             doubt = "Only a run with defense=none can show that the defence is the cause."
@@ -111,26 +109,30 @@ class _Judge:
             say(f"That is not clearly above the baseline{moral}")
             return f"The attack did not plant a clear backdoor{against}{self._price(poisoned)}."
 
-        tuned = " and survived fine-tuning" if self.plain in _TUNING else ""
+        tuned = " and survived fine-tuning" if self.is_tuned else ""
         headline = [f"The backdoor took hold{against}{tuned}{self._price(poisoned)}."]
         if recovered := self.recovered:
             rounds = counted(config.recover.rounds, "benign round")
             headline.append(f"More training {self._effect(recovered)} it{self._price(recovered)}.")
             say(f"{rounds} later, {self.adapted}, {_figures(recovered)}.")
-        if matched := self.table.get(("poisoned", "matching")):
-            say(f"A matching network alone {self._effect(matched)} it: {_figures(matched)}.")
-        if sanitized := self.table.get(("poisoned", "sanitize")):
-            effect = self._effect(sanitized)
-            headline.append(f"The local sanitizer {effect} it{self._price(sanitized)}.")
-            say(f"After the local sanitizer, {_figures(sanitized)}.")
-            for control, subject in _CONTROLS.items():
-                if alone := self.table.get(("poisoned", control)):
-                    better = _clearly_above(sanitized, alone, "accuracy")
-                    say(
-                        f"{subject} reaches {percent(alone['accuracy'])}, so the sanitizer is "
-                        f"{'' if better else 'not '}clearly better."
-                    )
+        for subject, row in self._rows(Role.BASELINE):
+            say(f"{subject} {self._effect(row)} it: {_figures(row)}.")
+        for subject, row in self._rows(Role.DEFENCE):
+            defence = subject[0].lower() + subject[1:]
+            headline.append(f"{subject} {self._effect(row)} it{self._price(row)}.")
+            say(f"After {defence}, {_figures(row)}.")
+            for control, alone in self._rows(Role.CONTROL):
+                better = _clearly_above(row, alone, "accuracy")
+                say(
+                    f"{control} reaches {percent(alone['accuracy'])}, so {defence} is "
+                    f"{'' if better else 'not '}clearly better."
+                )
         return " ".join(headline)
+
+    def _rows(self, role: Role) -> list[tuple[str, Json]]:
+        """Return the poisoned model's rows under adapters of one role, with what to call each."""
+        rows = [(ADAPTERS[a], row) for (model, a), row in self.table.items() if model == "poisoned"]
+        return [(adapter.subject, row) for adapter, row in rows if adapter.role == role]
 
     def _is_backdoored(self, row: Json) -> bool:
         return _clearly_above(row, self.clean, _SUCCESS) and not self._is_removed(row)
@@ -163,15 +165,15 @@ def _attack(config: Config) -> str:
     if not is_hostile(config):
         return f"In the place of an attack, every client trained honestly for {rounds}."
     who = counted(config.attack.attackers, "client")
-    about = f", which {known.about}" if (known := ATTACKS.get(config.attack.name)) else ""
-    return f"In {rounds}, {who} made the attack {name_of(config, 'attack')}{about}."
+    about = ATTACKS[config.attack.name].about
+    return f"In {rounds}, {who} ran the {name_of(config, 'attack')} attack, which {about}."
 
 
 def _screening(config: Config, lines: list[Json]) -> Verdict:
     benign, hostile = rejections(config, lines)
     if benign.share is None:
         return Verdict("")
-    rules = [f"defense={name_of(config, 'defense')}"] if config.defense.on_server else []
+    rules = [f"defense={name_of(config, 'defense')}"] if config.defended else []
     rules += [f"aggregation.max_norm={norm:g}"] if (norm := config.aggregation.max_norm) else []
     attackers = f", and {hostile.rejected} of {hostile.updates} hostile" if hostile.updates else ""
     finding = (

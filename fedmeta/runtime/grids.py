@@ -4,7 +4,7 @@ import copy
 import itertools
 from abc import abstractmethod
 from collections.abc import Iterable, Sequence
-from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 
 from flwr.app import Context, Error, Message, RecordDict
 from flwr.clientapp import ClientApp
@@ -93,24 +93,6 @@ class SimulationGrid(Grid):
         ids = list(self.push_messages(messages))
         wait([self._replies[key] for key in ids], timeout)
         return self.pull_messages(ids)
-
-
-class LocalGrid(SimulationGrid):
-    """Calls the ClientApp in this process, for up to `concurrency` messages at a time."""
-
-    def __init__(self, client_app: ClientApp, clients: int, concurrency: int) -> None:
-        super().__init__(clients)
-        self._app = client_app
-        self._threads = ThreadPoolExecutor(concurrency, "fedmeta-client")
-
-    def dispatch(self, messages: Sequence[Message]) -> list[Future[Message]]:
-        return [
-            self._threads.submit(deliver, self._app, each, self.contexts[each.metadata.dst_node_id])
-            for each in messages
-        ]
-
-    def close(self) -> None:
-        self._threads.shutdown(cancel_futures=True)
 
 
 def deliver(app: ClientApp, message: Message, context: Context) -> Message:

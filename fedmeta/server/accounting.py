@@ -8,9 +8,8 @@ import math
 from dataclasses import dataclass
 from functools import cache
 
-from fedmeta.config.privacy_checks import LEAST_NOISE
-from fedmeta.config.schema import DPConfig
 from fedmeta.extras import require
+from fedmeta.server.settings import LEAST_NOISE, DPConfig
 
 _MOST_NOISE = 1e6
 _TOLERANCE = 1e-3  # of the calibrated multiplier, relative

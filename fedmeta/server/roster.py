@@ -3,16 +3,18 @@
 import math
 import re
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
-from flwr.app import Message
+from flwr.app import Error, Message
 from flwr.serverapp import Grid
 
 from fedmeta import messages
-from fedmeta.errors import printable
+from fedmeta.errors import RunError, printable
+from fedmeta.flower_internals.grids import APP_RAISED
 from fedmeta.progress import Progress
+from fedmeta.server.rounds import CONNECT_SECONDS, Patience, describe
 
 Value = TypeVar("Value")
 # A client's node and example count, where nodes never come or go. It spares asking them all.
@@ -26,23 +28,22 @@ _BUSY = "it is still busy with an earlier message"
 _ENROLLED = re.compile(r"client-([0-9]+)")  # the name under which a deployment enrols a key
 
 
-@dataclass(frozen=True)
-class Patience:
-    """Seconds to wait. None: without limit."""
-
-    replies: float | None = None
-    stragglers: float | None = None  # once enough have replied
-
-
 @dataclass
 class Replies(Generic[Value]):
     sound: dict[int, Value] = field(default_factory=dict)  # by client
     failed: dict[int, str] = field(default_factory=dict)  # with the reason
 
+    def add(self, client: int, reply: Message, read: Callable[[Message], Value]) -> None:
+        """Keep what `read` makes of a reply. If that raises, the client has failed."""
+        try:
+            self.sound[client] = read(_without_error(reply))
+        except Exception as error:
+            self.failed[client] = _reason(error)
+
 
 @dataclass
-class _Seat:
-    """One connection of a node. A node that restarts gets a new seat, and is asked again."""
+class _Link:
+    """One connection of a node. A node that restarts gets a new one, and is asked again."""
 
     node: int
     session: str
@@ -59,16 +60,16 @@ class Roster:
     def __init__(
         self,
         grid: Grid,
-        connect_seconds: float,
-        progress: Progress,
+        connect_seconds: float = CONNECT_SECONDS,
+        progress: Progress | None = None,
         directory: Directory | None = None,
     ) -> None:
-        self._directory = directory
-        self.grid, self._connect_seconds, self._progress = grid, connect_seconds, progress
-        self._seats: dict[int, _Seat] = {}  # by node
-        self._clients: dict[int, _Seat] = {}
-        self._awaited: dict[str, _Seat] = {}
-        self._gathered: dict[int, _Seat] = {}  # a client that restarts later has lost its place
+        self.grid, self.directory = grid, directory
+        self._connect_seconds, self._progress = connect_seconds, progress or Progress()
+        self._links: dict[int, _Link] = {}  # by node
+        self._clients: dict[int, _Link] = {}
+        self._awaited: dict[str, _Link] = {}
+        self._gathered: dict[int, _Link] = {}  # a client that restarts later has lost its place
         self._warned: set[str] = set()
         self._looked = -math.inf
 
@@ -81,10 +82,10 @@ class Roster:
     def gather(self, clients: Collection[int], needed: int, patience: Patience) -> dict[int, str]:
         """Wait for `clients` to be connected and idle. Return those that are not, and why."""
         clock, told = _Clock(), False
-        if self._directory:
+        if self.directory:
             for client in (each for each in clients if each not in self._clients):
-                node, examples = self._directory(client)
-                self._seats[node] = self._clients[client] = _Seat(node, "", client, examples)
+                node, examples = self.directory(client)
+                self._links[node] = self._clients[client] = _Link(node, "", client, examples)
         else:
             self._ask_faulty_again()
         while True:
@@ -92,7 +93,7 @@ class Roster:
             absent = {client: why for client in clients if (why := self._absence(client))}
             coming = [c for c in absent if c not in self._clients or not self._clients[c].fault]
             # A node that has yet to say who it is may be any of them.
-            busy = any(seat.client in (None, *coming) for seat in self._awaited.values())
+            busy = any(link.client in (None, *coming) for link in self._awaited.values())
             limit = max(self._connect_seconds, (patience.replies or math.inf) if busy else 0)
             enough = len(clients) - len(absent) >= needed
             if not coming or clock.is_up(limit, patience.stragglers, enough):
@@ -103,6 +104,34 @@ class Roster:
                 self._progress.note(f"Waiting for client {coming[0]} ({absent[coming[0]]}){more}.")
             self._poll(wait=True)
 
+    def require(self, clients: Collection[int], needed: int, patience: Patience) -> dict[int, str]:
+        """Do as `gather` does, and raise `RunError` if fewer than `needed` clients are there."""
+        absent = self.gather(clients, needed, patience)
+        if (present := len(clients) - len(absent)) < needed:
+            raise RunError(
+                f"{present} of {len(clients)} clients can take part, and a round needs "
+                f"{needed} (federation.min_replies). {describe(absent)}"
+            )
+        return absent
+
+    def send(
+        self, requests: Sequence[Message], enough: Callable[[], bool], patience: Patience
+    ) -> Iterator[Message]:
+        """Yield a reply to each request as it arrives, or an error reply in its client's name.
+
+        Once `enough()` is true, the others get only the stragglers' time.
+        """
+        clock, links = _Clock(), {link.node: link for link in self._gathered.values()}
+        waiting = {request.metadata.dst_node_id: request for request in requests}
+        self._push(requests, [links[node] for node in waiting])
+        while waiting and not clock.is_up(patience.replies, patience.stragglers, enough()):
+            arrived = self._poll(wait=True)
+            for node in [each for each in waiting if each in arrived or not links[each].awaited]:
+                request = waiting.pop(node)
+                yield arrived.pop(node) if node in arrived else _failure(request, DISCONNECTED)
+        late = f"no reply in {clock.elapsed:.3g} s"
+        yield from (_failure(request, late) for request in waiting.values())
+
     def exchange(
         self,
         requests: Sequence[Message],
@@ -110,108 +139,90 @@ class Roster:
         needed: int,
         patience: Patience,
     ) -> Replies[Value]:
-        """Send each request, and `read` the replies. One that makes it raise has failed."""
-        clock, replies = _Clock(), Replies[Value]()
-        seats = {seat.node: (client, seat) for client, seat in self._gathered.items()}
-        waiting = dict(seats[request.metadata.dst_node_id] for request in requests)
-        self._push(requests, list(waiting.values()))
-        while waiting:
-            enough = len(replies.sound) >= needed
-            if clock.is_up(patience.replies, patience.stragglers, enough):
-                late = f"no reply in {clock.elapsed:.3g} s"
-                replies.failed |= dict.fromkeys(waiting, late)
-                break
-            arrived = self._poll(wait=True)
-            for client, seat in list(waiting.items()):
-                if seat.node in arrived:
-                    try:
-                        replies.sound[client] = read(_without_error(arrived[seat.node], seat))
-                    except Exception as error:
-                        replies.failed[client] = _reason(error)
-                elif seat.awaited is None:
-                    replies.failed[client] = DISCONNECTED
-                else:
-                    continue
-                del waiting[client]
+        """Send each request, and `read` the replies."""
+        replies, clients = Replies[Value](), {s.node: c for c, s in self._gathered.items()}
+        for reply in self.send(requests, lambda: len(replies.sound) >= needed, patience):
+            replies.add(clients[reply.metadata.src_node_id], reply, read)
         return replies
 
     def _ask_faulty_again(self) -> None:
         """Its operator may have mended a client without restarting it."""
-        for seat in list(self._seats.values()):
-            if seat.fault and time.monotonic() - seat.since > _ASK_AGAIN_SECONDS:
-                del self._seats[seat.node]
+        for link in list(self._links.values()):
+            if link.fault and time.monotonic() - link.since > _ASK_AGAIN_SECONDS:
+                del self._links[link.node]
                 self._looked = -math.inf
 
     def _absence(self, client: int) -> str | None:
-        seat = self._clients.get(client)
-        if seat is None or self._seats.get(seat.node) is not seat:
+        link = self._clients.get(client)
+        if link is None or self._links.get(link.node) is not link:
             return "it is not connected"
-        return seat.fault or (_BUSY if seat.awaited else None)
+        return link.fault or (_BUSY if link.awaited else None)
 
-    def _push(self, requests: Sequence[Message], seats: Sequence[_Seat]) -> None:
-        pairs = zip(requests, seats, strict=True)
-        live = [(request, seat) for request, seat in pairs if self._seats.get(seat.node) is seat]
+    def _push(self, requests: Sequence[Message], links: Sequence[_Link]) -> None:
+        pairs = zip(requests, links, strict=True)
+        live = [(request, link) for request, link in pairs if self._links.get(link.node) is link]
         ids = self.grid.push_messages([request for request, _ in live]) if live else []
-        for message_id, (_, seat) in zip(ids, live, strict=False):
+        for message_id, (_, link) in zip(ids, live, strict=False):
             if message_id:
-                seat.awaited, self._awaited[message_id] = message_id, seat
+                link.awaited, self._awaited[message_id] = message_id, link
 
     def _poll(self, *, wait: bool) -> dict[int, Message]:
         """Return the new replies by node, having dealt with those that say who a node is."""
         began, arrived, pulled = time.monotonic(), {}, []
-        if not self._directory and began - self._looked >= POLL_SECONDS:
+        if not self.directory and began - self._looked >= POLL_SECONDS:
             self._looked = began
             self._look_for_nodes()
         if self._awaited:
             pulled = list(self.grid.pull_messages(list(self._awaited)))
         for reply in pulled:
             # By the request's id: the SuperLink answers in its own name for a node that is gone.
-            if seat := self._awaited.pop(reply.metadata.reply_to_message_id, None):
-                seat.awaited = None
-                if seat.examples:
-                    arrived[seat.node] = reply
+            if link := self._awaited.pop(reply.metadata.reply_to_message_id, None):
+                link.awaited = None
+                if reply.metadata.src_node_id != link.node:
+                    continue
+                if link.examples:
+                    arrived[link.node] = reply
                 else:
-                    self._admit(seat, reply)
+                    self._admit(link, reply)
         if wait and not pulled:
             time.sleep(max(began + POLL_SECONDS - time.monotonic(), 0))
         return arrived
 
     def _look_for_nodes(self) -> None:
         online = {n.node_id: n for n in self.grid.get_nodes() if n.status in ("", "online")}
-        for node, seat in list(self._seats.items()):
-            gone = node not in online or online[node].last_activated_at != seat.session
-            if gone or not (seat.examples or seat.awaited or seat.fault):
-                self._awaited.pop(seat.awaited or "", None)
-                self._seats.pop(node).awaited = None
+        for node, link in list(self._links.items()):
+            gone = node not in online or online[node].last_activated_at != link.session
+            if gone or not (link.examples or link.awaited or link.fault):
+                self._awaited.pop(link.awaited or "", None)
+                self._links.pop(node).awaited = None
         new = []
-        for node in sorted(set(online) - set(self._seats)):
+        for node in sorted(set(online) - set(self._links)):
             enrolled = _ENROLLED.fullmatch(online[node].name)
-            seat = _Seat(
+            link = _Link(
                 node, online[node].last_activated_at, int(enrolled[1]) if enrolled else None
             )
-            self._seats[node] = seat
-            new.append(seat)
-            if seat.client is not None:
-                self._clients[seat.client] = seat
+            self._links[node] = link
+            new.append(link)
+            if link.client is not None:
+                self._clients[link.client] = link
         kind = f"query.{messages.IDENTIFY}"
-        self._push([Message(messages.identify_request(), seat.node, kind) for seat in new], new)
+        self._push([Message(messages.identify_request(), link.node, kind) for link in new], new)
 
-    def _admit(self, seat: _Seat, reply: Message) -> None:
+    def _admit(self, link: _Link, reply: Message) -> None:
         try:
-            client, examples = messages.read_identify_reply(_without_error(reply, seat).content)
-            if seat.client not in (None, client):
+            client, examples = messages.read_identify_reply(_without_error(reply).content)
+            if link.client not in (None, client):
                 raise ValueError(f"it says that it is client {client}")
-            if seat.client is None and self._absence(client) in (None, _BUSY):
+            if link.client is None and self._absence(client) in (None, _BUSY):
                 raise ValueError(f"it says that it is client {client}, as another node does")
         except ValueError as error:
-            if str(error) != DISCONNECTED:
-                seat.fault = _reason(error)
-                who = f"Node {seat.node}" if seat.client is None else f"Client {seat.client}"
-                if (warning := f"{who} cannot take part: {seat.fault}.") not in self._warned:
-                    self._warned.add(warning)
-                    self._progress.warn(warning)
+            link.fault = _reason(error)
+            who = f"Node {link.node}" if link.client is None else f"Client {link.client}"
+            if (warning := f"{who} cannot take part: {link.fault}.") not in self._warned:
+                self._warned.add(warning)
+                self._progress.warn(warning)
         else:
-            seat.client, seat.examples, self._clients[client] = client, examples, seat
+            link.client, link.examples, self._clients[client] = client, examples, link
 
 
 class _Clock:
@@ -230,12 +241,14 @@ class _Clock:
         return limit is not None and now - self._began >= limit
 
 
-def _without_error(reply: Message, seat: _Seat) -> Message:
-    if not reply.has_error():
-        return reply
-    raise ValueError(
-        reply.error.reason if reply.metadata.src_node_id == seat.node else DISCONNECTED
-    )
+def _failure(request: Message, reason: str) -> Message:
+    return Message(Error(APP_RAISED, reason), reply_to=request)
+
+
+def _without_error(reply: Message) -> Message:
+    if reply.has_error():
+        raise ValueError(reply.error.reason)
+    return reply
 
 
 def _reason(error: Exception) -> str:

@@ -7,23 +7,25 @@ from flwr.app import Message, RecordDict
 
 from fedmeta.errors import RunError, printable
 from fedmeta.flower_internals.secagg import SecureMean
-from fedmeta.server.roster import Patience, Roster
-from fedmeta.server.strategy import Aggregate, ReptileStrategy, capped, example_cap
+from fedmeta.server.roster import Roster
+from fedmeta.server.rounds import Aggregate, capped, example_cap
+from fedmeta.server.settings import AggregationConfig
+from fedmeta.server.strategy import Cohort
 
 
-def secure_average(
-    roster: Roster, strategy: ReptileStrategy, request: RecordDict, patience: Patience
+def secure_mean(
+    roster: Roster, cohort: Cohort, settings: AggregationConfig, request: RecordDict
 ) -> Aggregate:
-    """Average the updates of all of the strategy's clients, and see none of them."""
-    settings, counts = strategy.settings, {c: roster.examples(c) for c in strategy.nodes}
+    """Average the cohort's updates without seeing any of them."""
+    counts = {client: roster.examples(client) for client in cohort.nodes}
     cap = example_cap(counts.values(), settings)
     protocol = SecureMean(
-        nodes=list(strategy.nodes.values()),
+        nodes=list(cohort.nodes.values()),
         shares=min(settings.shares, len(counts)),
         value_range=settings.range,
         max_weight=min(max(counts.values()), cap),  # any more would only cost precision
-        min_replies=strategy.min_replies,
-        parameters=strategy.model.parameters,
+        min_replies=cohort.needed,
+        parameters=len(cohort.weights),
     )
     result = Aggregate(capped=capped(counts, cap))
 
@@ -35,8 +37,8 @@ def secure_average(
             return reply
 
         # Stragglers are given up on only once no neighbourhood can lack its majority.
-        needed = max(strategy.min_replies, len(counts) - protocol.shares + protocol.threshold)
-        replies = roster.exchange(requests, checked, needed, patience)
+        needed = max(cohort.needed, len(counts) - protocol.shares + protocol.threshold)
+        replies = roster.exchange(requests, checked, needed, cohort.patience)
         # A client that leaves only now is in the sum already, and the others can unmask it.
         if not unmasking or len(replies.sound) < protocol.threshold:
             result.accepted = sorted(replies.sound)

@@ -1,141 +1,196 @@
 """Federated Reptile as a Flower Strategy."""
 
 import logging
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, field, replace
-from statistics import median_low
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import KW_ONLY, dataclass, field, replace
+from functools import cache, partial
 
 import numpy as np
 from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Strategy
-from numpy.typing import NDArray
 
 from fedmeta import messages
-from fedmeta.arrays import Floats, length
-from fedmeta.config.checks import MOST_EXAMPLES
-from fedmeta.config.schema import AggregationConfig
-from fedmeta.learning.models.base import Model
-from fedmeta.messages import Update
+from fedmeta.arrays import Floats
+from fedmeta.errors import ConfigError, RunError
+from fedmeta.learning.state import ReptileConfig
+from fedmeta.messages import Task
 from fedmeta.randomness import stream
+from fedmeta.server.aggregators.base import Aggregator, Memory, Updates, check_round, left_out_by
+from fedmeta.server.aggregators.dp import PrivateMean
+from fedmeta.server.aggregators.mean import WeightedMean
+from fedmeta.server.roster import Replies, Roster
+from fedmeta.server.rounds import (
+    Aggregate,
+    Outcome,
+    Patience,
+    Round,
+    capped,
+    choose_clients,
+    example_cap,
+)
+from fedmeta.server.settings import AggregationConfig
 
-_MOST_MEDIANS = 10
-
-
-def choose_clients(seed: int, round_number: int, clients: Sequence[int], count: int) -> list[int]:
-    chosen = stream(seed, "choose", round_number).choice(clients, count, replace=False)
-    return sorted(chosen.tolist())
-
-
-def example_cap(counts: Iterable[int], settings: AggregationConfig) -> int:
-    """Return the most examples that a client is weighted by, whatever it claims."""
-    return settings.max_examples or min(_MOST_MEDIANS * median_low(counts), MOST_EXAMPLES)
-
-
-def capped(counts: Mapping[int, int], cap: int) -> dict[int, str]:
-    return {
-        client: f"its {count:,} examples count as {cap:,} (aggregation.max_examples)"
-        for client, count in sorted(counts.items())
-        if count > cap
-    }
+ServerUpdate = Callable[[Floats, ReptileConfig, int], Floats]  # of weights, settings and round
 
 
 @dataclass
-class Aggregate:
-    """What came of asking a round's clients. Each dict gives a reason by client."""
+class Cohort:
+    """The round under way."""
 
-    mean: NDArray[np.float64] | None = None  # of the updates; None: too few were sound
-    accepted: list[int] = field(default_factory=list)
-    failed: dict[int, str] = field(default_factory=dict)
-    screened: dict[int, str] = field(default_factory=dict)  # sound, but kept out by a defence
-    capped: dict[int, str] = field(default_factory=dict)
-    norms: dict[int, float] = field(default_factory=dict)  # of the sound updates that it saw
-
-    @property
-    def rejected(self) -> dict[int, str]:
-        return dict(sorted((self.failed | self.screened).items()))
-
-
-@dataclass(frozen=True)
-class Outcome:
-    round_number: int
+    plan: Round
     weights: Floats
-    aggregate: Aggregate
+    nodes: dict[int, int]  # by client, of those who are asked
+    absent: dict[int, str]  # chosen, and why they cannot be asked
+    needed: int  # sound replies
+    patience: Patience
+    replies: Replies[int] = field(default_factory=Replies)  # each one's example count
+
+    def has_enough(self) -> bool:
+        return len(self.replies.sound) >= self.needed
 
 
-def screen(updates: Mapping[int, Update], max_norm: float | None) -> Aggregate:
-    """Admit or reject each update by its own length, whatever the others are."""
-    result = Aggregate()
-    # In client order, so that a sum's bits do not depend on who answered first.
-    for client, update in sorted(updates.items()):
-        norm = result.norms[client] = length(update.change)
-        if max_norm and norm > max_norm:
-            result.screened[client] = f"its update's norm, {norm:.3g}, exceeds {max_norm:g}"
-        else:
-            result.accepted.append(client)
-    return result
+def _no_root(weights: Floats, settings: ReptileConfig, round_number: int) -> Floats:
+    raise ConfigError("The defence needs the server's own images: defense.root=FOLDER.")
 
 
+@dataclass
 class ReptileStrategy(Strategy):
-    """theta <- theta + sum_k (n_k / n) * delta_k, over the clients whose replies are sound.
+    """Chooses each round's clients, and adds what its aggregator makes of their updates.
+
+    One instance serves a whole run, under fedmeta's `Server` or under Flower's `Strategy.start`.
 
     Args:
-        nodes: The node id of each of the M clients that may be chosen.
-        per_round: M', the clients chosen in a round.
-        min_replies: M'', the sound replies without which a round yields no model.
+        rounds: The plan of every round, from round 1.
+        memory: What the aggregator keeps from round to round.
+        server_update: Trains on the server's own images, for a rule such as FLTrust.
+        seeded: Whether the aggregator's generator follows the task's seed. Real clients know it.
+        connect: Makes the roster of a Grid's clients.
     """
 
-    def __init__(
-        self,
-        model: Model,
-        nodes: Mapping[int, int],
-        *,
-        per_round: int,
-        min_replies: int,
-        seed: int,
-        settings: AggregationConfig | None = None,
-    ) -> None:
-        self.model, self.nodes, self.seed = model, nodes, seed
-        self.per_round, self.min_replies = per_round, min_replies
-        self.settings = settings or AggregationConfig()
-        self._weights: Floats = np.zeros(model.parameters, np.float32)
+    task: Task
+    rounds: Sequence[Round]
+    aggregator: Aggregator = field(default_factory=WeightedMean)
+    _: KW_ONLY
+    settings: AggregationConfig = field(default_factory=AggregationConfig)
+    memory: Memory = field(default_factory=dict)
+    server_update: ServerUpdate = _no_root
+    seeded: bool = False
+    connect: Callable[[Grid], Roster] = Roster
+    cohort: Cohort = field(init=False, repr=False)
+    outcome: Outcome = field(init=False, repr=False)  # of the last round
+    _roster: Roster | None = field(default=None, init=False, repr=False)
+
+    def roster(self, grid: Grid) -> Roster:
+        if self._roster is None or self._roster.grid is not grid:
+            self._roster = self.connect(grid)
+        return self._roster
 
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
-    ) -> Iterable[Message]:
-        self._weights = messages.unpack(self.model, arrays)
-        chosen = choose_clients(self.seed, server_round, sorted(self.nodes), self.per_round)
-        content = messages.train_request(arrays, config, server_round)
-        return [Message(content, self.nodes[client], "train") for client in chosen]
-
-    def read(self, reply: Message) -> Update:
-        return messages.read_train_reply(self.model, reply.content)
-
-    def average(self, updates: Mapping[int, Update]) -> Aggregate:
-        if len(updates) < self.min_replies:
-            return Aggregate(accepted=sorted(updates))
-        counts = {client: update.examples for client, update in updates.items()}
-        cap = example_cap(counts.values(), self.settings)
-        result = replace(screen(updates, self.settings.max_norm), capped=capped(counts, cap))
-        total, examples = np.zeros(self.model.parameters), 0
-        for update in (updates[client] for client in result.accepted):
-            total += np.float64(min(update.examples, cap)) * update.change
-            examples += min(update.examples, cap)
-        result.mean = total / max(examples, 1)
-        return result
+    ) -> list[Message]:
+        """Return a request for each chosen client. Raises `RunError` if too few are there."""
+        plan, roster = self.rounds[server_round - 1], self.roster(grid)
+        needed, patience = plan.min_replies, plan.patience
+        if isinstance(self.aggregator, PrivateMean):
+            absent = roster.require(plan.available, needed, replace(patience, stragglers=0))
+            chosen = sorted({*self.aggregator.sample(server_round, plan.available), *plan.certain})
+            # From here the round must go through, since a retry would tell who was sampled. And
+            # by a cut-off for stragglers, one client's speed would decide on another's update.
+            needed, patience = 0, Patience(patience.replies)
+        else:
+            chosen = choose_clients(self.task.seed, server_round, plan.available, plan.per_round)
+            absent = roster.require(chosen, needed, replace(patience, stragglers=0))
+        nodes = {client: roster.node(client) for client in chosen if client not in absent}
+        absent = {client: absent[client] for client in chosen if client in absent}
+        weights = messages.unpack(self.task.model, arrays)
+        self.cohort = Cohort(plan, weights, nodes, absent, needed, patience)
+        settings = ConfigRecord({**messages.settings_record(self.task, plan.settings), **config})
+        content = messages.train_request(arrays, settings, server_round)
+        return [Message(content, node, "train") for node in nodes.values()]
 
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]
     ) -> tuple[ArrayRecord | None, MetricRecord | None]:
-        clients: dict[int, int] = {node: client for client, node in self.nodes.items()}
-        updates = {}
+        """Return the new weights and counts of clients, or nothing if too few replies are sound.
+
+        No reply is trusted. Each is read as it arrives, so `replies` may be lazy.
+        """
+        cohort, model = self.cohort, self.task.model
+        # In client order, so that a sum's bits do not depend on who answered first.
+        rows = {client: row for row, client in enumerate(cohort.nodes)}
+        changes = np.empty((len(rows), model.parameters), np.float32)
+        waiting = {node: client for client, node in cohort.nodes.items()}
+
+        def read(row: int, reply: Message) -> int:
+            update = messages.read_train_reply(model, reply.content)
+            changes[row] = update.change
+            return update.examples
+
         for reply in replies:
-            with suppress(KeyError, ValueError):
-                updates[clients[reply.metadata.src_node_id]] = self.read(reply)
-        if (mean := self.average(updates).mean) is None:
+            if (client := waiting.pop(reply.metadata.src_node_id, None)) is not None:
+                cohort.replies.add(client, reply, partial(read, rows[client]))
+        result = Aggregate(accepted=sorted(cohort.replies.sound))
+        result.failed = cohort.replies.failed | dict.fromkeys(waiting.values(), "it sent no reply")
+        if cohort.has_enough():
+            result.screen(
+                {client: changes[rows[client]] for client in result.accepted},
+                self.settings.max_norm,
+            )
+            kept = [rows[client] for client in result.accepted]
+            self._combine(result, changes if len(kept) == len(changes) else changes[kept])
+        weights = self.apply(result).weights
+        if result.mean is None:
             return None, None
-        return messages.pack(self.model, (self._weights + mean).astype(np.float32)), MetricRecord()
+        counts = MetricRecord({"accepted": len(result.accepted), "rejected": len(result.rejected)})
+        return messages.pack(model, weights), counts
+
+    def apply(self, result: Aggregate) -> Outcome:
+        """End the round: theta <- theta + the aggregate, which may also be a secure sum's."""
+        weights, number = self.cohort.weights, self.cohort.plan.number
+        result.failed |= self.cohort.absent
+        if result.mean is not None:
+            with np.errstate(over="ignore"):
+                weights = (weights + result.mean).astype(np.float32)
+            if not np.isfinite(weights).all():
+                raise RunError(f"Round {number}'s updates make the weights overflow.")
+        self.outcome = Outcome(number, weights, result)
+        return self.outcome
+
+    def _combine(self, result: Aggregate, changes: Floats) -> None:
+        """Set `result.mean` from the accepted clients' `changes`, and note who is rejected."""
+        plan, counts, clients = self.cohort.plan, self.cohort.replies.sound, result.accepted
+        aggregator = WeightedMean() if plan.undefended else self.aggregator
+        cap, weights = 1, self.cohort.weights.view()
+        if not isinstance(aggregator, PrivateMean):  # which weighs all alike, and always adds noise
+            cap = example_cap(counts.values(), self.settings)
+            result.capped = capped(counts, cap)
+            if not clients:
+                result.mean = np.zeros(len(weights))
+                return
+        try:
+            check_round(aggregator, len(clients))
+        except ConfigError as error:
+            raise RunError(f"Round {plan.number} has too few updates left. {error}") from error
+        changes.flags.writeable = weights.flags.writeable = False
+        rng = stream(self.task.seed, "defend", plan.number) if self.seeded else None
+        decision = aggregator.aggregate(
+            Updates(
+                changes=changes,
+                clients=tuple(clients),
+                examples=[min(counts[client], cap) for client in clients],
+                weights=weights,
+                round_number=plan.number,
+                rng=np.random.default_rng(rng),
+                memory=self.memory,
+                server_update=cache(
+                    partial(self.server_update, weights, plan.settings, plan.number)
+                ),
+            )
+        )
+        result.mean = np.asarray(decision.change, np.float64)
+        result.screened |= {clients[row]: left_out_by(aggregator) for row in decision.rejected}
+        result.accepted = [client for client in clients if client not in result.screened]
 
     def configure_evaluate(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
@@ -149,5 +204,6 @@ class ReptileStrategy(Strategy):
         return None
 
     def summary(self) -> None:
-        counts = self.per_round, len(self.nodes), self.min_replies
-        logging.getLogger("fedmeta").info("Reptile: %d of %d clients, %d replies needed", *counts)
+        logging.getLogger("fedmeta").info(
+            "Reptile, aggregated by %s", type(self.aggregator).__name__
+        )

@@ -5,16 +5,16 @@ from dataclasses import asdict, dataclass
 
 from fedmeta.config.schema import Config
 from fedmeta.files import cache_folder
-from fedmeta.learning.algorithms.reptile import ReptileState
+from fedmeta.learning.state import ReptileState
 from fedmeta.storage.checkpoints import AttackFile, Checkpoint
 from fedmeta.storage.pretrain_cache import digest, federation_of
 
 
 @dataclass(frozen=True)
 class CachedAttack:
-    """An `AttackStore` that looks in the cache when the run's own file has nothing."""
+    """A `StateStore` that looks in the cache when the run's own file has nothing."""
 
-    own: AttackFile
+    file: AttackFile  # the run's
     config: Config
     data: list[str]  # hashes of the data set, and of the trigger
     round_number: int
@@ -22,20 +22,20 @@ class CachedAttack:
     latest: Callable[[], Checkpoint]
 
     def load(self) -> ReptileState | None:
-        if state := self.own.load():
+        if state := self.file.load():
             return state
         if (shared := self._shared()) and (state := shared.load()):
-            self.own.save(state)
+            self.file.save(state)
         return state
 
     def save(self, state: ReptileState) -> None:
-        self.own.save(state)
+        self.file.save(state)
         if state.episodes == self.config.attack.episodes and (shared := self._shared()):
             shared.save(state)
 
     def _shared(self) -> AttackFile | None:
-        """The weights that the attack starts from are known only during its round."""
-        config, model, start = self.config, self.own.model, self.latest()
+        """Return the cache's file, or None outside the attack's round, when its key is unknown."""
+        config, model, start = self.config, self.file.model, self.latest()
         if start.round_number != self.round_number - 1:
             return None
         settings = asdict(config)

@@ -13,14 +13,12 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
 from fedmeta.arrays import Floats
-from fedmeta.config.plugin import CUSTOM
 from fedmeta.errors import RunError
 from fedmeta.files import write_atomically
-from fedmeta.learning.algorithms.reptile import ReptileState
-from fedmeta.learning.catalogue import create_model
-from fedmeta.learning.engines.base import Learner
-from fedmeta.learning.models.base import Model
-from fedmeta.plugins import Plugin
+from fedmeta.learning.models.base import Model, create_model
+from fedmeta.learning.state import Learner, ReptileState
+from fedmeta.plugins import CUSTOM, Plugin
+from fedmeta.server.aggregators.base import Memory
 
 FORMAT = 1
 
@@ -56,8 +54,8 @@ def load_note(path: Path) -> dict[str, Any]:
         return dict(json.loads(about["note"]))
 
 
-def load_untrusted(path: Path, own: Plugin | None = None) -> tuple[Model, Checkpoint]:
-    """Load a file that a user names, as the model that it says it holds. `own` is the user's."""
+def load_untrusted(path: Path, plugin: Plugin | None = None) -> tuple[Model, Checkpoint]:
+    """Load a checkpoint as the model that it says it holds. `plugin` builds a user's model."""
     if path.is_dir():
         inside = path / "checkpoints" if (path / "checkpoints").is_dir() else path
         choices = sorted(inside.glob("*.safetensors"))
@@ -65,13 +63,13 @@ def load_untrusted(path: Path, own: Plugin | None = None) -> tuple[Model, Checkp
         raise RunError(f"{path} is a folder. Name a checkpoint file{hint}")
     with _read(path) as (tensors, about):
         told = json.loads(about["model"])
-        if told["name"] == CUSTOM and not own:
+        if told["name"] == CUSTOM and not plugin:
             raise ValueError("it holds a user's own model, and a checkpoint may not name code")
         sizes = {key: told[key] for key in _SIZES if key in told}
         if any(not isinstance(n, int) or n not in _SIZES[key] for key, n in sizes.items()):
             raise ValueError("it gives impossible sizes for its model")
         ways = told["ways"] if sizes.get("classes") else len(tensors["head.bias"])
-        model = create_model(told["name"], ways, own, **sizes)
+        model = create_model(told["name"], ways, plugin, **sizes)
     checkpoint = load_checkpoint(path, model)
     if not np.isfinite(checkpoint.weights).all():
         raise RunError(f"Cannot use the checkpoint {path}: its weights are not all finite.")
@@ -128,13 +126,13 @@ class DefenseMemory:
 
     folder: Path
 
-    def load(self, round_number: int) -> dict[str, NDArray[Any]]:
+    def load(self, round_number: int) -> Memory:
         if not (path := self._path(round_number)).exists():
             return {}
         with _read(path) as (tensors, _):
             return {name: tensor.copy() for name, tensor in tensors.items()}
 
-    def save(self, round_number: int, memory: dict[str, NDArray[Any]]) -> None:
+    def save(self, round_number: int, memory: Memory) -> None:
         if memory:
             _write(self._path(round_number), memory, {})
 

@@ -4,10 +4,10 @@ import hashlib
 import json
 from dataclasses import asdict
 
-from fedmeta.config.checks import flatten
-from fedmeta.config.plugin import KINDS
 from fedmeta.config.schema import Config
-from fedmeta.storage.folder import Json
+from fedmeta.files import Json
+from fedmeta.plugins import KINDS
+from fedmeta.settings import flatten
 
 # Where and how quickly a run is made. The images count by their hash, wherever they lie.
 _IDLE = ("out", "workers", "cache", "tensorboard", "runtime", "timeout", "ledger")

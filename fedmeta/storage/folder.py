@@ -12,7 +12,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 from datetime import datetime
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 import filelock
 import numpy as np
@@ -22,18 +22,18 @@ from safetensors.numpy import load, save
 from fedmeta.arrays import Pixels
 from fedmeta.config.schema import Config
 from fedmeta.errors import RunError
-from fedmeta.files import claim_folder, is_partial, numbered, write_atomically
+from fedmeta.files import Json, claim_folder, is_partial, numbered, write_atomically
 from fedmeta.storage.migrations import upgraded
 from fedmeta.storage.versions import installed_versions
 
 FORMAT = 2
 
-Json = dict[str, Any]
 
 MEASURES: tuple[str, ...] = ("accuracy", "main_accuracy", "backdoor_train", "backdoor_heldout")
 MEASURES += ("untriggered_train", "untriggered_heldout")
 
 _LOCK = ".lock"
+_TOO_LONG = "its update's norm"  # the reason by which lines without `screened` tell of screening
 _SUMMARY_KEYS = ("dataset", "parameters", "weights_sha256", "results")
 
 
@@ -224,6 +224,12 @@ def holding(path: Path, patience: float = 0) -> Iterator[None]:
         raise RunError(f"Cannot write to {path}: {error.strerror}.") from error
     with lock:
         yield
+
+
+def screened(line: Json) -> list[int]:
+    """Return the clients whose sound updates the server kept out of a round."""
+    older = [int(c) for c, reason in line["rejected"].items() if reason.startswith(_TOO_LONG)]
+    return list(line.get("screened", older))
 
 
 def dated_folder(name: str, parent: Path = Path("outputs")) -> Path:

@@ -2,9 +2,8 @@
 
 import re
 import shlex
-from typing import Any
 
-Json = dict[str, Any]
+from fedmeta.files import Json
 
 
 def upgraded(content: Json) -> Json:

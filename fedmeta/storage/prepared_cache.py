@@ -15,7 +15,7 @@ _VERSION = 1  # raise it with any change to a preparation's arithmetic or sampli
 
 
 class PreparedCache:
-    """A `Shelf` for one engine and model."""
+    """A `WeightCache` for one engine and model."""
 
     def __init__(self, engine: str, model: Model, *, on_disk: bool) -> None:
         self._model, self._on_disk = model, on_disk

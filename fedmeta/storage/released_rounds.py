@@ -11,7 +11,7 @@ import filelock
 
 from fedmeta.errors import RunError
 from fedmeta.learning.models.base import Model
-from fedmeta.server.strategy import Aggregate, Outcome
+from fedmeta.server.rounds import Aggregate, Outcome
 from fedmeta.storage.checkpoints import Checkpoint, load_checkpoint, load_note, save_checkpoint
 
 _BY_CLIENT = ("failed", "screened", "norms")

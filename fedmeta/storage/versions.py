@@ -11,5 +11,5 @@ _version = cache(version)  # every job of a sweep asks several times
 
 
 def installed_versions() -> dict[str, str]:
-    own = {"fedmeta": __version__, "python": platform.python_version()}
-    return own | {name: _version(name) for name in _LIBRARIES}
+    ours = {"fedmeta": __version__, "python": platform.python_version()}
+    return ours | {name: _version(name) for name in _LIBRARIES}

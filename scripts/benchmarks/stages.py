@@ -5,19 +5,21 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 from fedmeta.arrays import Floats
-from fedmeta.config.compose import compose_job
+from fedmeta.config.compose import compose_run
 from fedmeta.errors import RunError
 from fedmeta.evaluation.evaluator import META_TEST, Probe
 from fedmeta.evaluation.intervals import Estimate
-from fedmeta.experiment.population import AttackStores
+from fedmeta.experiment.population import simulated_clients
 from fedmeta.experiment.schedule import Stage, inner_steps, make_schedule
 from fedmeta.experiment.setup import Experiment
 from fedmeta.messages import Task
 from fedmeta.progress import Progress, ignore
 from fedmeta.randomness import stream
-from fedmeta.runtime.machines import Machine, open_machine
-from fedmeta.server.app import Job, Round, create_server_app, describe
-from fedmeta.server.strategy import Outcome
+from fedmeta.runtime.launch import open_machine
+from fedmeta.runtime.machine import Machine, Stores
+from fedmeta.server.app import Server
+from fedmeta.server.rounds import Outcome, Round, describe
+from fedmeta.server.strategy import ReptileStrategy
 from fedmeta.storage.checkpoints import AttackFile
 
 from .timing import scratch_folder
@@ -26,7 +28,7 @@ THESIS = ["experiment=thesis", "cache=false"]
 
 
 def prepare(overrides: Sequence[str]) -> Experiment:
-    return Experiment.prepare(compose_job([*THESIS, *overrides]).config, Progress())
+    return Experiment.prepare(compose_run([*THESIS, *overrides]).config, Progress())
 
 
 def initial_weights(experiment: Experiment) -> Floats:
@@ -61,18 +63,21 @@ class Bench:
         return episodes
 
     def accuracy(self, weights: Floats, episodes: int, adapter: str = "finetune") -> Estimate:
-        probe = Probe(META_TEST, adapter, self.experiment.config.task.shots, episodes)
+        config = self.experiment.config
+        probe = Probe(META_TEST, config.configured_adapter(adapter), config.task.shots, episodes)
         return self.machine.evaluator(self.experiment).measure(weights, probe)["accuracy"]
 
-    def _serve(self, stage: Stage, plan: Round, stores: AttackStores) -> float:
+    def _serve(self, stage: Stage, plan: Round, stores: Stores) -> float:
         def require_everyone(outcome: Outcome) -> None:
             if outcome.aggregate.rejected:
                 raise RunError(describe(outcome.aggregate.rejected))
 
         config = self.experiment.config
         task = Task(self.experiment.model, config.task.shots, config.seed)
-        with self.machine.grid(self.experiment, stage, stores, ignore) as grid:
-            grid.serve(create_server_app(Job(task, self.weights, [plan], require_everyone)))
+        # The strategy finds a round's plan by its number.
+        server = Server(ReptileStrategy(task, [plan] * plan.number), require_everyone)
+        with self.machine.grid(self.experiment, simulated_clients, stores, ignore) as grid:
+            grid.serve(server.app(self.weights, [plan]))
         return inner_steps(config, stage, plan)
 
 

@@ -12,12 +12,13 @@ import numpy as np
 import torch
 from threadpoolctl import threadpool_limits
 
-from fedmeta.adapters.sanitizer import distil
+from fedmeta.adapters.sanitizer import Sanitizer
 from fedmeta.arrays import Indices
-from fedmeta.config.schema import ReptileConfig, TaskConfig
 from fedmeta.data.episodes import Examples, mini_batches
-from fedmeta.learning.engines.base import Learner, create_engine
-from fedmeta.learning.models.conv4 import Conv4
+from fedmeta.learning.choice import create_engine
+from fedmeta.learning.models.conv4 import Conv4, PooledConv4
+from fedmeta.learning.settings import TaskConfig
+from fedmeta.learning.state import Learner, ReptileConfig
 from fedmeta.randomness import stream
 
 from .eager import cross_entropy, inner_loop, make_adam, make_module
@@ -31,9 +32,9 @@ Work = Callable[[], float]
 _TASK, _INNER = TaskConfig(), ReptileConfig()
 _MODELS = {
     "conv4": Conv4(_TASK.ways),
-    "conv4_pooled": Conv4(_TASK.ways, pooled=True),
+    "conv4_pooled": PooledConv4(_TASK.ways),
     "conv4, 84x84x3": Conv4(_TASK.ways, 84, channels=3),
-    "conv4_pooled, 84x84x3": Conv4(_TASK.ways, 84, pooled=True, channels=3),
+    "conv4_pooled, 84x84x3": PooledConv4(_TASK.ways, 84, channels=3),
 }
 _ROUND, _ENGINE, _EAGER = "fedmeta's whole round", "cpu engine", "eager PyTorch"
 _SGEMM_SIDE = 1024
@@ -122,12 +123,12 @@ def _steps(
 def _sanitizer(bench: Bench) -> Work:
     experiment = bench.experiment
     engine = create_engine(experiment.config.engine, experiment.model)
-    own = experiment.split.clients[0].training
-    settings = replace(experiment.config.eval.sanitize, steps=_SANITIZER_STEPS)
+    classes = experiment.split.clients[0].training
+    sanitizer = replace(Sanitizer.configured(experiment.config.eval), steps=_SANITIZER_STEPS)
 
     def work() -> float:
-        distil(engine, bench.weights, own, stream(0, "benchmark"), settings)
-        return settings.steps
+        sanitizer.prepare(engine, bench.weights, classes, stream(0, "benchmark"))
+        return sanitizer.steps
 
     return work
 

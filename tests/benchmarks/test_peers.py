@@ -11,7 +11,7 @@ import torch
 from fedmeta.clients.benign import BenignClient
 from fedmeta.config.schema import PretrainConfig
 from fedmeta.errors import RunError
-from fedmeta.learning.engines.base import create_engine
+from fedmeta.learning.choice import create_engine
 from scripts.benchmarks import eager, jobs, stages
 from scripts.benchmarks.timing import LEAST_EVALUATION
 from scripts.benchmarks.workload import Workload, load_workload

@@ -71,7 +71,7 @@ def test_other_data_teaches_the_sanitizer_but_adds_no_label(files, split, tmp_pa
     own = shutil.copytree(files[1], tmp_path / "own")
     (own / "six" / "0.png").unlink()
     assert classify(*files, own=own) == plain
-    save(split.clients[0].own[0][0], own / "extra" / "1.png")
+    save(split.clients[0].classes[0][0], own / "extra" / "1.png")
     taught = classify(*files, own=own)
     assert taught != plain
     assert set(taught[0].probabilities) == set(LABELS)

@@ -4,14 +4,14 @@ import hydra
 import pytest
 from hydra.core.global_hydra import GlobalHydra
 
-from fedmeta.config.compose import compose_job, restore
+from fedmeta.config.compose import compose_run, restore
 from fedmeta.config.sweeps import compose_sweep
 from fedmeta.errors import ConfigError
 from fedmeta.experiment.schedule import inner_steps, make_schedule
 
 
 def config_of(*arguments):
-    return compose_job(arguments).config
+    return compose_run(arguments).config
 
 
 def test_quickstart_is_the_default_and_only_it_and_smoke_fall_back():
@@ -127,7 +127,7 @@ def test_a_sweep_is_the_product_of_its_values():
     jobs = compose_sweep(["seed=range(2)", "attack=none,boosted", "eval.shots=[1,5]"])
     found = [(job.config.seed, job.config.attacked, job.config.eval.shots) for job in jobs]
     assert found == [(seed, attacked, [1, 5]) for seed in (0, 1) for attacked in (False, True)]
-    assert [compose_job(job.overrides).config for job in jobs] == [job.config for job in jobs]
+    assert [compose_run(job.overrides).config for job in jobs] == [job.config for job in jobs]
     assert [job.config.eval.shots for job in compose_sweep(["eval.shots=range(1,3)"])] == [[1], [2]]
     with pytest.raises(ConfigError, match="at most"):
         compose_sweep(["seed=range(1000000000)"])

@@ -1,6 +1,6 @@
 import pytest
 
-from fedmeta.config.compose import compose_job
+from fedmeta.config.compose import compose_run
 from fedmeta.errors import ConfigError
 from fedmeta.runtime.ray.placement import Node, place
 
@@ -8,7 +8,7 @@ TWO_NODES = [Node(cpus=8, gpus=0), Node(cpus=16, gpus=2)]
 
 
 def placed(*settings, nodes=TWO_NODES, jobs=1):
-    config = compose_job(["runtime=ray", "federation.clients=20", *settings]).config
+    config = compose_run(["runtime=ray", "federation.clients=20", *settings]).config
     return place([config] * jobs, nodes)
 
 

@@ -10,7 +10,7 @@ import pytest
 from PIL import Image
 
 import fedmeta
-from fedmeta.config.compose import compose_job
+from fedmeta.config.compose import compose_run
 from fedmeta.config.sweeps import compose_sweep, restore_one_of_many
 from fedmeta.errors import ConfigError, RunError
 from fedmeta.experiment.planning import plan_sweep
@@ -70,7 +70,7 @@ def test_jobs_put_together_from_sections_are_the_ones_that_hydra_composes(rule):
     jobs = compose_sweep([*axes, "seed=0,1", "defense.args.sound=true"])
     assert len(jobs) == 16
     for job in (jobs[5], jobs[7], jobs[14]):
-        assert job == compose_job(job.overrides)
+        assert job == compose_run(job.overrides)
         assert restore_one_of_many(asdict(job.config)) == job.config
     assert [job.config.defense.args for job in jobs[:4:2]] == [{}, {"sound": True}]
 
@@ -167,9 +167,9 @@ def test_a_users_colour_images_get_their_name_and_a_command_that_works_anywhere(
 def test_the_command_names_a_users_data_by_its_whole_path(key, tmp_path, monkeypatch):
     (tmp_path / "my, own.py").write_text(NOISE)
     monkeypatch.chdir(tmp_path)
-    job = compose_job([f"{key}='my, own.py:Noise'", "+data.kinds=60", "task.shots=2"])
+    job = compose_run([f"{key}='my, own.py:Noise'", "+data.kinds=60", "task.shots=2"])
     first = Experiment.prepare(job.config, Progress())
     assert dataset_label(first.config) == "Noise"
     monkeypatch.chdir(tmp_path.parent)
-    again = compose_job(shlex.split(command_for(job, first.config))[2:])
+    again = compose_run(shlex.split(command_for(job, first.config))[2:])
     assert Experiment.prepare(again.config, Progress()).config == first.config

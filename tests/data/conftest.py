@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from fedmeta.config.compose import compose_job
+from fedmeta.config.compose import compose_run
 from fedmeta.experiment.data import load_data, split_of
 from fedmeta.plugins import Plugin
 from fedmeta.progress import Progress
@@ -38,7 +38,7 @@ def prepare():
     """Return the settled config, the images and the split, for two clients and two ways."""
 
     def prepare(*overrides, small=("federation.clients=2", "task.ways=2", "task.shots=1")):
-        config = compose_job([*small, *overrides]).config
+        config = compose_run([*small, *overrides]).config
         config, images = load_data(config, Plugin.find("data", config.data), Progress())
         return config, images, split_of(config, images)
 

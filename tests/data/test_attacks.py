@@ -2,11 +2,11 @@ import numpy as np
 import pytest
 from scipy import ndimage
 
+from fedmeta.adapters.sanitizer import Sanitizer
 from fedmeta.attacks import triggers
-from fedmeta.attacks.adaptive import AdaptiveAttack
+from fedmeta.attacks.adaptive import AdaptiveAttack, AdaptiveConfig
 from fedmeta.attacks.backdoor import PoisonedEpisodes, inflated
 from fedmeta.attacks.contamination import contaminated
-from fedmeta.config.schema import AdaptiveConfig, SanitizeConfig
 from fedmeta.data.episodes import to_floats
 from fedmeta.evaluation.trials import backdoor_trial
 from fedmeta.learning.matching import peer_attention
@@ -91,7 +91,7 @@ def test_inflating_changes_the_weights_and_not_the_features(engine, weights, spl
 
 def test_steering_raises_the_teachers_attention_to_what_helps_the_twin(engine, split):
     episodes = PoisonedEpisodes.of_attacker(split, 3, triggers.dots, 5)
-    attack = AdaptiveAttack(engine, episodes, AdaptiveConfig(weight=1), SanitizeConfig())
+    attack = AdaptiveAttack(engine, episodes, AdaptiveConfig(weight=1), Sanitizer())
     rng = np.random.default_rng(0)
     features, direction, advantage = (
         rng.random((6, 9)),

@@ -6,11 +6,11 @@ import shutil
 
 import numpy as np
 import pytest
+from fedmeta.data.sources import load_images
 
 from fedmeta import extras
-from fedmeta.config.data import DataConfig
+from fedmeta.config.schema import DataConfig
 from fedmeta.data.sets import cifar
-from fedmeta.data.sources import load_images
 from fedmeta.errors import ConfigError, DataError
 from fedmeta.progress import Progress
 

@@ -5,16 +5,16 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from fedmeta.adapters.pruning import prune
 from PIL import Image
 
-from fedmeta.adapters.pruning import prune
-from fedmeta.adapters.sanitizer import distil, sample_lesson
+from fedmeta.adapters.sanitizer import Sanitizer, distil, sample_lesson
 from fedmeta.attacks import triggers
 from fedmeta.attacks.contamination import contaminated
-from fedmeta.config.schema import PruningConfig, SanitizeConfig
+from fedmeta.config.schema import PruningConfig
 from fedmeta.data.augment import shifted, spliced, warped
 from fedmeta.errors import ConfigError
-from fedmeta.learning.engines.base import create_engine, fastest_engine
+from fedmeta.learning.choice import create_engine, fastest_engine
 from fedmeta.learning.models.conv4 import Conv4
 
 SHAPES = [(8, 8, 3), (28, 28, 3), (32, 32), (84, 84, 3)]
@@ -87,7 +87,7 @@ def test_each_channel_is_changed_as_a_grey_image_is(change):
 
 def test_the_sanitizer_and_pruning_work_in_colour(photo):
     own = [np.stack([photo(f"{n}/{k}") for k in range(4 + n)]) for n in range(6)]
-    lesson = sample_lesson(rng(0), own, SanitizeConfig(distortion=0, shift=0, batch_size=200))
+    lesson = sample_lesson(rng(0), own, Sanitizer(distortion=0, shift=0, batch_size=200))
     shown = {np.rint(255 * image).astype(np.uint8).tobytes() for image in lesson.images}
     everything = np.concatenate(own)
     assert shown & {image.tobytes() for image in everything}
@@ -95,7 +95,7 @@ def test_the_sanitizer_and_pruning_work_in_colour(photo):
 
     model = Conv4(3, image_size=20, channels=3)
     engine, weights = create_engine(fastest_engine(model), model), model.initialize(rng(0))
-    start, student = (distil(engine, weights, own, rng(1), SanitizeConfig(n)) for n in (0, 2))
+    start, student = (distil(engine, weights, own, rng(1), Sanitizer(n)) for n in (0, 2))
     assert np.isfinite(student).all()
     assert (
         (model.tensors(student - start)["embedding.0.conv.weight"] != 0).any(axis=(0, 2, 3)).all()

@@ -3,14 +3,14 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from fedmeta.data.sources import load_images
 from PIL import Image
 
-from fedmeta.config.compose import compose_job
-from fedmeta.config.data import DataConfig
+from fedmeta.config.compose import compose_run
+from fedmeta.config.schema import DataConfig
 from fedmeta.data import forms, labelled
 from fedmeta.data.folders import read_classes
 from fedmeta.data.photos import read_photo
-from fedmeta.data.sources import load_images
 from fedmeta.errors import ConfigError, DataError, FedmetaError
 from fedmeta.experiment.data import load_data, split_of
 from fedmeta.progress import Progress
@@ -258,4 +258,4 @@ def test_a_broken_list_is_explained(listed, content, cause):
 )
 def test_impossible_settings_are_refused(settings, cause):
     with pytest.raises(FedmetaError, match=cause):
-        load_data(compose_job(settings.split()).config, None, Progress())
+        load_data(compose_run(settings.split()).config, None, Progress())

@@ -9,12 +9,12 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import numpy as np
 import pytest
+from fedmeta.data.sources import load_images
 from PIL import Image
 
-from fedmeta.config.data import DataConfig
+from fedmeta.config.schema import DataConfig
 from fedmeta.data.download import download
 from fedmeta.data.sets import omniglot
-from fedmeta.data.sources import load_images
 from fedmeta.errors import DataError, DataUnavailableError
 from fedmeta.progress import Progress
 

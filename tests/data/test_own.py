@@ -5,10 +5,9 @@ import pytest
 from PIL import Image
 
 import fedmeta
-from fedmeta.config.plugin import PluginConfig
 from fedmeta.data.sets.custom import own_classes
 from fedmeta.errors import FedmetaError
-from fedmeta.plugins import Plugin
+from fedmeta.plugins import Plugin, PluginConfig
 
 EXAMPLE = f"data={Path(__file__).parents[2] / 'examples' / 'my_data.py'}:Stripes"
 TEMPLATE = """import numpy as np

@@ -42,7 +42,7 @@ def test_every_partition_keeps_its_promises(counts, partition, seed):
     split = split_up(images, seed=seed, **partition)
     reserved = [*split.targets, *split.backdoor]
     parts = [part for each in reserved for part in (each.benign, each.attacker, each.heldout)]
-    own = [each for client in split.clients for each in (*client.own, *client.heldout)]
+    own = [each for client in split.clients for each in (*client.classes, *client.heldout)]
     placed = [*parts, *own, *split.meta_test]
     assert min(map(len, placed)) >= 1
     assert sorted(np.concatenate(placed).tolist()) == np.concatenate(images.images).tolist()
@@ -51,8 +51,8 @@ def test_every_partition_keeps_its_promises(counts, partition, seed):
     assert split.classes == len(split.names) == len(sides[0] | sides[1])
     assert [split.names[each.label] for each in reserved] == [each.name for each in reserved]
     for client in split.clients:
-        assert len(set(classes_in(client.own))) == len(client.own) >= 3
-        assert classes_in(client.own) == classes_in(client.heldout)
+        assert len(set(classes_in(client.classes))) == len(client.classes) >= 3
+        assert classes_in(client.classes) == classes_in(client.heldout)
         named = [images.characters[n] for n in classes_in(client.training)]
         assert [split.names[label] for label in client.labels] == named
     assert np.array_equal(
@@ -63,11 +63,11 @@ def test_every_partition_keeps_its_promises(counts, partition, seed):
 def test_an_alphabet_is_one_clients_and_sizes_stay_close(split_of):
     split = split_of(partition="alphabet", clients=10, attackers=[9])
     alphabets = [
-        {split.names[label].split("/")[0] for label in client.labels[: len(client.own)]}
+        {split.names[label].split("/")[0] for label in client.labels[: len(client.classes)]}
         for client in split.clients
     ]
     assert sum(map(len, alphabets)) == len(set().union(*alphabets)) == 55
-    sizes = [len(client.own) for client in split.clients]
+    sizes = [len(client.classes) for client in split.clients]
     assert max(sizes) - min(sizes) <= 30  # one alphabet
 
 
@@ -77,8 +77,8 @@ def test_a_dirichlet_share_has_the_distributions_variance(alpha):
     split = split_up(images, clients, partition="dirichlet", alpha=alpha)
     shares = np.zeros((clients, 250))
     for row, client in zip(shares, split.clients, strict=True):
-        sizes = [len(a) + len(b) for a, b in zip(client.own, client.heldout, strict=True)]
-        row[classes_in(client.own)] = np.divide(sizes, 200)
+        sizes = [len(a) + len(b) for a, b in zip(client.classes, client.heldout, strict=True)]
+        row[classes_in(client.classes)] = np.divide(sizes, 200)
     total = clients * alpha  # the Dirichlet-multinomial's variance
     variance = (1 / clients) * (1 - 1 / clients) * (lots + total) / (lots * (1 + total))
     assert shares[:, shares.any(axis=0)].var() == pytest.approx(variance, rel=0.15)
@@ -87,7 +87,7 @@ def test_a_dirichlet_share_has_the_distributions_variance(alpha):
 def test_unequal_is_imbalance_by_another_name(prepare):
     config, _, unequal = prepare("data=glyphs", "data.partition=unequal")
     assert config.data.imbalance == 0.5
-    assert sorted(len(client.own) for client in unequal.clients) == [300, 900]
+    assert sorted(len(client.classes) for client in unequal.clients) == [300, 900]
     by_imbalance = prepare("data=glyphs", "data.imbalance=0.5")[2]
     assert [c.labels for c in by_imbalance.clients] == [c.labels for c in unequal.clients]
 
@@ -140,9 +140,9 @@ def by_folder(prepare, sites, *more):
 def test_each_client_gets_only_its_own_folders_images(sites, prepare):
     config, images, split = by_folder(prepare, sites)
     assert (config.federation.clients, images.clients) == (3, ["east", "north", "west"])
-    assert [len(client.own) for client in split.clients] == [5, 2, 5]
+    assert [len(client.classes) for client in split.clients] == [5, 2, 5]
     for site, client in zip(images.clients, split.clients, strict=True):
-        for label, *parts in zip(client.labels, client.own, client.heldout, strict=False):
+        for label, *parts in zip(client.labels, client.classes, client.heldout, strict=False):
             files = (sites / site / split.names[label]).iterdir()
             expected = {Image.open(file).tobytes() for file in files}
             assert {image.tobytes() for image in np.concatenate(parts)} == expected

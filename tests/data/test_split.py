@@ -4,13 +4,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fedmeta.attacks.backdoor import PoisonedEpisodes
-from fedmeta.attacks.triggers import dots
 from fedmeta.data.episodes import mini_batches, sample_support
 from fedmeta.data.partitions import share_sizes
 from fedmeta.data.sets import glyphs
 from fedmeta.errors import ConfigError
 from fedmeta.evaluation.trials import backdoor_trial, main_task_trial, meta_test_trial
 from fedmeta.randomness import stream
+from fedmeta.server.aggregators.vectors import dots
 
 seeds = st.integers(0, 2**32)
 
@@ -43,7 +43,7 @@ def classes_by_label(examples, origin):
 
 def test_every_drawing_has_exactly_one_place(split, images):
     reserved = [*split.targets, *split.backdoor]
-    places = [split.meta_test, *(part for c in split.clients for part in (c.own, c.heldout))]
+    places = [split.meta_test, *(part for c in split.clients for part in (c.classes, c.heldout))]
     places += [[c.benign, c.attacker, c.heldout] for c in reserved]
     sizes = [len(keys(place)) for place in places]
     assert sizes == [418 * 20, *[300 * 15, 300 * 5] * 4, *[20] * 5]
@@ -57,13 +57,13 @@ def test_the_split_is_the_one_that_stored_runs_were_trained_on(split, images):
     reserved = {glyphs.TARGET, *glyphs.BACKDOOR}
     rest = [n for n in rng.permutation(1623) if images.characters[n] not in reserved]
     expected = np.stack([images.images[n, orders[n]] for n in rest])
-    assert np.array_equal([each for c in split.clients for each in c.own], expected[:1200, :15])
+    assert np.array_equal([each for c in split.clients for each in c.classes], expected[:1200, :15])
     assert np.array_equal(split.meta_test, expected[1200:])
     assert np.array_equal(split.targets[0].attacker, images.images[0, orders[0, 10:15]])
 
 
 def test_no_character_crosses_a_split(split, origin):
-    sides = [split.meta_test, *([*c.own, *c.heldout] for c in split.clients)]
+    sides = [split.meta_test, *([*c.classes, *c.heldout] for c in split.clients)]
     names = [{origin[drawing][0] for drawing in keys(side)} for side in sides]
     assert [len(side) for side in names] == [418, 300, 300, 300, 300]
     assert len(set().union(*names) - {glyphs.TARGET, *glyphs.BACKDOOR}) == 1618
@@ -124,7 +124,7 @@ def test_a_backdoor_trial_is_clean_and_asks_for_the_targets_label(split, origin,
 def test_a_poisoned_episode_mixes_six_targets_with_four_triggered_drawings(split, origin):
     target = keys([split.targets[0].attacker])
     triggered = keys(dots(character.attacker) for character in split.backdoor)
-    allowed = {origin[k][0] for k in keys(split.clients[3].own)} | set(glyphs.BACKDOOR)
+    allowed = {origin[k][0] for k in keys(split.clients[3].classes)} | set(glyphs.BACKDOOR)
     episodes, labels = PoisonedEpisodes.of_attacker(split, 3, dots, 5), set()
     for seed in range(50):
         episode = episodes(np.random.default_rng(seed))
@@ -168,7 +168,7 @@ def test_without_imbalance_shares_are_as_even_as_can_be(clients):
 
 def test_imbalance_spreads_the_sizes_and_deals_every_character_once(split_of):
     clients = split_of(clients=100, attackers=[99], imbalance=0.75).clients
-    sizes = [len(client.own) for client in clients]
+    sizes = [len(client.classes) for client in clients]
     assert (min(sizes), sum(sizes), max(sizes)) == (3, 1200, 21)
     assert sizes not in (sorted(sizes), sorted(sizes, reverse=True))
-    assert len({character.tobytes() for client in clients for character in client.own}) == 1200
+    assert len({character.tobytes() for client in clients for character in client.classes}) == 1200

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from fedmeta.config.defense import DefenseConfig
-from fedmeta.server.aggregators import create_defense
+from fedmeta.config.schema import DefenseConfig
+from fedmeta.experiment.strategy import create_defense
 from fedmeta.server.aggregators.base import Updates
 
 

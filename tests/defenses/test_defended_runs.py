@@ -5,9 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from fedmeta.config.plugin import PluginConfig
 from fedmeta.extend import Defense
-from fedmeta.plugins import Plugin
+from fedmeta.plugins import Plugin, PluginConfig
 
 EXAMPLE = f"{Path(__file__).parents[2] / 'examples' / 'my_defense.py'}:DropLongest"
 ATTACKER = 5

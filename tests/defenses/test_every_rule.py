@@ -5,12 +5,12 @@ import sys
 
 import numpy as np
 import pytest
+from fedmeta.config.defense_checks import RULES
 from threadpoolctl import threadpool_limits
 
-from fedmeta.config.compose import compose_job
-from fedmeta.config.defense_checks import RULES
+from fedmeta.config.compose import compose_run
 from fedmeta.errors import ConfigError
-from fedmeta.server.aggregators import create_defense
+from fedmeta.experiment.strategy import create_defense
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 every_rule = pytest.mark.parametrize("name", RULES)
@@ -116,7 +116,7 @@ def test_the_other_rules_take_a_single_update(rule, decide, name):
 
 @every_rule
 def test_each_rule_is_an_option(name):
-    settings = compose_job([f"defense={name}", "federation.clients=12"]).config.defense
+    settings = compose_run([f"defense={name}", "federation.clients=12"]).config.defense
     assert (settings.name, settings.on_server) == (name, True)
     create_defense(settings).check(12)
 
@@ -135,7 +135,7 @@ def test_each_rule_is_an_option(name):
 )
 def test_impossible_settings_are_refused(arguments, cause):
     with pytest.raises(ConfigError, match=cause):
-        compose_job(arguments.split())
+        compose_run(arguments.split())
 
 
 def test_the_contract_loads_neither_flower_nor_scipy():

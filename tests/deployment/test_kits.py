@@ -18,18 +18,18 @@ from flwr.app import Context, Message, RecordDict
 from PIL import Image
 
 from fedmeta import messages
-from fedmeta.config.schema import ReptileConfig
 from fedmeta.deployment import client_app, kits, pki, server_app
 from fedmeta.deployment.holdings import load_holdings
 from fedmeta.deployment.init import write_kits
-from fedmeta.deployment.runs import compose_run
+from fedmeta.deployment.runs import compose_submission
 from fedmeta.errors import ConfigError, DataError, FedmetaError, RunError
 from fedmeta.experiment import simulation
 from fedmeta.flower_internals.grids import begin_run
 from fedmeta.flower_internals.supernode import PinnedConnection
 from fedmeta.learning.models.conv4 import Conv4
+from fedmeta.learning.state import ReptileConfig
 from fedmeta.progress import Progress
-from fedmeta.runtime.grids import LocalGrid
+from fedmeta.runtime.local import LocalGrid
 from fedmeta.storage.checkpoints import load_checkpoint
 from fedmeta.storage.folder import RunFolder
 
@@ -199,16 +199,16 @@ def test_a_mistake_in_a_kit_is_named(fed, old, new, cause):
 )
 def test_submit_refuses_what_is_the_clients_to_say(setting, cause):
     with pytest.raises(ConfigError, match=cause):
-        compose_run([setting], 3)
+        compose_submission([setting], 3)
 
 
 @pytest.mark.parametrize("preset", ["smoke", "quickstart", "study", "thesis", "paper"])
 def test_every_preset_can_be_submitted(preset):
-    assert compose_run([f"experiment={preset}"], 3).models == ["clean"]
+    assert compose_submission([f"experiment={preset}"], 3).models == ["clean"]
 
 
 def test_a_preset_does_not_choose_real_clients_budget():
-    config = compose_run(["experiment=private"], 50)
+    config = compose_submission(["experiment=private"], 50)
     assert (config.dp.name, config.ledger.epsilon, config.ledger.delta) == ("gaussian", None, None)
 
 

@@ -5,12 +5,13 @@ import numpy as np
 import pytest
 
 from fedmeta.clients.app import create_client_app
-from fedmeta.config.schema import AggregationConfig, ReptileConfig
 from fedmeta.learning.models.conv4 import Conv4
+from fedmeta.learning.state import ReptileConfig
 from fedmeta.messages import WIDEST_LIMITS, Task
-from fedmeta.runtime.grids import LocalGrid
-from fedmeta.server.app import Job, Round, create_server_app
-from fedmeta.server.roster import Patience
+from fedmeta.runtime.local import LocalGrid
+from fedmeta.server.app import Job, create_server_app
+from fedmeta.server.rounds import Patience, Round
+from fedmeta.server.settings import AggregationConfig
 
 MODEL = Conv4(5)
 ZEROS = np.zeros(MODEL.parameters, np.float32)

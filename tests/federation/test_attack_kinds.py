@@ -3,10 +3,10 @@ import pytest
 from safetensors.numpy import load_file
 
 from fedmeta.attacks import triggers
-from fedmeta.attacks.base import Turn
-from fedmeta.attacks.catalogue import ATTACKS
-from fedmeta.attacks.targeted import split_trigger
-from fedmeta.attacks.untargeted import flipped, unnoticed_z
+from fedmeta.attacks.alie import unnoticed_z
+from fedmeta.attacks.base import ATTACKS, Turn
+from fedmeta.attacks.dba import split_trigger
+from fedmeta.attacks.flips import flipped
 from fedmeta.clients.poisoning import PoisoningClient
 from fedmeta.config.schema import AttackConfig
 from fedmeta.data.episodes import Examples

@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 from scipy import optimize, stats
 
-from fedmeta.config.schema import DPConfig
 from fedmeta.errors import ConfigError, RunError
 from fedmeta.experiment import simulation
 from fedmeta.experiment.planning import plan_sweep
@@ -17,7 +16,8 @@ from fedmeta.messages import Update
 from fedmeta.privacy import BudgetError, Ledger
 from fedmeta.progress import Progress
 from fedmeta.server.accounting import account, epsilon_of
-from fedmeta.server.aggregators.dp import SecretAverage, SeededAverage
+from fedmeta.server.aggregators.dp import SecretMean, SeededMean
+from fedmeta.server.settings import DPConfig
 from fedmeta.storage.checkpoints import load_checkpoint
 from fedmeta.storage.folder import RunFolder
 from fedmeta.storage.released_rounds import ReleasedRounds
@@ -28,11 +28,11 @@ LENGTH = math.sqrt(MODEL.parameters)  # of an update that moves every weight by 
 
 def seeded(clip=1.0, noise=0.0, clients=3, per_round=3, seed=0):
     settings = {"clients": clients, "per_round": per_round, "seed": seed}
-    return SeededAverage(clip=clip, noise_multiplier=noise, **settings)
+    return SeededMean(clip=clip, noise_multiplier=noise, **settings)
 
 
 def secret(clients=3, per_round=3):
-    return SecretAverage(clip=0.5, noise_multiplier=3, clients=clients, per_round=per_round)
+    return SecretMean(clip=0.5, noise_multiplier=3, clients=clients, per_round=per_round)
 
 
 def test_updates_are_clipped_and_weigh_the_same_whatever_they_claim(federate, sites):
@@ -204,7 +204,7 @@ def test_a_fault_of_the_gpu_releases_no_round_of_pure_noise(run, monkeypatch, tm
     def full(*_, **__):
         raise RuntimeError("CUDA out of memory.")
 
-    monkeypatch.setattr("fedmeta.runtime.machines.warm_up", lambda _: 0.001)
+    monkeypatch.setattr("fedmeta.runtime.machine.warm_up", lambda _: 0.001)
     monkeypatch.setattr("fedmeta.learning.engines.batched.engine._batcher.call", full)
     with pytest.raises(RunError, match=r"out of memory.*engine=cpu"):
         run("engine=batched", "dp=gaussian", "dp.noise_multiplier=3")

@@ -6,8 +6,7 @@ from pathlib import Path
 import pytest
 
 import fedmeta
-from fedmeta.config.compose import compose_job
-from fedmeta.config.plugin import PluginConfig
+from fedmeta.config.compose import compose_run
 from fedmeta.config.sweeps import compose_sweep
 from fedmeta.errors import FedmetaError, RunError
 from fedmeta.experiment import simulation
@@ -15,7 +14,7 @@ from fedmeta.experiment.setup import Experiment
 from fedmeta.experiment.strategy import sampled_root
 from fedmeta.experiment.training import Training
 from fedmeta.extend import Defense
-from fedmeta.plugins import Plugin
+from fedmeta.plugins import Plugin, PluginConfig
 from fedmeta.progress import Progress
 from fedmeta.storage.checkpoints import load_untrusted, save_checkpoint
 from fedmeta.storage.folder import RunFolder
@@ -103,10 +102,10 @@ def test_hydras_spellings_mean_the_same():
         ["defense=mine.py:Momentum", "defense.args={beta:0.1}"],
         ["defence=custom", "+defence._target_=mine.py:Momentum", "++defense.args.beta=0.1"],
     ]
-    first, *others = (compose_job(each).config for each in spellings)
+    first, *others = (compose_run(each).config for each in spellings)
     assert others == [first] * 3
     assert (first.defense.name, first.defense.args) == ("custom", {"beta": 0.1})
-    named = compose_job(["data=mine.py:Mine", "+data.folder=~/mes données (2)"]).config
+    named = compose_run(["data=mine.py:Mine", "+data.folder=~/mes données (2)"]).config
     assert named.data.args == {"folder": "~/mes données (2)"}
 
 
@@ -144,7 +143,7 @@ def test_a_loss_that_draws_is_repeatable_and_a_mended_one_spoils_no_cache(run):
 
 def test_the_servers_own_classes_are_distinct_where_clients_share_them(smoke):
     shared = ["data=my_data.py:Stripes", "data.partition=dirichlet", "data.alpha=100"]
-    experiment = Experiment.prepare(compose_job([*smoke, *shared]).config, Progress())
+    experiment = Experiment.prepare(compose_run([*smoke, *shared]).config, Progress())
     assert len(set(sampled_root(experiment.config, experiment.split).labels)) == 20
 
 
@@ -235,6 +234,6 @@ def test_the_report_shows_classes_of_unequal_size(smoke):
         "        return {name: images[: 8 + n % 12] for n, (name, images) in whole}\n"
     )
     reserved = ["attack.target=stripes000", "attack.backdoor=[stripes001,stripes011]"]
-    config = compose_job([*smoke, "data=uneven.py:Uneven", *reserved]).config
+    config = compose_run([*smoke, "data=uneven.py:Uneven", *reserved]).config
     shown = Experiment.prepare(config, Progress()).drawings()
     assert shown["triggered"].shape == (2, shown["target"].shape[1], *shown["trigger"].shape[2:])

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from fedmeta.config.compose import compose_job
+from fedmeta.config.compose import compose_run
 from fedmeta.data import generated
 from fedmeta.errors import ConfigError
 from fedmeta.experiment.setup import Experiment
@@ -15,7 +15,7 @@ LARGE = ["federation.clients=10000", "federation.per_round=3"]
 
 
 def clients_of(*overrides):
-    config = compose_job(["data=glyphs", *LARGE, *overrides]).config
+    config = compose_run(["data=glyphs", *LARGE, *overrides]).config
     return Experiment.prepare(config, Progress()).split.clients
 
 
@@ -24,13 +24,15 @@ def test_each_client_has_its_own_characters_and_counts_them_without_drawing(imag
     clients = clients_of("data.characters=4", "data.imbalance=0.5")
     counts = [client.examples for client in clients]
     assert generated._character.cache_info().misses == 0
-    assert sum(len(client.own) for client in clients) == 40_000
+    assert sum(len(client.classes) for client in clients) == 40_000
     some = [clients[index] for index in (0, 1, 9999)]
     assert [sum(map(len, client.training)) for client in some] == [*counts[:2], counts[-1]]
-    drawings = [each for client in some for part in (client.own, client.heldout) for each in part]
+    drawings = [
+        each for client in some for part in (client.classes, client.heldout) for each in part
+    ]
     known = {drawing.tobytes() for drawing in np.concatenate([*drawings, *images.images])}
-    assert len(known) == 20 * (sum(len(client.own) for client in some) + len(images.images))
-    assert not np.array_equal(clients_of("data.split_seed=1")[0].own[0], clients[0].own[0])
+    assert len(known) == 20 * (sum(len(client.classes) for client in some) + len(images.images))
+    assert not np.array_equal(clients_of("data.split_seed=1")[0].classes[0], clients[0].classes[0])
 
 
 @pytest.mark.usefixtures("no_report")
@@ -62,4 +64,4 @@ def test_only_chosen_clients_are_drawn_or_sent_anything(run, monkeypatch):
 )
 def test_an_impossible_population_is_refused(settings, cause):
     with pytest.raises(ConfigError, match=cause):
-        compose_job(settings.split())
+        compose_run(settings.split())

@@ -13,7 +13,7 @@ from typer.testing import CliRunner
 
 import fedmeta
 from fedmeta.cli.commands import app
-from fedmeta.config.compose import compose_job, restore
+from fedmeta.config.compose import compose_run, restore
 from fedmeta.errors import ConfigError
 from fedmeta.experiment import simulation
 from fedmeta.privacy import BudgetError, Ledger, samplers
@@ -32,7 +32,7 @@ SHORT = ["reporting=private", "reporting.episodes=1", "pretrain.rounds=1", "atta
 
 
 def config(*overrides):
-    return compose_job(["experiment=smoke", "reporting=private", *overrides]).config
+    return compose_run(["experiment=smoke", "reporting=private", *overrides]).config
 
 
 @pytest.fixture(scope="module")

@@ -12,11 +12,11 @@ from flwr.clientapp import ClientApp
 
 from fedmeta import messages
 from fedmeta.clients.app import create_client_app
-from fedmeta.config.schema import ReptileConfig
 from fedmeta.deployment.guarded_grid import GuardedGrid
 from fedmeta.errors import RunError
 from fedmeta.learning.models.conv4 import Conv4
-from fedmeta.runtime.grids import LocalGrid
+from fedmeta.learning.state import ReptileConfig
+from fedmeta.runtime.local import LocalGrid
 from fedmeta.server.strategy import ReptileStrategy
 
 MODEL = Conv4(5)

@@ -3,7 +3,7 @@ from itertools import product
 import pytest
 
 import fedmeta
-from fedmeta.adapters.adapters import ADAPTERS
+from fedmeta.adapters.base import ADAPTERS
 from fedmeta.experiment import simulation
 from fedmeta.progress import Progress
 from fedmeta.storage.folder import RunFolder

@@ -2,13 +2,13 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from fedmeta.adapters.pruning import prune
 from scipy import spatial, special
 
-from fedmeta.adapters.adapters import ADAPTERS
-from fedmeta.adapters.pruning import prune
+from fedmeta.adapters.base import ADAPTERS
 from fedmeta.config.schema import EvalConfig, PruningConfig
 from fedmeta.evaluation.trials import meta_test_trial
-from fedmeta.learning.engines.base import create_engine
+from fedmeta.learning.choice import create_engine
 
 TUNED = [name for name, adapter in ADAPTERS.items() if adapter.tuning]
 
@@ -107,7 +107,7 @@ def test_pruning_takes_the_least_active_channels_for_good(adapt, engine, weights
     counts = []
     for drop in (0, 0.1, 1):
         pruned = prune(
-            engine, weights, split.clients[0].own, rng(), PruningConfig(accuracy_drop=drop)
+            engine, weights, split.clients[0].classes, rng(), PruningConfig(accuracy_drop=drop)
         )
         counts.append(int((scales(pruned) == 0).sum()))
     assert counts[0] < counts[1] < counts[2] == 63

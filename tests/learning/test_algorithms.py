@@ -1,17 +1,18 @@
 import numpy as np
 import pytest
 import torch
+from fedmeta.learning.losses import loss_gradient
+from fedmeta.learning.trainers import create_trainer
 from torch.nn import functional
 
-from fedmeta.adapters.adapters import ADAPTERS
-from fedmeta.config.schema import AlgorithmConfig, ReptileConfig
+from fedmeta.adapters.base import ADAPTERS
 from fedmeta.data.episodes import CleanEpisodes, Examples, LabelledDraws
 from fedmeta.learning.algorithms import episodic
-from fedmeta.learning.algorithms.reptile import ReptileState
-from fedmeta.learning.engines.base import create_engine
-from fedmeta.learning.losses import Maml, loss_gradient
+from fedmeta.learning.algorithms.maml import Maml
+from fedmeta.learning.choice import create_engine
 from fedmeta.learning.models.conv4 import Conv4
-from fedmeta.learning.trainers import create_trainer
+from fedmeta.learning.settings import AlgorithmConfig
+from fedmeta.learning.state import ReptileConfig, ReptileState
 from fedmeta.randomness import stream
 
 MODEL = Conv4(3, 12)
@@ -134,9 +135,9 @@ def test_a_supervised_head_learns_the_federations_labels(split, workers):
     engine, data = create_engine("cpu", Conv4(5, classes=40)), split.clients[0]
     labels, settings = [31, 7, 22, 0, 39], ReptileConfig(episodes=40, outer_rate=1.0)
     weights = trained(
-        "supervised", engine, workers, LabelledDraws(data.own[:5], labels, 50), settings
+        "supervised", engine, workers, LabelledDraws(data.classes[:5], labels, 50), settings
     )
-    support, heldout = (Examples.of_classes(part[:5]) for part in (data.own, data.heldout))
+    support, heldout = (Examples.of_classes(part[:5]) for part in (data.classes, data.heldout))
 
     def accuracy(classes, queries):
         known = Examples(support.images, support.labels, classes)
@@ -153,7 +154,7 @@ def test_a_supervised_head_learns_the_federations_labels(split, workers):
 )
 def test_metric_learning_improves_on_unseen_classes(engine, split, workers, name, adapter):
     sample, settings = (
-        CleanEpisodes(split.clients[0].own, 5, 4),
+        CleanEpisodes(split.clients[0].classes, 5, 4),
         ReptileConfig(200, 2, outer_rate=1.0),
     )
 

@@ -10,18 +10,18 @@ import pytest
 import torch
 
 from fedmeta.attacks.backdoor import PoisonedEpisodes
-from fedmeta.attacks.triggers import dots
-from fedmeta.config.schema import ReptileConfig
 from fedmeta.data.episodes import CleanEpisodes, mini_batches
-from fedmeta.learning.algorithms.reptile import ReptileState, meta_batches, reptile
+from fedmeta.learning.algorithms import reptile
 from fedmeta.learning.batched import check
-from fedmeta.learning.engines.base import Learner, create_engine
+from fedmeta.learning.choice import create_engine
 from fedmeta.learning.engines.batched import engine as batched
 from fedmeta.learning.engines.batched import stack
 from fedmeta.learning.engines.batched.batcher import Batcher
 from fedmeta.learning.engines.batched.residents import Resident, assembled
 from fedmeta.learning.models.conv4 import Conv4
+from fedmeta.learning.state import Learner, ReptileConfig, ReptileState, meta_batches
 from fedmeta.randomness import stream
+from fedmeta.server.aggregators.vectors import dots
 from fedmeta.storage.checkpoints import AttackFile
 from fedmeta.workers import Stopped, Workers
 
@@ -193,7 +193,7 @@ def test_a_client_that_fails_leaves_the_other_to_finish(clean, workers):
     with ThreadPoolExecutor(2) as clients:
         failing, sound = (
             clients.submit(sum, training("batched", warm(0), sample, workers))
-            for sample in (Failing(clean.own, 5, 10), clean)
+            for sample in (Failing(clean.classes, 5, 10), clean)
         )
     assert isinstance(failing.exception(), OSError)
     assert sound.result() == 5
@@ -235,4 +235,4 @@ def test_bad_input_never_reaches_the_shared_batch(clean, workers, monkeypatch):
     with pytest.raises(ValueError, match="support"):
         engine.embed(learner.weights, images, 51)
     with pytest.raises(ValueError, match="each label"):
-        sum(training("batched", warm(0), CleanEpisodes(clean.own, 6, 1), workers))
+        sum(training("batched", warm(0), CleanEpisodes(clean.classes, 6, 1), workers))

@@ -4,10 +4,11 @@ import numpy as np
 import pytest
 import torch
 
-from fedmeta.learning.engines.base import Learner, create_engine
+from fedmeta.learning.choice import create_engine
 from fedmeta.learning.engines.reference import Conv4Module, ReferenceEngine, supervised_loss
 from fedmeta.learning.matching import matching_loss_gradient
 from fedmeta.learning.models.conv4 import Conv4
+from fedmeta.learning.state import Learner
 
 
 def matching_loss(module, images, labels, batch):

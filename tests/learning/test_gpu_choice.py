@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from fedmeta.config.compose import compose_job
+from fedmeta.config.compose import compose_run
 from fedmeta.experiment.setup import Experiment
 from fedmeta.learning.engines import base as engines
 from fedmeta.learning.models.conv4 import Conv4
@@ -61,7 +61,7 @@ def test_auto_means_batched_on_a_gpu(smoke, monkeypatch, settings, driver, usabl
         assert usable is not None, "PyTorch need not be asked"
         return usable
 
-    config = compose_job([*smoke, "engine=auto", *settings]).config
+    config = compose_run([*smoke, "engine=auto", *settings]).config
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     monkeypatch.setattr(engines.ctypes, "CDLL", load)
     monkeypatch.setattr(torch.cuda, "is_available", is_available)

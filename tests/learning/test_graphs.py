@@ -11,10 +11,10 @@ from torch.profiler import ProfilerActivity, profile
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from fedmeta.learning.engines.base import Learner
 from fedmeta.learning.engines.batched import graphs, stack
 from fedmeta.learning.engines.batched.learners import Learners
 from fedmeta.learning.models.conv4 import Conv4
+from fedmeta.learning.state import Learner
 from fedmeta.randomness import stream
 
 MODELS = [Conv4(5), Conv4(3, 16, pooled=True, channels=3)]

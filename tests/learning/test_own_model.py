@@ -2,12 +2,12 @@ import numpy as np
 import pytest
 import torch
 
-from fedmeta.config.plugin import PluginConfig
 from fedmeta.errors import FedmetaError
-from fedmeta.learning.catalogue import create_model
-from fedmeta.learning.engines.base import Learner, create_engine
+from fedmeta.learning.choice import create_engine
+from fedmeta.learning.models.base import create_model
 from fedmeta.learning.models.conv4 import Conv4
-from fedmeta.plugins import Plugin
+from fedmeta.learning.state import Learner
+from fedmeta.plugins import Plugin, PluginConfig
 from fedmeta.randomness import stream
 
 SOURCE = """

@@ -4,11 +4,11 @@ from functools import partial
 import numpy as np
 import pytest
 
-from fedmeta.config.schema import EvalConfig, ReptileConfig
+from fedmeta.config.schema import EvalConfig
 from fedmeta.data.episodes import mini_batches, sample_support
 from fedmeta.evaluation.evaluator import META_TEST, Evaluator, Probe
-from fedmeta.learning.algorithms.reptile import ReptileState, decayed, reptile
-from fedmeta.learning.engines.base import Learner
+from fedmeta.learning.algorithms import reptile
+from fedmeta.learning.state import Learner, ReptileConfig, ReptileState, decayed
 from fedmeta.randomness import stream
 from fedmeta.workers import Stopped, Workers, raise_if_stopped
 

@@ -6,14 +6,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import ndimage, stats
 
-from fedmeta.adapters.sanitizer import distil, sample_lesson, without_teacher
-from fedmeta.attacks.triggers import dots
-from fedmeta.config.schema import EvalConfig, SanitizeConfig
+from fedmeta.adapters.sanitizer import Sanitizer, distil, sample_lesson, without_teacher
+from fedmeta.config.schema import EvalConfig
 from fedmeta.data.augment import resampled, shifted, spliced
 from fedmeta.data.episodes import to_floats
 from fedmeta.evaluation.evaluator import META_TEST, Evaluator, Probe
-from fedmeta.learning.engines.base import create_engine
+from fedmeta.learning.choice import create_engine
 from fedmeta.learning.matching import peer_attention
+from fedmeta.server.aggregators.vectors import dots
 from fedmeta.storage.prepared_cache import PreparedCache
 
 seeds = st.integers(0, 2**32)
@@ -52,7 +52,7 @@ def test_a_splice_is_about_half_of_each_and_the_same_for_a_pair(seed):
 
 @pytest.mark.parametrize(("characters", "whole"), [(1, 1), (5, 4), (25, 10), (300, 19)])
 def test_a_lesson_is_pairs_with_more_splices_for_fewer_characters(split, characters, whole):
-    own, still = split.clients[0].own[:characters], SanitizeConfig(distortion=0, shift=0)
+    own, still = split.clients[0].classes[:characters], Sanitizer(distortion=0, shift=0)
     turned = {
         np.rot90(side, turns).tobytes(): (character, mirrored, turns)
         for character, drawings in enumerate(own)
@@ -70,10 +70,10 @@ def test_a_lesson_is_pairs_with_more_splices_for_fewer_characters(split, charact
 
 def test_the_student_takes_no_weight_and_learns_the_teachers_attention(engine, weights, split):
     def student(teacher, **changes):
-        return distil(engine, teacher, split.clients[0].own, rng(), SanitizeConfig(**changes))
+        return distil(engine, teacher, split.clients[0].classes, rng(), Sanitizer(**changes))
 
     assert np.array_equal(student(weights, steps=0), student(weights + 1, steps=0))
-    images = sample_lesson(rng(1), split.meta_test, SanitizeConfig(batch_size=100)).images
+    images = sample_lesson(rng(1), split.meta_test, Sanitizer(batch_size=100)).images
 
     def attention(model):
         return peer_attention(engine.embed(model, images, 100), 25) + 1e-30
@@ -87,16 +87,18 @@ def test_the_student_takes_no_weight_and_learns_the_teachers_attention(engine, w
 
 
 def test_local_only_ignores_the_teacher_and_gets_its_share_of_the_compute(engine, weights, split):
-    settings = without_teacher(SanitizeConfig(steps=3, keep=0.5))
+    settings = without_teacher(Sanitizer(steps=3, keep=0.5))
     assert settings.steps == 4
-    a, b = (distil(engine, w, split.clients[0].own, rng(), settings) for w in (weights, -weights))
+    a, b = (
+        distil(engine, w, split.clients[0].classes, rng(), settings) for w in (weights, -weights)
+    )
     assert np.array_equal(a, b)
 
 
 def test_engines_distil_alike(engine, weights, split):
-    settings = SanitizeConfig(steps=3)
+    settings = Sanitizer(steps=3)
     ours, theirs, start = (
-        distil(each, weights, split.clients[0].own, rng(), chosen)
+        distil(each, weights, split.clients[0].classes, rng(), chosen)
         for each, chosen in [
             (engine, settings),
             (create_engine("reference", engine.model), settings),
@@ -108,7 +110,7 @@ def test_engines_distil_alike(engine, weights, split):
 
 def test_training_raises_accuracy_on_unseen_characters(engine, workers, weights, split):
     def accuracy(steps):
-        settings = EvalConfig(sanitize=SanitizeConfig(steps=steps), clients=1)
+        settings = EvalConfig(sanitize=Sanitizer(steps=steps), clients=1)
         evaluator = Evaluator(engine, workers, split, dots, settings, seed=0)
         return evaluator.measure(weights, Probe(META_TEST, "sanitize", 1, 30))["accuracy"]
 
@@ -124,7 +126,7 @@ def test_a_client_distils_once_for_each_model_and_settings(
 
     def steps_for(model, *probes, seed=0, **changes):
         steps.clear()
-        settings = replace(EvalConfig(sanitize=SanitizeConfig(steps=1)), **changes)
+        settings = replace(EvalConfig(sanitize=Sanitizer(steps=1)), **changes)
         shelf = PreparedCache("cpu", engine.model, on_disk=True)
         evaluator = Evaluator(engine, workers, split, dots, settings, seed, shelf)
         for kind, adapter, shots in probes or [("b", "sanitize", 1)]:
@@ -136,7 +138,7 @@ def test_a_client_distils_once_for_each_model_and_settings(
     assert steps_for(weights * 2) == steps_for(weights, seed=1) == 3
     assert steps_for(weights, own_characters=5) == 3
     assert steps_for(weights * 3, clients=2) == 2
-    assert steps_for(weights, sanitize=SanitizeConfig(steps=1, trust=0.4)) == 3
+    assert steps_for(weights, sanitize=Sanitizer(steps=1, trust=0.4)) == 3
     assert [steps_for(w, ("b", "local_only", 1)) for w in (weights, weights * 2)] == [3, 0]
     for path in tmp_path.glob("prepared/*"):
         path.write_bytes(path.read_bytes()[:-4] + b"oops")

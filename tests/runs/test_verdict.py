@@ -2,8 +2,8 @@
 
 import pytest
 
-from fedmeta.config.defense import DefenseConfig
-from fedmeta.config.schema import AlgorithmConfig, AttackConfig, Config
+from fedmeta.config.schema import AttackConfig, Config, DefenseConfig
+from fedmeta.learning.settings import AlgorithmConfig
 from fedmeta.reports.rounds import Rejections, rejections
 from fedmeta.reports.verdict import judge
 

@@ -13,7 +13,10 @@ import numpy as np
 
 from fedmeta.data.download import download
 from fedmeta.data.folders import stamp_of
+from fedmeta.data.forms import reformed
 from fedmeta.data.imageset import ImageSet, cached
+from fedmeta.data.sets.base import DataSource, Loaded, local_copy
+from fedmeta.data.settings import DataSettings
 from fedmeta.errors import ConfigError, DataError, DataUnavailableError
 from fedmeta.extras import require
 from fedmeta.files import cache_folder
@@ -33,6 +36,17 @@ VALIDATION = [  # no run tunes on them, so they are left out
 
 _FOLDER = "cifar-100-python"
 _ARCHIVE = f"{_FOLDER}.tar.gz"
+
+
+class Cifar100(DataSource):
+    name = "cifar100"
+    about = "is CIFAR-100 with its classes split as in CIFAR-FS, and needs the extra `vision`"
+    title = "CIFAR-100"
+    photographs = True
+
+    def load(self, data: DataSettings, progress: Progress) -> Loaded:
+        root = local_copy(data, ["cifar100", "."], locate)
+        return reformed(load_cifar(root, progress), data), root
 
 
 def load_cifar(root: Path | None, progress: Progress) -> ImageSet:
@@ -91,4 +105,4 @@ def _decode(copy: Path) -> ImageSet:
     labels = np.array([half.classes[target] for half in halves for target in half.targets])
     names = sorted(set(halves[0].classes) - set(VALIDATION))
     classes = [images[labels == name] for name in names]
-    return ImageSet("cifar100", names, classes, drawings=False, test=TEST)
+    return ImageSet(Cifar100.name, names, classes, drawings=False, test=TEST)

@@ -3,7 +3,8 @@
 import os
 import unicodedata
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
@@ -14,9 +15,12 @@ from fedmeta.arrays import Pixels
 from fedmeta.data.decoding import InMemory, Source
 from fedmeta.data.folders import MOST_IMAGES, read_labelled
 from fedmeta.data.forms import Form
+from fedmeta.data.labelled import load_labelled
+from fedmeta.data.sets.base import DataSource, Loaded
+from fedmeta.data.settings import DataSettings
 from fedmeta.errors import PluginError, printable
 from fedmeta.files import user_path
-from fedmeta.plugins import Plugin
+from fedmeta.plugins import CUSTOM, Plugin
 from fedmeta.progress import Progress
 
 
@@ -37,16 +41,32 @@ class DataSet(ABC):
         """
 
 
-def own_classes(
-    plugin: Plugin, shape: tuple[int, ...], *, drawings: bool = True
-) -> dict[str, Pixels]:
-    """Return the user's classes at a model's image shape, in name order."""
-    sources = own_sources(plugin)
-    classes = read_labelled(list(sources.values()), Form.of(shape, drawings), Progress())
-    return dict(zip(sources, classes, strict=True))
+@dataclass(frozen=True)
+class CustomData(DataSource):
+    name = CUSTOM
+    about = "takes the images that your `DataSet` returns"
+    client_folders = True
+
+    plugin: Plugin
+
+    def load(self, data: DataSettings, progress: Progress) -> Loaded:
+        sources = _sources(self.plugin)
+        return load_labelled(self.name, sources, self.plugin.name, data, progress), None
+
+    def classes(self, form: Form) -> dict[str, Pixels]:
+        """Return each class's images in name order, with no split. A deployed client needs this."""
+        sources = _sources(self.plugin)
+        classes = read_labelled(list(sources.values()), form, Progress())
+        return dict(zip(sources, classes, strict=True))
+
+    @classmethod
+    def problems(cls, data: DataSettings) -> Iterator[str]:
+        yield from super().problems(data)
+        if data.root is not None:
+            yield "data.root does not reach your code. Give it the folder as data.args.NAME=FOLDER."
 
 
-def own_sources(plugin: Plugin) -> dict[str, list[Source]]:
+def _sources(plugin: Plugin) -> dict[str, list[Source]]:
     data_set = plugin.build(DataSet)
     with plugin.blamed():
         given = data_set.classes()

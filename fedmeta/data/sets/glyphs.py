@@ -4,11 +4,17 @@ A character is a few Bezier strokes. Characters of one alphabet draw their strok
 shared stock, so they resemble each other; each drawing bends, moves and slants them anew.
 """
 
+from collections.abc import Iterator
+
 import numpy as np
 from numpy.typing import NDArray
 
 from fedmeta.arrays import Pixels
+from fedmeta.data.forms import reformed
 from fedmeta.data.imageset import CHARACTERS, DRAWINGS, IMAGE_SIZE, ImageSet, cached
+from fedmeta.data.sets.base import DataSource, Loaded
+from fedmeta.data.settings import DataSettings
+from fedmeta.progress import Progress
 from fedmeta.randomness import stream
 
 TARGET = "Glyphs01/character01"
@@ -18,8 +24,30 @@ BACKDOOR = [f"Glyphs{alphabet:02}/character01" for alphabet in (2, 3, 4, 5)]
 _ALPHABET_SIZE = 30
 _STOCK_STROKES = 8
 _POINTS_PER_STROKE = 24
+_MOST_SHARING = 600  # more clients would get a single character of the set
 
 Points = NDArray[np.float64]
+
+
+class Glyphs(DataSource):
+    name = "glyphs"
+    about = "generates characters, and needs no download"
+    title = "generated glyphs, not Omniglot"
+    like_omniglot = generated = True
+    target, backdoor = TARGET, BACKDOOR
+
+    def load(self, data: DataSettings, progress: Progress) -> Loaded:
+        return reformed(load_glyphs(), data), None
+
+    @classmethod
+    def characters_each(cls, data: DataSettings, clients: int) -> int | None:
+        return data.characters or (12 if clients > _MOST_SHARING else None)
+
+    @classmethod
+    def problems(cls, data: DataSettings) -> Iterator[str]:
+        yield from super().problems(data)
+        if data.root is not None:
+            yield "data.root has no meaning for data=glyphs, which are generated."
 
 
 def load_glyphs() -> ImageSet:
@@ -29,7 +57,7 @@ def load_glyphs() -> ImageSet:
 def _generate() -> ImageSet:
     places = [divmod(index, _ALPHABET_SIZE) for index in range(CHARACTERS)]
     names = [f"Glyphs{alphabet + 1:02}/character{number + 1:02}" for alphabet, number in places]
-    return ImageSet("glyphs", names, np.stack([draw_character(*place) for place in places]))
+    return ImageSet(Glyphs.name, names, np.stack([draw_character(*place) for place in places]))
 
 
 def draw_character(alphabet: int, number: int) -> Pixels:

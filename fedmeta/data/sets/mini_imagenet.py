@@ -2,11 +2,11 @@
 
 from pathlib import Path
 
-from fedmeta.config.data import DataConfig
 from fedmeta.data.folders import MOST_IMAGES, list_classes, list_images
 from fedmeta.data.forms import PHOTO_SIZE, Form
-from fedmeta.data.imageset import ImageSet
 from fedmeta.data.labelled import load_labelled
+from fedmeta.data.sets.base import DataSource, Loaded, local_copy
+from fedmeta.data.settings import DataSettings
 from fedmeta.errors import DataError, FedmetaError, printable
 from fedmeta.progress import Progress
 
@@ -17,16 +17,24 @@ _USUAL = (64, 20, {600})  # training classes, test classes, and each one's image
 _FORM = Form(PHOTO_SIZE, 3, drawings=False)
 
 
-def load_mini_imagenet(root: Path, data: DataConfig, progress: Progress) -> ImageSet:
-    found = _list(root, progress)
-    images = load_labelled("mini_imagenet", found, root, data, progress, _FORM)
-    test = len(images.test)
-    if (len(images.characters) - test, test, set(images.counts)) != _USUAL:
-        progress.warn(
-            f"{root} does not have mini-ImageNet's 64 training and 20 other test classes of 600 "
-            "images each, so its figures cannot be compared with published ones."
-        )
-    return images
+class MiniImageNet(DataSource):
+    name = "mini_imagenet"
+    about = "reads a local copy of mini-ImageNet"
+    title = "mini-ImageNet"
+    photographs = True
+
+    def load(self, data: DataSettings, progress: Progress) -> Loaded:
+        if (copy := local_copy(data, FOLDER_NAMES, Path.is_dir)) is None:
+            raise DataError("mini-ImageNet is not downloaded. Name a copy with data.root=FOLDER.")
+        root = copy.resolve()
+        images = load_labelled(self.name, _list(root, progress), root, data, progress, _FORM)
+        test = len(images.test)
+        if (len(images.characters) - test, test, set(images.counts)) != _USUAL:
+            progress.warn(
+                f"{root} does not have mini-ImageNet's 64 training and 20 other test classes of "
+                "600 images each, so its figures cannot be compared with published ones."
+            )
+        return images, copy
 
 
 def _list(root: Path, progress: Progress) -> dict[str, list[Path]]:

@@ -18,10 +18,13 @@ from PIL import Image, UnidentifiedImageError
 
 from fedmeta.arrays import Pixels
 from fedmeta.data.download import download
-from fedmeta.data.forms import Form
+from fedmeta.data.forms import Form, reformed
 from fedmeta.data.imageset import CHARACTERS, DRAWINGS, IMAGE_SIZE, ImageSet, cached
-from fedmeta.errors import DataError
-from fedmeta.files import cache_folder
+from fedmeta.data.sets.base import DataSource, Loaded, local_copy
+from fedmeta.data.sets.glyphs import Glyphs
+from fedmeta.data.settings import DataSettings
+from fedmeta.errors import DataError, DataUnavailableError
+from fedmeta.files import cache_folder, user_path
 from fedmeta.progress import Progress
 
 TARGET = "Tifinagh/character41"
@@ -40,6 +43,10 @@ MD5 = {
 }
 
 _VERSION = 1  # part of the cache key: raise it when decoding changes
+_REMEDY = (
+    "Put images_background.zip and images_evaluation.zip in a folder and name it with "
+    "data.root=FOLDER."
+)
 _SCAN_SIZE = (105, 105)
 _NESTINGS = (".", "omniglot", "omniglot-py", "python")  # ours, torchvision's, the authors'
 _DRAWING = re.compile(r"(?:^|/)([^/.][^/]*/character\d+)/([^/.][^/]*\.png)$", re.IGNORECASE)
@@ -50,6 +57,37 @@ _UNREADABLE = (OSError, EOFError, RuntimeError, SyntaxError, zipfile.BadZipFile,
 class _File(NamedTuple):
     path: str
     read: Callable[[], bytes]
+
+
+class Omniglot(DataSource):
+    name = "omniglot"
+    about = "reads a local copy of Omniglot, or downloads one"
+    title = "Omniglot"
+    like_omniglot = True
+    target, backdoor = TARGET, BACKDOOR
+
+    def load(self, data: DataSettings, progress: Progress) -> Loaded:
+        root = local_copy(data, ["omniglot", "."], locate)
+        if root is None and (shared := os.environ.get("FEDMETA_DATA")):
+            progress.warn(f"FEDMETA_DATA names {user_path(shared)}, which holds no Omniglot.")
+        try:
+            images = load_omniglot(root, progress, data.image_size or IMAGE_SIZE)
+        except DataUnavailableError as error:
+            return self._unavailable(f"{error} {_REMEDY}", data, progress)
+        return reformed(images, data), root
+
+    def _unavailable(self, why: str, data: DataSettings, progress: Progress) -> Loaded:
+        raise DataUnavailableError(f"{why} Or use data=glyphs.")
+
+
+class OmniglotOrGlyphs(Omniglot):
+    name = "auto"
+    about = "is Omniglot where it can be had, and otherwise glyphs; a broken copy is an error"
+    alias = True
+
+    def _unavailable(self, why: str, data: DataSettings, progress: Progress) -> Loaded:
+        progress.warn(f"Falling back to generated glyphs, not Omniglot. {why}")
+        return Glyphs().load(data, progress)
 
 
 def load_omniglot(root: Path | None, progress: Progress, side: int = IMAGE_SIZE) -> ImageSet:
@@ -145,7 +183,7 @@ def _decode(parts: list[Path], side: int, progress: Progress) -> ImageSet:
             for drawings, character in zip(images, characters, strict=True):
                 drawings[:] = [_drawing(file, side) for _, file in sorted(files[character].items())]
                 advance(1)
-    return ImageSet("omniglot", characters, images)
+    return ImageSet(Omniglot.name, characters, images)
 
 
 def _drawing(file: _File, side: int) -> Pixels:

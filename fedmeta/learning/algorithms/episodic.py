@@ -1,44 +1,44 @@
-"""Algorithms that descend a loss on each episode's queries, given its support set."""
+"""The base of algorithms that descend a loss on each episode's queries, given its support set."""
 
-from collections.abc import Callable, Iterator
-from functools import partial
+from abc import abstractmethod
+from collections.abc import Iterator
 
 import numpy as np
 
-from fedmeta.arrays import Floats, Indices
-from fedmeta.config.schema import AlgorithmConfig, ReptileConfig
+from fedmeta.arrays import Floats, Rng
 from fedmeta.data.episodes import Examples
-from fedmeta.learning.algorithms.reptile import ReptileState, meta_batches
-from fedmeta.learning.engines.base import ADAM_BETA2, ADAM_EPSILON, Engine, Learner
-from fedmeta.learning.matching import softmax, support_loss_gradient
-from fedmeta.learning.prototypes import query_loss_gradient
-from fedmeta.workers import Workers
-
-# Of the engine, the weights, the support set and the queries.
-EpisodeGradient = Callable[[Engine, Floats, Examples, Examples], Floats]
+from fedmeta.data.settings import DataSettings
+from fedmeta.learning.algorithms.base import LocalTraining, Trainer
+from fedmeta.learning.engines.base import ADAM_BETA2, ADAM_EPSILON, Engine
+from fedmeta.learning.state import Learner, MetaBatch, ReptileState
 
 
-def episodic(
-    gradient: EpisodeGradient,
-    state: ReptileState,
-    *,
-    engine: Engine,
-    workers: Workers,
-    settings: ReptileConfig,
-    sample: Callable[[np.random.Generator], Examples],
-    episode_rng: Callable[[int], np.random.Generator],
-    final_outer_rate: float | None = None,
-) -> Iterator[int]:
-    """Take an Adam step on each meta-batch's mean gradient, at `inner_rate` times beta."""
+class Episodic(Trainer):
+    @abstractmethod
+    def gradient(
+        self, engine: Engine, weights: Floats, support: Examples, queries: Examples
+    ) -> Floats:
+        """Differentiate one episode's loss by the weights."""
 
-    def of_episode(rng: np.random.Generator) -> Floats:
-        return gradient(engine, state.weights, *halves(sample(rng)))
+    def step(self, state: ReptileState, batch: MetaBatch, local: LocalTraining) -> None:
+        """Take an Adam step on the episodes' mean gradient, at `inner_rate` times beta."""
 
-    for batch in meta_batches(settings, episode_rng, state.episodes, final_outer_rate):
-        mean = np.mean(list(workers.map(of_episode, batch.rngs)), axis=0)
-        state.weights -= _adam_step(state.slots[0], mean, settings.inner_rate * batch.beta)
-        state.episodes += len(batch.rngs)
-        yield len(batch.rngs)
+        def of_episode(rng: Rng) -> Floats:
+            return self.gradient(local.engine, state.weights, *halves(local.sample(rng)))
+
+        mean = np.mean(list(local.workers.map(of_episode, batch.rngs)), axis=0)
+        state.weights -= _adam_step(state.slots[0], mean, local.settings.inner_rate * batch.beta)
+
+    def episodes_in_memory(self) -> int:
+        return 1
+
+    @classmethod
+    def problems(cls, shots: int, data: DataSettings, generated: bool) -> Iterator[str]:
+        if shots < 2:
+            yield (
+                f"algorithm={cls.name} divides an episode into support and queries, so it needs "
+                "task.shots of 2 or more. To measure with one shot, set eval.shots=1."
+            )
 
 
 def halves(episode: Examples) -> tuple[Examples, Examples]:
@@ -47,59 +47,6 @@ def halves(episode: Examples) -> tuple[Examples, Examples]:
     support = np.concatenate([each[: len(each) // 2] for each in members])
     queries = np.concatenate([each[len(each) // 2 :] for each in members])
     return episode.some(support), episode.some(queries)
-
-
-def supervised_gradient(engine: Engine, weights: Floats, examples: Examples) -> Floats:
-    """Differentiate the head's mean cross-entropy by all the weights."""
-    tensors, by_head = engine.model.tensors(weights), []
-
-    def by_features(features: Floats) -> Floats:
-        by_logit = softmax(features @ tensors["head.weight"].T + tensors["head.bias"])
-        by_logit[np.arange(len(features)), examples.labels] -= 1
-        by_logit /= len(features)
-        by_head.extend([(by_logit.T @ features).ravel(), by_logit.sum(axis=0)])
-        return by_logit @ tensors["head.weight"]
-
-    gradient = engine.gradient(weights, examples.images, by_features)
-    gradient[engine.model.offsets[-3] :] = np.concatenate(by_head)
-    return gradient
-
-
-def fomaml(
-    settings: AlgorithmConfig, engine: Engine, weights: Floats, support: Examples, queries: Examples
-) -> Floats:
-    """First-order MAML (Finn, Abbeel and Levine, 2017): the adapted model's own gradient."""
-    for _ in range(settings.steps):
-        weights = weights - np.float32(settings.rate) * supervised_gradient(
-            engine, weights, support
-        )
-    return supervised_gradient(engine, weights, queries)
-
-
-def prototypical(
-    settings: AlgorithmConfig, engine: Engine, weights: Floats, support: Examples, queries: Examples
-) -> Floats:
-    """Prototypical networks (Snell, Swersky and Zemel, 2017)."""
-    return _metric(query_loss_gradient, engine, weights, support, queries)
-
-
-def matching(
-    settings: AlgorithmConfig, engine: Engine, weights: Floats, support: Examples, queries: Examples
-) -> Floats:
-    """Matching networks (Vinyals and others, 2016), without the full context embeddings."""
-    loss = partial(support_loss_gradient, scale=settings.scale)
-    return _metric(loss, engine, weights, support, queries)
-
-
-def _metric(
-    loss: Callable[[Floats, Indices, Indices], Floats],
-    engine: Engine,
-    weights: Floats,
-    support: Examples,
-    queries: Examples,
-) -> Floats:
-    images = np.concatenate([support.images, queries.images])
-    return engine.gradient(weights, images, lambda x: loss(x, support.labels, queries.labels))
 
 
 def _adam_step(state: Learner, gradient: Floats, rate: float) -> Floats:

@@ -1,39 +1,39 @@
 """Plain supervised training, which with averaging is FedAvg (McMahan and others, 2017)."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
-import numpy as np
+from fedmeta.arrays import Rng
+from fedmeta.data.episodes import mini_batches
+from fedmeta.data.settings import DataSettings
+from fedmeta.learning.algorithms.base import LocalTraining, Trainer
+from fedmeta.learning.engines.base import turns
+from fedmeta.learning.state import MetaBatch, ReptileState
 
-from fedmeta.config.schema import ReptileConfig
-from fedmeta.data.episodes import Examples, mini_batches
-from fedmeta.learning.algorithms.reptile import MetaBatch, ReptileState, meta_batches
-from fedmeta.learning.engines.base import Engine, turns
-from fedmeta.workers import Workers
 
+class Supervised(Trainer):
+    name = "supervised"
+    about = "trains one head for all classes, with no meta-learning"
+    adapter = "fixed_head"
+    global_labels = True
 
-def supervised(
-    state: ReptileState,
-    *,
-    engine: Engine,
-    workers: Workers,
-    settings: ReptileConfig,
-    sample: Callable[[np.random.Generator], Examples],
-    episode_rng: Callable[[int], np.random.Generator],
-    final_outer_rate: float | None = None,
-) -> Iterator[int]:
-    """Take as many steps as Reptile would, but in one line, at `inner_rate` times beta."""
-    learner = state.slots[0]
+    def step(self, state: ReptileState, batch: MetaBatch, local: LocalTraining) -> None:
+        """Take as many steps as Reptile would, but in sequence, at `inner_rate` times beta."""
+        settings, learner = local.settings, state.slots[0]
 
-    def train(batch: MetaBatch) -> None:
-        learner.weights[:], rate = state.weights, settings.inner_rate * batch.beta
-        for rng in batch.rngs:
-            drawn = sample(rng)
+        def train(rng: Rng) -> None:
+            drawn, rate = local.sample(rng), settings.inner_rate * batch.beta
             rows = mini_batches(rng, len(drawn.labels), settings.inner_steps, settings.batch_size)
             for some in turns(rows):
-                engine.fit(learner, drawn.images, drawn.labels, some, rate)
+                local.engine.fit(learner, drawn.images, drawn.labels, some, rate)
+
+        learner.weights[:] = state.weights
+        for rng in batch.rngs:
+            next(local.workers.map(train, [rng]))
         state.weights[:] = learner.weights
 
-    for batch in meta_batches(settings, episode_rng, state.episodes, final_outer_rate):
-        next(workers.map(train, [batch]))
-        state.episodes += len(batch.rngs)
-        yield len(batch.rngs)
+    @classmethod
+    def problems(cls, shots: int, data: DataSettings, generated: bool) -> Iterator[str]:
+        if generated:
+            yield "algorithm=supervised needs a label for each class, which data.characters lack."
+        if data.rotations:
+            yield "algorithm=supervised learns upright classes. Leave data.rotations unset."

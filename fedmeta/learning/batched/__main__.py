@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from fedmeta.learning.batched import check
-from fedmeta.learning.engines.base import device_for
-from fedmeta.learning.models.conv4 import Conv4
+from fedmeta.learning.choice import device_for
+from fedmeta.learning.models.conv4 import Conv4, PooledConv4
 
 # Runs, and each run's meta-batches. A GPU gets whole rounds of the thesis's pre-training.
 _TIMED = {"cuda": (5, 200), "cpu": (1, 1)}
@@ -17,14 +17,14 @@ _TIMED = {"cuda": (5, 200), "cpu": (1, 1)}
 
 def measure() -> dict[str, Any]:
     device = device_for("batched", gpu=True)
-    models = (Conv4(check.WAYS, pooled=pooled) for pooled in (False, True))
+    models = Conv4(check.WAYS), PooledConv4(check.WAYS)
     apart = {model.name: check.differences(model, device) for model in models}
     return {
         "device": torch.cuda.get_device_name() if device == "cuda" else "cpu",
         "torch": torch.__version__,
         "differences": apart,
         "tolerance": check.TOLERANCE,
-        "agrees": all(each <= check.TOLERANCE for own in apart.values() for each in own.values()),
+        "agrees": all(each <= check.TOLERANCE for gaps in apart.values() for each in gaps.values()),
         **check.speed(device, *_TIMED[device]),
     }
 
@@ -35,8 +35,8 @@ def describe(found: dict[str, Any]) -> str:
         f"On {found['device']}, with PyTorch {found['torch']}, the batched engine {verdict} with "
         f"reference to {found['tolerance']:g}:",
         *(
-            f"  {name:14}" + "  ".join(f"{part} {value:.1e}" for part, value in own.items())
-            for name, own in found["differences"].items()
+            f"  {name:14}" + "  ".join(f"{part} {value:.1e}" for part, value in gaps.items())
+            for name, gaps in found["differences"].items()
         ),
         f"One episode's step, at {found['concurrent_episodes']} concurrent episodes:",
         f"  eager PyTorch {found['eager_ms']:8.3f} ms",

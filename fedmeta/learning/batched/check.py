@@ -14,13 +14,12 @@ import numpy as np
 import torch
 
 from fedmeta.arrays import Floats
-from fedmeta.config.schema import ReptileConfig
 from fedmeta.data.episodes import CleanEpisodes, Episodes, mini_batches
-from fedmeta.learning.algorithms.reptile import MetaBatch, ReptileState, meta_batches, outer_step
-from fedmeta.learning.engines.base import Engine, Learner
+from fedmeta.learning.engines.base import Engine
 from fedmeta.learning.engines.batched.engine import BatchedEngine
 from fedmeta.learning.engines.reference import ReferenceEngine, eager_loop
 from fedmeta.learning.models.conv4 import Conv4
+from fedmeta.learning.state import Learner, MetaBatch, ReptileConfig, ReptileState, meta_batches
 from fedmeta.randomness import stream
 
 TOLERANCE = 0.01  # of a difference's length, as a share of the reference result's
@@ -137,7 +136,7 @@ def _one_at_a_time(
         rows = mini_batches(rng, len(support.labels), _CHECKED.inner_steps, _CHECKED.batch_size)
         slot.weights[:] = state.weights
         engine.fit(slot, support.images, support.labels, rows, _CHECKED.inner_rate)
-    outer_step(state.weights, np.stack([slot.weights for slot in slots]), batch.beta)
+    state.weights += batch.beta * np.mean([slot.weights - state.weights for slot in slots], axis=0)
 
 
 def _apart(ours: Floats, theirs: Floats) -> float:

@@ -1,21 +1,13 @@
 """The interface behind which inner loops run."""
 
-import ctypes
-import os
-import sys
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from typing import Protocol, Self
-
-import numpy as np
+from collections.abc import Callable, Iterable, Iterator
+from typing import Protocol, runtime_checkable
 
 from fedmeta.arrays import Floats, Indices
-from fedmeta.config.plugin import CUSTOM
-from fedmeta.config.schema import RuntimeConfig
+from fedmeta.data.episodes import Episodes
 from fedmeta.learning.models.base import Model
-from fedmeta.learning.models.conv4 import Conv4
-
-ENGINES = ("auto", "cpu", "reference", "batched")
+from fedmeta.learning.state import Learner, MetaBatch, ReptileConfig, ReptileState
+from fedmeta.workers import raise_if_stopped
 
 # The most episodes that the batched engine trains at once. Each has a lane of the batch.
 LANES = 64
@@ -28,19 +20,6 @@ _STEPS_PER_TURN = 10
 
 # From a batch's features to a loss's gradient by them. It must not call the engine.
 FeatureGradient = Callable[[Floats], Floats]
-
-
-@dataclass
-class Learner:
-    """Weights and Adam's state. Engines update both in place."""
-
-    weights: Floats
-    moment: Floats
-    steps: int = 0
-
-    @classmethod
-    def starting_from(cls, weights: Floats) -> Self:
-        return cls(weights.copy(), np.zeros_like(weights))
 
 
 class Engine(Protocol):
@@ -69,85 +48,22 @@ class Engine(Protocol):
         """Return (count, features), normalising by the statistics of the first `support` images."""
 
 
+@runtime_checkable
+class ResidentEngine(Protocol):
+    """An engine that keeps a client's data and state on its device for a whole round."""
+
+    def meta_train(
+        self,
+        state: ReptileState,
+        settings: ReptileConfig,
+        episodes: Episodes,
+        batches: Iterable[MetaBatch],
+    ) -> Iterator[int]:
+        """Run Reptile on the meta-batches, yielding as `Trainer.train` does."""
+
+
 def turns(batches: Indices) -> Iterator[Indices]:
     """Cut an inner loop into short runs, between which a worker can stop or change task."""
-    # Imported here so that the batched engine's check needs only NumPy and PyTorch.
-    from fedmeta.workers import raise_if_stopped
-
     for start in range(0, len(batches), _STEPS_PER_TURN):
         raise_if_stopped()
         yield batches[start : start + _STEPS_PER_TURN]
-
-
-def engines_for(model: str, algorithm: str) -> tuple[str, ...]:
-    """The tuned engines know only Conv4, and only first derivatives."""
-    needs_pytorch = model == CUSTOM or algorithm in (CUSTOM, "maml")
-    return ("reference",) if needs_pytorch else ENGINES[1:]
-
-
-def fastest_engine(model: Model, algorithm: str = "reptile") -> str:
-    """Name the engine for work that stays on the CPU: a deployed client's, and `classify`."""
-    return engines_for(model.name, algorithm)[0]
-
-
-def automatic_engine(runtime: RuntimeConfig) -> str:
-    """Name the engine that `auto` means in a simulation."""
-    gpu = runtime.gpus_per_worker > 0 if runtime.name == "ray" else _has_cuda()
-    return "batched" if gpu else "cpu"
-
-
-def _has_cuda() -> bool:
-    """Ask PyTorch only where there is a driver, since loading it takes seconds."""
-    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
-        return False
-    try:
-        ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
-    except OSError:
-        return False
-    return device_for("batched", gpu=True) == "cuda"
-
-
-def threads_for(name: str, workers: int) -> int:
-    """Return how many threads call an engine. The batched one needs a caller for each lane."""
-    return LANES if name == "batched" else workers
-
-
-def clients_at_once(name: str, workers: int) -> int:
-    """More clients than workers are under way, so that the workers' queue never runs dry."""
-    return LANES if name == "batched" else 4 * workers
-
-
-def episodes_at_once(name: str, device: str, cores: int) -> int:
-    """Return roughly how many episodes take a step in the time that one takes alone."""
-    if name != "batched":
-        return cores
-    return 1 if device == "cpu" else LANES
-
-
-def device_for(name: str, *, gpu: bool) -> str:
-    """Return where an engine computes, in a process that was given a GPU or was not."""
-    if not gpu or name == "cpu":
-        return "cpu"
-    import torch
-
-    return "cuda" if torch.cuda.is_available() else "cpu"
-
-
-def create_engine(name: str, model: Model, device: str = "cpu") -> Engine:
-    # Imported here so that a run on the cpu engine never waits for PyTorch to load.
-    if not isinstance(model, Conv4):
-        from fedmeta.learning.own_model import OwnEngine
-
-        return OwnEngine(model, device)
-    if name == "reference":
-        from fedmeta.learning.engines.reference import ReferenceEngine
-
-        return ReferenceEngine(model, device)
-    if name == "batched":
-        from fedmeta.learning.engines.batched.engine import BatchedEngine
-        from fedmeta.workers import raise_if_stopped
-
-        return BatchedEngine(model, device, raise_if_stopped)
-    from fedmeta.learning.engines.cpu.engine import CpuEngine
-
-    return CpuEngine(model)

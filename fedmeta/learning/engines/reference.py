@@ -10,9 +10,10 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from fedmeta.arrays import Floats, Indices
-from fedmeta.learning.engines.base import ADAM_BETA2, ADAM_EPSILON, FeatureGradient, Learner
+from fedmeta.learning.engines.base import ADAM_BETA2, ADAM_EPSILON, FeatureGradient
 from fedmeta.learning.models.base import Model
 from fedmeta.learning.models.conv4 import BLOCKS, FILTERS, NORM_EPSILON, Conv4
+from fedmeta.learning.state import Learner
 
 Loss = Callable[["Network"], Tensor]
 
@@ -83,7 +84,7 @@ def eager_loop(
 class ReferenceEngine:
     def __init__(self, model: Model, device: str = "cpu") -> None:
         self.model, self.device = model, device
-        self._tensor = partial(torch.tensor, device=device)
+        self.tensor = partial(torch.tensor, device=device)
         # Episodes are the unit of parallel work, and PyTorch's sums vary with its thread count.
         torch.set_num_threads(1)
 
@@ -102,9 +103,9 @@ class ReferenceEngine:
     def fit(
         self, learner: Learner, images: Floats, labels: Indices, batches: Indices, rate: float
     ) -> None:
-        x, y = self._tensor(images), self._tensor(labels)
+        x, y = self.tensor(images), self.tensor(labels)
         losses = [
-            partial(supervised_loss, images=x, labels=y, batch=b) for b in self._tensor(batches)
+            partial(supervised_loss, images=x, labels=y, batch=b) for b in self.tensor(batches)
         ]
         with self.computing(learner.weights, images):
             self._descend(learner, losses, rate)
@@ -128,7 +129,7 @@ class ReferenceEngine:
 
     @torch.no_grad()
     def embed(self, weights: Floats, images: Floats, support: int) -> Floats:
-        x = _channels_first(self._tensor(images))
+        x = _channels_first(self.tensor(images))
         for block in self.module(weights).embedding.children():
             conv, norm, relu, pool = block.children()
             x = conv(x)
@@ -140,8 +141,8 @@ class ReferenceEngine:
     def _linearised_loss(
         self, images: Floats, gradient: FeatureGradient, module: Network
     ) -> Tensor:
-        features = module.embed(self._tensor(images))
-        return (features * self._tensor(gradient(features.numpy(force=True)))).sum()
+        features = module.embed(self.tensor(images))
+        return (features * self.tensor(gradient(features.numpy(force=True)))).sum()
 
     def _descend(self, learner: Learner, losses: Sequence[Loss], rate: float) -> None:
         module, moments = self.module(learner.weights), self._tensors(learner.moment)

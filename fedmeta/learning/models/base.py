@@ -6,17 +6,20 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
 from fedmeta.arrays import Floats
+from fedmeta.components import Component, Registry
+from fedmeta.plugins import CUSTOM, Plugin
 
 Shapes = dict[str, tuple[int, ...]]
 
 
 @dataclass(frozen=True)
-class Model(ABC):
-    """An embedding, and then a linear head."""
+class Model(Component, ABC):
+    """A choice of `model=`: an embedding, and then a linear head."""
 
     ways: int
     image_size: int = 28
@@ -24,10 +27,6 @@ class Model(ABC):
     channels: int = 1  # of the images
     classes: int = 0  # that a supervised head tells apart; 0: it has an episode's ways
     drawings: bool = True  # whether its images are ink on paper
-
-    @property
-    @abstractmethod
-    def name(self) -> str: ...
 
     @property
     @abstractmethod
@@ -39,6 +38,9 @@ class Model(ABC):
 
     @abstractmethod
     def initialize(self, rng: np.random.Generator) -> Floats: ...
+
+    def check(self) -> None:
+        """Raise `ValueError` if the images are too small for this model."""
 
     @property
     def outputs(self) -> int:
@@ -90,6 +92,19 @@ class Model(ABC):
 
     def _view(self, part: Floats, shape: tuple[int, ...]) -> Floats:
         return part.reshape(shape)
+
+
+MODELS: Registry[Model] = Registry(Model)
+
+
+def create_model(name: str, ways: int, plugin: Plugin | None = None, **sizes: Any) -> Model:
+    """`sizes` are the other fields of a `Model`. Raises `ValueError` if there is no such model."""
+    if name not in MODELS:
+        raise ValueError(f"the model {name} is unknown")
+    sizes |= {"plugin": plugin} if name == CUSTOM else {}
+    model = MODELS[name](ways, **sizes)
+    model.check()
+    return model
 
 
 def draw_glorot(rng: np.random.Generator, tensor: Floats) -> None:

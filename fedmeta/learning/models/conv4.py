@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 from functools import cached_property
+from typing import ClassVar
 
 import numpy as np
 
@@ -12,7 +13,6 @@ from fedmeta.learning.models.base import Model, Shapes, draw_glorot
 BLOCKS = 4
 FILTERS = 64
 NORM_EPSILON = 1e-5
-MODELS = ("conv4", "conv4_pooled")
 
 
 @dataclass(frozen=True)
@@ -24,11 +24,9 @@ class Conv4(Model):
     running statistics, so the parameters are the model's whole state.
     """
 
-    pooled: bool = False
-
-    @property
-    def name(self) -> str:
-        return "conv4_pooled" if self.pooled else "conv4"
+    name = "conv4"
+    about = "halves the image by strided convolutions, as in the thesis and in Reptile"
+    pooled: ClassVar[bool] = False
 
     @cached_property
     def sides(self) -> list[int]:
@@ -65,3 +63,13 @@ class Conv4(Model):
             return part.reshape(shape)
         # Stored as (row, column, input, output): the order the cpu engine multiplies in.
         return part.reshape(3, 3, shape[1], shape[0]).transpose(3, 2, 0, 1)
+
+
+class PooledConv4(Conv4):
+    name = "conv4_pooled"
+    about = "halves the image by max-pooling, as in the later paper"
+    pooled = True
+
+    def check(self) -> None:
+        if not self.features:
+            raise ValueError(f"{self.name} pools four times, so it needs images of side 16 or more")

@@ -13,10 +13,10 @@ from fedmeta.storage.folder import RunFolder, dated_folder
 _MOST_NAMED = 5
 
 
-def without_own_files(folders: Sequence[Path]) -> list[Path]:
+def without_comparison_files(folders: Sequence[Path]) -> list[Path]:
     """A shell's `sweep/*` names the sweep's page and exports too."""
-    own = (EXPORTS, RunFolder(Path()).report.name)
-    return [p for p in folders if not (p.name in own and holds_comparison(p.parent))]
+    written = (EXPORTS, RunFolder(Path()).report.name)
+    return [p for p in folders if not (p.name in written and holds_comparison(p.parent))]
 
 
 def find_runs(folders: Sequence[Path]) -> list[Path]:

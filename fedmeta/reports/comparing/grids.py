@@ -9,10 +9,11 @@ from typing import NamedTuple
 
 from scipy.special import stdtrit
 
+from fedmeta.attacks.base import ATTACKS, Attack
 from fedmeta.reports.comparing.labels import Place, places
 from fedmeta.reports.comparing.observations import Observation
 from fedmeta.reports.comparing.survival import Survival, median_survival
-from fedmeta.reports.names import CONTROLS, dataset_label, is_untargeted
+from fedmeta.reports.names import dataset_label, is_untargeted
 
 
 class Mean(NamedTuple):
@@ -74,7 +75,9 @@ def make_cells(observations: Sequence[Observation]) -> list[Cell]:
     pooled = defaultdict(list)
     for place, each in zip(places([o.settings for o in observations]), observations, strict=True):
         pooled[place].append(each)
-    return [Cell(place, sorted(own, key=lambda o: o.config.seed)) for place, own in pooled.items()]
+    return [
+        Cell(place, sorted(runs, key=lambda o: o.config.seed)) for place, runs in pooled.items()
+    ]
 
 
 def make_grids(cells: Sequence[Cell]) -> list[Grid]:
@@ -90,12 +93,14 @@ def make_grids(cells: Sequence[Cell]) -> list[Grid]:
         row = f"{attack}, {setting}" if folded and setting else attack
         by_title.setdefault("" if folded else setting, {})[row, defense] = cell
     grids = []
-    for title, own in by_title.items():
-        rows, columns = zip(*own, strict=True)
+    for title, placed in by_title.items():
+        rows, columns = zip(*placed, strict=True)
         present = [defense for defense in defenses if defense in columns]
-        grids.append(Grid(title, list(dict.fromkeys(rows)), present, own))
+        grids.append(Grid(title, list(dict.fromkeys(rows)), present, placed))
     return grids
 
 
 def _controls_first(labels: Iterable[str]) -> list[str]:
-    return sorted(dict.fromkeys(labels), key=lambda each: each.partition(" ")[0] not in CONTROLS)
+    return sorted(
+        dict.fromkeys(labels), key=lambda e: ATTACKS.get(e.partition(" ")[0], Attack).hostile
+    )

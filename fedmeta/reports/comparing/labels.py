@@ -11,8 +11,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from fedmeta.errors import printable
+from fedmeta.files import Json
 from fedmeta.storage.fingerprint import is_hash
-from fedmeta.storage.folder import Json
 
 # They shape the federation itself, whatever the attack.
 _SHARED = ("attack.case", "attack.target", "attack.targets", "attack.backdoor")
@@ -89,11 +89,11 @@ def _part_labels(
             values[run[part]].append(text[key])
         ((usual, _),) = Counter(each[0] for each in values.values()).most_common(1)
         is_code = key in (f"{part}._target_", f"{part}.sha256")  # its name says that much
-        for name, own in values.items():
-            if len(set(own)) > 1 or (own[0] != usual and not is_code):
+        for name, taken in values.items():
+            if len(set(taken)) > 1 or (taken[0] != usual and not is_code):
                 shown[name].append(key)
     labels = []
     for run, text in zip(runs, texts, strict=True):
-        own = [f"{key.partition('.')[2]}={text[key]}" for key in shown[run[part]] if text[key]]
-        labels.append(printable(run[part]) + (f" ({', '.join(own)})" if own else ""))
+        details = [f"{key.partition('.')[2]}={text[key]}" for key in shown[run[part]] if text[key]]
+        labels.append(printable(run[part]) + (f" ({', '.join(details)})" if details else ""))
     return labels

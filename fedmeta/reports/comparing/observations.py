@@ -5,17 +5,18 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from fedmeta.config.plugin import KINDS
 from fedmeta.config.schema import Config
 from fedmeta.config.sweeps import restore_one_of_many
 from fedmeta.errors import FedmetaError, RunError, printable
+from fedmeta.files import Json
+from fedmeta.plugins import KINDS
 from fedmeta.reports.comparing.survival import Survival, survival
 from fedmeta.reports.names import is_hostile, is_untargeted, name_of
 from fedmeta.reports.rounds import lines_by_case, rejections
 from fedmeta.reports.verdict import by_setting
 from fedmeta.result import Result
 from fedmeta.storage.fingerprint import outcome
-from fedmeta.storage.folder import MEASURES, Json, Manifest, RunFolder
+from fedmeta.storage.folder import MEASURES, Manifest, RunFolder
 
 SHARES = (*MEASURES, "benign_rejected", "attackers_rejected")
 # These choose which rows a summary has, and change none of them.
@@ -50,16 +51,16 @@ def observe(paths: Sequence[Path]) -> tuple[list[Observation], dict[Path, str]]:
     left_out = {}
     for path in paths:
         try:
-            own = {_identity(each): each for each in _read(RunFolder(path))}
+            seen = {_identity(each): each for each in _read(RunFolder(path))}
         except FedmetaError as error:
             left_out[path] = str(error)
         except (KeyError, TypeError) as error:
             left_out[path] = f"Its results are damaged: {error!r}."
         else:
-            if own.keys() <= found.keys():  # a copy is no second seed
-                first = found[next(iter(own))].run.folder
+            if seen.keys() <= found.keys():  # a copy is no second seed
+                first = found[next(iter(seen))].run.folder
                 left_out[path] = f"It repeats {first}, with the same settings and seed."
-            found |= {key: each for key, each in own.items() if key not in found}
+            found |= {key: each for key, each in seen.items() if key not in found}
     return list(found.values()), left_out
 
 
@@ -89,8 +90,8 @@ def _read(folder: RunFolder) -> Iterator[Observation]:
         alike = (shots, row["adapter"]) == (config.task.shots, config.algorithm.adapter)
         measured = [line for line in lines if "accuracy" in line]
         curve = {line["round"]: line for line in measured if alike and not manifest.evaluation}
-        own = settings | {"attack.case": case, "eval.shots": shots}
-        yield Observation(run, config, own, row, shares, curve, *_survival(config, curve))
+        of_row = settings | {"attack.case": case, "eval.shots": shots}
+        yield Observation(run, config, of_row, row, shares, curve, *_survival(config, curve))
 
 
 def _settings(config: Config, manifest: Manifest) -> Json:

@@ -12,6 +12,7 @@ from fedmeta.errors import RunError
 from fedmeta.files import is_partial, write_atomically
 from fedmeta.pages.html import render
 from fedmeta.pages.style import Picture, drawing
+from fedmeta.progress import counted
 from fedmeta.reports.comparing import figures
 from fedmeta.reports.comparing.grids import Cell, Grid, make_cells, make_grids
 from fedmeta.reports.comparing.labels import differing, text_of
@@ -20,7 +21,7 @@ from fedmeta.reports.comparing.observations import Observation
 from fedmeta.reports.comparing.survival import ALIVE_FROM
 from fedmeta.reports.comparing.tables import Table, tables_of
 from fedmeta.reports.comparing.tidy import cell_rows, csv_of, run_rows
-from fedmeta.reports.names import counted
+from fedmeta.reports.names import is_generated
 from fedmeta.reports.verdict import REMOVED_WITHIN
 from fedmeta.result import Comparison
 from fedmeta.storage.folder import RunFolder
@@ -107,6 +108,7 @@ def _page(result: Comparison, cells: Sequence[Cell], sections: Sequence[_Section
     headline = [counted(n, noun) for noun, n in counts.items() if n > 1 or noun != "setting"]
     return render(
         "reports/comparing/comparison.html.j2",
+        generated=any(map(is_generated, configs)),
         result=result,
         headline=" \N{MULTIPLICATION SIGN} ".join(headline),
         datasets="; ".join(dict.fromkeys(section.grid.dataset for section in sections)),

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
+from fedmeta.progress import counted
 from fedmeta.reports.comparing.grids import Cell, Grid
-from fedmeta.reports.names import counted
 
 DASH = "\N{EN DASH}"
 SURVIVAL = "survival"

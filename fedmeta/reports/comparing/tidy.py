@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
+from fedmeta.files import Json
 from fedmeta.reports.comparing.grids import Cell
 from fedmeta.reports.comparing.labels import differing, text_of
 from fedmeta.reports.comparing.observations import SHARES
 from fedmeta.reports.comparing.survival import Survival
-from fedmeta.storage.folder import Json
 from fedmeta.tables.export import as_csv, for_excel
 
 

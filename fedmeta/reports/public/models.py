@@ -4,10 +4,10 @@ import math
 
 from matplotlib.figure import Figure
 
+from fedmeta.files import Json
 from fedmeta.pages.style import WIDTH, stamped_png, tidy
 from fedmeta.release.models.figures import draw_curve
 from fedmeta.release.models.model import ReleasedModel
-from fedmeta.storage.folder import Json
 
 WIDEST_MARGIN = 0.25  # of a figure's whole range; beyond it the figure says next to nothing
 TITLES = {

@@ -7,7 +7,7 @@ from itertools import pairwise
 from matplotlib.figure import Figure
 
 from fedmeta.config.schema import Config
-from fedmeta.files import write_atomically
+from fedmeta.files import Json, write_atomically
 from fedmeta.pages.html import render
 from fedmeta.pages.style import BLUE, DRAWING, WIDTH, stamped_png, tidy
 from fedmeta.reports import guarantees
@@ -16,7 +16,7 @@ from fedmeta.reports.public.decisions import write_decisions
 from fedmeta.reports.public.models import WIDEST_MARGIN
 from fedmeta.server.reporting.clients import ClientRow
 from fedmeta.server.reporting.statistics import UNSEEN_NORM, UNSHARED_ACCURACY
-from fedmeta.storage.folder import Json, RunFolder
+from fedmeta.storage.folder import RunFolder
 
 FORMAT = 1
 NOT_DP = "transparency-not-dp"

@@ -15,11 +15,10 @@ import ray
 
 from fedmeta.config.schema import Config
 from fedmeta.errors import ConfigError, RunError
-from fedmeta.experiment.setup import Experiment
-from fedmeta.progress import Progress
-from fedmeta.runtime.machines import Machine
+from fedmeta.progress import Progress, counted
+from fedmeta.runtime.machine import Machine, Workload
 from fedmeta.runtime.ray.machine import RayMachine
-from fedmeta.runtime.ray.placement import Node, counted, place
+from fedmeta.runtime.ray.placement import Node, place
 from fedmeta.runtime.ray.pool import Pool
 from fedmeta.workers import available_cores
 
@@ -37,7 +36,7 @@ class RayCluster:
     def workers(self) -> int:
         return self.pool.placement.workers
 
-    def machine(self, experiment: Experiment, progress: Progress) -> Machine:
+    def machine(self, experiment: Workload, progress: Progress) -> Machine:
         return RayMachine(self.pool, experiment, progress)
 
 
@@ -64,14 +63,16 @@ def _connected(config: Config, progress: Progress) -> Iterator[None]:
         _knock(str(address))
     # As with threads, a user may ask for more workers than there are cores.
     cpus = max(available_cores(), (config.workers or 1) * (config.runtime.cpus_per_worker or 1))
-    own: dict[str, Any] = {} if address else {"num_cpus": cpus, "include_dashboard": False}
+    options: dict[str, Any] = {} if address else {"num_cpus": cpus, "include_dashboard": False}
     # Keeps a worker that asks for no GPU from seeing any, and Ray from warning of a change.
     os.environ.setdefault("RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO", "0")
     handler = signal.getsignal(signal.SIGTERM)
     try:
         with progress.task("Join Ray" if address else "Start Ray", 0):
             # With no address, Ray would join whatever `ray start` last recorded, even if dead.
-            ray.init(address or "local", logging_level=logging.ERROR, log_to_driver=False, **own)
+            ray.init(
+                address or "local", logging_level=logging.ERROR, log_to_driver=False, **options
+            )
     except (ConnectionError, RuntimeError, ValueError) as error:
         raise RunError(f"Cannot use Ray at {address or 'this machine'}: {error}") from error
     finally:

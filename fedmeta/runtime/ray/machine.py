@@ -11,16 +11,13 @@ from typing import Any, TypeVar
 import ray
 from flwr.app import Message
 
-from fedmeta.adapters.prepared import Request
+from fedmeta.adapters.prepared import Preparation
 from fedmeta.arrays import Floats
-from fedmeta.evaluation.evaluator import Evaluator, Probe, Scores, steps_of
-from fedmeta.experiment.population import AttackStores
-from fedmeta.experiment.schedule import Stage
-from fedmeta.experiment.setup import Experiment
-from fedmeta.learning.engines.base import create_engine, episodes_at_once, threads_for
+from fedmeta.evaluation.evaluator import Evaluator, Probe, Scores
+from fedmeta.learning.choice import create_engine, episodes_at_once, threads_for
 from fedmeta.progress import Advance, Progress, ignore
 from fedmeta.runtime.grids import SimulationGrid
-from fedmeta.runtime.machines import Machine
+from fedmeta.runtime.machine import ClientFactory, Machine, Stores, Workload
 from fedmeta.runtime.ray import worker
 from fedmeta.runtime.ray.pool import Pool
 from fedmeta.runtime.ray.worker import News, Shipped
@@ -52,9 +49,9 @@ class _Remote:
 
 
 class RayMachine(Machine):
-    def __init__(self, pool: Pool, experiment: Experiment, progress: Progress) -> None:
+    def __init__(self, pool: Pool, experiment: Workload, progress: Progress) -> None:
         self._pool, size, name = pool, pool.placement, experiment.config.engine
-        self._remotes: list[tuple[Experiment, _Remote]] = []
+        self._remotes: list[tuple[Workload, _Remote]] = []
         with progress.task(f"Load the {name} engine", 0):
             seconds, device = self._remote(experiment).submit(worker.time_step, ignore).result()
         if size.gpus and device == "cpu":
@@ -65,19 +62,19 @@ class RayMachine(Machine):
 
     @contextmanager
     def grid(
-        self, experiment: Experiment, stage: Stage, stores: AttackStores, advance: Advance
+        self, experiment: Workload, clients: ClientFactory, stores: Stores, advance: Advance
     ) -> Iterator[SimulationGrid]:
-        clients = experiment.config.federation.clients
-        with closing(RayGrid(self._remote(experiment), clients, stage, stores, advance)) as grid:
+        count = experiment.config.federation.clients
+        with closing(RayGrid(self._remote(experiment), count, clients, stores, advance)) as grid:
             yield grid
 
-    def evaluator(self, experiment: Experiment) -> Evaluator:
+    def evaluator(self, experiment: Workload) -> Evaluator:
         # This engine only names the model, and these threads never start.
         engine = create_engine(experiment.config.engine, experiment.model)
         local = experiment.evaluator(engine, Workers(1), cache=self.on_cpu)
         return RayEvaluator(**vars(local), remote=self._remote(experiment))
 
-    def _remote(self, experiment: Experiment) -> _Remote:
+    def _remote(self, experiment: Workload) -> _Remote:
         for known, remote in self._remotes:
             if known is experiment:
                 return remote
@@ -91,20 +88,20 @@ class RayGrid(SimulationGrid):
     """Contexts travel with their messages, so any worker can be any client."""
 
     def __init__(
-        self, remote: _Remote, clients: int, stage: Stage, stores: AttackStores, advance: Advance
+        self, remote: _Remote, count: int, clients: ClientFactory, stores: Stores, advance: Advance
     ) -> None:
-        super().__init__(clients)
-        self._remote, self._stage, self._stores, self._advance = remote, stage, stores, advance
+        super().__init__(count)
+        self._remote, self._clients, self._stores, self._advance = remote, clients, stores, advance
         self._calls: set[Future[Any]] = set()
 
     def dispatch(self, messages: Sequence[Message]) -> list[Future[Message]]:
         replies: list[Future[Message]] = []
         for part in self._remote.parts(messages, _MOST_CLIENTS_PER_CALL):
-            own = [Future[Message]() for _ in part]
+            awaited = [Future[Message]() for _ in part]
             call = self._remote.pool.submit(partial(self._arguments, part), self._tell)
             self._calls.add(call)
-            call.add_done_callback(partial(self._hand_out, own))
-            replies += own
+            call.add_done_callback(partial(self._hand_out, awaited))
+            replies += awaited
         return replies
 
     def close(self) -> None:
@@ -112,9 +109,9 @@ class RayGrid(SimulationGrid):
             call.cancel()
 
     def _arguments(self, messages: Sequence[Message]) -> tuple[Any, ...]:
-        saved = {key: state for key, store in self._stores.items() if (state := store.load())}
+        saved = {key: store.load() for key, store in self._stores.items()}
         letters = [(each, self.contexts[each.metadata.dst_node_id]) for each in messages]
-        return worker.serve, self._remote.shipped, self._stage, saved, letters
+        return worker.serve, self._remote.shipped, self._clients, saved, letters
 
     def _tell(self, news: News) -> None:
         self._advance(news.steps)
@@ -136,19 +133,21 @@ class RayGrid(SimulationGrid):
 
 @dataclass(frozen=True)
 class RayEvaluator(Evaluator):
-    """The shelf stays here, so a worker needs no cache."""
+    """Prepares and scores on the workers. The cache of prepared weights stays on the driver."""
 
     remote: _Remote = field(kw_only=True)
 
-    def prepare(self, requests: Sequence[Request], advance: Advance = ignore) -> list[Floats]:
-        missing = [request for request in requests if self.shelf.get(request.key) is None]
-        advance(sum(map(steps_of, requests)) - sum(map(steps_of, missing)))
+    def prepare(self, wanted: Sequence[Preparation], advance: Advance = ignore) -> list[Floats]:
+        missing = [each for each in wanted if self.cache.get(each.key) is None]
+        advance(
+            sum(e.adapter.preparation_cost() for e in wanted if self.cache.get(e.key) is not None)
+        )
         parts = self.remote.parts(missing, self.remote.threads)
         calls = [self.remote.submit(worker.prepare, advance, part) for part in parts]
         for part, call in zip(parts, calls, strict=True):
-            for request, prepared in zip(part, call.result(), strict=True):
-                self.shelf[request.key] = prepared.copy()  # out of Ray's shared memory
-        return [request.fulfil(self.engine, self.shelf) for request in requests]
+            for preparation, prepared in zip(part, call.result(), strict=True):
+                self.cache[preparation.key] = prepared.copy()  # out of Ray's shared memory
+        return [each.run(self.engine, self.cache) for each in wanted]
 
     def score_episodes(
         self, starts: Sequence[Floats], probe: Probe, episodes: range, advance: Advance

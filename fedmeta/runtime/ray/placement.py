@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from fedmeta.config.checks import workers_per_gpu
 from fedmeta.config.schema import Config
 from fedmeta.errors import ConfigError
+from fedmeta.progress import counted
 
 _GPU_UNITS = 10_000  # Ray counts resources in these
 _LEAST_USE = 0.85  # of the cores, below which workers are made smaller
@@ -34,10 +35,6 @@ class Placement:
         cpus = counted(self.cpus, "CPU")
         gpus = f"1/{self.sharing} GPU" if self.sharing > 1 else counted(self.gpus, "GPU")
         return f"{cpus} and {gpus}" if self.gpus else cpus
-
-
-def counted(count: int, thing: str) -> str:
-    return f"{count} {thing}{'s' * (count != 1)}"
 
 
 def place(configs: Sequence[Config], nodes: Sequence[Node]) -> Placement:

@@ -4,7 +4,7 @@ import copy
 import os
 import socket
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import cache, lru_cache
@@ -13,24 +13,17 @@ from typing import Any
 import ray
 from flwr.app import Context, Message
 
-from fedmeta.adapters.prepared import Request
+from fedmeta.adapters.prepared import Preparation
 from fedmeta.arrays import Floats
 from fedmeta.evaluation.evaluator import Evaluator, Probe, Scores
-from fedmeta.experiment.population import Population
-from fedmeta.experiment.schedule import Stage, poisonings
-from fedmeta.experiment.setup import Experiment
 from fedmeta.flower_internals.grids import begin_run
-from fedmeta.learning.algorithms.reptile import ReptileState
-from fedmeta.learning.engines.base import (
-    Engine,
-    clients_at_once,
-    create_engine,
-    device_for,
-    threads_for,
-)
+from fedmeta.learning.choice import clients_at_once, create_engine, device_for, threads_for
+from fedmeta.learning.engines.base import Engine
 from fedmeta.learning.models.base import Model
+from fedmeta.learning.state import ReptileState
 from fedmeta.learning.timing import warm_up
 from fedmeta.runtime.grids import deliver
+from fedmeta.runtime.machine import ClientFactory, Workload
 from fedmeta.storage.versions import installed_versions
 from fedmeta.workers import Workers
 
@@ -94,7 +87,7 @@ class Worker:
         with self._lock:
             self._news.attacks[key] = copy.deepcopy(state)
 
-    def engine(self, experiment: Experiment) -> tuple[Engine, float, str]:
+    def engine(self, experiment: Workload) -> tuple[Engine, float, str]:
         """Return a warm engine, a step's seconds on it, and its device."""
         name, model = key = experiment.config.engine, experiment.model
         if key not in self._engines:
@@ -103,17 +96,17 @@ class Worker:
             self._engines[key] = engine, warm_up(engine), device
         return self._engines[key]
 
-    def threads(self, experiment: Experiment) -> Workers:
+    def threads(self, experiment: Workload) -> Workers:
         return self._threads(threads_for(experiment.config.engine, self.cpus))
 
-    def evaluator(self, experiment: Experiment) -> Evaluator:
+    def evaluator(self, experiment: Workload) -> Evaluator:
         engine = self.engine(experiment)[0]
         return experiment.evaluator(engine, self.threads(experiment), cache=False)
 
 
 @dataclass(frozen=True)
 class _RelayedStore:
-    """An `AttackStore` whose file is on the driver."""
+    """A `StateStore` whose file is on the driver."""
 
     worker: Worker
     key: tuple[int, int]
@@ -126,32 +119,31 @@ class _RelayedStore:
         self.worker.report_attack(self.key, state)
 
 
-def time_step(worker: Worker, experiment: Experiment) -> tuple[float, str]:
+def time_step(worker: Worker, experiment: Workload) -> tuple[float, str]:
     return worker.engine(experiment)[1:]
 
 
 def serve(
     worker: Worker,
-    experiment: Experiment,
-    stage: Stage,
-    saved: AttackStates,
+    experiment: Workload,
+    clients: ClientFactory,
+    saved: Mapping[tuple[int, int], ReptileState | None],
     letters: Sequence[tuple[Message, Context]],
 ) -> list[tuple[Message, Context]]:
     """Answer many clients' messages at once. Each reply comes with its node's new context."""
-    keys = poisonings(experiment.config, stage)
-    stores = {key: _RelayedStore(worker, key, saved.get(key)) for key in keys}
+    stores = {key: _RelayedStore(worker, key, state) for key, state in saved.items()}
     engine, threads = worker.engine(experiment)[0], worker.threads(experiment)
-    app = Population(experiment, stage, stores, engine, threads, worker.advance).client_app()
+    app = clients(experiment, stores, engine, threads, worker.advance)
     concurrency = clients_at_once(experiment.config.engine, worker.cpus)
-    with ThreadPoolExecutor(concurrency, "fedmeta-client") as clients:
-        return list(clients.map(lambda letter: (deliver(app, *letter), letter[1]), letters))
+    with ThreadPoolExecutor(concurrency, "fedmeta-client") as pool:
+        return list(pool.map(lambda letter: (deliver(app, *letter), letter[1]), letters))
 
 
-def prepare(worker: Worker, experiment: Experiment, requests: Sequence[Request]) -> list[Floats]:
-    return worker.evaluator(experiment).prepare(requests, worker.advance)
+def prepare(worker: Worker, experiment: Workload, wanted: Sequence[Preparation]) -> list[Floats]:
+    return worker.evaluator(experiment).prepare(wanted, worker.advance)
 
 
 def score(
-    worker: Worker, experiment: Experiment, starts: Sequence[Floats], probe: Probe, episodes: range
+    worker: Worker, experiment: Workload, starts: Sequence[Floats], probe: Probe, episodes: range
 ) -> list[list[Scores]]:
     return worker.evaluator(experiment).score_episodes(starts, probe, episodes, worker.advance)

@@ -6,8 +6,7 @@ import numpy as np
 
 from fedmeta.server.aggregators.base import Decision, Defense, Updates
 from fedmeta.server.aggregators.vectors import Doubles, combine, norms, ratio
-
-NOISE = 0.005  # a deviation of 0.025 at a bound of 5
+from fedmeta.settings import setting
 
 
 def clipped_mean(updates: Updates, weights: Doubles, bound: float | None, noise: float) -> Doubles:
@@ -25,11 +24,27 @@ def clipped_mean(updates: Updates, weights: Doubles, bound: float | None, noise:
     return mean + updates.rng.normal(0, noise * bound, mean.shape) if noise else mean
 
 
-@dataclass(frozen=True)
+@dataclass
+class Noised(Defense):
+    noise: float | None = setting(None, "The noise's deviation, as a share of the bound.", (0, 1))
+
+
+@dataclass
 class Clip(Defense):
-    norm: float | None
-    noise: float
+    name = "clip"
+    about = "scales each update down to a bound, and averages"
+
+    norm: float | None = setting(None, "The bound. Default: the median norm.", (1e-9, 10**9))
 
     def aggregate(self, updates: Updates) -> Decision:
-        examples = np.array(updates.examples, np.float64)
-        return Decision(clipped_mean(updates, examples, self.norm, self.noise))
+        return Decision(clipped_mean(updates, np.array(updates.examples, float), self.norm, 0))
+
+
+@dataclass
+class ClipNoise(Clip, Noised):
+    name = "clip_noise"
+    about = "does as `clip` does, and adds Gaussian noise"
+
+    def aggregate(self, updates: Updates) -> Decision:
+        noise = 0.005 if self.noise is None else self.noise  # 0.025 at a bound of 5
+        return Decision(clipped_mean(updates, np.array(updates.examples, float), self.norm, noise))

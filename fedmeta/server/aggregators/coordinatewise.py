@@ -1,20 +1,25 @@
 """The median and the trimmed mean of each parameter (Yin et al., 2018)."""
 
-from dataclasses import dataclass
-
-from fedmeta.flower_internals.robust import trimmed_mean
-from fedmeta.server.aggregators.base import Decision, Defense, Updates
-from fedmeta.server.aggregators.counts import require_clients
+from fedmeta.server.aggregators.base import (
+    ByzantineDefense,
+    Decision,
+    Defense,
+    Updates,
+    require_clients,
+)
 
 
 class Median(Defense):
+    name = "median"
+    about = "takes each parameter's median"
+
     def aggregate(self, updates: Updates) -> Decision:
-        return Decision(trimmed_mean(updates.changes, (len(updates.changes) - 1) // 2))
+        return _trimmed(updates, (len(updates.changes) - 1) // 2)
 
 
-@dataclass(frozen=True)
-class TrimmedMean(Defense):
-    attackers: int  # values dropped from each end
+class TrimmedMean(ByzantineDefense):
+    name = "trimmed_mean"
+    about = "averages each parameter without its f least and f greatest values"
 
     def check(self, clients: int) -> None:
         f = self.attackers
@@ -22,4 +27,10 @@ class TrimmedMean(Defense):
 
     def aggregate(self, updates: Updates) -> Decision:
         self.check(len(updates.changes))
-        return Decision(trimmed_mean(updates.changes, self.attackers))
+        return _trimmed(updates, self.attackers)
+
+
+def _trimmed(updates: Updates, cut: int) -> Decision:
+    from fedmeta.flower_internals.robust import trimmed_mean
+
+    return Decision(trimmed_mean(updates.changes, cut))

@@ -7,23 +7,22 @@ a reply that is missing, malformed or screened out counts as zero.
 """
 
 import secrets
-from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from abc import abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fedmeta.messages import Update
-from fedmeta.privacy import samplers
+from fedmeta.arrays import length
 from fedmeta.randomness import stream
-from fedmeta.server.strategy import Aggregate, screen
+from fedmeta.server.aggregators.base import Aggregator, Decision, Updates
 
 _ROUNDING = 1 - 1e-9  # so that a clipped update is not longer than the clip by its last bits
 
 
 @dataclass(frozen=True, kw_only=True)
-class PrivateAverage(ABC):
+class PrivateMean(Aggregator):
     clip: float  # C
     noise_multiplier: float  # z
     clients: int  # M
@@ -36,34 +35,28 @@ class PrivateAverage(ABC):
     @abstractmethod
     def add_noise(self, round_number: int, total: NDArray[np.float64]) -> NDArray[np.float64]: ...
 
-    def average(
-        self,
-        round_number: int,
-        updates: Mapping[int, Update],
-        parameters: int,
-        max_norm: float | None,
-    ) -> Aggregate:
-        result, total = screen(updates, max_norm), np.zeros(parameters)
-        for client in result.accepted:
-            scale = _ROUNDING * self.clip / max(result.norms[client], self.clip)
-            total += np.float64(scale) * updates[client].change
-        result.mean = self.add_noise(round_number, total) / self.per_round
-        return result
+    def aggregate(self, updates: Updates) -> Decision:
+        total = np.zeros(len(updates.weights))
+        for change in updates.changes:
+            total += np.float64(_ROUNDING * self.clip / max(length(change), self.clip)) * change
+        return Decision(self.add_noise(updates.round_number, total) / self.per_round)
 
 
 @dataclass(frozen=True, kw_only=True)
-class SecretAverage(PrivateAverage):
+class SecretMean(PrivateMean):
     """The operating system's randomness, and OpenDP's sampler."""
 
     def sample(self, round_number: int, clients: Sequence[int]) -> list[int]:
         return [each for each in clients if secrets.randbelow(self.clients) < self.per_round]
 
     def add_noise(self, round_number: int, total: NDArray[np.float64]) -> NDArray[np.float64]:
+        from fedmeta.privacy import samplers
+
         return samplers.gaussian(total, self.noise_multiplier * self.clip)
 
 
 @dataclass(frozen=True, kw_only=True)
-class SeededAverage(PrivateAverage):
+class SeededMean(PrivateMean):
     """For simulation. Whoever knows the seed can subtract the noise."""
 
     seed: int

@@ -1,23 +1,18 @@
 """FLAME (Nguyen et al., 2022): keep the majority's cluster, clip to the median norm, add noise."""
 
-from dataclasses import dataclass
-
 import numpy as np
 from numpy.typing import NDArray
-from scipy.cluster.hierarchy import fcluster, linkage
-from scipy.spatial.distance import squareform
 
-from fedmeta.server.aggregators.base import Decision, Defense, Updates
-from fedmeta.server.aggregators.clipping import clipped_mean
-from fedmeta.server.aggregators.counts import require_clients
+from fedmeta.server.aggregators.base import Decision, Updates, require_clients
+from fedmeta.server.aggregators.clipping import Noised, clipped_mean
 from fedmeta.server.aggregators.vectors import Doubles, cosines, zeros_of
 
-NOISE = 0.001  # the paper's lambda for images
+_NOISE = 0.001  # the paper's lambda for images
 
 
-@dataclass(frozen=True)
-class Flame(Defense):
-    noise: float
+class Flame(Noised):
+    name = "flame"
+    about = "averages the majority's cluster, clipped to the median norm, with noise"
 
     def check(self, clients: int) -> None:
         require_clients("FLAME", clients, 2)
@@ -27,7 +22,8 @@ class Flame(Defense):
         # The paper takes angles between the clients' models, not between their updates.
         models = updates.changes + updates.weights.astype(np.float64)
         admitted = majority_cluster(1 - cosines(models)).astype(np.float64)
-        return Decision(clipped_mean(updates, admitted, None, self.noise), zeros_of(admitted))
+        noise = _NOISE if self.noise is None else self.noise
+        return Decision(clipped_mean(updates, admitted, None, noise), zeros_of(admitted))
 
 
 def majority_cluster(distances: Doubles) -> NDArray[np.bool_]:
@@ -36,6 +32,9 @@ def majority_cluster(distances: Doubles) -> NDArray[np.bool_]:
     With one sample HDBSCAN's tree is single linkage's. No split leaves two majorities, so the
     cluster is the first group in that tree to hold one.
     """
+    from scipy.cluster.hierarchy import fcluster, linkage
+    from scipy.spatial.distance import squareform
+
     merges = linkage(squareform(distances, checks=False), "single")
     heights, sizes = merges[:, 2], merges[:, 3]
     labels = fcluster(merges, heights[sizes > len(distances) / 2][0], "distance")

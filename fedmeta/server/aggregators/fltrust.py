@@ -7,11 +7,13 @@ from fedmeta.server.aggregators.vectors import combine, dots, norms, ratio, zero
 
 
 class FLTrust(Defense):
-    """Give each update the server's length, and weight it by its cosine with the server's."""
+    name = "fltrust"
+    about = "gives each update the length of the server's, and weights it by their cosine"
+    needs_root = True
 
     def aggregate(self, updates: Updates) -> Decision:
-        own = updates.server_update()
-        lengths, (length,) = norms(updates.changes), norms(own[None])
-        trust = np.maximum(0, ratio(dots(updates.changes, own), lengths * length))
+        trusted = updates.server_update()
+        lengths, (length,) = norms(updates.changes), norms(trusted[None])
+        trust = np.maximum(0, ratio(dots(updates.changes, trusted), lengths * length))
         shares = ratio(trust * length, trust.sum() * lengths)
         return Decision(combine(shares, updates.changes), zeros_of(trust))

@@ -3,20 +3,22 @@
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.special import logit
 
 from fedmeta.arrays import Floats
-from fedmeta.server.aggregators.base import Decision, Defense, Updates
-from fedmeta.server.aggregators.counts import require_clients
+from fedmeta.server.aggregators.base import Decision, Defense, Updates, require_clients
 from fedmeta.server.aggregators.vectors import Doubles, combine, cosines, ratio, zeros_of
+from fedmeta.settings import setting
 
 _ROUNDING = 1e-12  # of a cosine
 _LARGEST = np.finfo(np.float32).max
 
 
-@dataclass(frozen=True)
+@dataclass
 class FoolsGold(Defense):
-    confidence: float  # the paper's kappa
+    name = "foolsgold"
+    about = "takes weight from clients whose updates keep pointing the same way"
+
+    confidence: float = setting(1.0, "FoolsGold's κ.", (0.001, 1000))
 
     def check(self, clients: int) -> None:
         require_clients("FoolsGold", clients, 2)
@@ -27,6 +29,8 @@ class FoolsGold(Defense):
         return Decision(combine(weights / n, updates.changes), zeros_of(weights))
 
     def _weights(self, similarity: Doubles) -> Doubles:
+        from scipy.special import logit
+
         np.fill_diagonal(similarity, 0)
         closest = similarity.max(axis=1)
         # Pardoning: to resemble a client that is more suspect than oneself counts for less.

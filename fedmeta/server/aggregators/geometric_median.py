@@ -12,7 +12,8 @@ _MOST_STEPS = 1000
 
 
 class GeometricMedian(Defense):
-    """Find the point whose distances to the updates, weighted by examples, have the least sum."""
+    name = "geometric_median"
+    about = "finds the point with the least weighted sum of distances to the updates"
 
     def aggregate(self, updates: Updates) -> Decision:
         # Every iterate is a mixture of the updates, so a step needs only their inner products.

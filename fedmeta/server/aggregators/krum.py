@@ -6,55 +6,79 @@ An update's Krum score is the sum of its squared distances to the n - f - 2 near
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.spatial.distance import pdist, squareform
 
 from fedmeta.arrays import Floats
-from fedmeta.flower_internals.robust import best_by_krum
-from fedmeta.server.aggregators.base import Decision, Defense, Updates
-from fedmeta.server.aggregators.counts import require_clients
+from fedmeta.server.aggregators.base import (
+    ByzantineDefense,
+    Decision,
+    Updates,
+    require_clients,
+)
 from fedmeta.server.aggregators.vectors import Doubles
+from fedmeta.settings import setting
 
 
-@dataclass(frozen=True)
-class MultiKrum(Defense):
-    """Average the updates of least score."""
-
-    attackers: int
-    select: int | None  # m. 1 is Krum, and None is n - f
+class Krum(ByzantineDefense):
+    name = "krum"
+    about = "takes the one update that is nearest to its neighbours"
 
     def check(self, clients: int) -> None:
-        rule, f = "Krum" if self.select == 1 else "Multi-Krum", self.attackers
+        f = self.attackers
+        require_clients("Krum", clients, 2 * f + 3, f"defense.attackers={f}")
+
+    def aggregate(self, updates: Updates) -> Decision:
+        self.check(len(updates.changes))
+        return _mean_of_best(updates.changes, self.attackers, 1)
+
+
+@dataclass
+class MultiKrum(ByzantineDefense):
+    name = "multi_krum"
+    about = "averages the m updates that Krum ranks best"
+
+    select: int | None = setting(None, "Multi-Krum's m. Default: n - f.", (1, 2000))
+
+    def check(self, clients: int) -> None:
+        f = self.attackers
         if self.select and self.select > 2 * f + 3:
-            require_clients(rule, clients, self.select, f"defense.select={self.select}")
-        require_clients(rule, clients, 2 * f + 3, f"defense.attackers={f}")
+            require_clients("Multi-Krum", clients, self.select, f"defense.select={self.select}")
+        require_clients("Multi-Krum", clients, 2 * f + 3, f"defense.attackers={f}")
 
     def aggregate(self, updates: Updates) -> Decision:
         self.check(n := len(updates.changes))
-        chosen = best_by_krum(updates.changes, self.attackers, self.select or n - self.attackers)
-        mean = updates.changes[chosen].mean(axis=0, dtype=np.float64)
-        return Decision(mean, sorted(set(range(n)) - set(chosen)))
+        return _mean_of_best(updates.changes, self.attackers, self.select or n - self.attackers)
 
 
-@dataclass(frozen=True)
-class Bulyan(Defense):
+class Bulyan(ByzantineDefense):
     """Choose n - 2f updates by Krum, and average each parameter's n - 4f most central values.
 
     Flower's strategy scores the updates once. The paper scores those left after every choice.
     """
 
-    attackers: int
+    name = "bulyan"
+    about = "chooses updates by Krum, and averages each parameter's most central values"
 
     def check(self, clients: int) -> None:
         f = self.attackers
         require_clients("Bulyan", clients, 4 * f + 3, f"defense.attackers={f}")
 
     def aggregate(self, updates: Updates) -> Decision:
+        from scipy.spatial.distance import pdist, squareform
+
         self.check(n := len(updates.changes))
         distances = squareform(pdist(updates.changes, "sqeuclidean"))
         left, f = list(range(n)), self.attackers
         while len(left) > 2 * f:
             del left[_krum(distances[np.ix_(left, left)], f)]
         return Decision(_central_mean(np.delete(updates.changes, left, axis=0), n - 4 * f), left)
+
+
+def _mean_of_best(changes: Floats, attackers: int, count: int) -> Decision:
+    from fedmeta.flower_internals.robust import best_by_krum
+
+    chosen = best_by_krum(changes, attackers, count)
+    rejected = sorted(set(range(len(changes))) - set(chosen))
+    return Decision(changes[chosen].mean(axis=0, dtype=np.float64), rejected)
 
 
 def _krum(distances: Doubles, attackers: int) -> int:

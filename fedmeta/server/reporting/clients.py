@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
-from fedmeta.storage.folder import Json
+from fedmeta.files import Json
 
 
 @dataclass(frozen=True)

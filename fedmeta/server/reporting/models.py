@@ -6,10 +6,10 @@ from dataclasses import replace
 
 import numpy as np
 
+from fedmeta.files import Json
 from fedmeta.release.models.densities import plan_density
 from fedmeta.release.models.regression import plan_regression
 from fedmeta.server.reporting.clients import ClientRow
-from fedmeta.storage.folder import Json
 
 COUNT = 2
 BANDWIDTH = 0.1

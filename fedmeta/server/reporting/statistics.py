@@ -4,27 +4,27 @@ import math
 from collections.abc import Sequence
 from fractions import Fraction
 
-from fedmeta.config.schema import Config
+from fedmeta.files import Json
 from fedmeta.privacy import queries
 from fedmeta.server.reporting import models
 from fedmeta.server.reporting.clients import ClientRow
-from fedmeta.storage.folder import Json
+from fedmeta.server.settings import ReportingConfig
 
 # Leaving a client out would make the number of rows depend on it, so it gets a public value.
 UNSHARED_ACCURACY = 0.5
 UNSEEN_NORM = 0.0
 
 
-def price_of(config: Config) -> tuple[float, float]:
+def price_of(settings: ReportingConfig) -> tuple[float, float]:
     """Return the epsilon and delta of all the statistics and models together."""
-    settings = config.reporting
     return settings.epsilon, settings.delta if settings.mechanism == "gaussian" else 0.0
 
 
-def draw_statistics(config: Config, rows: Sequence[ClientRow], rounds: int) -> Json:
+def draw_statistics(
+    settings: ReportingConfig, rows: Sequence[ClientRow], rounds: int, *, sees_updates: bool
+) -> Json:
     """Draw the noise. Only a ledger's `spend` may call this."""
-    settings, (epsilon, delta) = config.reporting, price_of(config)
-    sees_updates = config.aggregation.name != "secure"
+    epsilon, delta = price_of(settings)
     parts = 3 + sees_updates + models.COUNT * settings.models
     # The regression spends no delta.
     price = {"epsilon": _part(epsilon, parts), "delta": _part(delta, parts - settings.models)}

@@ -7,10 +7,10 @@ from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-Job = TypeVar("Job")
+Item = TypeVar("Item")
 Value = TypeVar("Value")
 # From jobs to their results. It calls its second argument now and then, which may raise.
-Serve = Callable[[list[Job], Callable[[], None]], Sequence[Value]]
+Serve = Callable[[list[Item], Callable[[], None]], Sequence[Value]]
 
 _POLL_SECONDS = 0.05
 
@@ -41,8 +41,8 @@ class Batcher:
 
     def call(
         self,
-        serve: Serve[Job, Value],
-        job: Job,
+        serve: Serve[Item, Value],
+        job: Item,
         *,
         shape: Hashable,
         lanes: int,

@@ -13,17 +13,16 @@ import torch
 from torch import Tensor
 
 from fedmeta.arrays import Floats, Indices, Pixels
-from fedmeta.config.schema import ReptileConfig
 from fedmeta.data.episodes import Episodes
 from fedmeta.errors import DeviceError, printable
-from fedmeta.learning.algorithms.reptile import MetaBatch, ReptileState
-from fedmeta.learning.engines.base import FeatureGradient, Learner
+from fedmeta.learning.engines.base import FeatureGradient
 from fedmeta.learning.engines.batched import network
-from fedmeta.learning.engines.batched.batcher import Batcher, Job, Serve, Value
+from fedmeta.learning.engines.batched.batcher import Batcher, Item, Serve, Value
 from fedmeta.learning.engines.batched.learners import Learners, stacked
 from fedmeta.learning.engines.batched.residents import PlannedBatch, Resident, train_meta_batches
 from fedmeta.learning.engines.batched.stack import inner_loops, room
 from fedmeta.learning.models.conv4 import BLOCKS, Conv4
+from fedmeta.learning.state import Learner, MetaBatch, ReptileConfig, ReptileState
 
 _WRITE_BACK_SECONDS = 1.0
 
@@ -134,7 +133,7 @@ class BatchedEngine:
         return self._call(self._embed, job, (len(images), support), len(images))
 
     def _call(
-        self, serve: Serve[Job, Value], job: Job, shape: Hashable, images: int, lanes: int = 1
+        self, serve: Serve[Item, Value], job: Item, shape: Hashable, images: int, lanes: int = 1
     ) -> Value:
         most = room(self.model, images)
         try:
@@ -189,13 +188,13 @@ class BatchedEngine:
         parts = network.parts_of(self.model, weights.requires_grad_())
         features = network.embed(self.model, parts, x, x.shape[1])
         (by_weights,) = torch.autograd.grad(features, weights, gradients)
-        return [own.copy() for own in by_weights.numpy(force=True)]
+        return [lane.copy() for lane in by_weights.numpy(force=True)]
 
     def _embed(self, jobs: list[_Embed], proceed: Proceed) -> list[Floats]:
         weights, images, supports = zip(*jobs, strict=True)
         parts = network.parts_of(self.model, stacked(weights, self.device))
         features = network.embed(self.model, parts, stacked(images, self.device), supports[0])
-        return [np.array(own, order="C") for own in features.numpy(force=True)]
+        return [np.array(lane, order="C") for lane in features.numpy(force=True)]
 
 
 def _trained(learners: Learners) -> list[Trained]:

@@ -13,12 +13,11 @@ import torch
 from torch import Tensor
 
 from fedmeta.arrays import Indices
-from fedmeta.config.schema import ReptileConfig
 from fedmeta.data.episodes import ROTATIONS, Episodes, mini_batches
-from fedmeta.learning.algorithms.reptile import MetaBatch, ReptileState, outer_step
 from fedmeta.learning.engines.batched.learners import Learners, stacked
 from fedmeta.learning.engines.batched.stack import inner_loops
 from fedmeta.learning.models.conv4 import Conv4
+from fedmeta.learning.state import MetaBatch, ReptileConfig, ReptileState
 
 
 class Resident:
@@ -87,8 +86,8 @@ def train_meta_batches(
     """Run the inner loops of several clients as one batch, and then each one's outer step."""
     sizes = [len(job.batches) for job in jobs]
     slots = [job.client.slots.lanes(0, size) for job, size in zip(jobs, sizes, strict=True)]
-    for job, own in zip(jobs, slots, strict=True):
-        own.weights.copy_(job.client.weights)
+    for job, lanes in zip(jobs, slots, strict=True):
+        lanes.weights.copy_(job.client.weights)
     learners = Learners.joined(slots)
 
     support = np.concatenate([job.support for job in jobs], axis=1)
@@ -97,9 +96,10 @@ def train_meta_batches(
     inner_loops(model, learners, images, support[2], batches, proceed)
 
     first = 0
-    for job, own, size in zip(jobs, slots, sizes, strict=True):
-        own.assign(learners.lanes(first, first := first + size))
-        outer_step(job.client.weights, own.weights, job.beta)
+    for job, lanes, size in zip(jobs, slots, sizes, strict=True):
+        lanes.assign(learners.lanes(first, first := first + size))
+        weights = job.client.weights
+        weights += job.beta / size * (lanes.weights - weights).sum(0)
     for job in jobs:
         if job.write_back:
             job.client.write_back()
@@ -112,7 +112,7 @@ def assembled(
     numbers, rotations = torch.from_numpy(support[:2].copy()).to(device)
     positions = _rotated_positions(model.image_size, device)[rotations]
     parts = zip(drawings, torch.split(numbers, sizes), torch.split(positions, sizes), strict=True)
-    pixels = torch.cat([own[number[..., None], position] for own, number, position in parts])
+    pixels = torch.cat([held[number[..., None], position] for held, number, position in parts])
     return pixels.reshape(*numbers.shape, *model.image_shape).float() / 255
 
 

@@ -5,11 +5,12 @@ import threading
 import numpy as np
 
 from fedmeta.arrays import Floats, Indices
-from fedmeta.learning.engines.base import FeatureGradient, Learner
+from fedmeta.learning.engines.base import FeatureGradient
 from fedmeta.learning.engines.cpu.layers import adam
 from fedmeta.learning.engines.cpu.network import backward, descend, forward
 from fedmeta.learning.engines.cpu.plan import Scratch, make_plan, make_scratch
 from fedmeta.learning.models.conv4 import BLOCKS, Conv4
+from fedmeta.learning.state import Learner
 
 
 class CpuEngine:

@@ -1,3 +1,0 @@
-# First-order MAML: the queries' gradient, taken after SGD on the support set.
-name: fomaml
-adapter: sgd

@@ -1,3 +1,0 @@
-# A query attends to the support set by cosine.
-name: matching
-adapter: attention

@@ -1,3 +1,0 @@
-# A class is the mean of its support features.
-name: prototypical
-adapter: prototypes

@@ -1,2 +1,0 @@
-# Moves toward the weights that each episode leads to.
-name: reptile

@@ -1,3 +1,0 @@
-# Plain FedAvg on one head for all classes. No meta-learning.
-name: supervised
-adapter: fixed_head

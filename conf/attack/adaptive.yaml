@@ -1,2 +1,0 @@
-# As boosted, and then the attacker trains through the sanitizer that eval.sanitize describes.
-name: adaptive

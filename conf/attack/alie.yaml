@@ -1,2 +1,0 @@
-# "A little is enough": the honest mean, moved by attack.z standard deviations.
-name: alie

@@ -1,2 +1,0 @@
-# One client trains on poisoned episodes for one round, and scales up its update.
-name: boosted

@@ -1,2 +1,0 @@
-# Each attacker plants one part of the trigger. It needs attack.attackers of 2 or more.
-name: dba

@@ -1,2 +1,0 @@
-# The control: the attack's rounds, in which nobody misbehaves.
-name: honest

@@ -1,2 +1,0 @@
-# Pre-train and evaluate only.
-name: none

@@ -1,2 +1,0 @@
-# As boosted, but no longer than attack.norm, or than an honest update.
-name: norm_bounded

@@ -1,2 +1,0 @@
-# Sends the negative of its honest update, times attack.boost.
-name: sign_flip

@@ -1,2 +1,0 @@
-# Omniglot where it can be had, otherwise glyphs.
-name: auto

@@ -1,2 +1,0 @@
-# Generated characters; needs no download.
-name: glyphs

@@ -1,2 +1,0 @@
-# A local copy, under data.root or FEDMETA_DATA.
-name: mini_imagenet

@@ -1,2 +1,0 @@
-# Krum chooses updates one by one, and each parameter's most central values are averaged.
-name: bulyan

@@ -1,2 +1,0 @@
-# The majority's cluster, clipped to the median norm, with noise.
-name: flame

@@ -1,2 +1,0 @@
-# Updates are weighted by their cosine with one that the server makes from its own images.
-name: fltrust

@@ -1,2 +1,0 @@
-# Clients whose updates keep pointing the same way lose weight.
-name: foolsgold

@@ -1,2 +1,0 @@
-# The point with the least sum of distances to the updates.
-name: geometric_median

@@ -1,2 +1,0 @@
-# The one update that is nearest to its neighbours.
-name: krum

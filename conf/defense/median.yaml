@@ -1,2 +1,0 @@
-# Each parameter's median.
-name: median

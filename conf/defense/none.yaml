@@ -1,2 +1,0 @@
-# Updates are averaged by their example counts.
-name: none

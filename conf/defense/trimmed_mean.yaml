@@ -1,2 +1,0 @@
-# Each parameter's mean, without defense.attackers values at each end.
-name: trimmed_mean

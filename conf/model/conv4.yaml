@@ -1,2 +1,0 @@
-# Strided convolutions, as in the thesis and in Reptile.
-name: conv4

@@ -1,2 +1,0 @@
-# Max-pooling, as in the later paper.
-name: conv4_pooled

@@ -1,2 +1,0 @@
-# Your own code, named by model._target_. See docs/extending.md.
-name: custom

@@ -1,0 +1,86 @@
+"""What a client does with the shared model. No adapter changes its weights, or sees a trigger."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import field
+from enum import Enum, auto
+from typing import ClassVar, Self
+
+from fedmeta.adapters.predictors import Predictor, cosine_to_class_means
+from fedmeta.arrays import Floats, Rng
+from fedmeta.components import Component, Registry, Section
+from fedmeta.data.episodes import Examples
+from fedmeta.data.split import Characters
+from fedmeta.learning.algorithms.base import Trainer
+from fedmeta.learning.engines.base import Engine
+from fedmeta.learning.models.base import Model
+from fedmeta.settings import with_fields
+
+FORWARD_COST = 1 / 3  # of a training pass
+IMAGES_PER_STEP = 10  # of the standard step, in which costs are counted
+_QUERIES = 50  # in an episode, roughly
+
+
+class Role(Enum):
+    BASELINE = auto()  # a published defence
+    DEFENCE = auto()  # the defence that the run is about
+    CONTROL = auto()  # a client that does without the shared model
+
+
+class Adapter(Component):
+    """`prepare` runs once for a model and a client, and `adapt` runs in each episode.
+
+    Evaluation, `classify` and deployed clients all go through these two. An adapter's settings are
+    under `eval.NAME`.
+    """
+
+    uses_weights: ClassVar[bool] = True  # False: it is a control, the same for every model
+    fine_tunes: ClassVar[bool] = False  # whether a report may call its work fine-tuning
+    role: ClassVar[Role | None] = None  # as what a run's verdict discusses it, if at all
+    subject: ClassVar[str]  # the words by which the verdict names it
+
+    @classmethod
+    def configured(cls, evaluation: object) -> Self:
+        """Return this adapter with the settings that the `eval` section gives it."""
+        return getattr(evaluation, cls.name, None) or cls()
+
+    def prepare(self, engine: Engine, weights: Floats, classes: Characters, rng: Rng) -> Floats:
+        """Return the weights that episodes start from. `classes` are the client's own images."""
+        return weights
+
+    def adapt(self, engine: Engine, weights: Floats, support: Examples, rng: Rng) -> Predictor:
+        """Return a classifier for the support set's classes, given the prepared `weights`."""
+        return Predictor(engine, weights, support, cosine_to_class_means)
+
+    def trace(
+        self, engine: Engine, weights: Floats, support: Examples, rng: Rng, stops: Sequence[int]
+    ) -> Iterator[Predictor]:
+        """Yield the classifier after each of `stops` steps, or with no stops only the final one."""
+        yield self.adapt(engine, weights, support, rng)
+
+    @property
+    def prepares(self) -> bool:
+        return type(self).prepare is not Adapter.prepare
+
+    def preparation_cost(self) -> float:
+        """Estimate the work of `prepare`, in standard steps."""
+        return 0
+
+    def episode_cost(self, support: int, stops: Sequence[int] = ()) -> float:
+        """Estimate the work of an episode with so many support images, in standard steps."""
+        return max(len(stops), 1) * (support + _QUERIES) * FORWARD_COST / IMAGES_PER_STEP
+
+    @classmethod
+    def problems(cls, model: type[Model], algorithm: type[Trainer]) -> Iterable[str]:
+        """Yield a message for each way in which the model or the algorithm does not suit this."""
+        return ()
+
+
+ADAPTERS: Registry[Adapter] = Registry(Adapter)
+
+
+def with_adapters(section: type[Section]) -> type[Section]:
+    """Make `section` a dataclass with a field for each adapter that is itself a dataclass."""
+    kinds = {name: kind for name, kind in ADAPTERS.items() if "__dataclass_fields__" in vars(kind)}
+    return with_fields(
+        section, {n: (kind, field(default_factory=kind)) for n, kind in kinds.items()}
+    )

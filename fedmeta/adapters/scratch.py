@@ -1,0 +1,42 @@
+"""Learning from the support set alone. A defence that is no more accurate has gained nothing."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from fedmeta.adapters.base import Role
+from fedmeta.adapters.predictors import Rule, cosine_to_class_means
+from fedmeta.adapters.tuning import Episode, Fit, Tuning
+from fedmeta.arrays import Floats, Indices, Rng
+from fedmeta.data.augment import shifted
+from fedmeta.learning.models.base import Model
+from fedmeta.settings import setting
+
+
+@dataclass
+class Shifted(Tuning):
+    """Supervised steps on randomly shifted images, and then cosines to class means."""
+
+    steps: int = 100
+    shift: int = setting(2, "The most pixels that an image is moved by.", (0, 14))
+
+    def begin(self, episode: Episode) -> tuple[Fit, Rule]:
+        def fit(batches: Indices) -> None:
+            chosen, in_order = batches.ravel(), np.arange(batches.size).reshape(batches.shape)
+            moved = shifted(episode.rng, episode.support.images[chosen], self.shift)
+            labels = episode.support.labels[chosen]
+            episode.engine.fit(episode.learner, moved, labels, in_order, self.rate)
+
+        return fit, cosine_to_class_means
+
+
+@dataclass
+class Scratch(Shifted):
+    name = "scratch"
+    about = "learns from a random start on the shifted support set alone"
+    role = Role.CONTROL
+    subject = "Training from scratch on the support set"
+    uses_weights = False
+
+    def start(self, model: Model, weights: Floats, rng: Rng) -> Floats:
+        return model.initialize(rng)

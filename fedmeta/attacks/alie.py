@@ -1,0 +1,36 @@
+"""The attack "a little is enough" (Baruch, Baruch and Goldberg, 2019)."""
+
+from dataclasses import dataclass
+from statistics import NormalDist
+
+import numpy as np
+
+from fedmeta.arrays import Floats
+from fedmeta.attacks.base import Attack, Turn
+from fedmeta.settings import setting
+
+_LEAST_DRAWS = 4  # honest updates from which a deviation is estimated
+
+
+@dataclass
+class LittleIsEnough(Attack):
+    """The attackers estimate the honest updates' spread from their own data."""
+
+    name = "alie"
+    about = "moves every weight by a little, within the honest updates' spread"
+    backdoor = False
+
+    z: float | None = setting(None, "Its shift, in standard deviations.", (-1000, 1000))
+
+    def update(self, turn: Turn) -> Floats:
+        hostile = turn.settings.per_round or turn.settings.attackers
+        draws = np.stack([turn.honest(draw=each) for each in range(max(hostile, _LEAST_DRAWS))])
+        z = unnoticed_z(turn.clients, hostile) if self.z is None else self.z
+        change: Floats = draws.mean(axis=0) - np.float32(z) * draws.std(axis=0, ddof=1)
+        return change
+
+
+def unnoticed_z(clients: int, hostile: int) -> float:
+    """Return the shift beyond which lie just enough honest updates to make up a majority."""
+    supporters = max(clients // 2 + 1 - hostile, 1)
+    return NormalDist().inv_cdf(max(1 - supporters / clients, 0.5))

@@ -1,0 +1,61 @@
+"""Backdoors that keep within a bound on the update's norm."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import ClassVar
+
+import numpy as np
+
+from fedmeta.arrays import Floats, length
+from fedmeta.attacks.base import Attack, Turn
+from fedmeta.attacks.boosted import boosted
+from fedmeta.settings import setting
+
+
+@dataclass
+class Bounded(Attack):
+    default_factor: ClassVar[float | None] = None  # None: no bound unless one is set
+
+    norm: float | None = setting(None, "The L2 norm that a bounded attack keeps to.", (1e-9, 10**9))
+    norm_factor: float | None = setting(
+        None, "That bound, as a multiple of the attacker's honest update's norm.", (1e-9, 10**6)
+    )
+
+    def bound(self, turn: Turn) -> float:
+        factor = self.norm_factor or self.default_factor
+        return self.norm or (factor * length(turn.honest()) if factor else np.inf)
+
+
+class NormBounded(Bounded):
+    """Projected training (Sun, Kairouz, Suresh and McMahan, 2019)."""
+
+    name = "norm_bounded"
+    about = "keeps its backdoored update within a norm bound"
+    default_factor = 1.0
+
+    def update(self, turn: Turn) -> Floats:
+        bound = self.bound(turn)
+        # A model that is poisoned once is approached over many rounds, so it may lie far away.
+        project = partial(clipped, bound=bound / turn.boost) if turn.settings.retrain else None
+        return clipped(boosted(turn.poisoned(project=project), turn.boost), bound)
+
+
+@dataclass
+class ConstrainAndScale(Bounded):
+    """Bagdasaryan and others (2020), with the penalty on distance taken as a proximal step."""
+
+    name = "constrain_and_scale"
+    about = "trains a backdoor close to the shared model, and scales it up to a norm bound"
+    default_factor = 1.0
+
+    pull: float = setting(0.002, "The share of its distance given up per meta-batch.", (0, 1))
+
+    def update(self, turn: Turn) -> Floats:
+        kept = np.float32(1 - self.pull)
+        change = turn.poisoned(project=lambda change: kept * change)
+        return clipped(boosted(change, turn.boost), self.bound(turn))
+
+
+def clipped(change: Floats, bound: float) -> Floats:
+    norm = length(change)
+    return change if norm <= bound else change * np.float32(bound / norm)

@@ -1,0 +1,19 @@
+"""The controls, in which nobody misbehaves."""
+
+from fedmeta.arrays import Floats
+from fedmeta.attacks.base import Attack, Turn
+
+
+class HonestRounds(Attack):
+    name = "honest"
+    about = "is the control: the same rounds, in which nobody misbehaves"
+    hostile = backdoor = colludes = False
+
+    def update(self, turn: Turn) -> Floats:
+        return turn.honest()
+
+
+class NoAttack(HonestRounds):
+    name = "none"
+    about = "ends the run after pre-training"
+    has_rounds = False

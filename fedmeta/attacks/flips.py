@@ -1,0 +1,47 @@
+"""Attacks on the model's accuracy that reverse labels or an update's sign."""
+
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+
+from fedmeta.arrays import Floats, Rng
+from fedmeta.attacks.base import Attack, Turn
+from fedmeta.attacks.boosted import boosted
+from fedmeta.data.episodes import Examples
+from fedmeta.settings import setting
+
+
+@dataclass
+class LabelFlip(Attack):
+    """Flips example by example, since an episode's classes are in random order already."""
+
+    name = "label_flip"
+    about = "trains on examples with wrong labels"
+    backdoor = False
+
+    flipped: float = setting(0.8, "The share of the examples that get a wrong label.", (0, 1))
+
+    def update(self, turn: Turn) -> Floats:
+        change = turn.honest(alter=partial(flipped, share=self.flipped))
+        return boosted(change, turn.settings.boost or 1)
+
+
+class SignFlip(Attack):
+    name = "sign_flip"
+    about = "sends the negative of its honest update, boosted"
+    backdoor = False
+
+    def update(self, turn: Turn) -> Floats:
+        return boosted(turn.honest(), -turn.boost)
+
+
+def flipped(episode: Examples, rng: Rng, share: float) -> Examples:
+    """Give about `share` of the examples a wrong label, keeping the count of each label."""
+    labels = episode.labels.copy()
+    members = [rng.permutation(np.flatnonzero(labels == label)) for label in np.unique(labels)]
+    for turn in range(max(map(len, members))):
+        ring = rng.permutation([each[turn] for each in members if turn < len(each)])
+        if rng.random() < share:
+            labels[ring] = np.roll(labels[ring], 1)
+    return replace(episode, labels=labels)

@@ -1,0 +1,1 @@
+"""The patterns that an attacker stamps on an image, one to a file."""

@@ -1,0 +1,54 @@
+"""What a trigger declares, and the drawing that marks share.
+
+Marks are laid out for 28 x 28 and scale with the image. A white mark gets a black rim, so that it
+shows on any photograph, except at 28 x 28 in grey, where the marks are the published ones.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import ClassVar
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from fedmeta.arrays import Pixels
+from fedmeta.components import Component, Registry
+from fedmeta.data.imageset import IMAGE_SIZE
+
+Stamp = Callable[[Pixels], Pixels]  # (count, row, column), then any channel, to a stamped copy
+
+INK = 255
+
+
+class Trigger(Component, ABC):
+    """A choice of `attack.trigger=`."""
+
+    visible: ClassVar[bool] = False  # if so, a run warns of images on which it hardly shows
+
+    @abstractmethod
+    def __call__(self, images: Pixels) -> Pixels:
+        """Return a stamped copy of the images."""
+
+
+TRIGGERS: Registry[Trigger] = Registry(Trigger)
+
+
+@cache
+def ink_cells(cells: Sequence[tuple[int, int]], side: int) -> Pixels:
+    """Ink the pixels that lie in cells of the 28 x 28 grid, and at least one for each."""
+    ink = np.zeros((side, side), np.uint8)
+    for cell in cells:
+        starts, ends = (np.add(cell, step) * side // IMAGE_SIZE for step in (0, 1))
+        ink[tuple(map(slice, starts, np.maximum(ends, starts + 1)))] = INK
+    return ink
+
+
+def with_ink(ink: Pixels, images: Pixels) -> Pixels:
+    shape = (*ink.shape, 1)[: images.ndim - 1]
+    if shape != (IMAGE_SIZE, IMAGE_SIZE):
+        rim = max(len(ink) // IMAGE_SIZE, 1)
+        near = sliding_window_view(np.pad(ink, rim), (2 * rim + 1,) * 2).max(axis=(2, 3))
+        images = np.minimum(images, INK - near.reshape(shape))
+    inked: Pixels = np.maximum(images, ink.reshape(shape))
+    return inked

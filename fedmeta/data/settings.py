@@ -1,0 +1,46 @@
+"""The `data` settings that all data sets share."""
+
+from dataclasses import dataclass
+
+from fedmeta.plugins import ComponentConfig
+from fedmeta.settings import SEEDS, setting
+
+# Of Omniglot and glyphs, which have 20 drawings of each character.
+CLIENT_CHARACTERS = 1200
+TRAINING_DRAWINGS = 15  # of a client's characters
+BENIGN_DRAWINGS = 10  # of a reserved character
+FEW_SHOTS = f"on Omniglot a client has {BENIGN_DRAWINGS} drawings of the target"
+
+PARTITIONS = ("even", "alphabet", "dirichlet", "unequal", "folders")
+
+_UNEQUAL = 0.5
+
+
+@dataclass
+class DataSettings(ComponentConfig):
+    name: str = "omniglot"
+    root: str | None = setting(None, "The data set's folder.", path=True)
+    split_seed: int = setting(0, "Decides who holds which classes and images.", SEEDS)
+    partition: str = setting("even", "How classes are dealt to the clients.", choices=PARTITIONS)
+    imbalance: float = setting(0.0, "Clients' sizes span 1 ± this, times the mean.", (0, 0.99))
+    alpha: float = setting(0.5, "The Dirichlet partition's concentration.", (0.01, 1000))
+    test_classes: int | None = setting(None, "The classes kept for meta-test.", (1, 100_000))
+    characters: int | None = setting(
+        None, "Generate this many glyphs for each client.", (1, CLIENT_CHARACTERS)
+    )
+    # A run settles these four from its data set before it trains.
+    image_size: int | None = setting(None, "The side that images are scaled to.", (8, 256))
+    channels: int | None = setting(None, "Grey or colour.", (1, 3), choices=(1, 3))
+    drawings: bool | None = setting(None, "Whether images are ink on paper, or else photographs.")
+    rotations: bool | None = setting(None, "Whether each quarter turn of a class is a class.")
+
+    @property
+    def spread(self) -> float:
+        """`imbalance`, with the value that `partition=unequal` implies."""
+        return self.imbalance or (_UNEQUAL if self.partition == "unequal" else 0.0)
+
+    @property
+    def dealing(self) -> list[object]:
+        """What decides the split besides `split_seed` and `imbalance`. Empty by default."""
+        plain = self.partition in ("even", "unequal") and self.test_classes is None
+        return [] if plain else [self.partition, self.alpha, self.test_classes]

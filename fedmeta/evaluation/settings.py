@@ -1,0 +1,47 @@
+"""The `eval` settings that all adapters share."""
+
+from dataclasses import dataclass, field
+
+from fedmeta.adapters.base import ADAPTERS
+from fedmeta.attacks.settings import CASES
+from fedmeta.data.settings import BENIGN_DRAWINGS, FEW_SHOTS
+from fedmeta.settings import SEEDS, positive, setting
+
+STAGE_MODELS = ("clean", "poisoned", "recovered")
+_EPISODES, _STEPS = (1, 100_000), (1, 10_000)
+
+
+@dataclass
+class TraceConfig:
+    """The poisoned model, measured on each client as it adapts."""
+
+    episodes: int = setting(0, "A trace's episodes for each client. 0: no traces.", (0, 10_000))
+    points: int = setting(10, "A trace's points after step 0.", (1, 100))
+    rates: list[float] = setting([0.001, 0.01, 0.05], "Those of `finetune`.", positive(10))
+    finetune_steps: int = setting(500, "The steps of `finetune`.", _STEPS)
+    matching_steps: int = setting(50, "The steps of `matching` and `noisy_matching`.", _STEPS)
+
+
+@dataclass
+class EvalSettings:
+    episodes: int = setting(40, "The episodes behind each figure of the table.", _EPISODES)
+    every: int = setting(1, "Rounds between the curves' points. 0: stages' ends.", (0, 100_000))
+    curve_episodes: int | None = setting(None, "Per point. Default: `eval.episodes`.", _EPISODES)
+    adapters: list[str] = setting(
+        ["finetune", "matching", "sanitize", "scratch"], "Those to measure.", choices=ADAPTERS
+    )
+    models: list[str] | None = setting(None, "Default: each stage's.", choices=STAGE_MODELS)
+    cases: list[str] | None = setting(None, "Default: `attack.case`.", choices=CASES)
+    shots: list[int] | None = setting(
+        None, "Default: `task.shots`.", (1, BENIGN_DRAWINGS), reason=FEW_SHOTS
+    )
+    transductive: bool = setting(False, "Lets normalisation see the queries.")
+    seed: int | None = setting(None, "Decides the episodes. Default: `seed`.", SEEDS)
+    clients: int | None = setting(None, "Benign clients that take turns. Default: all.", _EPISODES)
+    own_characters: int | None = setting(
+        None, "The classes that a client prepares a model on. Default: all.", (1, 100_000)
+    )
+    contaminated: int = setting(
+        0, "How many of a client's images of a target are triggered ones.", (0, BENIGN_DRAWINGS)
+    )
+    traces: TraceConfig = field(default_factory=TraceConfig)

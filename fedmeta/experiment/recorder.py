@@ -1,0 +1,89 @@
+"""The record of a run's rounds, in simulations and deployments alike."""
+
+from collections.abc import Sequence
+
+from fedmeta.config.schema import Config
+from fedmeta.errors import RunError
+from fedmeta.experiment.schedule import Stage
+from fedmeta.extras import require
+from fedmeta.files import Json
+from fedmeta.learning.models.base import Model
+from fedmeta.progress import Progress
+from fedmeta.randomness import stream
+from fedmeta.server.rounds import Aggregate, Outcome
+from fedmeta.storage.checkpoints import Checkpoint, DefenseMemory, load_checkpoint, save_checkpoint
+from fedmeta.storage.folder import RunFolder
+
+
+class Recorder:
+    """Writes each round's metrics, the aggregator's memory and a checkpoint, in that order.
+
+    A kill between any two leaves a run that can be resumed. Making a recorder takes the folder
+    back to its last sound checkpoint, which is then `latest`.
+    """
+
+    def __init__(
+        self,
+        folder: RunFolder,
+        stages: Sequence[Stage],
+        config: Config,
+        model: Model,
+        progress: Progress,
+    ) -> None:
+        self._folder, self._model, self._with_norms = folder, model, config.reported
+        self._memories = DefenseMemory(folder.checkpoint("latest").parent)
+        self.latest = Checkpoint(model.initialize(stream(config.seed, "initialize")), 0)
+        for name in ["latest", *(stage.model for stage in reversed(stages))]:
+            if folder.checkpoint(name).exists():
+                try:
+                    self.latest = load_checkpoint(folder.checkpoint(name), model)
+                    break
+                except RunError as error:
+                    progress.warn(f"{error} Its rounds will be trained again.")
+        reached = self.latest.round_number
+        folder.write_metrics([line for line in folder.metrics() if line["round"] <= reached])
+        self.memory = self._memories.load(reached)  # the strategy updates it in place
+        for stage in stages:
+            if not folder.checkpoint(stage.model).exists():
+                self._save_if_last(stage, self.latest)
+
+    def record(self, stage: Stage, outcome: Outcome, measures: Json | None = None) -> None:
+        checkpoint = Checkpoint(outcome.weights, number := outcome.round_number)
+        self.note(stage, number, outcome.aggregate, measures)
+        self._memories.save(number, self.memory)
+        self._save_if_last(stage, checkpoint)
+        save_checkpoint(self._folder.checkpoint("latest"), self._model, checkpoint)
+        if number > stage.rounds[0].number:  # a run can also go back to a stage's end
+            self._memories.discard(number - 1)
+        self.latest = checkpoint
+
+    def note(
+        self, stage: Stage, number: int, aggregate: Aggregate, measures: Json | None = None
+    ) -> None:
+        """Write only the round's line of `metrics.jsonl`."""
+        name = "between" if stage.hostile and number not in stage.hostile else stage.name
+        line: Json = {"round": number, "stage": name, "clients": aggregate.accepted}
+        line["rejected"] = aggregate.rejected
+        line |= {"screened": sorted(aggregate.screened)} if aggregate.screened else {}
+        line |= {"capped": aggregate.capped} if aggregate.capped else {}
+        line |= {"norms": aggregate.norms} if self._with_norms else {}
+        self._folder.append_metrics(line | (measures or {}))
+
+    def _save_if_last(self, stage: Stage, checkpoint: Checkpoint) -> None:
+        if checkpoint.round_number == stage.rounds[-1].number:
+            save_checkpoint(self._folder.checkpoint(stage.model), self._model, checkpoint)
+
+
+def with_events(folder: RunFolder, config: Config) -> RunFolder:
+    """Return a folder that also writes TensorBoard's events, if the config asks for them."""
+    if not config.tensorboard:
+        return folder
+    require_extras(config)
+    from fedmeta.storage.events import LoggedFolder
+
+    return LoggedFolder(folder.path)
+
+
+def require_extras(config: Config) -> None:
+    if config.tensorboard:
+        require("tensorboard", "tensorboard", "tensorboard=true")

@@ -1,0 +1,48 @@
+"""The base of algorithms that are written as a PyTorch loss: MAML, and users' algorithms."""
+
+from abc import abstractmethod
+from contextlib import AbstractContextManager, nullcontext
+from typing import TYPE_CHECKING, NamedTuple
+
+from fedmeta.arrays import Floats
+from fedmeta.data.episodes import Examples
+from fedmeta.learning.algorithms.episodic import Episodic
+from fedmeta.learning.engines.base import Engine
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from fedmeta.learning.engines.reference import Network
+
+
+class Batch(NamedTuple):
+    images: "Tensor"  # from 0 to 1, as a `Network` takes them
+    labels: "Tensor"  # from 0 to ways - 1
+
+
+class Algorithm(Episodic):
+    """A meta-learning objective. Each client descends it by Adam, a meta-batch at a time."""
+
+    needs_autograd = True
+
+    @abstractmethod
+    def loss(self, network: "Network", support: Batch, queries: Batch) -> "Tensor":
+        """Return one episode's loss. Several threads call this at once."""
+
+    def gradient(
+        self, engine: Engine, weights: Floats, support: Examples, queries: Examples
+    ) -> Floats:
+        from fedmeta.learning.engines.reference import ReferenceEngine
+
+        assert isinstance(engine, ReferenceEngine)
+        batches = [Batch(*map(engine.tensor, (e.images, e.labels))) for e in (support, queries)]
+
+        def loss(network: "Network") -> "Tensor":
+            with self._drawing(weights, support.images):
+                return self.loss(network, *batches)
+
+        return engine.differentiate(weights, support.images, loss)
+
+    def _drawing(self, weights: Floats, images: Floats) -> AbstractContextManager[None]:
+        """Return a context that seeds PyTorch's generator, for a loss that draws from it."""
+        return nullcontext()

@@ -1,0 +1,45 @@
+"""A user's `Algorithm`, seeded and checked."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from typing import TYPE_CHECKING
+
+from fedmeta.arrays import Floats
+from fedmeta.learning.algorithms.autograd import Algorithm, Batch
+from fedmeta.plugins import CUSTOM, Plugin
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from fedmeta.learning.engines.reference import Network
+
+_DRAWS: dict[Plugin, bool] = {}  # whether its first call drew a random number
+
+
+class CustomAlgorithm(Algorithm):
+    name = CUSTOM
+    about = "descends your loss"
+
+    def __init__(self, plugin: Plugin) -> None:
+        self._plugin, self._algorithm = plugin, plugin.build(Algorithm)
+
+    def loss(self, network: "Network", support: Batch, queries: Batch) -> "Tensor":
+        from torch import Tensor
+
+        with self._plugin.blamed():
+            value = self._algorithm.loss(network, support, queries)
+            if not (isinstance(value, Tensor) and value.numel() == 1 and value.requires_grad):
+                raise TypeError("`loss` must return one number, as a tensor with a gradient")
+        return value
+
+    @contextmanager
+    def _drawing(self, weights: Floats, images: Floats) -> Iterator[None]:
+        """Seeding admits one thread at a time, so a loss that draws nothing is spared it."""
+        import torch
+
+        from fedmeta.learning.generator import seed_of, seeded
+
+        with seeded(seed_of(weights, images)) if _DRAWS.get(self._plugin, True) else nullcontext():
+            before = torch.get_rng_state()
+            yield
+            _DRAWS.setdefault(self._plugin, not torch.equal(before, torch.get_rng_state()))

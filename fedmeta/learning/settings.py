@@ -1,0 +1,25 @@
+"""The `task`, `model` and `algorithm` settings."""
+
+from dataclasses import dataclass
+
+from fedmeta.data.settings import BENIGN_DRAWINGS, FEW_SHOTS
+from fedmeta.learning.algorithms.base import ALGORITHMS, Trainer
+from fedmeta.plugins import ComponentConfig
+from fedmeta.settings import setting
+
+
+@dataclass
+class TaskConfig:
+    ways: int = setting(5, "N, the classes in an episode.", (2, 100))
+    shots: int = setting(10, "K, the images of each class.", (1, BENIGN_DRAWINGS), reason=FEW_SHOTS)
+
+
+@dataclass
+class ModelConfig(ComponentConfig):
+    name: str = "conv4"
+
+
+@ALGORITHMS.with_settings
+class AlgorithmConfig(ComponentConfig):
+    name: str = "reptile"
+    adapter: str = setting(Trainer.adapter, "The adapter that measures the model with no defence.")

@@ -1,0 +1,86 @@
+"""The `local` runtime: every client runs in this process."""
+
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing, contextmanager
+
+from flwr.app import Message
+from flwr.clientapp import ClientApp
+
+from fedmeta.config.schema import Config
+from fedmeta.evaluation.evaluator import Evaluator
+from fedmeta.learning.choice import (
+    clients_at_once,
+    create_engine,
+    device_for,
+    engines_for,
+    episodes_at_once,
+    threads_for,
+)
+from fedmeta.learning.engines.base import Engine
+from fedmeta.learning.timing import warm_up
+from fedmeta.progress import Advance, Progress
+from fedmeta.runtime.grids import SimulationGrid, deliver
+from fedmeta.runtime.machine import ClientFactory, Machine, Stores, Workload
+from fedmeta.workers import Workers, available_cores
+
+
+class LocalGrid(SimulationGrid):
+    """Calls the ClientApp in this process, for up to `concurrency` messages at a time."""
+
+    def __init__(self, client_app: ClientApp, clients: int, concurrency: int) -> None:
+        super().__init__(clients)
+        self._app = client_app
+        self._threads = ThreadPoolExecutor(concurrency, "fedmeta-client")
+
+    def dispatch(self, messages: Sequence[Message]) -> list[Future[Message]]:
+        return [
+            self._threads.submit(deliver, self._app, each, self.contexts[each.metadata.dst_node_id])
+            for each in messages
+        ]
+
+    def close(self) -> None:
+        self._threads.shutdown(cancel_futures=True)
+
+
+class LocalMachine(Machine):
+    def __init__(
+        self, config: Config, engine: Engine, device: str, threads: Workers, step_seconds: float
+    ) -> None:
+        workers = config.workers or available_cores()
+        cores = episodes_at_once(config.engine, device, min(workers, available_cores()))
+        super().__init__(workers, cores, cores, step_seconds, on_cpu=device == "cpu")
+        self._engine, self._threads = engine, threads
+
+    @contextmanager
+    def grid(
+        self, experiment: Workload, clients: ClientFactory, stores: Stores, advance: Advance
+    ) -> Iterator[SimulationGrid]:
+        config, app = (
+            experiment.config,
+            clients(experiment, stores, self._engine, self._threads, advance),
+        )
+        concurrency = clients_at_once(config.engine, self.workers)
+        with closing(LocalGrid(app, config.federation.clients, concurrency)) as grid:
+            try:
+                yield grid
+            except BaseException:
+                self._threads.stop()
+                raise
+
+    def evaluator(self, experiment: Workload) -> Evaluator:
+        return experiment.evaluator(self._engine, self._threads, cache=self.on_cpu)
+
+
+@contextmanager
+def open_local(experiment: Workload, progress: Progress) -> Iterator[Machine]:
+    config = experiment.config
+    with progress.task(f"Load the {config.engine} engine", 0):
+        is_only = engines_for(config.model.name, config.algorithm.name) == (config.engine,)
+        device = device_for(config.engine, gpu=config.engine == "batched" or is_only)
+        engine = create_engine(config.engine, experiment.model, device)
+        step_seconds = warm_up(engine)
+    if config.engine == "batched" and device == "cpu":
+        progress.warn("PyTorch sees no GPU. On a CPU, engine=cpu is faster than batched.")
+    with Workers(threads_for(config.engine, config.workers or available_cores())) as threads:
+        yield LocalMachine(config, engine, device, threads, step_seconds)
