@@ -9,7 +9,7 @@ from itertools import groupby, islice
 
 from fedmeta.tables import limits, numbers
 from fedmeta.tables.cells import is_missing, tidy
-from fedmeta.tables.errors import TableError, quoted
+from fedmeta.tables.errors import SAVE_AS, TableError, quoted
 from fedmeta.tables.format import TableFormat
 from fedmeta.tables.grid import Grid, gather
 
@@ -17,17 +17,19 @@ from fedmeta.tables.grid import Grid, gather
 _DELIMITERS = "\t;|,"
 _NONE = "\0"  # the delimiter of a single column: no text has it
 _DECLARATION = re.compile(r'"?sep=(.)"?[,;\t ]*$', re.IGNORECASE | re.MULTILINE)
+_MARKUP = re.compile(r'\s*(<(\?xml|!doctype|html|table)\b|(\[\s*)?\{\s*"|\{\\rtf)', re.IGNORECASE)
 _SAMPLE_ROWS = 200
 _SAMPLE_CHARACTERS = 2**20
 
 
 def read_delimited(text: str, format: TableFormat) -> tuple[Grid, str]:
     """Return the rows and their delimiter."""
-    if "\r" in text:
-        text = text.replace("\r\n", "\n").replace("\r", "\n")
-    limits.check(text.count("\n"), limits.ROWS, "rows")
-    text = tidy(text).removesuffix("\x1a")  # DOS ends a file so
-    delimiter = format.delimiter
+    text, delimiter = tidy(text), format.delimiter
+    if "\0" in text:
+        line = text.count("\n", 0, text.index("\0")) + 1
+        raise TableError(f"Line {line} has a NUL, so the file is damaged or not text. {SAVE_AS}")
+    if _MARKUP.match(text):
+        raise TableError(f"The file is JSON, HTML, XML or RTF. {SAVE_AS}")
     if declared := _DECLARATION.match(text):
         delimiter, text = delimiter or declared[1], text[declared.end() :]
     delimiter = delimiter or _detect(text[:_SAMPLE_CHARACTERS], format)

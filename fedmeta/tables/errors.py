@@ -4,6 +4,8 @@ from collections.abc import Sequence
 
 from fedmeta.errors import DataError, printable
 
+SAVE_AS = "Save the table as CSV or xlsx."
+
 
 class TableError(DataError):
     """A table cannot be read, or a cell cannot be used as asked."""

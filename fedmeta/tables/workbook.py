@@ -13,9 +13,8 @@ import openpyxl
 from fedmeta.errors import printable
 from fedmeta.tables import limits
 from fedmeta.tables.cells import UNCALCULATED, folded, tidy
-from fedmeta.tables.errors import TableError, listed, quoted
+from fedmeta.tables.errors import SAVE_AS, TableError, listed, quoted
 from fedmeta.tables.grid import Cell, Grid, gather
-from fedmeta.tables.source import SAVE_AS
 
 
 def read_workbook(content: bytes, sheet: str | None, notes: list[str]) -> Grid:

@@ -13,6 +13,8 @@ from fedmeta.errors import FedmetaError
 from fedmeta.tables import TableError, TableFormat, limits, read_table
 from fedmeta.tables.export import as_csv
 
+SQUARES = "".join(f"{n},{n * n}\n" for n in range(99)).encode()
+
 
 def zipped(name):
     content = io.BytesIO()
@@ -29,10 +31,13 @@ def zipped(name):
         (b"\xd0\xcf\x11\xe0\xa1\xb1\x1a\xe1" + bytes(99), "xls"),
         (zipped("content.xml"), "ods"),
         (zipped("table.csv"), "zip archive"),
-        (gzip.compress(b"a,b\n1,2\n"), "gzip"),
+        (gzip.compress(SQUARES), "gzip"),
+        (gzip.compress(b"a,b\n1,2\n", mtime=0), "not text"),
+        (b"%PDF-1.4\n", "pdf"),
         (np.random.default_rng(0).bytes(5000), "not text"),
         (np.arange(999).tobytes(), "not text"),
-        (b"a,b\n1,2\n3,\x004\n", "Line 3 has a NUL"),
+        (b"a,b\n1,2\n3,\x004\n", "not text"),
+        (b"a,b\n1,2\n3,\x004\n" + b"yes,no\n" * 99, "Line 3 has a NUL"),
         (b'[{"a": 1, "b": 2}]', "JSON"),
         (b"<html><table>", "HTML"),
     ],
@@ -52,13 +57,43 @@ def test_a_path_must_be_a_file(tmp_path):
 
 @pytest.mark.parametrize(
     ("encoding", "word"),
-    [("cp1252", "José Peña"), ("cp1252", "Tromsø"), ("cp1251", "Новосибирск"), ("utf-8", "é")],
+    [("cp1252", "José Peña"), ("cp1252", "Tromsø"), ("utf-8", "é")],
 )
 def test_one_word_among_many_rows_tells_the_encoding(read, encoding, word):
     filler = "Paris,12\n" * 3000
     table = read(f"city,n\n{filler}{word},3\n{filler}".encode(encoding))
     assert set(table.column("city").categories()[0]) == {"Paris", word}
     assert any(encoding in note for note in table.notes) == (encoding != "utf-8")
+
+
+@pytest.mark.parametrize(
+    ("encoding", "header", "cities"),
+    [
+        ("cp1250", "miasto;wiek", ["Gdańsk", "Kraków", "Łódź"]),
+        ("cp1251", "город;возраст", ["Казань", "Москва", "Новосибирск"]),
+        ("cp932", "都市;年齢", ["さいたま", "大阪", "東京"]),
+    ],
+    ids=["Polish", "Russian", "Japanese"],
+)
+def test_a_table_in_another_code_page_is_read_with_a_note(read, encoding, header, cities):
+    rows = "".join(f"{city};{20 + age}\r\n" for age, city in enumerate(cities * 9))
+    table = read(f"{header}\r\n{rows}".encode(encoding))
+    assert table.names == header.split(";")
+    assert table.column(table.names[0]).categories()[0] == cities
+    assert encoding in table.notes[0]
+
+
+@pytest.mark.parametrize("header", ["Größe;Alter", "âge;durée", "año;peso", "income £;age"])
+def test_a_western_header_above_numbers_keeps_its_letters(read, header):
+    content = f"{header}\n".encode("cp1252") + SQUARES.replace(b",", b";") * 9
+    assert read(content).names == header.split(";")
+
+
+@pytest.mark.parametrize("word", ["é", "€", "✓", "😀"], ids=ascii)
+def test_utf8_is_recognised_however_late_it_shows(read, word):
+    table = read("city,n\n" + f"{'Paris' * 200},12\n" * 300 + f"{word},3\n")
+    assert word in table.column("city").categories()[0]
+    assert not table.notes
 
 
 def test_the_encoding_option_is_held_to(read):
