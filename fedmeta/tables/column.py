@@ -8,7 +8,7 @@ from itertools import compress
 import numpy as np
 from numpy.typing import NDArray
 
-from fedmeta.tables import cells, numbers, times
+from fedmeta.tables import cells, numbers
 from fedmeta.tables.errors import TableError, listed, quoted
 from fedmeta.tables.grid import Grid, Indices
 
@@ -81,7 +81,9 @@ class Column:
 
     def times(self, order: str | None, note: Callable[[str], None]) -> NDArray[np.datetime64]:
         """Return the dates and times to the minute, with NaT where one is missing."""
-        values = times.minutes_of(self._texts, order, self._first, note)
+        from fedmeta.tables.times import minutes_of  # pandas is slow to import
+
+        values = minutes_of(self._texts, order, self._first, note)
         return np.append(values, np.datetime64("NaT", "m"))[self._codes]
 
     def decisions(self, positive: str | None = None) -> NDArray[np.float64]:

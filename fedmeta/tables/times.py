@@ -1,21 +1,19 @@
 """Dates with a time of day, as people write them. The clock is read as written, in local time."""
 
-import re
-from collections.abc import Callable, Sequence
-from datetime import date, datetime
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
+import pandas as pd
 from numpy.typing import NDArray
 
 from fedmeta.tables.errors import TableError, quoted
 
-_STAMP = re.compile(
-    r"(?P<date>[^:]{6,30}?)(?:(?:,? +|T)(?P<hour>[0-9]{1,2}):(?P<minute>[0-5][0-9])"
-    r"(?::[0-6][0-9](?:[.,][0-9]+)?)?\s?(?P<half>[AP]M)?"
-    r" ?(?P<zone>Z|UTC|GMT|[-+][0-9]{2}(?::?[0-9]{2})?)?)?",
-    re.IGNORECASE,
+_PARTS = (
+    r"(?i)^(?P<date>[^:]{6,30}?)(?:(?:,? +|T)(?P<clock>\d\d?:\d\d)(?::[0-6]\d(?:[.,]\d+)?)?"
+    r"\s?(?P<half>[AP]M)? ?(?P<zone>Z|UTC|GMT|[-+]\d\d(?::?\d\d)?)?)?$"
 )
-_CLEAR = (
+# The formats are listed because a guessing parser swaps the day and the month from row to row.
+_UNAMBIGUOUS = (
     *("%Y-%m-%d", "%Y/%m/%d", "%Y.%m.%d", "%d.%m.%Y", "%d.%m.%y"),
     *("%d %b %Y", "%d %B %Y", "%d-%b-%Y", "%d-%b-%y", "%b %d, %Y", "%B %d, %Y"),
 )
@@ -28,64 +26,39 @@ ORDERS = {
 def minutes_of(
     texts: Sequence[str],
     order: str | None,
-    first: Callable[[Sequence[str]], str],
+    first: Callable[[Iterable[str]], str],
     note: Callable[[str], None],
 ) -> NDArray[np.datetime64]:
-    """Convert a column's distinct cells, which must all write their dates in one way.
-
-    Args:
-        order: `day-first` or `month-first`, for dates such as 01/02/2024.
-        first: Starts a message with the first cell that holds one of some texts.
-        note: Takes what the user should know of the reading.
-    """
+    """Convert cells that share one date format. `first` names a faulty one for a message."""
     if order is not None and order not in ORDERS:
         raise TableError(f"--dates cannot be {quoted(order)}. Give day-first or month-first.")
-    stamps = [found for text in texts if (found := _STAMP.fullmatch(text))]
-    clocks = [_clock(each) for each in stamps]
-    forms = [*_CLEAR, *(form for each in ORDERS if order in (None, each) for form in ORDERS[each])]
-    readings = _readings({each["date"] for each in stamps}, forms)
-    days = readings[0]
-    good = {s[0] for s, c in zip(stamps, clocks, strict=True) if c >= 0 and s["date"] in days}
-    if odd := [text for text in texts if text not in good]:
+    parts = pd.Series(list(texts), list(texts), dtype=object).str.extract(_PARTS)
+    forms = [*_UNAMBIGUOUS, *(f for each in ORDERS if order in (None, each) for f in ORDERS[each])]
+    codes, dates = pd.factorize(parts["date"], use_na_sentinel=False)
+    readings = np.array([_parse(dates, form) for form in forms])
+    fits = (~np.isnat(readings)).sum(axis=1)
+    days = readings[fits.argmax()]
+    # Among times, a bare date is how a workbook shows midnight.
+    which, clocks = pd.factorize(parts["clock"].fillna("0:00") + parts["half"].fillna(""))
+    twelve = _parse(clocks.str.replace("^00?:", "12:", regex=True), "%I:%M%p")
+    hours = np.fmin(_parse(clocks, "%H:%M"), twelve) - np.datetime64("1900-01-01")
+    minutes: NDArray[np.datetime64] = days[codes] + hours[which]
+    if (bad := np.isnat(minutes)).any():
         raise TableError(
-            f"{first(odd)} is not a date and time{' like the others' * bool(good)}. "
+            f"{first(parts.index[bad])} is not a date and time{' like the others' * any(~bad)}. "
             "Write the whole column as in 2024-01-31 08:15."
         )
-    if unclear := [s[0] for s in stamps if any(r[s["date"]] != days[s["date"]] for r in readings)]:
+    if (unclear := (readings[fits == len(dates)] != days).any(axis=0)[codes]).any():
         raise TableError(
-            f"{first(unclear)} could have the day or the month first. "
+            f"{first(parts.index[unclear])} could have the day or the month first. "
             "Give --dates day-first or --dates month-first."
         )
-    # Among times, a bare date is how a workbook shows midnight.
-    if texts and not any(each["hour"] for each in stamps):
+    if texts and parts["clock"].isna().all():
         raise TableError(f"{first(texts)} has no time of day. Write it as in 2024-01-31 08:15.")
-    if zoned := [each[0] for each in stamps if each["zone"]]:
+    if len(zoned := parts["zone"].dropna().index):
         note(f"{first(zoned)} has a time zone. Its hour is taken as written, and not converted.")
-    midnights = np.array([days[each["date"]].toordinal() for each in stamps], np.int64)
-    minutes = (midnights - date(1970, 1, 1).toordinal()) * 1440 + np.array(clocks, np.int64)
-    return minutes.astype("datetime64[m]")
+    return minutes
 
 
-def _clock(stamp: re.Match[str]) -> int:
-    """Return the minutes since midnight, or -1 for an hour that does not exist."""
-    hour, minute = int(stamp["hour"] or 0), int(stamp["minute"] or 0)
-    if hour > (12 if stamp["half"] else 23):
-        return -1
-    if stamp["half"]:
-        hour = hour % 12 + 12 * (stamp["half"].upper() == "PM")
-    return 60 * hour + minute
-
-
-def _readings(dates: set[str], forms: Sequence[str]) -> list[dict[str, date]]:
-    """Read the dates in each form that fits all of them, or else in the one that fits most."""
-    sample = sorted(dates)[:: len(dates) // 50 + 1]
-    forms = [form for form in forms if any(_day(text, form) for text in sample)]
-    found = [{text: day for text in dates if (day := _day(text, form))} for form in forms]
-    return [each for each in found if len(each) == len(dates)] or [max(found, key=len, default={})]
-
-
-def _day(text: str, form: str) -> date | None:
-    try:
-        return datetime.strptime(text, form).date()
-    except ValueError:
-        return None
+def _parse(texts: "pd.Index[str]", form: str) -> NDArray[np.datetime64]:
+    return pd.to_datetime(texts, format=form, errors="coerce").to_numpy("datetime64[m]")
