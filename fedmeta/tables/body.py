@@ -1,11 +1,12 @@
-"""Which of the rows below the header are data. Every row that is set aside gets a note."""
+"""Decide which rows below the header are data. Every row that is skipped gets a note."""
 
 import re
 from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
-from fedmeta.tables.blanks import settle_blanks
 from fedmeta.tables.cells import is_missing
 from fedmeta.tables.errors import TableError, listed
 from fedmeta.tables.grid import Grid, Mask
@@ -14,15 +15,11 @@ from fedmeta.tables.totals import without_totals
 
 _REMARK = re.compile(r"#\s|(sources?|notes?) ?:|\([0-9]+ rows?\b.*\)$", re.IGNORECASE)
 _MOST_FOOTNOTES = 20
+_SHORT_BLOCK = 10
 
 
 def find_body(grid: Grid, header: Header, notes: list[str]) -> Grid:
-    if header.titles:
-        notes.append(grid[: header.titles].note("Skipped as a title"))
-    body = grid[header.start :]
-    if header.doubtful:
-        notes.append(body[:1].note("Read as data, though it could be a header"))
-    single = len(header.names) == 1
+    body, single = grid[header.start :], len(header.names) == 1
     if len(body) and (repeated := _repeats(body, header)).any():
         if single:
             notes.append(body[repeated].note("Read as data, though it repeats the header"))
@@ -41,33 +38,37 @@ def find_body(grid: Grid, header: Header, notes: list[str]) -> Grid:
         )
     _refuse_ragged(body, header)
     body = without_totals(body, notes)
-    lone = np.count_nonzero(body.codes, axis=1) == 1
-    if len(header.names) > 2 and lone.any():
+    steps = np.diff(body.rows)
+    gaps = np.flatnonzero(steps > steps.min(initial=body.rows[-1]))
+    if len(gaps) and len(block := body[gaps[0] + 1 :]) <= min(_SHORT_BLOCK, len(body) // 2):
+        notes.append(block.note("Read as data, though set apart by a blank row"))
+    if len(header.names) > 2 and (lone := np.count_nonzero(body.codes, axis=1) == 1).any():
         notes.append(body[lone].note("Read as data, though only one cell is filled"))
     unnamed = [i + 1 for i in np.flatnonzero(body.codes.any(axis=0)) if i not in header.names]
     if unnamed:
         notes.append(f"Skipped for lack of a name: column {', '.join(map(str, unnamed))}.")
-    return settle_blanks(grid, header, body, notes)
+    return _settle_blanks(grid, header, body, notes)
 
 
 def _repeats(body: Grid, header: Header) -> Mask:
-    """Find the header again, as in files that were joined."""
-    found = np.arange(len(body))
+    """Find the rows that repeat the header, as in files that were joined."""
+    found = np.ones(len(body), bool)
     # A low code in the last row marks a column of few distinct cells, which is quick to search.
     for position in sorted(header.names, key=body.codes[-1].__getitem__):
-        codes, inverse = np.unique(body.codes[found, position], return_inverse=True)
         name = header.names[position].casefold()
-        same = np.array([text.casefold() == name for text in body.texts[codes]], bool)
-        found = found[same[inverse]]
-    repeated = np.zeros(len(body), bool)
-    repeated[found] = True
-    return repeated
+        found[found] = body.where(body.codes[found, position], partial(_is_name, name))
+    return found
+
+
+def _is_name(name: str, text: str) -> bool:
+    return text.casefold() == name
 
 
 def _count_footnotes(body: Grid, enough: Callable[[tuple[bool, bool]], bool]) -> int:
-    """Count the last rows that hold one piece of text, from where `enough` signs are seen.
+    """Count the last rows that are footnotes, each with a single piece of text.
 
-    The signs are a gap above the row, and a start such as `Source:`.
+    `enough` decides whether a row starts them, from two signs: it has a blank row above it, and it
+    begins with a word such as `Source:`.
     """
     count = 0
     for index in range(len(body) - 1, 0, -1)[:_MOST_FOOTNOTES]:
@@ -104,3 +105,28 @@ def _refuse_ragged(body: Grid, header: Header) -> None:
             f"Row {body.rows[index]} has {width} cell{'s' * (width != 1)}, not {expected}: "
             f"{body.show(index)}. {remedy}"
         )
+
+
+def _settle_blanks(grid: Grid, header: Header, body: Grid, notes: list[str]) -> Grid:
+    """Note the blank rows among the data. In a table of one column, keep them as missing cells."""
+    top = int(grid.rows[header.start - 1]) if header.start else 0
+    inside = np.arange(top + 1 if top else body.rows[0], body.rows[-1])
+    written = grid.emptied[grid.emptied > top]
+    if body.rows[-1] != grid.rows[-1]:  # the last ones only set a total or a footnote apart
+        written = written[written < body.rows[-1]]
+    if not len(blank := np.union1d(inside[~np.isin(inside, grid.rows)], written)):
+        return body
+    where = f"row {blank[0]}" + (f", and {len(blank) - 1:,} more" if len(blank) > 1 else "")
+    if len(header.names) > 1:
+        notes.append(f"Skipped as blank: {where}. To count one, put ? in a cell of it.")
+        return body
+    steps = np.diff(grid.rows[max(header.start - 1, 0) :])
+    if len(steps) > 1 and steps.min() > 1 and not len(written):
+        raise TableError(
+            f"Row {blank[0]} is blank, as is one between any two rows, so they could be spacing "
+            "or missing cells. Delete the blank rows, or put ? in them."
+        )
+    notes.append(f"Read as a missing cell: blank {where}. Delete any that is only spacing.")
+    places = np.searchsorted(body.rows, blank)
+    codes, rows = np.insert(body.codes, places, 0, axis=0), np.insert(body.rows, places, blank)
+    return replace(body, codes=codes, rows=rows, widths=np.full(len(rows), header.width))

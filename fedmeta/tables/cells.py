@@ -1,4 +1,4 @@
-"""What the text of one cell can stand for, other than a number."""
+"""The texts that mean a missing value, an error or a decision, and how texts are compared."""
 
 import unicodedata
 
@@ -16,7 +16,7 @@ DECISIONS = dict.fromkeys(_YES, True) | dict.fromkeys(_NO, False)
 
 
 def tidy(text: str) -> str:
-    """Make texts that look the same equal: one Unicode form, one space, nothing invisible."""
+    """Normalise to NFC, drop zero-width characters, and make no-break spaces plain."""
     if text.isascii():
         return text
     text = text.replace("\ufeff", "").replace("\N{ZERO WIDTH SPACE}", "")
@@ -24,7 +24,7 @@ def tidy(text: str) -> str:
 
 
 def folded(text: str) -> str:
-    """Return what is left of a name when case and spacing are ignored."""
+    """Return a key that is equal for names that differ only in case and spacing."""
     return " ".join(tidy(text).casefold().split())
 
 

@@ -1,42 +1,40 @@
 """One column, as numbers, categories, times or decisions. Each distinct cell is parsed once."""
 
-import re
 from collections.abc import Callable, Iterable
 from functools import cached_property
-from itertools import compress
+from itertools import compress, filterfalse
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fedmeta.tables import cells, numbers
 from fedmeta.tables.errors import TableError, listed, quoted
+from fedmeta.tables.format import TableFormat
 from fedmeta.tables.grid import Grid, Indices
 
-_WHOLE = re.compile(r"[0-9]+")
+_SAMPLE_ROWS = 1000
+_UNUSUAL = {(",", ","), (";", ".")}  # a delimiter, and the decimal mark that rarely goes with it
 
 
 class Column:
-    """A column of a `Table`.
-
-    Attributes:
-        name: The name in the header.
-        missing: Which rows have no value. Shape (rows,).
-    """
+    """A column of a `Table`, with its `name` and a mask of the rows that are `missing`."""
 
     def __init__(
         self,
-        name: str,
         body: Grid,
+        names: dict[int, str],
         position: int,
-        decimal: str | None,
-        usual_decimal: Callable[[str, str, bool], str | None],
+        format: TableFormat,
+        note: Callable[[str], None],
     ) -> None:
-        self.name, self._rows = name, body.rows
-        self._decimal, self._usual_decimal = decimal, usual_decimal
+        self.name = names[position]
+        self._body, self._names, self._format, self._note = body, names, format, note
         codes, inverse = np.unique(body.codes[:, position], return_inverse=True)
-        present = ~np.fromiter(map(cells.is_missing, body.texts[codes]), bool, len(codes))
+        present = ~body.where(codes, cells.is_missing)
         self._texts: list[str] = body.texts[codes[present]].tolist()
         self._typed = body.typed[codes[present]]
+        # The value of a number that a workbook stored does not depend on the decimal mark.
+        self._written = list(compress(self._texts, (~self._typed).tolist()))
         self._codes: Indices = np.where(present, np.cumsum(present) - 1, -1)[inverse]
         self.missing: NDArray[np.bool_] = self._codes < 0
         if broken := cells.ERRORS.intersection(self._texts):
@@ -51,12 +49,12 @@ class Column:
         return len(self._codes)
 
     def place(self, index: int) -> str:
-        """Name a cell for a message, by the row's number in the file."""
-        return f"row {self._rows[index]}, column {quoted(self.name)}"
+        """Return `row 5, column 'age'` for a message, with the row's number in the file."""
+        return f"row {self._body.rows[index]}, column {quoted(self.name)}"
 
     @cached_property
     def is_numeric(self) -> bool:
-        """Whether there are values, and each is a number. `numbers` may still find them unclear."""
+        """Whether the column has values and all are numbers, even if their mark is unclear."""
         return bool(self._texts) and (bool(self._marks) or all(map(numbers.is_number, self._texts)))
 
     def numbers(self) -> NDArray[np.float64]:
@@ -87,11 +85,7 @@ class Column:
         return np.append(values, np.datetime64("NaT", "m"))[self._codes]
 
     def decisions(self, positive: str | None = None) -> NDArray[np.float64]:
-        """Return 1 for yes and 0 for no, with NaN where the value is missing.
-
-        Args:
-            positive: The value that means yes, of at most two. Case is ignored.
-        """
+        """Return 1 for yes (or for `positive`, in any case), 0 for no, and NaN where missing."""
         keys = [_outcome(text) for text in self._texts]
         if True in keys and "+" not in self._texts:  # beside words, a dash often means "unknown"
             dashes = set(self._texts) & set(cells.MINUS_SIGNS)
@@ -100,15 +94,14 @@ class Column:
                     f"{self._first(dashes)} could mean no or unknown. Write no, or empty the cell."
                 )
             keys = ["-" if t in dashes else k for t, k in zip(self._texts, keys, strict=True)]
-        wanted = True if positive is None else _outcome(positive)
-        if positive is None:
-            if odd := [t for t, k in zip(self._texts, keys, strict=True) if isinstance(k, str)]:
-                raise TableError(
-                    f"{self._first(odd)} is not yes/no, true/false, +/- or 1/0. "
-                    "Correct it, or name the value that means yes with --positive."
-                )
-        else:
+        if positive is not None:
             self._check_two_outcomes(keys, positive)
+        elif odd := [t for t, k in zip(self._texts, keys, strict=True) if isinstance(k, str)]:
+            raise TableError(
+                f"{self._first(odd)} is not yes/no, true/false, +/- or 1/0. "
+                "Correct it, or name the value that means yes with --positive."
+            )
+        wanted = True if positive is None else _outcome(positive)
         return np.array([*(key == wanted for key in keys), np.nan], np.float64)[self._codes]
 
     def _check_two_outcomes(self, keys: list[bool | str], positive: str) -> None:
@@ -128,15 +121,10 @@ class Column:
             )
 
     def _first(self, texts: Iterable[str]) -> str:
-        """Start a message with the first cell that holds one of `texts`."""
+        """Return the start of a message about the first cell that holds one of `texts`."""
         chosen = set(texts)
         index = int(np.array([*(t in chosen for t in self._texts), False])[self._codes].argmax())
         return f"In {self.place(index)}, {quoted(self._texts[self._codes[index]])}"
-
-    @cached_property
-    def _written(self) -> list[str]:
-        """The cells whose value depends on the decimal mark, as a workbook's numbers do not."""
-        return list(compress(self._texts, (~self._typed).tolist()))
 
     @cached_property
     def _marks(self) -> str:
@@ -150,12 +138,8 @@ class Column:
         if huge := [self._texts[code] for code in np.flatnonzero(~np.isfinite(values))]:
             raise TableError(f"{self._first(huge)} is too large a number. Correct it.")
         if units := numbers.units_in(self._written):
-            unlike = [
-                text
-                for text, value in zip(self._written, values[~self._typed], strict=True)
-                if value and numbers.unit_of(text) != units[0]
-            ]
-            if unlike:
+            not_zero = compress(self._written, values[~self._typed].tolist())
+            if unlike := [text for text in not_zero if units[0] not in text]:
                 raise TableError(
                     f"{self._first(unlike)} lacks the {units[0]} that other cells have. "
                     "Write the whole column in one unit."
@@ -164,41 +148,58 @@ class Column:
 
     def _mark(self) -> str:
         """Choose the decimal mark by the option, the column, and then the rest of the table."""
-        if not self._marks or (self._decimal and self._decimal not in self._marks):
-            raise self._not_numbers()
-        if self._decimal or len(self._marks) == 1:
-            return self._decimal or self._marks
+        decimal = self._format.decimal
+        if not self._marks or (decimal and decimal not in self._marks):
+            raise self._not_numbers(decimal)
+        if decimal or len(self._marks) == 1:
+            return decimal or self._marks
         unclear = [text for text in self._written if "." in text or "," in text]
         if not unclear:
             return "."
-        mark = self._usual_decimal(self.name, unclear[0], any("," in text for text in unclear))
-        if mark is None:
+        shown, delimiter = self._marks_of_table(), self._format.delimiter
+        if not shown and delimiter == "," and not any("," in text for text in unclear):
+            return "."
+        # A mark that is unusual for the delimiter may come from a list (1,2) or a time (8.30).
+        if len(shown) != 1 or (delimiter, *shown) in _UNUSUAL:
             raise TableError(
                 f"{self._first(unclear)} could have a decimal mark or a thousands separator. "
                 "Give --decimal point or --decimal comma."
             )
+        ((mark, other),) = shown.items()
+        self._note(
+            f"Read {quoted(unclear[0])} in column {quoted(self.name)} as "
+            f"{numbers.values_of(unclear[:1], mark)[0]:.15g}, by the decimal mark of column "
+            f"{quoted(other)}. If that is wrong, give --decimal."
+        )
         return mark
 
-    def _not_numbers(self) -> TableError:
-        if words := [text for text in self._written if not numbers.is_number(text)]:
+    def _marks_of_table(self) -> dict[str, str]:
+        """Return each decimal mark that some column clearly has, with that column's name."""
+        shown: dict[str, str] = {}
+        for position, name in self._names.items():
+            codes = np.unique(self._body.codes[:_SAMPLE_ROWS, position])
+            texts = self._body.texts[codes[~self._body.typed[codes]]]
+            if len(marks := numbers.fitting_marks(list(filterfalse(cells.is_missing, texts)))) == 1:
+                shown.setdefault(marks, name)
+        return shown
+
+    def _not_numbers(self, decimal: str | None) -> TableError:
+        if words := list(filterfalse(numbers.is_number, self._written)):
             return TableError(
                 f"{self._first(words)} is not a number. Correct it, or empty the cell."
             )
-        misfits = {
-            mark: [text for text in self._written if not numbers.fits(text, mark)]
-            for mark in self._decimal or numbers.MARKS
-        }
-        mark = min(misfits, key=lambda mark: len(misfits[mark]))
-        source = "--decimal gives" if self._decimal else "other cells have"
+        misfits = {m: [t for t in self._written if not numbers.fits(t, m)] for m in numbers.MARKS}
+        mark = decimal or min(misfits, key=lambda mark: len(misfits[mark]))
         return TableError(
             f"{self._first(misfits[mark])} does not fit the decimal mark {quoted(mark)} that "
-            f"{source}. Write the whole column with one decimal mark."
+            f"{'--decimal gives' if decimal else 'other cells have'}. "
+            "Write the whole column with one decimal mark."
         )
 
 
 def _label(text: str, value: float) -> str:
     # A spreadsheet also shows 15 digits, which hides a formula's rounding error.
-    return text if _WHOLE.fullmatch(text) else f"{value + 0.0:.15g}"
+    return text if text.isdigit() else f"{value + 0.0:.15g}"
 
 
 def _outcome(text: str) -> bool | str:

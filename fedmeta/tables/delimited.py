@@ -1,4 +1,7 @@
-"""Rows of delimited text."""
+"""Read delimited text with the csv module, and refuse quotes that would swallow rows.
+
+`csv.Sniffer` is not used for the delimiter, because title rows and decimal commas defeat it.
+"""
 
 import csv
 import io
@@ -15,7 +18,7 @@ from fedmeta.tables.grid import Grid, gather
 
 # In a tie the comma loses, since it also stands within numbers and sentences.
 _DELIMITERS = "\t;|,"
-_NONE = "\0"  # the delimiter of a single column: no text has it
+_NONE = "\0"  # the delimiter for a table of one column, since no text has it
 _DECLARATION = re.compile(r'"?sep=(.)"?[,;\t ]*$', re.IGNORECASE | re.MULTILINE)
 _MARKUP = re.compile(r'\s*(<(\?xml|!doctype|html|table)\b|(\[\s*)?\{\s*"|\{\\rtf)', re.IGNORECASE)
 _SAMPLE_ROWS = 200
@@ -27,7 +30,10 @@ def read_delimited(text: str, format: TableFormat) -> tuple[Grid, str]:
     text, delimiter = tidy(text), format.delimiter
     if "\0" in text:
         line = text.count("\n", 0, text.index("\0")) + 1
-        raise TableError(f"Line {line} has a NUL, so the file is damaged or not text. {SAVE_AS}")
+        raise TableError(
+            f"Line {line} has a NUL character, so the file is damaged or not text. {SAVE_AS} "
+            "Or name the right --encoding."
+        )
     if _MARKUP.match(text):
         raise TableError(f"The file is JSON, HTML, XML or RTF. {SAVE_AS}")
     if declared := _DECLARATION.match(text):
@@ -84,7 +90,7 @@ def _detect(sample: str, format: TableFormat) -> str:
 def _widths(sample: str, delimiter: str) -> list[int]:
     reader = csv.reader(io.StringIO(sample), delimiter=delimiter, skipinitialspace=True)
     widths = []
-    with suppress(csv.Error):  # the rows so far decide, and the full reading names the fault
+    with suppress(csv.Error):  # the full reading reports this error, with its row
         for row in islice((row for row in reader if "".join(row).strip()), _SAMPLE_ROWS):
             widths.append(len(row))
     return widths
@@ -108,7 +114,7 @@ def _is_one_column_of_numbers(sample: str, format: TableFormat) -> bool:
 
 
 def _refuse_swallowed_rows(row: list[str], number: int, delimiter: str) -> None:
-    """Two stray quotes make valid CSV, with the rows between them inside one cell."""
+    """Refuse a cell that holds whole rows, as happens between two stray quotes."""
     for position, cell in enumerate(row):
         counts = [line.count(delimiter) for line in cell.split("\n")]
         if len(counts) > 1 and (position + counts[0] + 1, counts[-1]) == (len(row), position):

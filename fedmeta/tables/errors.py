@@ -1,4 +1,4 @@
-"""The reader's error, and how a message shows a table's text."""
+"""The reader's exception, and helpers that quote a table's text in a message."""
 
 from collections.abc import Sequence
 

@@ -20,7 +20,7 @@ def as_csv(header: Sequence[str], rows: Iterable[Sequence[object]]) -> bytes:
 
 
 def for_excel(table: bytes) -> bytes:
-    """Excel needs a mark to read accents. Other readers trip on it, so it is there only then."""
+    """Add the byte-order mark that Excel needs for accents. ASCII is left without it."""
     return table if table.isascii() else codecs.BOM_UTF8 + table
 
 

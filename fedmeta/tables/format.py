@@ -1,4 +1,4 @@
-"""What the user may say about a file, where the reader cannot or should not tell."""
+"""The options that describe a table's file, and their checks."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,20 +6,12 @@ from dataclasses import dataclass
 from fedmeta.tables.cells import tidy
 from fedmeta.tables.errors import TableError, quoted
 
-_NAMED = {
-    "comma": ",",
-    "semicolon": ";",
-    "tab": "\t",
-    "\\t": "\t",
-    "pipe": "|",
-    "space": " ",
-    "point": ".",
-}
+_NAMED = {"comma": ",", "semicolon": ";", "tab": "\t", "pipe": "|", "space": " ", "point": "."}
 
 
 @dataclass(frozen=True, kw_only=True)
 class TableFormat:
-    """Overrides of what is otherwise told from the file.
+    """How to read a file. An option that is None is detected.
 
     Attributes:
         columns: The names of the columns, for a table without a header.
@@ -38,7 +30,7 @@ class TableFormat:
     def __post_init__(self) -> None:
         for field in ("delimiter", "decimal"):
             if mark := getattr(self, field):
-                object.__setattr__(self, field, _NAMED.get(mark.lower(), mark))
+                object.__setattr__(self, field, _NAMED.get(mark.lower(), mark.replace("\\t", "\t")))
         if self.delimiter is not None and (len(self.delimiter) != 1 or self.delimiter in '"\r\n'):
             raise TableError(
                 f"--delimiter cannot be {quoted(self.delimiter)}. "
@@ -46,19 +38,15 @@ class TableFormat:
             )
         if self.decimal is not None and self.decimal not in (".", ","):
             raise TableError(f"--decimal cannot be {quoted(self.decimal)}. Give point or comma.")
-        if self.encoding is not None:
-            _check_encoding(self.encoding)
+        try:
+            "a".encode("ascii" if self.encoding is None else self.encoding)
+        except (LookupError, ValueError):
+            raise TableError(
+                f"--encoding cannot be {quoted(str(self.encoding))}. "
+                "Give a name such as utf-8, utf-16 or cp1252."
+            ) from None
         if self.columns is not None:
             object.__setattr__(self, "columns", _checked_names(self.columns))
-
-
-def _check_encoding(name: str) -> None:
-    try:
-        "a".encode(name)
-    except (LookupError, ValueError):
-        raise TableError(
-            f"--encoding cannot be {quoted(name)}. Give a name such as utf-8, utf-16 or cp1252."
-        ) from None
 
 
 def _checked_names(columns: Sequence[str]) -> tuple[str, ...]:

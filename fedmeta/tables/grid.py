@@ -1,7 +1,7 @@
-"""A file's rows before any of them is known to be a header, with each distinct cell held once."""
+"""The cells of a file before its header is known. Each distinct cell is stored once."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain, count, islice
 from typing import Any, Self
@@ -16,7 +16,7 @@ Cell = str | float  # only a workbook has cells that are known to be numbers
 Indices = NDArray[np.intp]
 Mask = NDArray[np.bool_]
 
-_CHUNK = 256  # rows; more would outlive the young generation and keep the collector busy
+_CHUNK = 256  # rows; larger chunks make the garbage collector slow
 
 
 @dataclass(frozen=True)
@@ -47,6 +47,15 @@ class Grid:
             self, codes=self.codes[which], rows=self.rows[which], widths=self.widths[which]
         )
 
+    @property
+    def positions(self) -> range:
+        return range(self.codes.shape[1])
+
+    def where(self, codes: NDArray[np.int32], test: Callable[[str], bool]) -> Mask:
+        """Return which of these cells pass the test, which sees each distinct text once."""
+        distinct, inverse = np.unique(codes, return_inverse=True)
+        return np.fromiter(map(test, self.texts[distinct]), bool, len(distinct))[inverse]
+
     def row(self, index: int) -> list[str]:
         return list(self.texts[self.codes[index]])
 
@@ -54,13 +63,13 @@ class Grid:
         return quoted(", ".join(filter(None, self.row(index))))
 
     def note(self, what: str) -> str:
-        """Tell the user what became of these rows."""
+        """Return a sentence that says what was done with these rows."""
         more = f", and {len(self) - 1:,} more" if len(self) > 1 else ""
         return f"{what}: row {self.rows[0]} ({self.show(0)}){more}."
 
 
 def gather(rows: Iterable[Sequence[Cell]], *, workbook: bool = False) -> Grid:
-    """Collect the rows of a file, the blank ones included so that the rest keep their numbers."""
+    """Build a grid from all rows of a file. Blank rows are needed to number the others."""
     known: defaultdict[Cell, int] = defaultdict(count(1).__next__, {"": 0})
     pieces, lengths, remaining = [np.empty(0, np.int32)], list[int](), iter(rows)
     while chunk := list(islice(remaining, _CHUNK)):

@@ -1,8 +1,9 @@
-"""Where the data starts: title rows, and the header or the lack of one."""
+"""Find the header below any title rows, or tell that the table has none."""
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,87 +14,75 @@ from fedmeta.tables.grid import Grid
 
 _SAMPLE_ROWS = 200
 _MOST_TITLES = 50
-_ALSO_NAMES = frozenset({"y", "n", "t", "f", "no"})  # decisions, if their column has them again
+_ALSO_NAMES = frozenset({"y", "n", "t", "f", "no"})  # decisions that may also name a column
 _DATE = re.compile(r"[0-9]{1,4}([-/.:][0-9]{1,4}){1,2}([ T][0-9:.]+Z?)?")
 
 
-@dataclass(frozen=True)
-class Header:
-    """The columns, and how many of the grid's rows come before the data.
-
-    Attributes:
-        names: Each column's name, by its position. A column without one is left out.
-        titles: The number of title rows.
-        start: The index of the first row of data.
-        width: The number of cells in the header, or in a usual row if there is no header.
-        doubtful: Whether the first row of data could be a header with other names.
-    """
-
-    names: dict[int, str]
-    titles: int
-    start: int
-    width: int
-    doubtful: bool = False
+class Header(NamedTuple):
+    names: dict[int, str]  # by position, without the columns that have no name
+    start: int  # the index of the first row of data
+    width: int  # the number of cells in the header, or in a usual row if there is no header
 
 
 def is_value(text: str) -> bool:
-    """Tell whether a cell is a number, a date or a decision, as a name or a title rarely is."""
+    """Tell whether a cell is a number, a date or a decision. Names and titles rarely are."""
     return numbers.is_number(text) or text.lower() in DECISIONS or bool(_DATE.fullmatch(text))
 
 
-def find_header(grid: Grid, columns: Sequence[str] | None) -> Header:
-    top = _Top(grid[:_SAMPLE_ROWS])
+def find_header(grid: Grid, columns: Sequence[str] | None, notes: list[str]) -> Header:
+    """Return the file's own header, or `columns` if it has none. Titles above it get a note."""
+    top = _TopRows(grid[:_SAMPLE_ROWS])
     index = top.likeliest_header()
-    cells = top.cells[index]
-    names = {position: cell for position, cell in enumerate(cells) if cell}
-    width = int(grid.widths[index])
-    if columns is None:
-        if top.is_data(index):
-            raise TableError(
-                f"Row {grid.rows[index]} looks like data, not a header: "
-                f"{listed(list(names.values()))}. Name the {len(names)} columns with "
-                "--columns A,B,... If it is the header, repeat its names there."
-            )
-        return Header(names, index, index + 1, width)
-    if list(map(folded, names.values())) == list(map(folded, columns)):
-        return Header(dict(zip(names, columns, strict=True)), index, index + 1, width)
+    names = {position: cell for position, cell in enumerate(top.cells[index]) if cell}
+    if columns is None and top.is_data(index):
+        raise TableError(
+            f"Row {grid.rows[index]} looks like data, not a header: "
+            f"{listed(list(names.values()))}. Name the {len(names)} columns with "
+            "--columns A,B,... If it is the header, repeat its names there."
+        )
+    if columns is None or list(map(folded, names.values())) == list(map(folded, columns)):
+        names = dict(zip(names, columns or names.values(), strict=True))
+        titles, header = index, Header(names, index + 1, int(grid.widths[index]))
+    else:
+        titles = top.count_titles() if len(columns) > 1 else 0
+        for each in (index, titles):
+            shared = set(map(folded, top.cells[each])) & set(map(folded, columns))
+            if top.is_header(each) or (2 * len(shared) > len(columns) and not top.is_data(each)):
+                raise TableError(
+                    f"Row {grid.rows[each]} looks like a header, with other names than --columns "
+                    f"gives: {listed([cell for cell in top.cells[each] if cell])}. "
+                    "Leave out --columns. If the row is data, put a header above it."
+                )
+        header = _name_columns(grid, titles, columns)
+        alike, _, new = top.compare(titles)
+        if new and not alike:
+            notes.append(grid[titles:][:1].note("Read as data, though it could be a header"))
+    if titles:
+        notes.append(grid[:titles].note("Skipped as a title"))
+    return header
 
-    start = top.count_titles() if len(columns) > 1 else 0
-    for each in (index, start):
-        shared = set(map(folded, top.cells[each])) & set(map(folded, columns))
-        if top.is_header(each) or (2 * len(shared) > len(columns) and not top.is_data(each)):
-            raise TableError(
-                f"Row {grid.rows[each]} looks like a header, with other names than --columns "
-                f"gives: {listed([cell for cell in top.cells[each] if cell])}. "
-                "Leave out --columns. If the row is data, put a header above it."
-            )
-    width = int(np.bincount(grid.widths[start:]).argmax())
-    positions = _positions(grid[start:], len(columns), width)
-    names = dict(zip(positions, columns, strict=True))
-    return Header(names, start, start, width, doubtful=top.stands_out(start))
 
-
-def _positions(body: Grid, count: int, width: int) -> Sequence[int]:
-    """Say which columns `count` names stand for, when some columns may be blank."""
+def _name_columns(grid: Grid, start: int, columns: Sequence[str]) -> Header:
+    """Give the names to the first columns, or else to those that are not blank."""
+    body, count = grid[start:], len(columns)
+    width = int(np.bincount(body.widths).argmax())
     used = np.flatnonzero(body.codes[body.widths == width].any(axis=0)).tolist()
-    if used[-1] < count <= width:
-        return range(count)
-    if len(used) == count:
-        return list(used)
-    raise TableError(
-        f"--columns names {count} columns, but the table has {len(used)}. "
-        "Name every column in order, or give the right --delimiter."
-    )
+    positions = range(count) if used[-1] < count <= width else used
+    if len(positions) != count:
+        raise TableError(
+            f"--columns names {count} columns, but the table has {len(used)}. "
+            "Name every column in order, or give the right --delimiter."
+        )
+    return Header(dict(zip(positions, columns, strict=True)), start, width)
 
 
-class _Top:
-    """The first rows of a grid, and what each looks like beside the rows below it."""
+class _TopRows:
+    """The first rows of a grid. Each is judged by comparing it with the rows below it."""
 
     def __init__(self, grid: Grid) -> None:
-        self.grid = grid
+        self.grid, self._filled = grid, grid.codes != 0
         self.cells = [grid.row(index) for index in range(len(grid))]
-        self._filled = grid.codes != 0
-        self._votes: dict[int, tuple[int, int, int]] = {}
+        self.compare = cache(self._compare)
 
     def likeliest_header(self) -> int:
         """Return the first row that has a cell in each of the columns that are usually filled."""
@@ -133,7 +122,7 @@ class _Top:
             text = next(filter(None, cells))
             if is_missing(text) or cells in self.cells[index + 1 :]:
                 return index
-            if self.grid.widths[index] > 1 and not self._vote(index)[1]:
+            if self.grid.widths[index] > 1 and not self.compare(index)[1]:
                 raise TableError(
                     f"Row {self.grid.rows[index]} has only {quoted(text)}, and could be a title "
                     "or data. Delete the row, or put ? in its empty cells."
@@ -141,33 +130,26 @@ class _Top:
         return min(_MOST_TITLES, len(self.cells) - 1)
 
     def is_data(self, index: int) -> bool:
-        alike, unlike, _ = self._vote(index)
+        alike, unlike, _ = self.compare(index)
         return alike > 0 and alike >= unlike
 
     def is_header(self, index: int) -> bool:
-        alike, unlike, new = self._vote(index)
+        alike, unlike, new = self.compare(index)
         return alike == 0 and (unlike > 0 or new > 1)
 
-    def stands_out(self, index: int) -> bool:
-        """Tell whether a row has a new category and nothing usual, as a header may."""
-        alike, _, new = self._vote(index)
-        return alike == 0 and new > 0
-
-    def _vote(self, index: int) -> tuple[int, int, int]:
+    def _compare(self, index: int) -> tuple[int, int, int]:
         """Count a row's cells that are like their column, unlike it, and a new category in it."""
-        if index not in self._votes:
-            row, alike, unlike, new = self.cells[index], 0, 0, 0
-            below = [other for other in self.cells[index + 1 :] if other != row]
-            for position, cell in enumerate(row):
-                column = [other[position] for other in below if not is_missing(other[position])]
-                if is_missing(cell):
-                    continue
-                if cell in column:
-                    alike += 1
-                elif 2 * sum(map(is_value, column)) > len(column):
-                    like = is_value(cell) and cell.lower() not in _ALSO_NAMES
-                    alike, unlike = alike + like, unlike + (not like)
-                elif column and 3 * len(set(column)) <= len(column):
-                    new += 1
-            self._votes[index] = alike, unlike, new
-        return self._votes[index]
+        row, alike, unlike, new = self.cells[index], 0, 0, 0
+        below = [other for other in self.cells[index + 1 :] if other != row]
+        for position, cell in enumerate(row):
+            if is_missing(cell):
+                continue
+            column = [other[position] for other in below if not is_missing(other[position])]
+            if cell in column:
+                alike += 1
+            elif 2 * sum(map(is_value, column)) > len(column):
+                like = is_value(cell) and cell.lower() not in _ALSO_NAMES
+                alike, unlike = alike + like, unlike + (not like)
+            elif column and 3 * len(set(column)) <= len(column):
+                new += 1
+        return alike, unlike, new

@@ -49,10 +49,6 @@ def fitting_marks(texts: Sequence[str]) -> str:
     return "".join(mark for mark in MARKS if all(map(_PATTERNS[mark].fullmatch, texts)))
 
 
-def unit_of(text: str) -> str:
-    return next((symbol for symbol in "%" + _CURRENCIES if symbol in text), "")
-
-
 def units_in(texts: Sequence[str]) -> str:
     joined = "".join(texts)
     return "".join(symbol for symbol in "%" + _CURRENCIES if symbol in joined)

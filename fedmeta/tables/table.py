@@ -5,12 +5,10 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
-
 from fedmeta.errors import printable
-from fedmeta.tables import numbers, source
+from fedmeta.tables import source
 from fedmeta.tables.body import find_body
-from fedmeta.tables.cells import folded, is_missing, tidy
+from fedmeta.tables.cells import folded, tidy
 from fedmeta.tables.column import Column
 from fedmeta.tables.delimited import read_delimited
 from fedmeta.tables.errors import TableError, listed, quoted
@@ -18,22 +16,17 @@ from fedmeta.tables.format import TableFormat
 from fedmeta.tables.grid import Grid
 from fedmeta.tables.header import find_header
 
-_SAMPLE_ROWS = 1000
-_UNUSUAL = {(",", ","), (";", ".")}  # a delimiter, and the decimal mark that rarely goes with it
-
 
 class Table:
-    """Named columns of equal length. A cell is judged only when its column is asked for.
+    """Named columns of equal length. A cell is checked only when its column is asked for.
 
     Attributes:
         names: The columns' names, in order.
         notes: What the reader skipped or guessed, in sentences for the user.
-        on_note: Takes each later note, of a guess made when a column is used.
+        on_note: Called with each later note, about a guess that is made when a column is used.
     """
 
-    def __init__(
-        self, body: Grid, names: dict[int, str], format: TableFormat, notes: list[str]
-    ) -> None:
+    def __init__(self, body: Grid, names: dict[int, str], format: TableFormat, notes: list[str]):
         self.names, self.notes = list(names.values()), notes
         self.on_note: Callable[[str], None] = notes.append
         self._body, self._names, self._format = body, names, format
@@ -55,40 +48,12 @@ class Table:
                 f"Columns {found[0] + 1} and {found[1] + 1} are both named {quoted(name)}. "
                 "Rename one of them."
             )
-        (position,) = found
-        if position not in self._columns:
-            self._columns[position] = Column(
-                self._names[position],
-                self._body,
-                position,
-                self._format.decimal,
-                self._usual_decimal,
-            )
-        return self._columns[position]
+        if (at := found[0]) not in self._columns:
+            self._columns[at] = Column(self._body, self._names, at, self._format, self._note)
+        return self._columns[at]
 
-    def _usual_decimal(self, name: str, example: str, has_comma: bool) -> str | None:
-        """Return the decimal mark for a column of cells such as 1.234, if the table shows it."""
-        shown: dict[str, str] = {}
-        for position, other in self._names.items():
-            codes = np.unique(self._body.codes[:_SAMPLE_ROWS, position])
-            texts = self._body.texts[codes[~self._body.typed[codes]]]
-            marks = numbers.fitting_marks([text for text in texts if not is_missing(text)])
-            if len(marks) == 1:
-                shown.setdefault(marks, other)
-        if not shown and self._format.delimiter == "," and not has_comma:
-            return "."
-        if len(shown) != 1:
-            return None
-        ((mark, other),) = shown.items()
-        # The other column may hold a list such as 1,2 or a time such as 8.30.
-        if (self._format.delimiter, mark) in _UNUSUAL:
-            return None
-        self.on_note(
-            f"Read {quoted(example)} in column {quoted(name)} as "
-            f"{numbers.values_of([example], mark)[0]:.15g}, by the decimal mark of column "
-            f"{quoted(other)}. If that is wrong, give --decimal."
-        )
-        return mark
+    def _note(self, note: str) -> None:
+        self.on_note(note)
 
 
 def read_table(path: str | os.PathLike[str], format: TableFormat | None = None) -> Table:
@@ -114,5 +79,5 @@ def read_table(path: str | os.PathLike[str], format: TableFormat | None = None) 
         format = replace(format, delimiter=delimiter)
     if not len(grid):
         raise TableError(f"{printable(path)} is empty. Name a file that holds a table.")
-    header = find_header(grid, format.columns)
+    header = find_header(grid, format.columns, notes)
     return Table(find_body(grid, header, notes), header.names, format, notes)

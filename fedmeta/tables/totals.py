@@ -1,6 +1,7 @@
 """Rows that sum up the others, and would count twice if they were read as data."""
 
 import re
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,52 +11,38 @@ from fedmeta.tables.errors import TableError
 from fedmeta.tables.grid import Grid, Indices, Mask
 
 _SUMMARY = re.compile(
-    r"((grand |sub-?)?totals?|sum|summe|gesamt|totaal|totale|average|mean)( ?\(.*\))?:?",
-    re.IGNORECASE,
+    r"(?i)((grand |sub-?)?totals?|sum|summe|gesamt|totaal|totale|average|mean)( ?\(.*\))?:?"
 )
-# Alone it proves less, as in `Total knee replacement`.
-_PREFIX = re.compile(r"(grand |sub-?)?(total(?!ly)|totaal)|gesamt", re.IGNORECASE)
+# A text that only starts like a total is weaker evidence, as in `Total knee replacement`.
+_PREFIX = re.compile(r"(?i)(grand |sub-?)?(total(?!ly)|totaal)|gesamt")
 _ROUNDING = 1e-3  # a spreadsheet adds the values, but saves them as they are shown
 _BEYOND_CHANCE = 8  # fewer numbers may add up to the last by chance, as in 1, 2, 3
-_SHORT_BLOCK = 10
-_SAMPLE_ROWS = 200
 
 
 def without_totals(body: Grid, notes: list[str]) -> Grid:
-    """Drop a first or last row that is labelled as a total and holds the sums of the others.
-
-    Raises:
-        TableError: A row looks like a summary, but that cannot be proved.
-    """
+    """Drop a first or last row of labelled totals, and refuse or note any other likely summary."""
     labelled = _labelled(body)
     doubtful = labelled & ~_categories(body, labelled)
     for index in (len(body) - 1, 0):
-        positions = range(body.codes.shape[1])
-        if doubtful[index] and any(_addends(body, index, each) for each in positions):
+        if doubtful[index] and max(_addends(body, np.array([index]), body.positions)) > 1:
             notes.append(body[index : index + 1].note("Skipped as a row of totals"))
             others = np.arange(len(body)) != index
             body, labelled, doubtful = body[others], labelled[others], doubtful[others]
             break
-    if (index := _first_suspect(body, doubtful)) >= 0:
-        raise _refusal(body, index)
-    if addends := _last_row_addends(body):
+    suspect = _suspects(body, doubtful)
+    if not suspect.any() and (addends := _last_row_addends(body)):
         bare = all(numbers.is_number(cell) for cell in body.row(-1) if cell)
         gaps = (body.codes[-1] == 0) & body.codes[:-1].all(axis=0)
-        if addends >= _BEYOND_CHANCE or (bare and gaps.any()):
-            raise _refusal(body, len(body) - 1)
+        suspect[-1] = addends >= _BEYOND_CHANCE or (bare and gaps.any())
         notes.append(body[-1:].note("Read as data, though it holds the sums of the rows above"))
+    if len(refused := body[suspect]):
+        raise TableError(
+            f"Row {refused.rows[0]} looks like a summary, not data: {refused.show(0)}. "
+            "Delete it. If it is data, move it up and put ? in its empty cells."
+        )
     if labelled.any():
         notes.append(body[labelled].note("Read as data, though labelled as a summary"))
-    if count := _count_set_apart(body):
-        notes.append(body[-count:].note("Read as data, though set apart by a blank row"))
     return body
-
-
-def _refusal(body: Grid, index: int) -> TableError:
-    return TableError(
-        f"Row {body.rows[index]} looks like a summary, not data: {body.show(index)}. "
-        "Delete it. If it is data, move it up and put ? in its empty cells."
-    )
 
 
 def _first_cells(body: Grid) -> NDArray[np.int32]:
@@ -64,13 +51,7 @@ def _first_cells(body: Grid) -> NDArray[np.int32]:
 
 def _labelled(body: Grid) -> Mask:
     """Find the rows whose first filled cell is a word such as `Total`."""
-    first = _first_cells(body)
-    codes = np.flatnonzero(np.bincount(first))
-    is_label = np.zeros(len(body.texts), bool)
-    is_label[codes] = [
-        bool(_PREFIX.match(text) or _SUMMARY.fullmatch(text)) for text in body.texts[codes].tolist()
-    ]
-    return np.asarray(is_label[first])
+    return body.where(_first_cells(body), lambda t: bool(_PREFIX.match(t) or _SUMMARY.fullmatch(t)))
 
 
 def _has_gaps(body: Grid, labelled: Mask) -> Mask:
@@ -80,97 +61,74 @@ def _has_gaps(body: Grid, labelled: Mask) -> Mask:
 
 def _categories(body: Grid, labelled: Mask) -> Mask:
     """Find the rows whose label, such as `average`, recurs in full rows that are not sums."""
-    rows = np.flatnonzero(labelled)
+    rows, found = np.flatnonzero(labelled), np.zeros(len(body), bool)
     _, label, counts = np.unique(_first_cells(body[rows]), return_inverse=True, return_counts=True)
-    found = np.zeros(len(body), bool)
-    if counts.max(initial=0) < 2:
-        return found
-    full = ~_has_gaps(body, labelled)[rows]
-    fulls = np.bincount(label, full)
-    is_category = (counts > 1) & (fulls > 0)
-    for position in range(body.codes.shape[1]):
-        if numbers.is_number(body.texts[body.codes[rows, position].max()]):
-            addends = _subtotal_addends(_values(body, position), rows) * full
+    if counts.max(initial=0) > 1:
+        full = ~_has_gaps(body, labelled)[rows]
+        fulls = np.bincount(label, full)
+        is_category = (counts > 1) & (fulls > 0)
+        for position in body.positions:
+            addends = _addends(body, rows, [position]) * full
             mostly_sums = 2 * np.bincount(label, addends > 0) > fulls
             is_category &= ~(mostly_sums & (np.bincount(label, addends > 1) > 0))
-    found[rows] = is_category[label]
+        found[rows] = is_category[label]
     return found
 
 
-def _subtotal_addends(values: NDArray[np.float64], rows: Indices) -> Indices:
-    """For each of `rows`, count the numbers in the block above or below that add up to it."""
-    others = values.copy()
-    others[rows] = 0
-    blocks = np.searchsorted(rows, np.arange(len(values)))
-    sums = np.bincount(blocks, others, len(rows) + 1).astype(np.float64)
-    sizes = np.bincount(blocks[others != 0], minlength=len(rows) + 1)
-    above, below = (sizes[s] * _close(sums[s], values[rows]) for s in (np.s_[:-1], np.s_[1:]))
-    return np.asarray(np.maximum(above, below))
-
-
-def _first_suspect(body: Grid, labelled: Mask) -> int:
-    """Return the index of a labelled row that may be a summary, or -1."""
+def _suspects(body: Grid, labelled: Mask) -> Mask:
+    """Find the labelled rows that end the table with numbers, have empty cells, or recur."""
     if labelled.all() or not labelled.any():
-        return -1
+        return np.zeros(len(body), bool)
     first = int(labelled.argmax())
     label, *rest = filter(None, body.row(first))
     if labelled[first:].all() and _SUMMARY.fullmatch(label) and any(map(numbers.is_number, rest)):
-        return first
-    subtotals = labelled & _has_gaps(body, labelled)
+        return labelled
     codes = _first_cells(body)
-    subtotals |= labelled & (np.bincount(codes)[codes] > 1)  # it recurs, and is not a category
-    return int(subtotals.argmax()) if subtotals.any() else -1
+    return np.asarray(labelled & (_has_gaps(body, labelled) | (np.bincount(codes)[codes] > 1)))
 
 
 def _last_row_addends(body: Grid) -> int:
     """Return the most addends of a number in the last row, or 0 unless each of them is a sum."""
     most = 0
     for position, cell in enumerate(body.row(-1)):
-        if (
-            not numbers.is_number(cell)
-            or not (sample := _values(body[-_SAMPLE_ROWS:], position))[-1]
-        ):
+        sample = next(_readings(body[-200:], position), [0]) if numbers.is_number(cell) else [0]
+        if not sample[-1]:
             continue
         # The sample nearly always settles it, and saves parsing a column that is not asked for.
-        if sample.min() >= 0 and sample[:-1].max(initial=0) > sample[-1]:
+        if min(sample) >= 0 and max(sample) > sample[-1]:
             return 0
-        if not (addends := _addends(body, len(body) - 1, position)):
+        if (addends := _addends(body, np.array([len(body) - 1]), [position])[0]) < 2:
             return 0
         most = max(most, addends)
     return most
 
 
-def _count_set_apart(body: Grid) -> int:
-    """Count the rows of a short block after the table's first gap, such as `Count` and `Max`."""
-    steps = np.diff(body.rows)
-    gaps = np.flatnonzero(steps > steps.min(initial=body.rows[-1]))
-    count = len(steps) - int(gaps[0]) if len(gaps) else 0
-    return count if count <= min(_SHORT_BLOCK, len(body) // 2) else 0
+def _addends(body: Grid, rows: Indices, positions: Iterable[int]) -> Indices:
+    """For each of `rows`, count the numbers that add up to its cell in one of these columns.
+
+    The numbers are those up to the next of `rows`, either above or below. The count is 0 if neither
+    block adds up.
+    """
+    most, blocks = np.zeros(len(rows), np.intp), np.searchsorted(rows, np.arange(len(body)))
+    for position in positions:
+        if not body.where(body.codes[rows, position], numbers.is_number).any():
+            continue
+        for values in _readings(body, position):
+            totals, values[rows] = values[rows], 0
+            sums = np.bincount(blocks, values, len(rows) + 1)
+            sizes = np.bincount(blocks[values != 0], minlength=len(rows) + 1)
+            for side in (np.s_[:-1], np.s_[1:]):
+                with np.errstate(all="ignore"):
+                    adds_up = np.isclose(sums[side], totals, _ROUNDING, 0) & (totals != 0)
+                most = np.maximum(most, sizes[side] * adds_up)
+    return most
 
 
-def _addends(body: Grid, index: int, position: int) -> int:
-    """Count the other numbers in a column, if there are several and this cell is their sum."""
-    if not numbers.is_number(body.texts[body.codes[index, position]]):
-        return 0
-    for mark in numbers.MARKS:
-        values = _values(body, position, mark)
-        others = np.delete(values, index)
-        with np.errstate(all="ignore"):
-            if _close(others.sum(), values[index]) and (count := np.count_nonzero(others)) > 1:
-                return int(count)
-    return 0
-
-
-def _close(sums: NDArray[np.float64], totals: NDArray[np.float64]) -> Mask:
-    with np.errstate(all="ignore"):
-        return np.asarray(np.isclose(sums, totals, _ROUNDING, 0) & (totals != 0))
-
-
-def _values(body: Grid, position: int, prefer: str = ".") -> NDArray[np.float64]:
-    """Return a column with 0 for what is not a number, or all 0 if no decimal mark fits."""
+def _readings(body: Grid, position: int) -> Iterator[NDArray[np.float64]]:
+    """Yield a column's values under each decimal mark that fits, with 0 for other text."""
     codes, inverse = np.unique(body.codes[:, position], return_inverse=True)
-    present = np.fromiter(map(numbers.is_number, body.texts[codes]), bool, len(codes))
+    present = body.where(codes, numbers.is_number)
     texts, values = body.texts[codes[present]].tolist(), np.zeros(len(codes))
-    if marks := numbers.fitting_marks(texts):
-        values[present] = numbers.values_of(texts, prefer if prefer in marks else marks)
-    return values[inverse]
+    for mark in numbers.fitting_marks(texts):
+        values[present] = numbers.values_of(texts, mark)
+        yield values[inverse]

@@ -1,4 +1,4 @@
-"""Rows of an xlsx workbook, with the text that its CSV export would have."""
+"""Read a sheet of an xlsx workbook, with the text that its CSV export would have."""
 
 import datetime
 import io
@@ -25,7 +25,7 @@ def read_workbook(content: bytes, sheet: str | None, notes: list[str]) -> Grid:
             return gather(_read(content, sheet, notes), workbook=True)
     except TableError:
         raise
-    except Exception as error:  # openpyxl lets through whatever a damaged part raises
+    except Exception as error:  # a damaged part can make openpyxl raise anything
         raise TableError(f"The workbook is damaged ({printable(error, 80)}). {SAVE_AS}") from None
 
 
@@ -47,21 +47,21 @@ def _check_archive(content: bytes) -> None:
 def _read(content: bytes, wanted: str | None, notes: list[str]) -> list[list[Cell]]:
     sheets = _sheets(content, values=False)
     sheet = _only_table(sheets, notes) if wanted is None else _named(sheets, wanted)
-    rows: list[list[Cell]] = []
-    formulas: dict[int, list[int]] = {}
-    for index, cells in enumerate(_cells(sheet)):
-        row = [_plain(cell.value) for cell in cells]
-        if found := [position for position, cell in enumerate(cells) if cell.data_type == "f"]:
-            formulas[index] = found
+    rows = [
+        [UNCALCULATED if cell.data_type == "f" else _plain(cell.value) for cell in cells]
+        for cells in _cells(sheet)
+    ]
+    # openpyxl gives either formulas or their stored values, so formulas need a second pass.
+    if any(UNCALCULATED in row for row in rows):
+        for row, cells in zip(
+            rows, _cells(_sheets(content, values=True)[sheet.title]), strict=True
+        ):
+            for position, cell in enumerate(cells):
+                if cell.value is not None or cell.data_type == "str":
+                    row[position] = _plain(cell.value)
+    for row in rows:
         while row and row[-1] == "":
             row.pop()
-        rows.append(row)
-    if formulas:  # openpyxl gives a formula or its stored value, but never both
-        for index, cells in enumerate(_cells(_sheets(content, values=True)[sheet.title])):
-            for position in formulas.get(index, ()):
-                cell = cells[position]
-                stored = cell.value is not None or cell.data_type == "str"
-                rows[index][position] = _plain(cell.value) if stored else UNCALCULATED
     return rows
 
 
