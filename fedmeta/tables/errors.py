@@ -1,8 +1,10 @@
-"""The reader's error, and how a message shows a table's text."""
+"""The reader's exception, and helpers that quote a table's text in a message."""
 
 from collections.abc import Sequence
 
 from fedmeta.errors import DataError, printable
+
+SAVE_AS = "Save the table as CSV or xlsx."
 
 
 class TableError(DataError):
