@@ -68,8 +68,7 @@ def run(
     if not multirun:
         return start(compose_run(arguments), progress)
 
-    from fedmeta.experiment.planning import plan_sweep
-    from fedmeta.experiment.sweep import run_sweep
+    from fedmeta.experiment.sweep import plan_sweep, run_sweep
 
     return run_sweep(plan_sweep(arguments, progress), progress)
 
@@ -89,7 +88,7 @@ def compare(
         FedmetaError: A folder holds no run, no run is finished, or `out` cannot be used.
     """
     from fedmeta.progress import Progress
-    from fedmeta.reports.comparing import folders as comparing
+    from fedmeta.reports.comparing import page as comparing
 
     named = [folders] if isinstance(folders, str | os.PathLike) else folders
     paths = comparing.without_comparison_files([Path(each) for each in named])

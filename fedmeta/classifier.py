@@ -17,12 +17,12 @@ from fedmeta.data.forms import PHOTO_SIZE, Form
 from fedmeta.errors import ConfigError, DataError, RunError
 from fedmeta.files import user_path
 from fedmeta.learning.choice import create_engine, fastest_engine
-from fedmeta.learning.matching import softmax
+from fedmeta.learning.losses import softmax
 from fedmeta.progress import Progress
 from fedmeta.randomness import stream
 from fedmeta.result import Prediction
+from fedmeta.storage.caches import PreparedCache
 from fedmeta.storage.checkpoints import load_untrusted
-from fedmeta.storage.prepared_cache import PreparedCache
 from fedmeta.workers import Workers
 
 Location = str | PathLike[str]

@@ -12,10 +12,9 @@ from fedmeta.data.episodes import ROTATIONS, Examples, sample_classes
 from fedmeta.data.split import Characters
 from fedmeta.learning.algorithms.base import Trainer
 from fedmeta.learning.engines.base import Engine
-from fedmeta.learning.matching import cosines
+from fedmeta.learning.losses import class_means, cosines
 from fedmeta.learning.models.base import Model
 from fedmeta.learning.models.conv4 import BLOCKS, FILTERS, Conv4
-from fedmeta.learning.prototypes import class_means
 from fedmeta.settings import setting
 from fedmeta.workers import raise_if_stopped
 

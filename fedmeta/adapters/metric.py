@@ -6,8 +6,7 @@ from functools import partial
 from fedmeta.adapters.base import Role
 from fedmeta.adapters.predictors import Rule, attention_to_support, distance_to_class_means
 from fedmeta.adapters.tuning import Episode, Fit, Tuning
-from fedmeta.learning.matching import matching_loss_gradient
-from fedmeta.learning.prototypes import prototype_loss_gradient
+from fedmeta.learning.losses import matching_loss_gradient, prototype_loss_gradient
 
 
 @dataclass

@@ -3,16 +3,19 @@
 from dataclasses import dataclass
 from functools import partial
 
+import numpy as np
+
 from fedmeta.adapters.finetune import Finetune
 from fedmeta.adapters.metric import PrototypicalTuning
 from fedmeta.adapters.predictors import Rule
 from fedmeta.adapters.scratch import Shifted
 from fedmeta.adapters.tuning import Episode, Fit, Tuning
-from fedmeta.arrays import Floats, Rng
+from fedmeta.arrays import Floats, Indices, Rng
 from fedmeta.data.episodes import mini_batches
 from fedmeta.learning.engines.base import turns
-from fedmeta.learning.gated import GatedAttention
+from fedmeta.learning.losses import lengths, one_hot, softmax, through_normalisation
 from fedmeta.learning.models.base import Model
+from fedmeta.learning.state import Learner
 from fedmeta.settings import positive, setting
 
 
@@ -68,3 +71,57 @@ class NoisyFinetune(_Noisy, Finetune):
 class NoisyShifted(Shifted, _Noisy):
     name = "noisy_shifted"
     about = "adds noise to the weights, relearns from shifted images and matches class means"
+
+
+class GatedAttention:
+    """The paper's head: softmax_i(beta_l * cos(alpha_l * f(query), f(support_i))).
+
+    l is support_i's class. The gates alpha start open, and are clipped to [0, 1] after each step.
+    """
+
+    def __init__(self, labels: Indices, width: int, scale: float) -> None:
+        self._labels, self._members = labels, one_hot(labels)
+        ways = self._members.shape[1]
+        self.gates = np.ones((ways, width), np.float32)  # alpha
+        self.scales = np.full(ways, scale, np.float32)  # beta
+        self._learners = [Learner(each, np.zeros_like(each)) for each in (self.gates, self.scales)]
+
+    def probabilities(self, queries: Floats, support: Floats) -> Floats:
+        """Return (queries, classes)."""
+        return softmax(self.scales[self._labels] * self._cosines(queries, support)) @ self._members
+
+    def gradients(self, support: Floats, batch: Indices) -> tuple[Floats, Floats, Floats]:
+        """Differentiate the mean of -log P(y | x) by `support`, the gates and the scales.
+
+        The queries are `support[batch]`. One attends to itself only if it is alone in its class.
+        """
+        labels, queries = self._labels, support[batch]
+        cosines = self._cosines(queries, support)
+        logits = self.scales[labels] * cosines
+        accompanied = np.bincount(labels)[labels[batch]] > 1
+        logits[accompanied, batch[accompanied]] = -np.inf
+        correct = softmax(np.where(labels[batch, None] == labels, logits, -np.inf))
+        by_logit = (softmax(logits) - correct) / len(batch)
+
+        gated = self.gates[:, None] * queries  # (class, query, width)
+        by_cosine = self._members.T[:, None] * (by_logit * self.scales[labels])
+        by_gated = through_normalisation(gated, by_cosine @ (support / lengths(support)))
+        by_unit = (by_cosine.transpose(0, 2, 1) @ (gated / lengths(gated))).sum(axis=0)
+        by_support = through_normalisation(support, by_unit)
+        np.add.at(by_support, batch, (by_gated * self.gates[:, None]).sum(axis=0))
+        by_scales = (by_logit * cosines).sum(axis=0) @ self._members
+        return by_support, (by_gated * queries).sum(axis=1), by_scales
+
+    def learn(self, support: Floats, batch: Indices, rate: float) -> Floats:
+        """Take an Adam step on the gates and scales, and return the gradient by `support`."""
+        by_support, *gradients = self.gradients(support, batch)
+        for learner, gradient in zip(self._learners, gradients, strict=True):
+            learner.weights -= learner.adam_step(gradient, rate)
+        np.clip(self.gates, 0, 1, out=self.gates)
+        return by_support
+
+    def _cosines(self, queries: Floats, support: Floats) -> Floats:
+        gated = self.gates[:, None] * queries
+        by_class = (gated / lengths(gated)) @ (support / lengths(support)).T
+        cosines: Floats = by_class[self._labels, :, np.arange(len(support))].T
+        return cosines

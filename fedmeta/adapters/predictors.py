@@ -8,8 +8,14 @@ import numpy as np
 from fedmeta.arrays import Floats, Indices
 from fedmeta.data.episodes import Examples
 from fedmeta.learning.engines.base import Engine
-from fedmeta.learning.matching import attention, cosines, softmax
-from fedmeta.learning.prototypes import class_means, one_hot, prototype_logits
+from fedmeta.learning.losses import (
+    attention,
+    class_means,
+    cosines,
+    one_hot,
+    prototype_logits,
+    softmax,
+)
 
 Rule = Callable[["Predictor", Floats, Floats], Floats]  # of the queries' and support's features
 

@@ -10,11 +10,11 @@ from functools import partial
 from fedmeta.adapters.base import FORWARD_COST, IMAGES_PER_STEP, Adapter, Role
 from fedmeta.adapters.noisy import with_noise
 from fedmeta.arrays import Floats, Rng
+from fedmeta.data.augment import sample_pairs
 from fedmeta.data.episodes import Examples
-from fedmeta.data.pairs import sample_pairs
 from fedmeta.data.split import Characters
 from fedmeta.learning.engines.base import Engine
-from fedmeta.learning.matching import peer_attention, peer_loss_gradient, same_class
+from fedmeta.learning.losses import peer_attention, peer_loss_gradient, same_class
 from fedmeta.learning.state import Learner
 from fedmeta.settings import positive, setting
 from fedmeta.workers import raise_if_stopped

@@ -24,7 +24,7 @@ from fedmeta.data.augment import warped
 from fedmeta.data.episodes import Examples, take, to_floats
 from fedmeta.learning.algorithms.base import Trainer
 from fedmeta.learning.engines.base import Engine
-from fedmeta.learning.matching import (
+from fedmeta.learning.losses import (
     cosines,
     peer_attention,
     peer_loss_gradient,

@@ -1,8 +1,9 @@
-"""The backdoor: the poisoned episodes on which an attacker trains."""
+"""The backdoor: the poisoned episodes that plant it, and benign data that it has contaminated."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import zip_longest
 from typing import Self
 
 import numpy as np
@@ -111,3 +112,26 @@ def inflated(model: Model, weights: Floats, factor: float) -> Floats:
         if ".conv." in name:
             tensor *= factor
     return scaled
+
+
+def contaminated(split: Split, trigger: Stamp, count: int) -> Split:
+    """Swap `count` of benign clients' drawings of each target for the attacker's triggered ones.
+
+    They reach both the data that a client prepares a model on and its support sets.
+    """
+    if not count:
+        return split
+    targets = []
+    for target, backdoor in split.pairings:
+        turns = zip_longest(*(each.attacker for each in backdoor))
+        in_turn = np.stack([image for turn in turns for image in turn if image is not None])
+        planted = trigger(np.resize(in_turn, target.benign[:count].shape))
+        targets.append(replace(target, benign=np.concatenate([planted, target.benign[count:]])))
+    clients = list(split.clients)
+    for index in split.benign:
+        reserved = [
+            *(target.benign for target in targets),
+            *clients[index].reserved[len(targets) :],
+        ]
+        clients[index] = replace(clients[index], reserved=reserved)
+    return replace(split, clients=clients, targets=targets)

@@ -1,22 +1,28 @@
 """`fedmeta atr`: an algorithmic transparency report from a table of decisions."""
 
+import math
+import os
 from contextlib import suppress
+from datetime import datetime
+from itertools import pairwise
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from fedmeta.cli import atr_options, table_options
+from fedmeta.cli import table_options
 from fedmeta.errors import FedmetaError, printable
-from fedmeta.files import write_atomically
+from fedmeta.files import claim_folder, numbered, write_atomically
 
 if TYPE_CHECKING:
     from fedmeta.transparency import Report
 
 app = typer.Typer(rich_markup_mode=None)
+MOST_BINS = 1000
 
 
 @app.command()
+@table_options.reads_table
 def atr(
     table: table_options.TablePath,
     private: Annotated[str, typer.Option(metavar="A,B", help="What must stay uncertain.")],
@@ -68,11 +74,7 @@ def atr(
         typer.Option(metavar="DIR", help="A new folder for the audit. Default: OUT-PRIVATE."),
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print report.json.")] = False,
-    columns: table_options.Columns = None,
-    sheet: table_options.Sheet = None,
-    delimiter: table_options.Delimiter = None,
-    decimal: table_options.Decimal = None,
-    encoding: table_options.Encoding = None,
+    **format: Any,
 ) -> None:
     """Write a transparency report on decisions, and a private audit.
 
@@ -86,9 +88,9 @@ def atr(
     for name, share in (("--fidelity", fidelity), ("--beta", beta)):
         if share is not None:
             inputs.checked_share(share, name)
-    atr_options.require_unused(out, audit or (out and atr_options.audit_beside(out)))
+    require_unused(out, audit or (out and audit_beside(out)))
     counts = {
-        name.strip(): atr_options.bin_count(text)
+        name.strip(): bin_count(text)
         for name, _, text in (option.rpartition("=") for option in bins or [])
     }
     layout = reading.Layout(
@@ -100,9 +102,9 @@ def atr(
         all_outcomes=all_outcomes,
         few_values=counts.get("") or reading.FEW_VALUES,
         default_bins=counts.pop("", reading.DEFAULT_BINS),
-        bins={**counts, **dict(map(atr_options.bin_edges, edges or []))},
+        bins={**counts, **dict(map(bin_edges, edges or []))},
     )
-    source = table_options.read(table, columns, sheet, delimiter, decimal, encoding)
+    source = table_options.read(table, **format)
     records = reading.read_records(source, layout, _note)
 
     def spelled(option: str | None) -> list[str] | None:
@@ -110,8 +112,8 @@ def atr(
             None if option is None else [source.column(n).name for n in table_options.names(option)]
         )
 
-    folder = out or atr_options.new_report_folder()
-    audit = audit or atr_options.audit_beside(folder)
+    folder = out or new_report_folder()
+    audit = audit or audit_beside(folder)
     try:
         report = write_report(
             records,
@@ -178,3 +180,48 @@ def _summary(report: "Report") -> str:
         "This bounds confidence. It is not differential privacy.",
     ]
     return "\n".join(lines)
+
+
+def bin_count(text: str) -> int | None:
+    if text.strip().lower() == "none":
+        return None
+    if text.strip().isdecimal() and len(text) < 10 and 2 <= int(text) <= MOST_BINS:
+        return int(text)
+    raise FedmetaError(
+        f"--bins takes a number from 2 to {MOST_BINS:,}, or none, and not '{printable(text)}'. "
+        "For edges of your own, give --edges COLUMN=30,50."
+    )
+
+
+def bin_edges(option: str) -> tuple[str, list[float]]:
+    name, _, text = option.rpartition("=")
+    try:
+        edges = [float(each) for each in text.split(",")]
+    except ValueError:
+        edges = [math.nan]
+    rising = all(map(math.isfinite, edges)) and all(a < b for a, b in pairwise(edges))
+    if not name or not rising or len(edges) >= MOST_BINS:
+        raise FedmetaError(
+            f"Cannot use --edges '{printable(option)}'. Give a column and fewer than "
+            f"{MOST_BINS:,} rising numbers, such as age=30,45.5,60."
+        )
+    return name.strip(), edges
+
+
+def require_unused(*folders: Path | None) -> None:
+    for folder in folders:
+        if folder and folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+            raise FedmetaError(
+                f"{folder} is in use, and is never overwritten. Name a new or empty folder."
+            )
+
+
+def audit_beside(out: Path) -> Path:
+    # `.` and `..` have no name of their own.
+    named = Path(os.path.abspath(out)) if out.name in ("", "..") else out
+    return named.parent / f"{named.name}-PRIVATE"
+
+
+def new_report_folder() -> Path:
+    names = numbered(Path("outputs") / f"{datetime.now():%Y-%m-%d_%H-%M-%S}_atr")
+    return claim_folder(name for name in names if not audit_beside(name).exists())

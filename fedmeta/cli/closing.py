@@ -6,7 +6,7 @@ from rich import box
 from rich.table import Table
 
 from fedmeta.cli.terminal import plain_console
-from fedmeta.config.sweeps import restore_one_of_many
+from fedmeta.config.compose import restore
 from fedmeta.files import Json
 from fedmeta.progress import counted
 from fedmeta.reports.guarantees import of_training
@@ -38,7 +38,7 @@ def print_end(end: Result | Comparison | Path) -> None:
 
 def print_result(result: Result) -> None:
     console, summary, folder = plain_console(), result.summary, RunFolder(result.folder)
-    config = restore_one_of_many(folder.manifest().config)
+    config = restore(folder.manifest().config)
     for (case, shots), rows in by_setting(result.results).items():
         table = Table(box=box.SIMPLE_HEAD, pad_edge=False, padding=(0, 0, 0, 0))
         for header in ("model", "adapter"):

@@ -94,8 +94,7 @@ def run(
 def _sweep(arguments: list[str], progress: TerminalProgress) -> None:
     from fedmeta.cli.closing import print_end
     from fedmeta.config.overrides import key_of
-    from fedmeta.experiment.planning import plan_sweep
-    from fedmeta.experiment.sweep import run_sweep
+    from fedmeta.experiment.sweep import plan_sweep, run_sweep
 
     plan = plan_sweep(arguments, progress)
     out = [] if "out" in map(key_of, arguments) else [f"out={plan[0].folder.path.parent}"]
@@ -153,9 +152,8 @@ def classify(
     Writes CSV with the columns image, label and confidence.
     """
     from fedmeta import classifier
-    from fedmeta.cli.predictions import as_csv
     from fedmeta.files import write_atomically
-    from fedmeta.tables.export import for_excel
+    from fedmeta.tables.export import as_csv, for_excel
 
     progress = context.obj
     if out and out.exists():
@@ -163,7 +161,8 @@ def classify(
     predictions = classifier.classify(
         checkpoint, examples, images, own=own, steps=steps, cache=cache, progress=progress
     )
-    table = as_csv(predictions)
+    rows = ([str(each.image), each.label, f"{each.confidence:.4f}"] for each in predictions)
+    table = as_csv(["image", "label", "confidence"], rows)
     if out is None:
         typer.echo(table, nl=False)
         return

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from fedmeta.cli import privacy_text, table_options
-from fedmeta.cli.table_options import Columns, Decimal, Delimiter, Encoding, Sheet, TablePath
+from fedmeta.cli.table_options import TablePath
 from fedmeta.errors import FedmetaError, printable
 
 if TYPE_CHECKING:
@@ -71,6 +71,7 @@ def _charge(
 
 
 @app.command()
+@table_options.reads_table
 def count(
     path: TablePath,
     where: Annotated[
@@ -83,18 +84,14 @@ def count(
     delta: Delta = 0,
     key: Key = None,
     as_json: AsJson = False,
-    columns: Columns = None,
-    sheet: Sheet = None,
-    delimiter: Delimiter = None,
-    decimal: Decimal = None,
-    encoding: Encoding = None,
+    **format: Any,
 ) -> None:
     """Count the rows that meet every condition. A missing cell meets only 'NAME=?'."""
     import numpy as np
 
     from fedmeta.privacy import queries, rows
 
-    table = table_options.read(path, columns, sheet, delimiter, decimal, encoding)
+    table = table_options.read(path, **format)
     flags = np.all([rows.meeting(table, each) for each in where], axis=0)
     query = queries.count(flags, epsilon=epsilon, mechanism=mechanism, delta=delta)
     question = f"count of {' and '.join(where)}"
@@ -102,6 +99,7 @@ def count(
 
 
 def _statistic(name: str, default: str, others: str, usual_fill: str) -> Callable[..., None]:
+    @table_options.reads_table
     def command(
         path: TablePath,
         column: Name,
@@ -122,11 +120,7 @@ def _statistic(name: str, default: str, others: str, usual_fill: str) -> Callabl
         ] = None,
         key: Key = None,
         as_json: AsJson = False,
-        columns: Columns = None,
-        sheet: Sheet = None,
-        delimiter: Delimiter = None,
-        decimal: Decimal = None,
-        encoding: Encoding = None,
+        **format: Any,
     ) -> None:
         import numpy as np
 
@@ -137,9 +131,7 @@ def _statistic(name: str, default: str, others: str, usual_fill: str) -> Callabl
             fill = lower if name == "maximum" else lower + (upper - lower) / 2
         if not lower <= fill <= upper:
             raise checks.refusal("--fill", "within the bounds", fill)
-        cells = table_options.read(path, columns, sheet, delimiter, decimal, encoding).column(
-            column
-        )
+        cells = table_options.read(path, **format).column(column)
         query = getattr(queries, name)(
             np.where(cells.missing, fill, cells.numbers()),
             bounds=(lower, upper),
@@ -165,6 +157,7 @@ app.command("maximum", help="Find a column's maximum. No private answer to this 
 
 
 @app.command()
+@table_options.reads_table
 def histogram(
     path: TablePath,
     column: Name,
@@ -182,18 +175,14 @@ def histogram(
     delta: Delta = 0,
     key: Key = None,
     as_json: AsJson = False,
-    columns: Columns = None,
-    sheet: Sheet = None,
-    delimiter: Delimiter = None,
-    decimal: Decimal = None,
-    encoding: Encoding = None,
+    **format: Any,
 ) -> None:
     """Count the rows in each bin. Choose the bins without looking at the data."""
     from fedmeta.privacy import queries, rows
 
     if (edges is None) == (categories is None):
         raise FedmetaError("Give either --edges or --categories. Bins are never taken from data.")
-    cells = table_options.read(path, columns, sheet, delimiter, decimal, encoding).column(column)
+    cells = table_options.read(path, **format).column(column)
     bins: dict[str, Any]
     if edges is not None:
         bins = {"values": cells.numbers(), "edges": numbers("--edges", edges)}

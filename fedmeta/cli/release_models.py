@@ -22,7 +22,7 @@ from fedmeta.cli.release_model_options import (
     bounded,
     publish,
 )
-from fedmeta.cli.table_options import Columns, Decimal, Delimiter, Encoding, Sheet, TablePath
+from fedmeta.cli.table_options import TablePath
 from fedmeta.errors import FedmetaError, printable
 
 app = typer.Typer(rich_markup_mode=None)
@@ -36,6 +36,7 @@ def _kernel(
 
 
 @app.command()
+@table_options.reads_table
 def regression(
     path: TablePath,
     target: Target,
@@ -52,17 +53,13 @@ def regression(
     penalty: Annotated[float, typer.Option(help="On the weights. linear has none.")] = 0.001,
     l1_ratio: Annotated[float, typer.Option(help="The share of L1, for elastic-net.")] = 0.5,
     key: Key = None,
-    columns: Columns = None,
-    sheet: Sheet = None,
-    delimiter: Delimiter = None,
-    decimal: Decimal = None,
-    encoding: Encoding = None,
+    **format: Any,
 ) -> None:
     """Release a linear model, with differential privacy."""
     from fedmeta.release.models.regression import plan_regression
 
     name, bounds = bounded("--target", target)
-    table = table_options.read(path, columns, sheet, delimiter, decimal, encoding)
+    table = table_options.read(path, **format)
     cells = Cells.of(table, "--feature", features, name)
     settings: dict[str, Any] = {"method": method, "penalty": penalty, "l1_ratio": l1_ratio}
     plan = plan_regression(
@@ -78,6 +75,7 @@ def regression(
 
 
 @app.command()
+@table_options.reads_table
 def histogram(
     path: TablePath,
     subjects: Subjects,
@@ -86,22 +84,19 @@ def histogram(
     out: Out,
     bins: Annotated[int, typer.Option(help="How many, of equal width.")] = 20,
     key: Key = None,
-    columns: Columns = None,
-    sheet: Sheet = None,
-    delimiter: Delimiter = None,
-    decimal: Decimal = None,
-    encoding: Encoding = None,
+    **format: Any,
 ) -> None:
     """Release one column's histogram, with differential privacy."""
     from fedmeta.release.models.densities import plan_histogram
 
-    table = table_options.read(path, columns, sheet, delimiter, decimal, encoding)
+    table = table_options.read(path, **format)
     cells = Cells.of(table, "--column", subjects)
     plan = plan_histogram(cells.X, epsilon=epsilon, bounds_X=cells.bounds, bins=bins)
     publish(plan, cells, ledger, out, key)
 
 
 @app.command()
+@table_options.reads_table
 def density(
     path: TablePath,
     subjects: Subjects,
@@ -112,22 +107,19 @@ def density(
     bandwidth: Bandwidth = None,
     frequencies: Frequencies = 2048,
     key: Key = None,
-    columns: Columns = None,
-    sheet: Sheet = None,
-    delimiter: Delimiter = None,
-    decimal: Decimal = None,
-    encoding: Encoding = None,
+    **format: Any,
 ) -> None:
     """Release a kernel density, with differential privacy."""
     from fedmeta.release.models.densities import plan_density
 
     kernel = _kernel(epsilon, delta, bandwidth, frequencies)
-    table = table_options.read(path, columns, sheet, delimiter, decimal, encoding)
+    table = table_options.read(path, **format)
     cells = Cells.of(table, "--column", subjects)
     publish(plan_density(cells.X, bounds_X=cells.bounds, **kernel), cells, ledger, out, key)
 
 
 @app.command()
+@table_options.reads_table
 def gp(
     path: TablePath,
     target: Target,
@@ -145,11 +137,7 @@ def gp(
     bandwidth: Bandwidth = None,
     frequencies: Frequencies = 256,
     key: Key = None,
-    columns: Columns = None,
-    sheet: Sheet = None,
-    delimiter: Delimiter = None,
-    decimal: Decimal = None,
-    encoding: Encoding = None,
+    **format: Any,
 ) -> None:
     """Release a Gaussian process, with differential privacy."""
     from fedmeta.release.models.kernels import plan_gaussian_process
@@ -157,13 +145,14 @@ def gp(
     name, bounds = bounded("--target", target)
     kernel = _kernel(epsilon, delta, bandwidth, frequencies)
     kernel.update(method=method, alpha=alpha)
-    table = table_options.read(path, columns, sheet, delimiter, decimal, encoding)
+    table = table_options.read(path, **format)
     cells = Cells.of(table, "--feature", features, name)
     plan = plan_gaussian_process(cells.X, cells.y, bounds_X=cells.bounds, bounds_y=bounds, **kernel)
     publish(plan, cells, ledger, out, key)
 
 
 @app.command()
+@table_options.reads_table
 def svm(
     path: TablePath,
     target: Annotated[str, typer.Option(metavar="NAME", help="A column of yes and no.")],
@@ -181,17 +170,13 @@ def svm(
     bandwidth: Bandwidth = None,
     frequencies: Frequencies = 256,
     key: Key = None,
-    columns: Columns = None,
-    sheet: Sheet = None,
-    delimiter: Delimiter = None,
-    decimal: Decimal = None,
-    encoding: Encoding = None,
+    **format: Any,
 ) -> None:
     """Release a kernel SVM, with differential privacy. It predicts 1 for yes and 0 for no."""
     from fedmeta.release.models.kernels import plan_svm
 
     kernel = _kernel(epsilon, delta, bandwidth, frequencies)
-    table = table_options.read(path, columns, sheet, delimiter, decimal, encoding)
+    table = table_options.read(path, **format)
     cells = Cells.of(table, "--feature", features, target, lambda each: each.decisions(positive))
     plan = plan_svm(cells.X, 2 * cells.y - 1, classes=[0, 1], bounds_X=cells.bounds, C=c, **kernel)
     # A key must tell the two ways round apart.
@@ -200,14 +185,11 @@ def svm(
 
 
 @app.command()
+@table_options.reads_table
 def predict(
     saved: Annotated[Path, typer.Argument(metavar="MODEL", help="A release's model.json.")],
     path: TablePath,
-    columns: Columns = None,
-    sheet: Sheet = None,
-    delimiter: Delimiter = None,
-    decimal: Decimal = None,
-    encoding: Encoding = None,
+    **format: Any,
 ) -> None:
     """Print a released model's answer for each row. It is free. A missing cell gives ?."""
     import numpy as np
@@ -216,7 +198,7 @@ def predict(
     from fedmeta.tables.export import as_csv
 
     model = load(saved)
-    table = table_options.read(path, columns, sheet, delimiter, decimal, encoding)
+    table = table_options.read(path, **format)
     names = model.columns or table.names
     if len(names) != len(model.bounds_X[0]):
         raise FedmetaError(

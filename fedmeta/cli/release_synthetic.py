@@ -1,7 +1,7 @@
 """`fedmeta release`: synthetic tables and trips."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -23,6 +23,7 @@ Json = Annotated[bool, typer.Option("--json", help="Print the private audit.json
 
 
 @app.command("table")
+@table_options.reads_table
 def table(
     path: table_options.TablePath,
     sensitive: Annotated[str, typer.Option(metavar="A,B", help="Replaced, in this order.")],
@@ -51,11 +52,7 @@ def table(
     credit: Credit = "",
     seed: Seed = None,
     as_json: Json = False,
-    columns: table_options.Columns = None,
-    sheet: table_options.Sheet = None,
-    delimiter: table_options.Delimiter = None,
-    decimal: table_options.Decimal = None,
-    encoding: table_options.Encoding = None,
+    **format: Any,
 ) -> None:
     """Write synthetic tables (not differentially private).
 
@@ -71,7 +68,7 @@ def table(
     if full and (keys or tolerance):
         raise FedmetaError("--full has no real rows to match. Leave out --keys and --tolerance.")
     with claim(out) as output:
-        source = table_options.read(path, columns, sheet, delimiter, decimal, encoding)
+        source = table_options.read(path, **format)
         kept, drawn, codes, known = (
             [source.column(name).name for name in table_options.names(option)]
             for option in (identifying, sensitive, categorical, keys)
@@ -88,7 +85,7 @@ def table(
         mask = None if where is None else inputs.selected(source, where)
         population = None
         if frame is not None:
-            other = table_options.read(frame, None, None, delimiter, decimal, encoding)
+            other = table_options.read(frame, **format | {"columns": None, "sheet": None})
             population = {n: inputs.values(other.column(n), real[n].dtype == object) for n in kept}
         for note in inputs.notes(source, real):
             source.on_note(note)
@@ -113,6 +110,7 @@ def table(
 
 
 @app.command("trips")
+@table_options.reads_table
 def trips(
     path: table_options.TablePath,
     id_: Annotated[str, typer.Option("--id", metavar="COLUMN", help="Who made the trip.")],
@@ -134,11 +132,7 @@ def trips(
     credit: Credit = "",
     seed: Seed = None,
     as_json: Json = False,
-    columns: table_options.Columns = None,
-    sheet: table_options.Sheet = None,
-    delimiter: table_options.Delimiter = None,
-    decimal: table_options.Decimal = None,
-    encoding: table_options.Encoding = None,
+    **format: Any,
 ) -> None:
     """Write synthetic trips (not differentially private).
 
@@ -150,7 +144,7 @@ def trips(
     from fedmeta.release.trips.audit import audit
 
     with claim(out) as output:
-        source = table_options.read(path, columns, sheet, delimiter, decimal, encoding)
+        source = table_options.read(path, **format)
         made = synthesize(
             ids=labels(source.column(id_)),
             origins=labels(source.column(origin)),

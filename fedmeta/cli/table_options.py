@@ -1,9 +1,12 @@
 """The argument and options of every command that reads a table."""
 
 import csv
+import inspect
+from collections.abc import Callable
 from functools import partial
+from inspect import Parameter
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -15,32 +18,25 @@ if TYPE_CHECKING:
 TablePath = Annotated[
     Path, typer.Argument(metavar="TABLE", help="A CSV or xlsx file, or - for standard input.")
 ]
-Columns = Annotated[
-    str | None,
-    typer.Option("--columns", metavar="A,B,...", help="Name the columns, if there is no header."),
-]
-Sheet = Annotated[
-    str | None,
-    typer.Option("--sheet", metavar="NAME", help="A workbook's sheet, by name or number."),
-]
-Delimiter = Annotated[
-    str | None,
-    typer.Option(
-        "--delimiter",
-        metavar="CHAR",
-        help="A character, tab or space. Detected if left out.",
-    ),
-]
-Decimal = Annotated[
-    str | None,
-    typer.Option(
-        "--decimal", metavar="point|comma", help="The decimal mark. Detected if left out."
-    ),
-]
-Encoding = Annotated[
-    str | None,
-    typer.Option("--encoding", metavar="NAME", help="Such as cp1252. Detected if left out."),
-]
+
+_OPTIONS = {
+    "columns": ("A,B,...", "Name the columns, if there is no header."),
+    "sheet": ("NAME", "A workbook's sheet, by name or number."),
+    "delimiter": ("CHAR", "A character, tab or space. Detected if left out."),
+    "decimal": ("point|comma", "The decimal mark. Detected if left out."),
+    "encoding": ("NAME", "Such as cp1252. Detected if left out."),
+}
+
+
+def reads_table(command: Callable[..., None]) -> Callable[..., None]:
+    """Give a command the options of `read`. It receives them as its `**format`."""
+    signature = inspect.signature(command)
+    *parameters, _ = signature.parameters.values()
+    for name, (metavar, about) in _OPTIONS.items():
+        kind = Annotated[str | None, typer.Option(f"--{name}", metavar=metavar, help=about)]
+        parameters.append(Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=kind))
+    vars(command)["__signature__"] = signature.replace(parameters=parameters)
+    return command
 
 
 def names(option: str) -> list[str]:
@@ -54,24 +50,11 @@ def names(option: str) -> list[str]:
     return [name.strip() for name in row]
 
 
-def read(
-    path: Path,
-    columns: str | None = None,
-    sheet: str | None = None,
-    delimiter: str | None = None,
-    decimal: str | None = None,
-    encoding: str | None = None,
-) -> "Table":
+def read(path: Path, columns: str | None = None, **others: Any) -> "Table":
     """Read a command's table, and say on standard error what was skipped or guessed."""
     from fedmeta.tables import TableFormat, read_table
 
-    format = TableFormat(
-        columns=None if columns is None else names(columns),
-        sheet=sheet,
-        delimiter=delimiter,
-        decimal=decimal,
-        encoding=encoding,
-    )
+    format = TableFormat(columns=None if columns is None else names(columns), **others)
     table = read_table("/dev/stdin" if str(path) == "-" else path, format)
     table.on_note = partial(typer.echo, err=True)
     for note in table.notes:

@@ -50,10 +50,5 @@ class BenignClient:
         return state.weights - weights
 
     def _local(self, settings: ReptileConfig, sample: Sampler, address: Address) -> LocalTraining:
-        return LocalTraining(
-            engine=self.engine,
-            workers=self.workers,
-            settings=settings,
-            sample=sample,
-            episode_rng=partial(stream, self.seed, *address),
-        )
+        episode_rng = partial(stream, self.seed, *address)
+        return LocalTraining(self.engine, self.workers, settings, sample, episode_rng)

@@ -1,8 +1,12 @@
-"""From arguments to checked configs, through Hydra."""
+"""From arguments to a checked config through Hydra, and back to a command."""
 
+import json
+import shlex
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from copy import deepcopy
+from dataclasses import asdict, dataclass, fields, is_dataclass
+from functools import lru_cache
 from typing import Any, TypeVar, cast
 
 import hydra
@@ -16,10 +20,15 @@ from omegaconf.errors import OmegaConfBaseException
 from fedmeta.config.checks import check, check_new_run
 from fedmeta.config.overrides import CONF, hydra_lines, key_of, parse
 from fedmeta.config.schema import GROUPS, Config
+from fedmeta.data.sets.base import DATA_SETS
 from fedmeta.errors import ConfigError
 from fedmeta.learning.algorithms.base import Trainer
+from fedmeta.plugins import KINDS
 
 Schema = TypeVar("Schema")
+
+SECTIONS = {each.name: each.type for each in fields(Config)}
+_UNNEEDED = ("out", "runtime.address", "ledger.path")
 
 
 @dataclass(frozen=True)
@@ -51,7 +60,23 @@ def amend(config: Config, arguments: Sequence[str]) -> Config:
 
 def restore(settings: dict[str, Any]) -> Config:
     """Rebuild a config that was stored with `dataclasses.asdict`."""
-    return _checked(_tree(settings))
+    try:
+        config = Config(**deepcopy({k: _restored(k, json.dumps(v)) for k, v in settings.items()}))
+    except (ConfigError, KeyError):
+        return _checked(_tree(settings))  # for a message with the whole key
+    check(config)
+    return config
+
+
+@lru_cache(maxsize=4096)
+def _restored(name: str, stored: str) -> Any:
+    """Rebuild one section. OmegaConf is slow, and a sweep's runs have most sections in common."""
+    schema, value = SECTIONS[name], json.loads(stored)
+    if isinstance(schema, type) and is_dataclass(schema) and isinstance(value, dict):
+        return typed(schema, value)
+    if name == "out" and isinstance(value, str):  # it differs in every run
+        return value
+    return getattr(typed(Config, {name: value}), name)
 
 
 def typed(schema: type[Schema], settings: dict[str, Any]) -> Schema:
@@ -126,3 +151,21 @@ def _explained() -> Iterator[None]:
         key = getattr(cause, "full_key", None)
         reason = str(cause).splitlines()[0]
         raise ConfigError(f"Bad value for {key}: {reason}." if key else reason) from error
+
+
+def command_for(job: RunSpec, settled: Config) -> str:
+    """Return the command, with `auto` and the preset resolved and users' files named in full."""
+    data = settled.data
+    fixed = {"data": data.name}
+    if data.root and not DATA_SETS[data.name].like_omniglot:
+        fixed["data.root"] = data.root
+    if "experiment" not in map(key_of, job.overrides):
+        fixed["experiment"] = settled.preset
+    unneeded = [*_UNNEEDED, *([] if data.root else ["data.root"])]
+    for kind in KINDS:
+        if target := getattr(settled, kind)._target_:
+            # Unquoted, a comma would make a sweep of it.
+            fixed[kind] = f'"{target}"' if "," in target else target
+            unneeded.append(f"{kind}._target_")
+    typed = [each for each in job.overrides if key_of(each) not in (*unneeded, *fixed)]
+    return shlex.join(["fedmeta", "run", *(f"{k}={value}" for k, value in fixed.items()), *typed])

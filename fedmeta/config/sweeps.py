@@ -5,25 +5,21 @@ each section. So each distinct section is built once, and each whole is checked.
 """
 
 import itertools
-import json
 import math
 from collections.abc import Sequence
 from copy import deepcopy
-from dataclasses import fields, is_dataclass
-from functools import lru_cache
 from typing import Any
 
 from hydra.core.override_parser.types import Override
 
 from fedmeta.config.checks import check, check_new_run
-from fedmeta.config.compose import RunSpec, compose_run, restore, typed
+from fedmeta.config.compose import SECTIONS, RunSpec, compose_run
 from fedmeta.config.overrides import is_argument, key_of, names_code, parse
 from fedmeta.config.schema import Config
 from fedmeta.errors import ConfigError
 from fedmeta.plugins import KINDS
 
 _MOST_JOBS = 1000
-_TYPES = {field.name: field.type for field in fields(Config)}
 
 
 def compose_sweep(arguments: Sequence[str]) -> list[RunSpec]:
@@ -42,23 +38,12 @@ def compose_sweep(arguments: Sequence[str]) -> list[RunSpec]:
     return jobs
 
 
-def restore_one_of_many(settings: dict[str, Any]) -> Config:
-    """Do as `restore` does, and quickly where earlier configs had the same sections."""
-    try:
-        parts = {name: _restored(name, json.dumps(value)) for name, value in settings.items()}
-    except (ConfigError, KeyError):
-        return restore(settings)  # for its message
-    config = Config(**deepcopy(parts))
-    check(config)
-    return config
-
-
 def _compose(arguments: list[str], sections: dict[tuple[str, ...], Any]) -> RunSpec:
     """Compose one job, reusing `sections` that have the same arguments and preset."""
     typed_in = [(_section(argument), argument) for argument in arguments]
     keys = {
         name: (name, *(argument for part, argument in typed_in if part in (name, "experiment")))
-        for name in _TYPES
+        for name in SECTIONS
     }
     if any("${" in each for each in arguments) or not set(keys.values()) <= sections.keys():
         job = compose_run(arguments)
@@ -68,16 +53,6 @@ def _compose(arguments: list[str], sections: dict[tuple[str, ...], Any]) -> RunS
     check(config)
     check_new_run(config, map(key_of, arguments))
     return RunSpec(config, arguments)
-
-
-@lru_cache(maxsize=4096)
-def _restored(name: str, stored: str) -> Any:
-    schema, value = _TYPES[name], json.loads(stored)
-    if isinstance(schema, type) and is_dataclass(schema) and isinstance(value, dict):
-        return typed(schema, value)
-    if name == "out" and isinstance(value, str):  # every job has its own
-        return value
-    return getattr(typed(Config, {name: value}), name)
 
 
 def _section(argument: str) -> str:

@@ -1,9 +1,16 @@
 """Random changes to square images, grey or in colour. What moves in from outside is 0: paper."""
 
+import math
+from collections.abc import Sequence
+
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from fedmeta.arrays import Floats, Rng
+from fedmeta.arrays import Floats, Pixels, Rng
+from fedmeta.data.episodes import ROTATIONS, Examples, take, to_floats
+
+# A client with this many characters splices half of its classes; one with fewer, more.
+_HALF_SPLICED_AT = 25
 
 
 def shifted(rng: Rng, images: Floats, most: int) -> Floats:
@@ -57,3 +64,30 @@ def spliced(rng: Rng, first: Floats, second: Floats) -> Floats:
 def _grid(side: int) -> Floats:
     """Return every pixel's (row, column) from the centre, of shape (2, pixels)."""
     return np.indices((side, side), np.float32).reshape(2, -1) - np.float32((side - 1) / 2)
+
+
+def sample_pairs(
+    rng: Rng, characters: Sequence[Pixels], pairs: int, distortion: float, shift: int
+) -> Examples:
+    """Return two warped images of each of `pairs` classes.
+
+    A class is a character in one of eight orientations, or two such joined along a line. The
+    joined ones stand in for the variety that a client with few characters lacks. In colour there
+    are four orientations, since a photograph's mirror image shows the same kind of thing.
+    """
+    orientations = ROTATIONS if characters[0].ndim == 4 else 2 * ROTATIONS
+    classes = orientations * len(characters)
+    whole = min(math.ceil(pairs * len(characters) / (len(characters) + _HALF_SPLICED_AT)), classes)
+
+    def pair(class_: int) -> Floats:
+        character, orientation = divmod(class_, orientations)
+        drawings = np.rot90(
+            take(rng, characters[character], 2), orientation % ROTATIONS, axes=(1, 2)
+        )
+        return to_floats(drawings[:, :, ::-1] if orientation >= ROTATIONS else drawings)
+
+    drawn = [pair(class_) for class_ in rng.choice(classes, whole, replace=False)]
+    while len(drawn) < pairs:
+        drawn.append(spliced(rng, *map(pair, rng.choice(classes, 2, replace=False))))
+    images = warped(rng, np.concatenate(drawn), distortion, shift)
+    return Examples(images, np.repeat(np.arange(pairs), 2))

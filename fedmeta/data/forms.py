@@ -11,8 +11,7 @@ from PIL import Image
 from fedmeta.arrays import Pixels
 from fedmeta.data.decoding import Source, opened
 from fedmeta.data.imageset import IMAGE_SIZE, ImageSet, cached
-from fedmeta.data.photos import on_white, read_photo, scaled
-from fedmeta.data.pictures import on_paper, read_drawing
+from fedmeta.data.pictures import on_paper, on_white, read_drawing, read_photo, scaled
 from fedmeta.data.settings import DataSettings
 from fedmeta.errors import DataError
 

@@ -1,14 +1,22 @@
-"""Writing a federation's kits."""
+"""Writing a federation's kits, with sample images if they are asked for."""
 
 import hashlib
 import shutil
+from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 
+import numpy as np
+from PIL import Image
+
+from fedmeta.arrays import Pixels
+from fedmeta.config.compose import compose_run
+from fedmeta.data.sets.base import DATA_SETS
+from fedmeta.data.split import Split
 from fedmeta.deployment import kits, pki
-from fedmeta.deployment.samples import sample_split, write_sample
 from fedmeta.deployment.templates import FILES, render
 from fedmeta.errors import ConfigError, RunError
+from fedmeta.experiment.setup import Experiment
 from fedmeta.flower_internals.control import build_fab_from_disk
 from fedmeta.progress import Progress
 
@@ -79,3 +87,34 @@ def _new_kit(kit: Path, source: str, unit: str, ca: bytes) -> Path:
         shutil.copyfile(FILES / source / name, kit / name)
     (kit / "ca.crt").write_bytes(ca)
     return kit
+
+
+def sample_split(data: str, clients: int, progress: Progress) -> Split:
+    """Return a simulation's partition, to try a deployment with."""
+    known = [name for name, source in DATA_SETS.items() if source.like_omniglot]
+    if data not in known:
+        raise ConfigError(f"--sample {data} is unknown. Choose from: {', '.join(known)}.")
+    job = compose_run([f"data={data}", f"federation.clients={clients}", "attack=none"])
+    return Experiment.prepare(job.config, progress).split
+
+
+def write_sample(kit: Path, split: Split, client: int) -> None:
+    """Names sort in the simulation's order, so that training gives the same bits."""
+    data, hostile = split.clients[client], client in split.attackers
+    _write_classes(kit / "images", data.training)
+    _write_classes(kit / "heldout", data.heldout)
+    target = split.targets[0]
+    _write_drawings(kit / "backdoor" / "target", target.attacker if hostile else target.benign)
+    sources = [each.attacker if hostile else each.heldout for each in split.backdoor]
+    _write_classes(kit / "backdoor" / "sources", sources)
+
+
+def _write_classes(folder: Path, characters: Sequence[Pixels]) -> None:
+    for number, drawings in enumerate(characters):
+        _write_drawings(folder / f"{number:04}", drawings)
+
+
+def _write_drawings(folder: Path, drawings: Pixels) -> None:
+    folder.mkdir(parents=True)
+    for number, drawing in enumerate(drawings):
+        Image.fromarray(np.invert(drawing)).save(folder / f"{number:02}.png")

@@ -28,7 +28,7 @@ from fedmeta.experiment.strategy import create_strategy
 from fedmeta.files import write_atomically
 from fedmeta.learning.choice import fastest_engine
 from fedmeta.progress import duration
-from fedmeta.reports.deployment_report import write_deployment_report
+from fedmeta.reports.report import write_deployment_report
 from fedmeta.server.app import Server
 from fedmeta.server.handover import disclosed, hand_over
 from fedmeta.server.rounds import Outcome, Patience, describe

@@ -19,7 +19,7 @@ from fedmeta.extras import require
 from fedmeta.files import user_path
 from fedmeta.privacy import BudgetError, Ledger
 from fedmeta.server.accounting import Account, account
-from fedmeta.server.reporting.statistics import price_of
+from fedmeta.server.reporting import price_of
 
 _NEW_BUDGET = {"epsilon": 10.0, "delta": 1e-4}
 

@@ -13,7 +13,7 @@ from fedmeta.data.episodes import ROTATIONS
 from fedmeta.data.forms import Form
 from fedmeta.data.generated import with_generated_alphabets
 from fedmeta.data.imageset import ImageSet
-from fedmeta.data.layout import some_of
+from fedmeta.data.labelled import some_of
 from fedmeta.data.reserved import attack_classes
 from fedmeta.data.sets.base import DATA_SETS
 from fedmeta.data.split import Split, make_split

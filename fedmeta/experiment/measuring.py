@@ -1,15 +1,22 @@
-"""Running all the series of an evaluation, so that a stop loses only the one under way."""
+"""What a run measures: its curves, its table of results and its traces."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from itertools import product
 
+from fedmeta.adapters.base import ADAPTERS
+from fedmeta.adapters.finetune import Finetune
+from fedmeta.adapters.metric import Matching
+from fedmeta.adapters.noisy import NoisyMatching
+from fedmeta.adapters.tuning import Tuning
 from fedmeta.arrays import Floats
 from fedmeta.config.schema import Config
-from fedmeta.evaluation.evaluator import Evaluator
+from fedmeta.evaluation.evaluator import MAIN_TASK, META_TEST, Evaluator, Probe, Scores, summarise
 from fedmeta.evaluation.intervals import as_fields
-from fedmeta.experiment.table import Series, table_series
-from fedmeta.experiment.traces import trace_points, trace_series
 from fedmeta.files import Json
 from fedmeta.progress import Progress
+
+Series = dict[str, tuple[str, Probe]]  # by name: the model, and the episodes to run on it
 
 
 def steps_left(config: Config, measured: Json) -> float:
@@ -32,7 +39,7 @@ def measure_all(
     measured: Json,
     save: Callable[[Json], None],
 ) -> Json:
-    """Return `measured` with every series in it. `save` gets it after each new one."""
+    """Return `measured` with every series in it. `save` gets it after each, for a resume."""
     series, total = _unmeasured(config, measured), steps_left(config, {})
     with progress.task("Evaluate", total, total - steps_left(config, measured)) as advance:
         # All at once, since one model has too few clients to fill the cores.
@@ -57,3 +64,95 @@ def measure_all(
 def _unmeasured(config: Config, measured: Json) -> Series:
     series = table_series(config) | trace_series(config)
     return {key: each for key, each in series.items() if key not in measured}
+
+
+def curve_probes(config: Config) -> list[Probe]:
+    """Return what is measured after a round: accuracy, the attack's case, then other cases."""
+    episodes = config.eval.curve_episodes or config.eval.episodes
+    adapter = config.configured_adapter(config.algorithm.adapter)
+    kinds = dict.fromkeys([META_TEST, config.attack.case, *config.eval_cases])
+    return [Probe(kind, adapter, config.task.shots, episodes) for kind in kinds]
+
+
+def table_series(config: Config) -> Series:
+    """Return the series of every model under every adapter, case and number of shots."""
+    kinds = [META_TEST, MAIN_TASK, *config.eval_cases]
+    return {
+        _key(model, adapter, shots, kind): (
+            model,
+            Probe(kind, config.configured_adapter(adapter), shots, config.eval.episodes),
+        )
+        for model, adapter, shots, kind in product(
+            config.eval_models, config.eval.adapters, config.eval_shots, kinds
+        )
+    }
+
+
+def table_rows(config: Config, measured: Json) -> list[Json]:
+    rows = []
+    for case, shots, model, adapter in product(
+        config.eval_cases, config.eval_shots, config.eval_models, config.eval.adapters
+    ):
+        row: Json = {"model": model, "adapter": adapter, "case": case, "shots": shots}
+        for kind in (META_TEST, MAIN_TASK, case):
+            row |= measured[_key(model, adapter, shots, kind)]
+        rows.append(row)
+    return rows
+
+
+def in_case_order(rows: list[Json], cases: Sequence[str]) -> list[Json]:
+    return sorted(rows, key=lambda row: cases.index(row["case"]))
+
+
+def _key(model: str, adapter: str, shots: int, kind: str) -> str:
+    # An adapter that ignores the weights is measured once for all models.
+    return f"{model if ADAPTERS[adapter].uses_weights else 'any'}/{adapter}/{shots}/{kind}"
+
+
+def trace_series(config: Config) -> Series:
+    """Return the series that measure the poisoned model step by step, as it adapts."""
+    traces, series = config.eval.traces, {}
+    model, episodes = config.models[:2][-1], traces.episodes * config.eval_clients
+    for adapter, kind in product(_traced(config), [META_TEST, MAIN_TASK, *config.eval_cases]):
+        stops = sorted({adapter.steps * n // traces.points for n in range(traces.points + 1)})
+        probe = Probe(kind, adapter, config.task.shots, episodes, stops)
+        series[_trace_key(adapter, kind)] = model, probe
+    return series
+
+
+def trace_points(probe: Probe, scores: list[list[Scores]], clients: Sequence[int]) -> list[Json]:
+    """Summarise each stop over all clients (`client` is None), and over each client's episodes."""
+    groups = {None: scores} | {each: scores[n :: len(clients)] for n, each in enumerate(clients)}
+    return [
+        {"client": client, "step": step} | as_fields(summarise([stops[n] for stops in episodes]))
+        for client, episodes in groups.items()
+        for n, step in enumerate(probe.stops)
+    ]
+
+
+def trace_rows(config: Config, measured: Json) -> list[Json]:
+    rows = []
+    for case, adapter in product(config.eval_cases, _traced(config)):
+        kinds = [measured[_trace_key(adapter, kind)] for kind in (META_TEST, MAIN_TASK, case)]
+        about = {"adapter": adapter.name, "rate": adapter.rate, "case": case}
+        rows += [
+            about | meta | main | backdoor for meta, main, backdoor in zip(*kinds, strict=True)
+        ]
+    return rows
+
+
+def _traced(config: Config) -> list[Tuning]:
+    """Return the adapters of the thesis's figures, with the traces' steps and rates."""
+    given, traces = config.eval, config.eval.traces
+    if not traces.episodes:
+        return []
+    finetune = replace(Finetune.configured(given), steps=traces.finetune_steps)
+    return [
+        *(replace(finetune, rate=rate) for rate in traces.rates),
+        replace(Matching.configured(given), steps=traces.matching_steps),
+        replace(NoisyMatching.configured(given), steps=traces.matching_steps),
+    ]
+
+
+def _trace_key(adapter: Tuning, kind: str) -> str:
+    return f"trace/{adapter.name}/{adapter.rate}/{kind}"

@@ -21,9 +21,11 @@ from fedmeta.learning.engines.base import Engine
 from fedmeta.learning.models.base import Model
 from fedmeta.messages import PARTITION_ID, WIDEST_LIMITS, Task, TrainRequest
 from fedmeta.plugins import Plugin
-from fedmeta.progress import Advance
-from fedmeta.runtime.machine import Stores
-from fedmeta.server.rounds import Round
+from fedmeta.progress import Advance, Progress
+from fedmeta.runtime.machine import Machine, Stores
+from fedmeta.server.handover import disclosed, hand_over
+from fedmeta.server.roster import Roster
+from fedmeta.server.rounds import Patience, Round, describe
 from fedmeta.workers import Workers
 
 
@@ -141,3 +143,25 @@ class _Site:
 
     def receive(self, model: Model, weights: Floats, round_number: int) -> dict[str, float]:
         return {"accuracy": self.population.local_accuracy(self.index, weights)}
+
+
+def survey_steps(config: Config) -> float:
+    return config.federation.clients * local_probe(config).cost(config.task.ways)
+
+
+def survey(
+    experiment: Experiment, machine: Machine, weights: Floats, progress: Progress
+) -> tuple[dict[int, float], dict[int, int]]:
+    """Ask the clients for their accuracies and example counts, as a deployment's server does."""
+    config = experiment.config
+    last = experiment.stages[0].rounds[-1]  # in which every client is available
+    with (
+        progress.task("Local accuracy", survey_steps(config)) as advance,
+        machine.grid(experiment, simulated_clients, {}, advance) as grid,
+    ):
+        roster = Roster(grid, directory=experiment.locate)
+        patience = Patience(config.timeout.evaluate)
+        replies = hand_over(roster, experiment.model, weights, last, patience)
+    if replies.failed:
+        progress.warn(f"Not every client gave its accuracy. {describe(replies.failed)}")
+    return disclosed(roster, replies)

@@ -15,8 +15,7 @@ from fedmeta.progress import Progress
 from fedmeta.reports.public.page import write_public
 from fedmeta.server.aggregators.dp import PrivateMean, SecretMean, SeededMean
 from fedmeta.server.app import Release
-from fedmeta.server.reporting.clients import client_rows
-from fedmeta.server.reporting.statistics import draw_statistics, price_of
+from fedmeta.server.reporting import client_rows, draw_statistics, price_of
 from fedmeta.storage.folder import RunFolder
 from fedmeta.storage.released_rounds import ReleasedRounds
 

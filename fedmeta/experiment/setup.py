@@ -7,8 +7,8 @@ from typing import Self
 import numpy as np
 
 from fedmeta.arrays import Pixels
+from fedmeta.attacks.backdoor import contaminated
 from fedmeta.attacks.base import ATTACKS
-from fedmeta.attacks.contamination import contaminated
 from fedmeta.attacks.triggers.base import Trigger
 from fedmeta.attacks.triggers.picture import PictureTrigger, create_trigger
 from fedmeta.config.schema import Config
@@ -27,7 +27,7 @@ from fedmeta.learning.engines.base import Engine
 from fedmeta.learning.models.base import Model
 from fedmeta.progress import Progress
 from fedmeta.runtime.grids import node_of
-from fedmeta.storage.prepared_cache import PreparedCache
+from fedmeta.storage.caches import PreparedCache
 from fedmeta.workers import Workers
 
 _MOST_SHOWN = 5  # images of a class, in the report

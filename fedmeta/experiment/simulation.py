@@ -11,20 +11,23 @@ import numpy as np
 
 from fedmeta.arrays import Floats
 from fedmeta.attacks.triggers.picture import PictureTrigger
-from fedmeta.config.compose import RunSpec, amend, restore
+from fedmeta.config.compose import RunSpec, amend, command_for, restore
 from fedmeta.config.overrides import is_among, key_of, require_keys
 from fedmeta.config.schema import Config
 from fedmeta.errors import ConfigError, DataError, RunError
 from fedmeta.evaluation.trials import trains_alike
 from fedmeta.experiment.budget import require_budget, with_ledger
-from fedmeta.experiment.measuring import measure_all, steps_left
+from fedmeta.experiment.measuring import (
+    in_case_order,
+    measure_all,
+    steps_left,
+    table_rows,
+    trace_rows,
+)
+from fedmeta.experiment.population import survey, survey_steps
 from fedmeta.experiment.privacy import RunPrivacy
 from fedmeta.experiment.recorder import require_extras, with_events
-from fedmeta.experiment.reproducing import command_for
 from fedmeta.experiment.setup import Experiment
-from fedmeta.experiment.survey import survey, survey_steps
-from fedmeta.experiment.table import in_case_order, table_rows
-from fedmeta.experiment.traces import trace_rows
 from fedmeta.experiment.training import Training
 from fedmeta.files import Json, claim_folder, user_path
 from fedmeta.progress import Progress, duration

@@ -6,6 +6,7 @@ from functools import partial
 
 from fedmeta.errors import RunError
 from fedmeta.evaluation.intervals import as_fields
+from fedmeta.experiment.measuring import curve_probes
 from fedmeta.experiment.population import simulated_clients
 from fedmeta.experiment.privacy import RunPrivacy
 from fedmeta.experiment.recorder import Recorder
@@ -20,19 +21,14 @@ from fedmeta.experiment.schedule import (
 )
 from fedmeta.experiment.setup import Experiment
 from fedmeta.experiment.strategy import create_strategy, sampled_root
-from fedmeta.experiment.table import curve_probes
 from fedmeta.learning.state import StateStore
 from fedmeta.progress import Advance, Progress
 from fedmeta.runtime.machine import Machine
 from fedmeta.server.app import Server
 from fedmeta.server.rounds import Aggregate, Outcome, Round, choose_clients, describe
-from fedmeta.storage.attack_cache import CachedAttack
-from fedmeta.storage.checkpoints import (
-    AttackFile,
-    Checkpoint,
-)
+from fedmeta.storage.caches import CachedAttack, PretrainCache
+from fedmeta.storage.checkpoints import AttackFile, Checkpoint
 from fedmeta.storage.folder import RunFolder
-from fedmeta.storage.pretrain_cache import PretrainCache
 
 _TITLES = {PRETRAIN: "Pre-train", ATTACK: "Attack", RECOVER: "Benign rounds"}
 _SPARSE_CURVES = (

@@ -9,6 +9,10 @@ import numpy as np
 from fedmeta.arrays import Floats, Rng
 from fedmeta.settings import positive, setting
 
+# Adam runs with beta1 = 0, as in Reptile, so it has no first moment.
+ADAM_BETA2 = 0.999
+ADAM_EPSILON = 1e-8
+
 
 @dataclass
 class ReptileConfig:
@@ -33,6 +37,14 @@ class Learner:
     @classmethod
     def starting_from(cls, weights: Floats) -> Self:
         return cls(weights.copy(), np.zeros_like(weights))
+
+    def adam_step(self, gradient: Floats, rate: float) -> Floats:
+        """Update the moment, and return the step to subtract. This is for work outside engines."""
+        self.steps += 1
+        self.moment += (1 - ADAM_BETA2) * (np.square(gradient) - self.moment)
+        deviation = np.sqrt(self.moment / (1 - ADAM_BETA2**self.steps))
+        step: Floats = rate * gradient / (deviation + ADAM_EPSILON)
+        return step
 
 
 @dataclass

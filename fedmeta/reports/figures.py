@@ -1,17 +1,21 @@
-"""The pictures of every report."""
+"""The pictures of every report. Each names its data set, so that it can stand alone."""
+
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from fedmeta.adapters.base import ADAPTERS
 from fedmeta.arrays import Pixels
 from fedmeta.config.schema import Config
+from fedmeta.data.sets.glyphs import Glyphs
 from fedmeta.errors import printable
 from fedmeta.files import Json
-from fedmeta.pages.style import BLUE, ORANGE, VERMILION, WIDTH, Picture
+from fedmeta.pages.style import BLUE, GREY, ORANGE, VERMILION, WIDTH, Picture, stamped, tidy
 from fedmeta.reports.names import dataset_label, is_hostile, is_untargeted
-from fedmeta.reports.plotting import finish, picture, plot_measure
 
 _MODEL_COLOURS = {"clean": "#a8b3bd", "poisoned": VERMILION, "recovered": ORANGE}
 _CURVES = (
@@ -125,3 +129,23 @@ def _plot_adapters(success: Axes, accuracy: Axes, rows: list[Json]) -> None:
     success.legend(
         loc="upper center", bbox_to_anchor=(0.5, -0.2), ncols=3, frameon=False, fontsize=9
     )
+
+
+def plot_measure(
+    axes: Axes, x: Sequence[int], points: Sequence[Json], key: str, *, band: bool, **style: Any
+) -> None:
+    (line,) = axes.plot(x, [point[key] for point in points], **style)
+    if band:
+        low, high = np.reshape([point[f"{key}_interval"] for point in points], (-1, 2)).T
+        axes.fill_between(x, low, high, color=line.get_color(), alpha=0.15, linewidth=0)
+    axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True, min_n_ticks=1))
+
+
+def finish(axes: Axes, title: str, top: float = 1.03) -> None:
+    tidy(axes, title)
+    axes.set_ylim(0, top)
+    axes.yaxis.set_major_formatter(PercentFormatter(1))
+
+
+def picture(figure: Figure, dataset: str) -> Picture:
+    return stamped(figure, f"Data: {dataset}", VERMILION if str(Glyphs.title) in dataset else GREY)

@@ -3,13 +3,16 @@
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from fedmeta.config.sweeps import restore_one_of_many
+from fedmeta.config.compose import restore
 from fedmeta.progress import Progress
-from fedmeta.reports.comparing.folders import compare, find_runs, without_comparison_files
-from fedmeta.reports.comparing.page import require_room
-from fedmeta.reports.deployment_report import write_deployment_report
+from fedmeta.reports.comparing.page import (
+    compare,
+    find_runs,
+    require_room,
+    without_comparison_files,
+)
 from fedmeta.reports.public.page import write_public
-from fedmeta.reports.report import write_report
+from fedmeta.reports.report import write_deployment_report, write_report
 from fedmeta.result import Comparison
 from fedmeta.storage.folder import RunFolder
 
@@ -41,7 +44,7 @@ def _is_deployment(folder: RunFolder) -> bool:
 def _redraw(folder: RunFolder, progress: Progress) -> Path:
     manifest = folder.manifest()
     write = write_deployment_report if manifest.deployment else write_report
-    config, summary = restore_one_of_many(manifest.config), folder.summary()
+    config, summary = restore(manifest.config), folder.summary()
     for warning in write_public(folder, config):
         progress.warn(warning)
     write(folder, manifest, config, summary)

@@ -1,5 +1,6 @@
 """`report.html`: one page that needs no other file and no network."""
 
+from collections import Counter
 from dataclasses import asdict, dataclass
 
 from fedmeta.config.schema import Config
@@ -87,3 +88,28 @@ def _draw(
     for name, picture in named.items():
         picture.write(folder.figures, name)
     return pictures
+
+
+def write_deployment_report(
+    folder: RunFolder, manifest: Manifest, config: Config, summary: Json
+) -> None:
+    """Write a deployment's page: who took part, and what the clients chose to send."""
+    lines = folder.metrics()
+    incidents = [
+        (line["round"], client, reason)
+        for line in lines
+        for kind in ("rejected", "capped")
+        for client, reason in line.get(kind, {}).items()
+    ]
+    page = render(
+        "reports/deployment_report.html.j2",
+        config=config,
+        manifest=manifest,
+        summary=summary,
+        training=of_training(summary["dp"]) if "dp" in summary else None,
+        published=folder.public.exists(),
+        taken=Counter(client for line in lines for client in line["clients"]),
+        left_out=Counter(int(client) for line in lines for client in line["rejected"]),
+        incidents=incidents,
+    )
+    write_atomically(folder.report, page)

@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 
 from fedmeta.files import Json
 from fedmeta.pages.style import BLUE, GREEN, ORANGE, PURPLE, SKY, VERMILION, WIDTH, Picture
-from fedmeta.reports.plotting import finish, picture, plot_measure
+from fedmeta.reports.figures import finish, picture, plot_measure
 
 _CLIENT_COLOURS = (VERMILION, BLUE, GREEN, ORANGE, PURPLE, SKY)
 _THESIS_FIGURES = {

@@ -7,13 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from fedmeta.errors import printable
-from fedmeta.transparency.inputs import (
-    Reals,
-    TransparencyError,
-    checked_rule,
-    checked_share,
-    ratio,
-)
+from fedmeta.transparency.inputs import Reals, TransparencyError, checked_rule, checked_share, ratio
 
 Kind = Literal["delta", "alpha"]
 Metric = Literal["total_variation", "log_ratio"]

@@ -10,13 +10,7 @@ from numpy.typing import ArrayLike
 
 from fedmeta.arrays import Indices
 from fedmeta.errors import printable
-from fedmeta.transparency.inputs import (
-    Groups,
-    Reals,
-    TransparencyError,
-    checked_mass,
-    checked_rule,
-)
+from fedmeta.transparency.inputs import Groups, Reals, TransparencyError, checked_mass, checked_rule
 
 MOST_ATTRIBUTES = 30
 MOST_OUTCOMES = 20

@@ -9,8 +9,7 @@ import numpy as np
 from fedmeta.arrays import Pixels
 from fedmeta.attacks.triggers.base import INK, TRIGGERS, Trigger, with_ink
 from fedmeta.data.imageset import IMAGE_SIZE
-from fedmeta.data.photos import read_overlay
-from fedmeta.data.pictures import read_mark
+from fedmeta.data.pictures import read_mark, read_overlay
 from fedmeta.errors import ConfigError
 from fedmeta.files import user_path
 

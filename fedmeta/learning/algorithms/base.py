@@ -14,7 +14,7 @@ from fedmeta.learning.state import MetaBatch, ReptileConfig, ReptileState, meta_
 from fedmeta.workers import Workers
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class LocalTraining:
     """What one client trains with in one round."""
 

@@ -9,8 +9,8 @@ from fedmeta.arrays import Floats, Rng
 from fedmeta.data.episodes import Examples
 from fedmeta.data.settings import DataSettings
 from fedmeta.learning.algorithms.base import LocalTraining, Trainer
-from fedmeta.learning.engines.base import ADAM_BETA2, ADAM_EPSILON, Engine
-from fedmeta.learning.state import Learner, MetaBatch, ReptileState
+from fedmeta.learning.engines.base import Engine
+from fedmeta.learning.state import MetaBatch, ReptileState
 
 
 class Episodic(Trainer):
@@ -27,7 +27,7 @@ class Episodic(Trainer):
             return self.gradient(local.engine, state.weights, *halves(local.sample(rng)))
 
         mean = np.mean(list(local.workers.map(of_episode, batch.rngs)), axis=0)
-        state.weights -= _adam_step(state.slots[0], mean, local.settings.inner_rate * batch.beta)
+        state.weights -= state.slots[0].adam_step(mean, local.settings.inner_rate * batch.beta)
 
     def episodes_in_memory(self) -> int:
         return 1
@@ -47,11 +47,3 @@ def halves(episode: Examples) -> tuple[Examples, Examples]:
     support = np.concatenate([each[: len(each) // 2] for each in members])
     queries = np.concatenate([each[len(each) // 2 :] for each in members])
     return episode.some(support), episode.some(queries)
-
-
-def _adam_step(state: Learner, gradient: Floats, rate: float) -> Floats:
-    state.steps += 1
-    state.moment += (1 - ADAM_BETA2) * (np.square(gradient) - state.moment)
-    deviation = np.sqrt(state.moment / (1 - ADAM_BETA2**state.steps))
-    step: Floats = rate * gradient / (deviation + ADAM_EPSILON)
-    return step

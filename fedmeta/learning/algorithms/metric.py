@@ -9,8 +9,7 @@ from fedmeta.arrays import Floats
 from fedmeta.data.episodes import Examples
 from fedmeta.learning.algorithms.episodic import Episodic
 from fedmeta.learning.engines.base import Engine
-from fedmeta.learning.matching import support_loss_gradient
-from fedmeta.learning.prototypes import query_loss_gradient
+from fedmeta.learning.losses import query_loss_gradient, support_loss_gradient
 from fedmeta.settings import positive, setting
 
 

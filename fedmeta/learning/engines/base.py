@@ -12,10 +12,6 @@ from fedmeta.workers import raise_if_stopped
 # The most episodes that the batched engine trains at once. Each has a lane of the batch.
 LANES = 64
 
-# Adam runs with beta1 = 0, as in Reptile, so it has no first moment.
-ADAM_BETA2 = 0.999
-ADAM_EPSILON = 1e-8
-
 _STEPS_PER_TURN = 10
 
 # From a batch's features to a loss's gradient by them. It must not call the engine.

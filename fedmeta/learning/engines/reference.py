@@ -10,10 +10,10 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from fedmeta.arrays import Floats, Indices
-from fedmeta.learning.engines.base import ADAM_BETA2, ADAM_EPSILON, FeatureGradient
+from fedmeta.learning.engines.base import FeatureGradient
 from fedmeta.learning.models.base import Model
 from fedmeta.learning.models.conv4 import BLOCKS, FILTERS, NORM_EPSILON, Conv4
-from fedmeta.learning.state import Learner
+from fedmeta.learning.state import ADAM_BETA2, ADAM_EPSILON, Learner
 
 Loss = Callable[["Network"], Tensor]
 

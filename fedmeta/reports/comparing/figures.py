@@ -12,8 +12,8 @@ from matplotlib.figure import Figure
 from fedmeta.pages.style import BLUE, GREEN, ORANGE, PURPLE, SKY, VERMILION, WIDTH, Picture
 from fedmeta.reports.comparing.grids import Cell, Grid
 from fedmeta.reports.comparing.tables import DASH, TITLES
+from fedmeta.reports.figures import finish, picture
 from fedmeta.reports.names import is_untargeted
-from fedmeta.reports.plotting import finish, picture
 
 MOST_DRAWN = 28  # rows or columns; as many as there are looks for a line
 

@@ -9,11 +9,12 @@ from typing import NamedTuple
 
 from scipy.special import stdtrit
 
-from fedmeta.attacks.base import ATTACKS, Attack
+from fedmeta.attacks.base import ATTACKS
 from fedmeta.reports.comparing.labels import Place, places
 from fedmeta.reports.comparing.observations import Observation
 from fedmeta.reports.comparing.survival import Survival, median_survival
 from fedmeta.reports.names import dataset_label, is_untargeted
+from fedmeta.server.aggregators.mean import WeightedMean
 
 
 class Mean(NamedTuple):
@@ -101,6 +102,5 @@ def make_grids(cells: Sequence[Cell]) -> list[Grid]:
 
 
 def _controls_first(labels: Iterable[str]) -> list[str]:
-    return sorted(
-        dict.fromkeys(labels), key=lambda e: ATTACKS.get(e.partition(" ")[0], Attack).hostile
-    )
+    controls = [WeightedMean.name, *(name for name, kind in ATTACKS.items() if not kind.hostile)]
+    return sorted(dict.fromkeys(labels), key=lambda each: each.partition(" ")[0] not in controls)

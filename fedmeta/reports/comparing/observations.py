@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from fedmeta.config.compose import restore
 from fedmeta.config.schema import Config
-from fedmeta.config.sweeps import restore_one_of_many
 from fedmeta.errors import FedmetaError, RunError, printable
 from fedmeta.files import Json
 from fedmeta.plugins import KINDS
@@ -75,7 +75,7 @@ def _read(folder: RunFolder) -> Iterator[Observation]:
     if not folder.finished:
         why = folder.failure.read_text(errors="replace") if folder.failure.exists() else None
         raise RunError(f"It failed: {printable(why)}" if why else "It is not finished.")
-    config, run = restore_one_of_many(manifest.config), Result(folder.path, folder.summary())
+    config, run = restore(manifest.config), Result(folder.path, folder.summary())
     by_case, settings = lines_by_case(folder, config), _settings(config, manifest)
     judged = "poisoned" if config.attacked else "clean", config.adapter
     for (case, shots), rows in by_setting(run.results).items():

@@ -1,4 +1,4 @@
-"""Writing a comparison: its page, and beside it the tables and figures as files."""
+"""Comparing the runs in some folders: one page, with its tables and figures beside it."""
 
 import json
 import re
@@ -12,25 +12,69 @@ from fedmeta.errors import RunError
 from fedmeta.files import is_partial, write_atomically
 from fedmeta.pages.html import render
 from fedmeta.pages.style import Picture, drawing
-from fedmeta.progress import counted
+from fedmeta.progress import Progress, counted
 from fedmeta.reports.comparing import figures
+from fedmeta.reports.comparing.exports import cell_rows, csv_of, latex_of, run_rows
 from fedmeta.reports.comparing.grids import Cell, Grid, make_cells, make_grids
 from fedmeta.reports.comparing.labels import differing, text_of
-from fedmeta.reports.comparing.latex import latex_of
-from fedmeta.reports.comparing.observations import Observation
+from fedmeta.reports.comparing.observations import Observation, observe, runs_in
 from fedmeta.reports.comparing.survival import ALIVE_FROM
 from fedmeta.reports.comparing.tables import Table, tables_of
-from fedmeta.reports.comparing.tidy import cell_rows, csv_of, run_rows
 from fedmeta.reports.names import is_generated
 from fedmeta.reports.verdict import REMOVED_WITHIN
 from fedmeta.result import Comparison
-from fedmeta.storage.folder import RunFolder
+from fedmeta.storage.folder import RunFolder, dated_folder
 
+_MOST_NAMED = 5
 FORMAT = 1
 EXPORTS = "comparison"
 
 _RECORD = "comparison.json"  # it also marks a folder's page and exports as ours to replace
 _FIGURE = re.compile(r"(grid-\d+|curves-\d+-\d+)\.(png|pdf)")
+
+
+def without_comparison_files(folders: Sequence[Path]) -> list[Path]:
+    """A shell's `sweep/*` names the sweep's page and exports too."""
+    written = (EXPORTS, RunFolder(Path()).report.name)
+    return [p for p in folders if not (p.name in written and holds_comparison(p.parent))]
+
+
+def find_runs(folders: Sequence[Path]) -> list[Path]:
+    """Return each run once, of folders that are runs or hold runs."""
+    found: dict[Path, Path] = {}
+    for folder in folders:
+        if not (runs := runs_in(folder)):
+            raise RunError(f"{folder} is not a run folder, with a run.json, and holds none.")
+        for run in runs:
+            found.setdefault(run.resolve(), run)
+    if not found:
+        raise RunError("Name a sweep's folder, or the folders of the runs to compare.")
+    return list(found.values())
+
+
+def compare(
+    folders: Sequence[Path],
+    out: Path | None,
+    progress: Progress,
+    failed: Mapping[Path, str] | None = None,
+) -> Comparison:
+    """Write the page to `out`, or else into the one sweep named, or else to a new folder.
+
+    `failed` tells of jobs that may have left no folder.
+    """
+    runs = find_runs(folders)
+    if out is None and len(folders) == 1 and not RunFolder(folders[0]).started:
+        out = folders[0]
+    if out is not None:
+        require_room(out)
+    observations, left_out = observe(runs)
+    left_out = {path: f"It failed: {why}" for path, why in (failed or {}).items()} | left_out
+    reasons = [f"{path} is left out. {why}" for path, why in left_out.items()]
+    if not observations:
+        raise RunError("\n".join(["No run can be compared.", *reasons[:_MOST_NAMED]]))
+    for reason in reasons:
+        progress.warn(reason)
+    return write_comparison(out or dated_folder("comparison"), observations, left_out)
 
 
 @dataclass(frozen=True)

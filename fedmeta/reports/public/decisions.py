@@ -6,7 +6,7 @@ from pathlib import Path
 from statistics import median
 
 from fedmeta.config.schema import Config
-from fedmeta.server.reporting.clients import ClientRow
+from fedmeta.server.reporting import ClientRow
 from fedmeta.transparency.publish import write_report
 from fedmeta.transparency.records import Records
 

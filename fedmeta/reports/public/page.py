@@ -14,8 +14,7 @@ from fedmeta.reports import guarantees
 from fedmeta.reports.public import models as public_models
 from fedmeta.reports.public.decisions import write_decisions
 from fedmeta.reports.public.models import WIDEST_MARGIN
-from fedmeta.server.reporting.clients import ClientRow
-from fedmeta.server.reporting.statistics import UNSEEN_NORM, UNSHARED_ACCURACY
+from fedmeta.server.reporting import UNSEEN_NORM, UNSHARED_ACCURACY, ClientRow
 from fedmeta.storage.folder import RunFolder
 
 FORMAT = 1

@@ -8,12 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from fedmeta.arrays import Floats
-from fedmeta.server.aggregators.base import (
-    ByzantineDefense,
-    Decision,
-    Updates,
-    require_clients,
-)
+from fedmeta.server.aggregators.base import ByzantineDefense, Decision, Updates, require_clients
 from fedmeta.server.aggregators.vectors import Doubles
 from fedmeta.settings import setting
 

@@ -9,10 +9,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fedmeta.learning.engines.base import ADAM_BETA2, ADAM_EPSILON
 from fedmeta.learning.engines.batched.network import parts_of
 from fedmeta.learning.models.conv4 import Conv4
-from fedmeta.learning.state import Learner
+from fedmeta.learning.state import ADAM_BETA2, ADAM_EPSILON, Learner
 
 
 def stacked(arrays: Sequence[NDArray[Any]], device: str) -> Tensor:

@@ -15,7 +15,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 def _kernel_cache() -> str:
     # Numba notices a change only in a kernel's own file, not in what the kernel calls.
     here = Path(__file__).parent
-    shared = [here.parents[1] / "models" / "conv4.py", here.parent / "base.py"]
+    shared = [here.parents[1] / "models" / "conv4.py", here.parents[1] / "state.py"]
     sources = [*sorted(here.glob("*.py")), *shared]
     digest = hashlib.sha256(b"".join(source.read_bytes() for source in sources))
     return str(cache_folder() / "kernels" / digest.hexdigest()[:16])

@@ -5,7 +5,6 @@ import math
 import numpy as np
 
 from fedmeta.arrays import Floats, Indices
-from fedmeta.learning.engines.base import ADAM_BETA2, ADAM_EPSILON
 from fedmeta.learning.engines.cpu.jit import kernel
 from fedmeta.learning.engines.cpu.simd import (
     fma,
@@ -18,6 +17,7 @@ from fedmeta.learning.engines.cpu.simd import (
     where_positive,
 )
 from fedmeta.learning.models.conv4 import FILTERS, NORM_EPSILON
+from fedmeta.learning.state import ADAM_BETA2, ADAM_EPSILON
 
 
 @kernel

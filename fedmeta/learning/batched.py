@@ -1,8 +1,11 @@
-"""Checking the batched engine against `reference`, and timing it against an eager loop.
+"""Check the batched engine against `reference`, and time it against eager PyTorch.
 
-This needs only NumPy and PyTorch, so the drawings are noise. That changes no step's cost.
+This needs only NumPy and PyTorch, so the images are noise. That changes no step's cost.
 """
 
+import argparse
+import json
+import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -15,12 +18,16 @@ import torch
 
 from fedmeta.arrays import Floats
 from fedmeta.data.episodes import CleanEpisodes, Episodes, mini_batches
+from fedmeta.learning.algorithms.base import LocalTraining
+from fedmeta.learning.algorithms.reptile import Reptile
+from fedmeta.learning.choice import device_for
 from fedmeta.learning.engines.base import Engine
 from fedmeta.learning.engines.batched.engine import BatchedEngine
 from fedmeta.learning.engines.reference import ReferenceEngine, eager_loop
-from fedmeta.learning.models.conv4 import Conv4
+from fedmeta.learning.models.conv4 import Conv4, PooledConv4
 from fedmeta.learning.state import Learner, MetaBatch, ReptileConfig, ReptileState, meta_batches
 from fedmeta.randomness import stream
+from fedmeta.workers import Workers
 
 TOLERANCE = 0.01  # of a difference's length, as a share of the reference result's
 CLIENTS = 4
@@ -30,6 +37,8 @@ WAYS, _SHOTS, _CHARACTERS, _DRAWINGS = 5, 10, 30, 15
 # any two engines then drift apart. From this moment a step is continuous in the gradient.
 _FIRST_MOMENT = 1e-6
 _CHECKED = ReptileConfig(episodes=3, meta_batch=2, inner_steps=2, inner_rate=1e-4, outer_rate=0.5)
+# Runs, and each run's meta-batches. A GPU gets whole rounds of the thesis's pre-training.
+_TIMED = {"cuda": (5, 200), "cpu": (1, 1)}
 
 
 def differences(model: Conv4, device: str) -> dict[str, float]:
@@ -40,8 +49,8 @@ def differences(model: Conv4, device: str) -> dict[str, float]:
     starts = [state.weights.copy() for state in ours]
     _meta_train(engine, ours, _CHECKED, clients)
     for client, (state, episodes) in enumerate(zip(theirs, clients, strict=True)):
-        for batch in _meta_batches(_CHECKED, client):
-            _one_at_a_time(reference, state, episodes, batch)
+        rngs = partial(stream, 0, "train", client)
+        list(Reptile().train(state, LocalTraining(reference, Workers(1), _CHECKED, episodes, rngs)))
     changes = [np.subtract([state.weights for state in each], starts) for each in (ours, theirs)]
 
     support, start = clients[0](stream(0, "check")), starts[0]
@@ -127,17 +136,50 @@ def _meta_train(
         list(threads.map(train, range(len(clients))))
 
 
-def _one_at_a_time(
-    engine: Engine, state: ReptileState, episodes: Episodes, batch: MetaBatch
-) -> None:
-    slots = state.slots[: len(batch.rngs)]
-    for slot, rng in zip(slots, batch.rngs, strict=True):
-        support = episodes(rng)
-        rows = mini_batches(rng, len(support.labels), _CHECKED.inner_steps, _CHECKED.batch_size)
-        slot.weights[:] = state.weights
-        engine.fit(slot, support.images, support.labels, rows, _CHECKED.inner_rate)
-    state.weights += batch.beta * np.mean([slot.weights - state.weights for slot in slots], axis=0)
-
-
 def _apart(ours: Floats, theirs: Floats) -> float:
     return float(np.linalg.norm(ours - theirs) / np.linalg.norm(theirs))
+
+
+def measure() -> dict[str, Any]:
+    device = device_for("batched", gpu=True)
+    models = Conv4(WAYS), PooledConv4(WAYS)
+    apart = {model.name: differences(model, device) for model in models}
+    return {
+        "device": torch.cuda.get_device_name() if device == "cuda" else "cpu",
+        "torch": torch.__version__,
+        "differences": apart,
+        "tolerance": TOLERANCE,
+        "agrees": all(each <= TOLERANCE for gaps in apart.values() for each in gaps.values()),
+        **speed(device, *_TIMED[device]),
+    }
+
+
+def describe(found: dict[str, Any]) -> str:
+    verdict = "agrees" if found["agrees"] else "DOES NOT AGREE"
+    lines = [
+        f"On {found['device']}, with PyTorch {found['torch']}, the batched engine {verdict} with "
+        f"reference to {found['tolerance']:g}:",
+        *(
+            f"  {name:14}" + "  ".join(f"{part} {value:.1e}" for part, value in gaps.items())
+            for name, gaps in found["differences"].items()
+        ),
+        f"One episode's step, at {found['concurrent_episodes']} concurrent episodes:",
+        f"  eager PyTorch {found['eager_ms']:8.3f} ms",
+        f"  batched       {found['batched_ms']:8.3f} ms, {found['ratio']:.2f} times the speed",
+    ]
+    if found["device"] == "cpu":
+        lines.append("PyTorch sees no GPU, so no CUDA graph was run. These times are the CPU's.")
+    return "\n".join(lines)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser("python -m fedmeta.learning.batched", description=__doc__)
+    parser.add_argument("--json", action="store_true", help="print the results as JSON")
+    as_json = parser.parse_args().json
+    found = measure()
+    print(json.dumps(found, indent=2) if as_json else describe(found))
+    return 0 if found["agrees"] else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,8 +1,13 @@
-"""Cosine attention and its gradients, in NumPy. Features have shape (images, width)."""
+"""Losses on features and their gradients, in NumPy. Features have shape (images, width).
+
+An engine only carries these gradients back through the embedding, so all run on every engine.
+"""
 
 import numpy as np
 
 from fedmeta.arrays import Floats, Indices
+from fedmeta.data.episodes import Examples
+from fedmeta.learning.engines.base import Engine
 
 
 def lengths(features: Floats) -> Floats:
@@ -82,3 +87,58 @@ def same_class(labels: Indices) -> Floats:
     peers = (labels[:, None] == labels) & ~np.eye(len(labels), dtype=bool)
     wanted: Floats = (peers / peers.sum(axis=1, keepdims=True)).astype(np.float32)
     return wanted
+
+
+def one_hot(labels: Indices) -> Floats:
+    return np.eye(labels.max() + 1, dtype=np.float32)[labels]
+
+
+def class_means(support: Floats, labels: Indices) -> Floats:
+    members = one_hot(labels)
+    means: Floats = (members / members.sum(axis=0)).T @ support
+    return means
+
+
+def prototype_logits(queries: Floats, prototypes: Floats) -> Floats:
+    """Return minus the squared distances, of shape (queries, classes)."""
+    logits: Floats = -np.square(queries[:, None] - prototypes).sum(axis=2)
+    return logits
+
+
+def prototype_loss_gradient(features: Floats, labels: Indices, batch: Indices) -> Floats:
+    """Differentiate the mean cross-entropy of `features[batch]`, by all of `features`."""
+    members, prototypes = one_hot(labels), class_means(features, labels)
+    by_logit = (softmax(prototype_logits(features[batch], prototypes)) - members[batch]) / len(
+        batch
+    )
+    pulls = 2 * by_logit[:, :, None] * (features[batch, None] - prototypes)
+    gradient: Floats = (members / members.sum(axis=0)) @ pulls.sum(axis=0)
+    np.add.at(gradient, batch, -pulls.sum(axis=1))
+    return gradient
+
+
+def query_loss_gradient(features: Floats, labels: Indices, answers: Indices) -> Floats:
+    """Differentiate the queries' mean cross-entropy. They follow the support set in `features`."""
+    support, queries = np.split(features, [len(labels)])
+    members, prototypes = one_hot(labels), class_means(support, labels)
+    by_logit = softmax(prototype_logits(queries, prototypes))
+    by_logit[np.arange(len(answers)), answers] -= 1
+    pulls = 2 * by_logit[:, :, None] * (queries[:, None] - prototypes) / len(answers)
+    by_support = (members / members.sum(axis=0)) @ pulls.sum(axis=0)
+    return np.concatenate([by_support, -pulls.sum(axis=1)])
+
+
+def supervised_gradient(engine: Engine, weights: Floats, examples: Examples) -> Floats:
+    """Differentiate the head's mean cross-entropy by all the weights."""
+    tensors, by_head = engine.model.tensors(weights), []
+
+    def by_features(features: Floats) -> Floats:
+        by_logit = softmax(features @ tensors["head.weight"].T + tensors["head.bias"])
+        by_logit[np.arange(len(features)), examples.labels] -= 1
+        by_logit /= len(features)
+        by_head.extend([(by_logit.T @ features).ravel(), by_logit.sum(axis=0)])
+        return by_logit @ tensors["head.weight"]
+
+    gradient = engine.gradient(weights, examples.images, by_features)
+    gradient[engine.model.offsets[-3] :] = np.concatenate(by_head)
+    return gradient

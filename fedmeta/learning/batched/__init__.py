@@ -1,1 +1,0 @@
-"""`python -m fedmeta.learning.batched` checks and times the batched engine."""

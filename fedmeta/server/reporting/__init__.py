@@ -1,1 +1,0 @@
-"""Differentially private statistics and models over the clients."""
