@@ -1,10 +1,12 @@
 """The linear models: their limits without noise, their noise, and the reference RMSE on wine."""
 
+import itertools
 import math
 import random
 import runpy
 from pathlib import Path
 
+import mpmath
 import numpy as np
 import pytest
 from hypothesis import given
@@ -134,6 +136,56 @@ def test_any_epsilon_gives_predictions_within_bounds_on_collinear_rows(method, e
     for kind in (release.PrivateLinearRegression, release.PrivateLasso):
         model = kind(epsilon=epsilon, method=method, **UNIT).fit(twins, Y[:rows])
         assert (np.abs(model.predict(twins)) <= 1).all()
+
+
+@pytest.mark.parametrize("method", regression.METHODS)
+def test_the_lasso_of_one_row_has_its_closed_form(method):
+    """All weight goes to the two largest cells, evenly, and leaves a residual of the penalty/2."""
+    for row, target in zip(X[:10], Y[:10], strict=True):
+        lasso = release.PrivateLasso(epsilon=1e300, method=method, **UNIT)
+        weights = lasso.fit([[*row, *row, 1]], [target]).model_.weights
+        total = target - math.copysign(0.0005, target)
+        assert weights[:8] == [0] * 8
+        assert weights[8:] == pytest.approx([total / 2] * 2, abs=1e-5)
+        assert sum(weights) == pytest.approx(total, abs=1e-6)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_ill_conditioned_lassos_have_the_minimum_that_exact_arithmetic_finds(seed):
+    rng = np.random.default_rng(seed)
+    half, y = rng.uniform(-1, 1, (1 + seed, 2)), rng.uniform(-1, 1, 1 + seed)
+    rows, l1 = np.hstack([half, half + 1e-7 * (seed % 2) * rng.normal(size=half.shape)]), 1e-3
+    H, b = rows.T @ rows + 1e-10 * np.eye(4), y @ rows
+
+    def stationary(signs):
+        """The minimum with these signs, if it has them and no other entry would leave 0."""
+        system = np.where(np.outer(signs, signs), H, np.eye(4))
+        with mpmath.workdps(60):
+            pulls = [(mpmath.mpf(b[i]) - l1 * sign) * abs(sign) for i, sign in enumerate(signs)]
+            theta = np.array(list(mpmath.lu_solve(mpmath.matrix(system), pulls)))
+            valid = np.where(signs, theta * signs > 0, abs(H @ theta - b) <= l1)
+        return [theta.astype(float)] * bool(valid.all())
+
+    (exact,) = [
+        each for signs in itertools.product((-1, 0, 1), repeat=4) for each in stationary(signs)
+    ]
+    for ours in (
+        solvers.quadratic(H, b, l1),
+        solvers.quadratic(H, b, l1, start=rng.normal(size=4)),
+        solvers.huber(rows, y, (-9, 9), ridge=1e-10, l1=l1, tolerance=1e-13),
+    ):
+        assert ours == pytest.approx(exact, abs=1e-4)
+        assert rows @ ours == pytest.approx(rows @ exact, abs=1e-10)
+
+
+@pytest.mark.parametrize("l1", [0, 1e-9])
+def test_an_ill_conditioned_minimum_stays_in_the_ball_that_the_proof_needs(l1):
+    for seed in range(10):
+        rng = np.random.default_rng(seed)
+        rows = X[:3, :1] + 1e-6 * rng.normal(size=(3, 3))
+        H = rows.T @ rows + 3e-10 * np.eye(3)
+        theta = solvers.quadratic_in_ball(H, Y[:3] @ rows, l1, 1)
+        assert 1 - 1e-6 < np.linalg.norm(theta) < 1 + 1e-15
 
 
 @pytest.mark.parametrize("method", ["functional", "objective"])

@@ -1,5 +1,7 @@
 """Exact solvers. The privacy proofs are about the true minimiser, so a near miss is an error."""
 
+import math
+
 import numpy as np
 import scipy  # its submodules load on first use
 
@@ -16,36 +18,58 @@ def _unsolved() -> PrivacyError:
     )
 
 
-def quadratic(H: Floats, b: Floats, l1: float = 0.0) -> Floats:
-    """Minimise θᵀHθ/2 - bᵀθ + l1·‖θ‖₁, for a positive definite H."""
+def _solve(H: Floats, b: Floats) -> Floats:
     try:
         root = np.linalg.cholesky(H)
     except np.linalg.LinAlgError:
         raise _unsolved() from None
+    return np.asarray(scipy.linalg.cho_solve((root, True), b))
+
+
+def quadratic(H: Floats, b: Floats, l1: float = 0.0, start: Floats | None = None) -> Floats:
+    """Minimise θᵀHθ/2 - bᵀθ + l1·‖θ‖₁, for a positive definite H.
+
+    Given θ's signs, this is a linear system in the entries that are not 0. Solving that directly
+    leaves a subgradient as small as rounding allows, however ill-conditioned H is.
+    """
     if not l1:
-        return np.asarray(scipy.linalg.cho_solve((root, True), b))
-    # The dual is least squares in a box, which an active-set method solves exactly.
-    inverse = scipy.linalg.solve_triangular(root, np.eye(len(b)), lower=True)
-    dual = scipy.optimize.lsq_linear(
-        inverse, inverse @ b, (-l1, l1), method="bvls", tol=1e-15, max_iter=100 * len(b)
-    )
-    if not dual.success:
-        raise _unsolved()
-    return np.where(dual.active_mask, inverse.T @ (inverse @ (b - dual.x)), 0)
+        return _solve(H, b)
+    theta = np.zeros(len(b)) if start is None else start
+    signs, seen = np.sign(theta).astype(np.int8), set()
+    while True:
+        goal = np.zeros(len(b))
+        if (free := np.flatnonzero(signs)).size:
+            goal[free] = _solve(H[np.ix_(free, free)], b[free] - float(l1) * signs[free])
+        if (crossing := np.flatnonzero(signs * goal < 0)).size:
+            shares = theta[crossing] / (theta - goal)[crossing]
+            theta = theta + shares.min() * (goal - theta)
+            signs[crossing[shares.argmin()]] = 0
+            theta[signs * theta <= 0] = 0
+            continue
+        theta, pulls = goal, np.where(signs, 0, b - H @ goal)
+        strongest = np.abs(pulls).argmax()
+        # Each new entry lowers the objective, so signs recur only when rounding is all that's left.
+        if abs(pulls[strongest]) <= l1 or signs.tobytes() in seen:
+            return theta
+        seen.add(signs.tobytes())
+        signs[strongest] = np.sign(pulls[strongest])
 
 
 def quadratic_in_ball(H: Floats, b: Floats, l1: float, radius: float) -> Floats:
     """As `quadratic`, subject to ‖θ‖ ≤ radius."""
-
-    def solved(multiplier: float) -> Floats:
-        return quadratic(H + multiplier * np.eye(len(b)), b, l1)
+    theta = quadratic(H, b, l1)
 
     def excess(multiplier: float) -> float:
-        return float(np.linalg.norm(solved(multiplier))) - radius
+        shrunk = quadratic(H + multiplier * np.eye(len(b)), b, l1, theta)
+        return float(np.linalg.norm(shrunk)) - radius
 
-    if excess(0) <= 0:
-        return solved(0)
-    return solved(scipy.optimize.brentq(excess, 0, 2 * np.linalg.norm(b) / radius))
+    if excess(0) > 0:
+        # A finer multiplier would be lost when it is added to H.
+        finest, most = math.ulp(H.max()), 2 * np.linalg.norm(b) / radius
+        multiplier = scipy.optimize.brentq(excess, 0, most, xtol=finest, maxiter=_MOST_STEPS**2)
+        theta = quadratic(H + multiplier * np.eye(len(b)), b, l1, theta)
+    # The sensitivity holds only inside the ball, and the root may lie a rounding error outside.
+    return theta * (radius / max(radius, float(np.linalg.norm(theta))))
 
 
 def huber(
@@ -75,7 +99,7 @@ def huber(
         for part in blocks(len(X)):
             curved = X[part][pulls[part] == residuals[part]]
             H += curved.T @ curved
-        step = quadratic(H, H @ theta - gradient, l1) - theta if l1 else quadratic(H, -gradient)
+        step = quadratic(H, H @ theta - gradient, l1, theta) - theta if l1 else _solve(H, -gradient)
         # Slopes, unlike the objective's values, stay accurate close to the minimum.
         line = (residuals, X @ step, slopes, theta, step, ridge, l1, tilt)
         if _slope(1, *line) > 0 > _slope(0, *line):
