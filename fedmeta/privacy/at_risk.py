@@ -4,9 +4,9 @@ A release made at ε₀ is said to keep a stronger ε with confidence gamma. The
 the probability that it does, so the exact probability comes with it. Always charge ε₀ to a budget.
 """
 
-from fedmeta.privacy.at_risk.confidence import Risk, epsilon_for, from_noise
-from fedmeta.privacy.at_risk.cost import CostModel, Price, cheapest
-from fedmeta.privacy.at_risk.sampled import (
+from fedmeta.privacy.risk_confidence import Risk, epsilon_for, from_noise
+from fedmeta.privacy.risk_cost import CostModel, Price, cheapest
+from fedmeta.privacy.risk_sampled import (
     JointRisk,
     SampledSensitivity,
     from_both,

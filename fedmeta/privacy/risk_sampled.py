@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from fedmeta.privacy import checks
-from fedmeta.privacy.at_risk.confidence import checked_outputs, exact_probability, published_gamma
 from fedmeta.privacy.errors import PrivacyError
 from fedmeta.privacy.rational import decimal
+from fedmeta.privacy.risk_confidence import checked_outputs, exact_probability, published_gamma
 from fedmeta.privacy.values import Floats, Seed, column, floats
 
 

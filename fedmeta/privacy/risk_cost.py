@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import scipy  # its submodules load on first use
 
 from fedmeta.privacy import checks
-from fedmeta.privacy.at_risk.confidence import checked_outputs, exact_probability, published_gamma
 from fedmeta.privacy.errors import PrivacyError
+from fedmeta.privacy.risk_confidence import checked_outputs, exact_probability, published_gamma
 
 
 @dataclass(frozen=True, kw_only=True)
