@@ -1,6 +1,9 @@
 """The optimal rule for more than two outcomes: bisection on β over a linear program."""
 
+from typing import Any
+
 import numpy as np
+from numpy.typing import ArrayLike
 
 from fedmeta.transparency.confidence import group_confidences, group_priors
 from fedmeta.transparency.inputs import Groups, Mask, Reals, TransparencyError
@@ -73,24 +76,31 @@ def _least_slack(
 
     records, outcomes = low.shape
     totals = groups.count * outcomes
-    member = sparse.csr_array((np.ones(records), (np.arange(records), groups.codes)))
-    each, every = sparse.eye_array(outcomes), np.ones((outcomes, 1))
-    private = [
-        sparse.eye_array(low.size),
-        -sparse.kron(member @ sparse.diags_array(betas), each),
-        -sparse.kron(member, every),
-    ]
-    no_slack = sparse.csr_array((records, groups.count))
-    sums = [
-        [sparse.kron(sparse.eye_array(records), every.T), None, no_slack],
-        [sparse.kron(member.T, each), -sparse.eye_array(totals), None],
-    ]
+    q, width = np.arange(low.size), low.size + totals + groups.count
+    record, outcome = np.divmod(q, outcomes)
+    group = groups.codes[record]
+    total, every = group * outcomes + outcome, np.arange(totals)
+
+    def matrix(height: int, *terms: tuple[ArrayLike, ArrayLike, ArrayLike]) -> Any:
+        """Build from rows, columns and values. Stacking blocks would take longer than solving."""
+        rows, columns, values = zip(*(np.broadcast_arrays(*term) for term in terms), strict=True)
+        places = np.concatenate(rows), np.concatenate(columns)
+        return sparse.coo_array((np.concatenate(values), places), shape=(height, width))
+
+    t, s = low.size, low.size + totals
+    private = matrix(low.size, (q, q, 1.0), (q, t + total, -betas[group]), (q, s + group, -1.0))
+    sums = matrix(
+        records + totals,
+        (record, q, 1.0),
+        (records + total, q, 1.0),
+        (records + every, t + every, -1.0),
+    )
     limits = np.column_stack([(weight * low).ravel(), (weight * high).ravel()])
     result = linprog(
         np.r_[np.zeros(low.size + totals), np.ones(groups.count)],
-        A_ub=sparse.hstack(private),
+        A_ub=private,
         b_ub=np.zeros(low.size),
-        A_eq=sparse.block_array(sums),
+        A_eq=sums,
         b_eq=np.r_[weight.ravel(), np.zeros(totals)],
         bounds=np.vstack([limits, np.tile([0, np.inf], (totals + groups.count, 1))]),
         options={"primal_feasibility_tolerance": 1e-10, "presolve": False},
