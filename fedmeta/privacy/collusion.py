@@ -7,8 +7,8 @@ import math
 from typing import Any
 
 import numpy as np
+import scipy  # its submodules load on first use
 from numpy.typing import ArrayLike
-from scipy.special import betainc, betaincinv
 
 from fedmeta.privacy import checks
 from fedmeta.privacy.additive import Additive
@@ -27,7 +27,7 @@ _NEGLIGIBLE = 1e-13
 def _median_tail(mechanism: Additive, answers: int, sizes: ArrayLike) -> Any:
     """The probability that more than half of the noises are above each size."""
     half = (answers + 1) // 2
-    return betainc(half, half, mechanism.tail(sizes))
+    return scipy.special.betainc(half, half, mechanism.tail(sizes))
 
 
 def median_loss(
@@ -56,7 +56,7 @@ def median_loss(
         unmoved = 1 - 2 * _median_tail(noise, answers, 0)
         return float(median_loss(noise, answers=answers) + unmoved * rounding)
     half = (answers + 1) // 2
-    reach = mechanism.margin(1 - 2 * betaincinv(half, half, _NEGLIGIBLE))
+    reach = mechanism.margin(1 - 2 * scipy.special.betaincinv(half, half, _NEGLIGIBLE))
     if math.isinf(reach):
         return math.inf
     step = 1 if whole else mechanism.step if isinstance(mechanism, Geometric) else 0

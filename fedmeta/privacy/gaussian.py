@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 import scipy  # its submodules load on first use
-from scipy.special import erfcx, ndtr, ndtri
 
 from fedmeta.privacy import checks, samplers
 from fedmeta.privacy.additive import Additive, Shape
@@ -21,7 +20,7 @@ _SAFETY = 1e-11  # of δ: more than the error of `_log_delta`
 
 def _mills(x: Any) -> Any:
     """The normal tail over the normal density."""
-    return erfcx(x / math.sqrt(2)) * _ROOT_TAU / 2
+    return scipy.special.erfcx(x / math.sqrt(2)) * _ROOT_TAU / 2
 
 
 def _log_delta(epsilon: float, multiplier: Fraction) -> float:
@@ -100,13 +99,13 @@ class Gaussian(Additive):
         return shaped(samplers.add_gaussian(values, self._sigma), shape)
 
     def _beyond(self, sizes: Floats) -> Floats:
-        return np.asarray(ndtr(-sizes / self.sigma))
+        return np.asarray(scipy.special.ndtr(-sizes / self.sigma))
 
     def _density(self, sizes: Floats) -> Floats:
         return np.exp(-np.square(sizes / self.sigma) / 2) / self.sigma / _ROOT_TAU
 
     def _margin(self, miss: float) -> float:
-        return -float(ndtri(miss / 2)) * self.sigma
+        return -float(scipy.special.ndtri(miss / 2)) * self.sigma
 
     def _simulated_noise(self, rng: np.random.Generator, shape: Shape) -> Floats:
         return rng.normal(size=shape) * self.sigma

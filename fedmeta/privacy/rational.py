@@ -3,6 +3,7 @@
 import math
 import sys
 from fractions import Fraction
+from functools import lru_cache
 
 LARGEST = sys.float_info.max
 Exact = int | float | Fraction
@@ -13,6 +14,7 @@ def decimal(number: float) -> Fraction:
     return Fraction(repr(number))
 
 
+@lru_cache(typed=True)
 def strictest(epsilon: float) -> Fraction:
     """Return an ε above neither the float nor the decimal that a ledger is charged for it."""
     return min(Fraction(epsilon), decimal(epsilon))
@@ -27,7 +29,10 @@ def intended(number: float) -> Fraction:
 
 def nearest(number: Exact) -> float:
     """Round to the nearest finite float."""
-    return float(max(-LARGEST, min(LARGEST, number)))
+    try:
+        return max(-LARGEST, min(LARGEST, float(number)))
+    except OverflowError:
+        return LARGEST if number > 0 else -LARGEST
 
 
 def above(number: Fraction) -> float:
@@ -42,4 +47,6 @@ def cell(number: Exact, step: Fraction) -> int:
     Every tie goes up, so numbers Δ apart land at most ⌈Δ/step⌉ cells apart. `round` sends ties
     both ways, which would add a cell.
     """
-    return math.floor(Fraction(number) / step + Fraction(1, 2))
+    top, bottom = number.as_integer_ratio()
+    top, bottom = top * step.denominator, bottom * step.numerator
+    return (2 * top + bottom) // (2 * bottom)

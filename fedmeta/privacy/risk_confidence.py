@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 import numpy as np
 import scipy  # its submodules load on first use
-from scipy.special import gammainc, gammaln
 
 from fedmeta.privacy import checks
 
@@ -40,10 +39,11 @@ def gap_cdf(gap: float, outputs: int) -> float:
     """Return the probability that two independent Gamma(outputs, 1) draws are within `gap`."""
     if outputs == 1:
         return -math.expm1(-gap)
-    shapes = np.arange(1, outputs + 1)
+    shapes, gammaln = np.arange(1, outputs + 1), scipy.special.gammaln
     trials = 2 * outputs - 1 - shapes
     log_ways = gammaln(trials + 1) - gammaln(outputs) - gammaln(trials - outputs + 2)
-    return min(1.0, float(np.exp(log_ways - trials * math.log(2)) @ gammainc(shapes, gap)))
+    weights = np.exp(log_ways - trials * math.log(2))
+    return min(1.0, float(weights @ scipy.special.gammainc(shapes, gap)))
 
 
 def published_gamma(epsilon: float, epsilon0: float, outputs: int) -> float:

@@ -34,42 +34,49 @@ def require_opendp() -> None:
 @cache
 def _opendp() -> ModuleType:
     require_opendp()
-    import opendp.prelude as dp
+    # Its prelude would load scikit-learn, which takes longer than most commands do.
+    import opendp.domains
+    import opendp.measurements
+    import opendp.measures
+    import opendp.metrics
+    import opendp.mod
 
-    dp.enable_features("contrib")
-    return dp
+    opendp.mod.enable_features("contrib")
+    return opendp
 
 
 def _float_vectors(size: int | None = None) -> Any:
-    dp = _opendp()
-    return dp.vector_domain(dp.atom_domain(T=float, nan=False), size=size)
+    domains = _opendp().domains
+    return domains.vector_domain(domains.atom_domain(T=float, nan=False), size=size)
 
 
 @lru_cache
 def _laplace(scale: float) -> Any:
     dp = _opendp()
-    return dp.m.make_laplace(_float_vectors(), dp.l1_distance(T=float), scale)
+    return dp.measurements.make_laplace(_float_vectors(), dp.metrics.l1_distance(T=float), scale)
 
 
 @lru_cache
 def _integer_laplace(scale: float) -> Any:
     dp = _opendp()
-    integers = dp.vector_domain(dp.atom_domain(T="i64"))
-    return dp.m.make_geometric(integers, dp.l1_distance(T="i64"), scale)
+    integers = dp.domains.vector_domain(dp.domains.atom_domain(T="i64"))
+    return dp.measurements.make_geometric(integers, dp.metrics.l1_distance(T="i64"), scale)
 
 
 @lru_cache
 def _gaussian(sigma: float, size: int | None = None, exponent: int | None = None) -> Any:
     dp = _opendp()
-    return dp.m.make_gaussian(_float_vectors(size), dp.l2_distance(T=float), sigma, k=exponent)
+    distance = dp.metrics.l2_distance(T=float)
+    return dp.measurements.make_gaussian(_float_vectors(size), distance, sigma, k=exponent)
 
 
 @lru_cache
 def _softmax(scale: float) -> Any:
     dp = _opendp()
     # This measure selects the exponential mechanism. The pure one would select permute-and-flip.
-    measure = dp.zero_concentrated_divergence()
-    return dp.m.make_noisy_max(_float_vectors(), dp.linf_distance(T=float), measure, scale)
+    measure = dp.measures.zero_concentrated_divergence()
+    distance = dp.metrics.linf_distance(T=float)
+    return dp.measurements.make_noisy_max(_float_vectors(), distance, measure, scale)
 
 
 @lru_cache
@@ -80,7 +87,7 @@ def _response(categories: int, epsilon: float) -> Any:
     truth *= 1 - 2**-48  # OpenDP rounds the ε that it certifies up
     if truth * categories <= 1 + 2**-48:
         return None
-    respond = dp.m.make_randomized_response(list(range(categories)), truth)
+    respond = dp.measurements.make_randomized_response(list(range(categories)), truth)
     return respond if respond.map(1) <= strictest(epsilon) else None
 
 
@@ -88,6 +95,7 @@ def _fit_floats(*numbers: Exact) -> bool:
     return all(nearest(each) == each for each in numbers)
 
 
+@lru_cache
 def _widened(scale: Fraction) -> Fraction:
     """Round a scale up for OpenDP, and for the other path too, so that the two look alike."""
     return Fraction(above(scale)) if scale <= LARGEST else scale

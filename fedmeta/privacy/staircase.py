@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any, Literal
 
 import numpy as np
-from scipy.special import expit, logit
+import scipy  # its submodules load on first use
 
 from fedmeta.privacy import checks, integer_samplers
 from fedmeta.privacy.additive import Additive, Shape
@@ -50,7 +50,7 @@ class Staircase(Additive):
         """The logit of gamma, which outlasts gamma itself when ε is large."""
         epsilon = self.epsilon
         if not isinstance(self.shape, str):
-            return float(logit(self.shape))
+            return float(scipy.special.logit(self.shape))
         if self.shape == "absolute":
             return -epsilon / 2
         if epsilon < 1e-9:
@@ -61,12 +61,12 @@ class Staircase(Additive):
     @property
     def gamma(self) -> float:
         """The share of each stair that comes before the drop."""
-        return float(expit(self._log_odds))
+        return float(scipy.special.expit(self._log_odds))
 
     @property
     def _outer(self) -> float:
         """The probability that the noise lies after its stair's drop."""
-        return float(expit(-self._log_odds - self.epsilon))
+        return float(scipy.special.expit(-self._log_odds - self.epsilon))
 
     @property
     def _stairs(self) -> float:
@@ -92,7 +92,7 @@ class Staircase(Additive):
         return nearest((index + noise) * step)
 
     def _beyond(self, sizes: Floats) -> Floats:
-        stairs, rest = np.divmod(sizes / self.sensitivity, 1)
+        rest, stairs = np.modf(sizes / self.sensitivity)
         gamma, outer = self.gamma, self._outer
         before = 1 - (1 - outer) * np.where(rest > 0, rest / gamma, 0)
         later = np.where(rest <= gamma, before, outer * (1 - rest) / (1 - gamma))
@@ -100,7 +100,7 @@ class Staircase(Additive):
         return np.asarray(np.exp(-self.epsilon * stairs) * within / 2)
 
     def _density(self, sizes: Floats) -> Floats:
-        stairs, rest = np.divmod(sizes / self.sensitivity, 1)
+        rest, stairs = np.modf(sizes / self.sensitivity)
         drops = stairs + ((rest >= self.gamma) & (rest > 0))
         log_width = np.logaddexp(self._log_odds, -self.epsilon) - np.logaddexp(self._log_odds, 0)
         height = np.exp(-self.epsilon * drops - log_width) * -math.expm1(-self.epsilon)

@@ -8,7 +8,7 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.special import ndtri
+import scipy  # its submodules load on first use
 
 from fedmeta.privacy import checks
 from fedmeta.privacy.additive import Additive
@@ -22,7 +22,10 @@ __all__ = ["Losses", "compare", "count_losses", "no_data_loss"]
 BOUND = 10
 _POINTS, _CELL = 400, 0.02
 _MOST_EPSILON = 10  # past it, the noise is narrower than the cells
-_PRIORS = {"mean": ndtri, "maximum": lambda share: 2 * BOUND * share ** (1 / 100) - BOUND}
+_PRIORS = {
+    "mean": lambda share: scipy.special.ndtri(share),
+    "maximum": lambda share: 2 * BOUND * share ** (1 / 100) - BOUND,
+}
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -185,6 +185,7 @@ from fedmeta.privacy import Laplace, Staircase
 assert not {"opendp", "matplotlib", "torch", "flwr"} & set(sys.modules)
 draw = lambda: [kind(epsilon=1, sensitivity=1).release(0) for kind in (Laplace, Staircase)]
 draw()
+assert "sklearn" not in sys.modules
 if child := os.fork():
     os.waitpid(child, 0)
 print(*draw())
