@@ -1,13 +1,15 @@
 import json
 
 import pytest
+from click.testing import CliRunner
 from PIL import Image
-from typer.testing import CliRunner
+from typer.main import get_command
 
 from fedmeta.cli.commands import app
 from fedmeta.errors import FedmetaError
 from fedmeta.privacy import BudgetError, Ledger
 
+CLI = get_command(app)  # Typer's own runner builds it again for each call
 TABLE = """\
 age,city,pay,kids
 23,Oslo,>50K,0
@@ -21,7 +23,7 @@ AGE = ("--column", "age", "--bounds", "0,100")
 
 
 def privacy(*arguments):
-    result = CliRunner().invoke(app, ["privacy", *map(str, arguments)], catch_exceptions=False)
+    result = CliRunner().invoke(CLI, ["privacy", *map(str, arguments)], catch_exceptions=False)
     assert result.exit_code == 0, result.output
     return result.stdout
 
@@ -110,7 +112,7 @@ def test_wanted_values_are_normalised_as_cells_are(value, tmp_path):
 
 def test_a_borrowed_decimal_mark_is_noted_on_standard_error(ask, tmp_path):
     (tmp_path / "de.csv").write_text("age;h\n1.234;0,5\n")
-    result = CliRunner().invoke(app, ["privacy", "mean", "de.csv", *AGE, *SHARP, "--ledger=budget"])
+    result = CliRunner().invoke(CLI, ["privacy", "mean", "de.csv", *AGE, *SHARP, "--ledger=budget"])
     assert "as 1234" in result.stderr
     assert "as 1234" not in result.stdout
 

@@ -7,8 +7,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from click.testing import CliRunner
 from playwright.sync_api import sync_playwright
-from typer.testing import CliRunner
+from typer.main import get_command
 
 from fedmeta import release
 from fedmeta.cli.commands import app
@@ -16,6 +17,7 @@ from fedmeta.errors import FedmetaError
 from fedmeta.privacy import Ledger
 from fedmeta.release.models import figures, pages
 
+CLI = get_command(app)  # Typer's own runner builds it again for each call
 NAME = "<img src=x onerror=document.title=1> $a^$"
 AGES = np.arange(20, 80)
 TABLE = f"age;{NAME};pay;ill\n" + "".join(
@@ -33,7 +35,7 @@ COMMANDS = {
 
 
 def invoke(*words):
-    result = CliRunner().invoke(app, ["release", *map(str, words)], catch_exceptions=False)
+    result = CliRunner().invoke(CLI, ["release", *map(str, words)], catch_exceptions=False)
     assert result.exit_code == 0, result.output
     return result.stdout
 

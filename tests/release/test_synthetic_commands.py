@@ -7,13 +7,15 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from click.testing import CliRunner
 from playwright.sync_api import sync_playwright
-from typer.testing import CliRunner
+from typer.main import get_command
 
 from fedmeta.cli.release import app
 from fedmeta.errors import FedmetaError
 from fedmeta.tables import read_table
 
+CLI = get_command(app)  # Typer's own runner builds it again for each call
 NOTICE = "not differentially private"
 HOSTILE = "<script>document.title='ran'</script>$\\frac$"
 TABLE = "table in.csv --identifying zip,age --sensitive pay,job --copies 2 --seed 918273645"
@@ -47,7 +49,7 @@ def release(tmp_path, monkeypatch):
     def release(rows, line, *more, out="out", delimiter=","):
         with Path("in.csv").open("w", newline="", encoding="utf-8") as file:
             csv.writer(file, delimiter=delimiter).writerows(rows)
-        result = CliRunner().invoke(app, [*line.split(), *more, "-o", out], catch_exceptions=False)
+        result = CliRunner().invoke(CLI, [*line.split(), *more, "-o", out], catch_exceptions=False)
         assert result.exit_code == 0, result.output
         return result
 

@@ -5,13 +5,15 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from typer.testing import CliRunner
+from click.testing import CliRunner
+from typer.main import get_command
 
 from fedmeta.cli.commands import app
 from fedmeta.errors import FedmetaError
 from fedmeta.transparency import optimal_rule
 from fedmeta.transparency.binning import even_edges
 
+CLI = get_command(app)  # Typer's own runner builds it again for each call
 COUNTS = """gender,income,people,approved
 F,low,12,0
 F,middle,5,0
@@ -52,7 +54,7 @@ def atr(tmp_path, monkeypatch):
             Path("table.csv").write_text(table)
             table = "table.csv"
         line = ["atr", str(table), *options.split(), "--json"]
-        result = CliRunner().invoke(app, line, catch_exceptions=False)
+        result = CliRunner().invoke(CLI, line, catch_exceptions=False)
         assert result.exit_code == 0, result.output
         return json.loads(result.stdout) | {"said": result.stderr}
 
