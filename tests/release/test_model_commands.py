@@ -53,6 +53,19 @@ def no_figures(monkeypatch):
         monkeypatch.setattr(figures, name, lambda *_: b"")
 
 
+@pytest.fixture(scope="module")
+def risk_once():
+    """Return `risk_figure`, drawn once for each guarantee, which is all that it shows."""
+    draw, drawn = figures.risk_figure, {}
+
+    def risk_once(model):
+        if (key := (model.epsilon, model.delta, model.protects)) not in drawn:
+            drawn[key] = draw(model)
+        return drawn[key]
+
+    return risk_once
+
+
 def fit(command, *options, table="people.csv", out="out", epsilon=1):
     return invoke(
         command, table, "--ledger", "budget", "--out", out, "--epsilon", epsilon, *options
@@ -60,7 +73,11 @@ def fit(command, *options, table="people.csv", out="out", epsilon=1):
 
 
 @pytest.mark.parametrize("name", COMMANDS)
-def test_a_release_is_charged_once_and_its_page_follows_from_the_model_alone(ledger, name):
+def test_a_release_is_charged_once_and_its_page_follows_from_the_model_alone(
+    ledger, name, risk_once, monkeypatch
+):
+    if name != "regression":  # one case shows that drawing it again gives the same bytes
+        monkeypatch.setattr(figures, "risk_figure", risk_once)
     said = fit(*COMMANDS[name])
     (entry,), model = ledger.entries(), release.load("out/public/model.json")
     assert (entry.epsilon, entry.delta) == (1, 1e-5 * ("--delta" in COMMANDS[name]))
@@ -156,9 +173,10 @@ def test_the_risk_curve_is_what_randomized_response_reaches():
     assert figures.most_found(np.array([0, 1 - truth, 1]), 1, 0) == pytest.approx([0, truth, 1])
 
 
-def test_the_pages_stand_alone_in_a_browser_and_show_names_as_text(ledger):
+def test_the_pages_stand_alone_in_a_browser_and_show_names_as_text(ledger, risk_once, monkeypatch):
     if not (chromium := shutil.which("chromium") or shutil.which("google-chrome")):
         pytest.skip("no Chromium on PATH")
+    monkeypatch.setattr(figures, "risk_figure", risk_once)
     fit(*COMMANDS["regression"])
     with sync_playwright() as playwright:
         page = playwright.chromium.launch(executable_path=chromium).new_page()
