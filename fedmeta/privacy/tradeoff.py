@@ -5,6 +5,7 @@ sensitivity to 10, which fits neither: the mean's is 0.2 and the maximum's is 20
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -22,7 +23,7 @@ __all__ = ["Losses", "compare", "count_losses", "no_data_loss"]
 BOUND = 10
 _POINTS, _CELL = 400, 0.02
 _MOST_EPSILON = 10  # past it, the noise is narrower than the cells
-_PRIORS = {
+_PRIORS: dict[str, Callable[[Floats], Floats]] = {
     "mean": lambda share: scipy.special.ndtri(share),
     "maximum": lambda share: 2 * BOUND * share ** (1 / 100) - BOUND,
 }
@@ -40,7 +41,7 @@ class Losses:
 def prior(query: str) -> Floats:
     """Return equally likely true answers, rising: from N(0, 1), or from 20·Beta(100, 1) - 10."""
     quantile = _PRIORS[checks.one_of("query", query, _PRIORS)]
-    return np.asarray(quantile((np.arange(_POINTS) + 0.5) / _POINTS))
+    return quantile((np.arange(_POINTS) + 0.5) / _POINTS)
 
 
 def mechanisms(epsilon: float) -> dict[str, Additive | PreRounded]:
