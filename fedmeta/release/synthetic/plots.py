@@ -1,13 +1,12 @@
 """The figures of a synthetic table's audit."""
 
-import warnings
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 from matplotlib.figure import Figure
 
 from fedmeta.errors import printable
-from fedmeta.pages.style import BLUE, GREY, VERMILION, WIDTH, stamped_png, tidy
+from fedmeta.pages.style import BLUE, GREY, VERMILION, WIDTH, drawing, stamped_png, tidy
 from fedmeta.release.synthetic.notice import STAMP
 from fedmeta.release.synthetic.usefulness import Utility
 
@@ -15,14 +14,7 @@ _PANELS = 6
 
 
 def png(figure: Figure) -> bytes:
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing")  # the page's tables have the text
-        return stamped_png(figure, f"{STAMP}. This figure also shows the real data.", VERMILION)
-
-
-def plain(text: object, most: int) -> str:
-    """Make a user's text safe for Matplotlib, which reads a pair of dollars as mathematics."""
-    return printable(text, most).replace("$", r"\$")
+    return stamped_png(figure, f"{STAMP}. This figure also shows the real data.", VERMILION)
 
 
 def which_columns(scores: Mapping[str, Utility]) -> str:
@@ -30,6 +22,7 @@ def which_columns(scores: Mapping[str, Utility]) -> str:
     return f"Shares of rows, averaged over the copies. Numbers are cut at the real deciles.{worst}"
 
 
+@drawing()
 def distributions(scores: Mapping[str, Utility]) -> bytes:
     worst = sorted(scores, key=lambda name: scores[name].kl_score)[:_PANELS]
     names = [name for name in scores if name in worst]
@@ -40,10 +33,10 @@ def distributions(scores: Mapping[str, Utility]) -> bytes:
         places = np.arange(len(score.bins))
         axes.bar(places - 0.2, score.real_shares, 0.4, color=GREY, label="real")
         axes.bar(places + 0.2, score.synthetic_shares, 0.4, color=BLUE, label="synthetic")
-        labels = [plain(each, 18) for each in score.bins]
+        labels = [printable(each, 18) for each in score.bins]
         axes.set_xticks(places, labels, rotation=45, ha="right", rotation_mode="anchor", size=8)
         axes.yaxis.set_major_formatter("{x:.0%}")
-        tidy(axes, plain(name, 40))
+        tidy(axes, printable(name, 40))
     handles = figure.axes[0].get_legend_handles_labels()
     figure.legend(*handles, loc="outside upper right", ncols=2, frameon=False)
     return png(figure)
