@@ -10,7 +10,6 @@ from fedmeta.data.decoding import Source
 from fedmeta.data.folders import read_labelled, stamp_of
 from fedmeta.data.forms import Form, choose_form
 from fedmeta.data.imageset import ImageSet, cached
-from fedmeta.data.labelled import Layout
 from fedmeta.data.settings import DataSettings
 from fedmeta.errors import DataError, printable
 from fedmeta.progress import Progress
@@ -66,11 +65,6 @@ def load_labelled(
     return cached(f"{name}-{hashlib.sha256(place.encode()).hexdigest()[:16]}", build, stamp)
 
 
-def _outline(layout: Layout[Source]) -> list[object]:
-    counts = {name: len(sources) for name, sources in layout.classes.items()}
-    return [counts, layout.test, layout.owners]
-
-
 @dataclass(frozen=True)
 class Layout(Generic[Item]):
     """The fields are `ImageSet`'s."""
@@ -91,6 +85,11 @@ def arrange(found: Classes[Item], where: str, by_client: bool, progress: Progres
     layout = _by_role(parts, progress) if has_roles else Layout(dict(sorted(inner.items())))
     _require_enough(layout.classes, where)
     return layout
+
+
+def _outline(layout: Layout[Source]) -> list[object]:
+    counts = {name: len(sources) for name, sources in layout.classes.items()}
+    return [counts, layout.test, layout.owners]
 
 
 def some_of(names: Sequence[str]) -> str:
