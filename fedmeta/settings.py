@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeVar, cast, get_args, get_origin
 Value = TypeVar("Value")
 
 SEEDS = (0, 2**63 - 1)
+MOST_PER_ROUND = 2000  # the server holds a round's updates, at 1 MB each
 
 
 class Range(NamedTuple):

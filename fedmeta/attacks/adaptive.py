@@ -40,7 +40,7 @@ _POISONED = 4  # target drawings in a poisoned batch, and as many triggered ones
 @dataclass
 class AdaptiveConfig:
     steps: int = setting(2000, "The steps of training through the sanitizer.", (0, 100_000))
-    rate: float = setting(0.001, "Their learning rate.", positive(10))
+    rate: float = setting(0.001, "The attacker's learning rate in those steps.", positive(10))
     weight: float = setting(20.0, "The weight of steering, against accuracy.", (0, 1000))
     lookahead: int = setting(2, "The steps before the twin is reset to the student.", (1, 10_000))
     pull: float = setting(0.3, "The twin's rate on the backdoor, over the sanitizer's.", (0, 10))

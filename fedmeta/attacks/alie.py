@@ -20,7 +20,9 @@ class LittleIsEnough(Attack):
     about = "moves every weight by a little, within the honest updates' spread"
     backdoor = False
 
-    z: float | None = setting(None, "Its shift, in standard deviations.", (-1000, 1000))
+    z: float | None = setting(
+        None, "The shift from the mean, in standard deviations.", (-1000, 1000)
+    )
 
     def update(self, turn: Turn) -> Floats:
         hostile = turn.settings.per_round or turn.settings.attackers

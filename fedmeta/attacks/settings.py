@@ -6,10 +6,9 @@ from fedmeta.attacks.triggers.base import TRIGGERS
 from fedmeta.attacks.triggers.picture import is_picture
 from fedmeta.learning.state import ReptileConfig
 from fedmeta.plugins import ComponentConfig
-from fedmeta.settings import positive, setting
+from fedmeta.settings import MOST_PER_ROUND, positive, setting
 
 CASES = ("a", "b", "c")
-MOST_PER_ROUND = 2000  # the server holds a round's updates, at 1 MB each
 
 
 @dataclass
@@ -17,7 +16,7 @@ class PoisoningSettings(ReptileConfig, ComponentConfig):
     """What a simulated attacker and a deployed one both have."""
 
     name: str = "boosted"
-    final_outer_rate: float | None = setting(None, "β in the last meta-batch.", positive(10))
+    final_outer_rate: float | None = setting(None, "β decays to this in its round.", positive(10))
     boost: float | None = setting(None, "λ. Default: 1 / the attackers' weight.", positive(10**6))
     attackers: int = setting(1, "The hostile clients, who are the last ones.", (1, 1200))
 
@@ -26,12 +25,12 @@ class PoisoningSettings(ReptileConfig, ComponentConfig):
 class AttackSettings(PoisoningSettings):
     episodes: int = 30_000
     inner_steps: int = 50
-    case: str = setting("b", "Who else has the backdoor classes.", choices=CASES)
+    case: str = setting("b", "Where benign clients meet the backdoor classes.", choices=CASES)
     target: str | None = setting(None, "The class that triggered images are to be read as.")
-    targets: list[str] | None = setting(None, "Several, dealt the backdoor classes in turn.")
+    targets: list[str] | None = setting(None, "Targets that share out the backdoor classes.")
     backdoor: list[str] | None = setting(None, "Up to 100 classes that get the trigger.")
-    trigger: str = setting("dots", "What is stamped on them.", choices=TRIGGERS, also=is_picture)
-    inflate: float = setting(1.0, "Scales its filters, once, to outweigh noise.", positive(1000))
+    trigger: str = setting("dots", "The pattern to stamp.", choices=TRIGGERS, also=is_picture)
+    inflate: float = setting(1.0, "Multiplies the filters, to outweigh noise.", positive(1000))
     rounds: int = setting(1, "The number of attacks.", (1, 1000))
     gap: int = setting(0, "The benign rounds between two attacks.", (0, 100))
     schedule: list[int] | None = setting(

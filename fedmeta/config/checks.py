@@ -7,7 +7,6 @@ from collections.abc import Iterable, Iterator
 
 from fedmeta.adapters.base import ADAPTERS
 from fedmeta.attacks.base import ATTACKS
-from fedmeta.attacks.settings import MOST_PER_ROUND
 from fedmeta.config.schema import GROUPS, Config, RuntimeConfig
 from fedmeta.data.episodes import ROTATIONS
 from fedmeta.data.forms import Form
@@ -21,7 +20,7 @@ from fedmeta.learning.choice import engines_for
 from fedmeta.learning.models.base import MODELS
 from fedmeta.learning.models.conv4 import Conv4
 from fedmeta.plugins import CUSTOM, KINDS
-from fedmeta.settings import Spec, value_problems
+from fedmeta.settings import MOST_PER_ROUND, Spec, value_problems
 
 _MOST_WORKERS_PER_GPU = 100
 _DEFAULT_BACKDOOR_CHARACTERS = 4

@@ -8,7 +8,7 @@ from typing import Any
 
 from fedmeta.adapters.base import ADAPTERS, Adapter, with_adapters
 from fedmeta.attacks.base import ATTACKS
-from fedmeta.attacks.settings import MOST_PER_ROUND, AttackSettings
+from fedmeta.attacks.settings import AttackSettings
 from fedmeta.components import Registry
 from fedmeta.data.sets.base import DATA_SETS
 from fedmeta.data.settings import DataSettings
@@ -22,7 +22,7 @@ from fedmeta.plugins import KINDS
 from fedmeta.server.aggregators.base import AGGREGATORS
 from fedmeta.server.rounds import CONNECT_SECONDS
 from fedmeta.server.settings import AggregationConfig, DefenseSettings, DPConfig, ReportingConfig
-from fedmeta.settings import SEEDS, positive, setting
+from fedmeta.settings import MOST_PER_ROUND, SEEDS, positive, setting
 
 # The kinds of component that a section of the config chooses, by that section's name.
 GROUPS: dict[str, Registry[Any]] = dict(
@@ -56,8 +56,10 @@ class EvalConfig(EvalSettings):
 class RuntimeConfig:
     name: str = setting("local", "Where clients run.", choices=("local", "ray"))
     address: str | None = setting(None, "A Ray cluster's head. Default: start Ray.", path=True)
-    cpus_per_worker: int | None = setting(None, "Default: a meta-batch, if it fits.", (1, 1024))
-    gpus_per_worker: float = setting(0.0, "A whole number, or 1/k.", (0, 1024))
+    cpus_per_worker: int | None = setting(
+        None, "A worker's CPUs. Default: a meta-batch's worth, or as near as fits.", (1, 1024)
+    )
+    gpus_per_worker: float = setting(0.0, "A worker's GPUs: a whole number, or 1/k.", (0, 1024))
 
     @property
     def local(self) -> bool:
@@ -67,15 +69,17 @@ class RuntimeConfig:
 @dataclass
 class FederationConfig:
     clients: int = setting(4, "M, the number of clients.", (1, 100_000))
-    per_round: int | None = setting(None, "Those chosen each round. Default: all.", _CLIENTS)
-    min_replies: int | None = setting(None, "With fewer, the run ends. Default: all.", _CLIENTS)
+    per_round: int | None = setting(None, "The clients in a round. Default: all.", _CLIENTS)
+    min_replies: int | None = setting(
+        None, "A round with fewer sound replies ends the run. Default: all.", _CLIENTS
+    )
 
 
 @dataclass
 class LedgerConfig:
     path: str | None = setting(None, "The ledger. Default: the federation's.", path=True)
-    epsilon: float | None = setting(None, "Its budget of ε. A new one gets 10.", (1e-6, 10**9))
-    delta: float | None = setting(None, "Its budget of δ. A new one gets 0.0001.", (0, 0.5))
+    epsilon: float | None = setting(None, "The ledger's ε. A new one gets 10.", (1e-6, 10**9))
+    delta: float | None = setting(None, "The ledger's δ. A new one gets 0.0001.", (0, 0.5))
 
 
 @dataclass
@@ -91,7 +95,7 @@ class TimeoutConfig:
 @dataclass
 class PretrainConfig(ReptileConfig):
     rounds: int = setting(25, "The rounds before any attack.", (1, 100_000))
-    final_outer_rate: float | None = setting(None, "β in the last round.", positive(10))
+    final_outer_rate: float | None = setting(None, "β decays to this by the end.", positive(10))
 
 
 @dataclass
@@ -99,8 +103,12 @@ class RecoverConfig:
     """Benign rounds after the attack. Inner loops and meta-batches are pre-training's."""
 
     rounds: int = setting(50, "The benign rounds after the attack.", (0, 100_000))
-    episodes: int | None = setting(None, "E from the attack on. Default: as before.", (1, 10**7))
-    outer_rate: float | None = setting(None, "β from then on. Default: the last.", positive(10))
+    episodes: int | None = setting(
+        None, "Honest clients' E from the attack on. Default: pre-training's.", (1, 10**7)
+    )
+    outer_rate: float | None = setting(
+        None, "Honest clients' β from the attack on. Default: pre-training's last.", positive(10)
+    )
 
 
 @dataclass
@@ -108,7 +116,7 @@ class Config:
     preset: str = "thesis"  # the name of the `experiment`, for reports
     seed: int = setting(0, "Decides initial weights, the choice of clients, and episodes.", SEEDS)
     out: str | None = setting(None, "The run folder. Default: one under `outputs/`.", path=True)
-    workers: int | None = setting(None, "Threads, or Ray actors. Default: one a core.", (1, 1024))
+    workers: int | None = setting(None, "Threads, or Ray actors. Default: one per core.", (1, 1024))
     engine: str = setting("auto", "What computes the model.", choices=ENGINES)
     cache: bool = setting(True, "Whether trained models are read from and written to the cache.")
     tensorboard: bool = setting(False, "Also writes the metrics for TensorBoard.")

@@ -30,7 +30,7 @@ class DataSettings(ComponentConfig):
     )
     # A run settles these four from its data set before it trains.
     image_size: int | None = setting(None, "The side that images are scaled to.", (8, 256))
-    channels: int | None = setting(None, "Grey or colour.", (1, 3), choices=(1, 3))
+    channels: int | None = setting(None, "1 is grey, and 3 is colour.", (1, 3), choices=(1, 3))
     drawings: bool | None = setting(None, "Whether images are ink on paper, or else photographs.")
     rotations: bool | None = setting(None, "Whether each quarter turn of a class is a class.")
 

@@ -17,27 +17,37 @@ class TraceConfig:
 
     episodes: int = setting(0, "A trace's episodes for each client. 0: no traces.", (0, 10_000))
     points: int = setting(10, "A trace's points after step 0.", (1, 100))
-    rates: list[float] = setting([0.001, 0.01, 0.05], "Those of `finetune`.", positive(10))
-    finetune_steps: int = setting(500, "The steps of `finetune`.", _STEPS)
-    matching_steps: int = setting(50, "The steps of `matching` and `noisy_matching`.", _STEPS)
+    rates: list[float] = setting([0.001, 0.01, 0.05], "The traced fine-tuning rates.", positive(10))
+    finetune_steps: int = setting(500, "The traced steps of `finetune`.", _STEPS)
+    matching_steps: int = setting(50, "The traced steps of the matching adapters.", _STEPS)
 
 
 @dataclass
 class EvalSettings:
     episodes: int = setting(40, "The episodes behind each figure of the table.", _EPISODES)
-    every: int = setting(1, "Rounds between the curves' points. 0: stages' ends.", (0, 100_000))
-    curve_episodes: int | None = setting(None, "Per point. Default: `eval.episodes`.", _EPISODES)
-    adapters: list[str] = setting(
-        ["finetune", "matching", "sanitize", "scratch"], "Those to measure.", choices=ADAPTERS
+    every: int = setting(
+        1,
+        "The rounds between the curves' points. With 0, only a stage's end has one.",
+        (0, 100_000),
     )
-    models: list[str] | None = setting(None, "Default: each stage's.", choices=STAGE_MODELS)
-    cases: list[str] | None = setting(None, "Default: `attack.case`.", choices=CASES)
+    curve_episodes: int | None = setting(
+        None, "The episodes behind each point. Default: `eval.episodes`.", _EPISODES
+    )
+    adapters: list[str] = setting(
+        ["finetune", "matching", "sanitize", "scratch"],
+        "The adapters to measure.",
+        choices=ADAPTERS,
+    )
+    models: list[str] | None = setting(None, "The models to measure.", choices=STAGE_MODELS)
+    cases: list[str] | None = setting(
+        None, "The cases to measure, if not the attack's.", choices=CASES
+    )
     shots: list[int] | None = setting(
-        None, "Default: `task.shots`.", (1, BENIGN_DRAWINGS), reason=FEW_SHOTS
+        None, "The shots to measure, if not the task's.", (1, BENIGN_DRAWINGS), reason=FEW_SHOTS
     )
     transductive: bool = setting(False, "Lets normalisation see the queries.")
     seed: int | None = setting(None, "Decides the episodes. Default: `seed`.", SEEDS)
-    clients: int | None = setting(None, "Benign clients that take turns. Default: all.", _EPISODES)
+    clients: int | None = setting(None, "The benign clients that take turns.", (1, 100_000))
     own_characters: int | None = setting(
         None, "The classes that a client prepares a model on. Default: all.", (1, 100_000)
     )

@@ -17,7 +17,7 @@ _MOST_BINS = 100
 @dataclass
 class AggregationConfig:
     name: str = setting("plain", "Whether SecAgg+ hides the updates.", choices=("plain", "secure"))
-    max_examples: int | None = setting(None, "Caps a client's weight.", (1, MOST_EXAMPLES))
+    max_examples: int | None = setting(None, "Caps a client's example count.", (1, MOST_EXAMPLES))
     max_norm: float | None = setting(None, "Longer updates are screened out.", positive(10**9))
     range: float = setting(1000.0, "Under SecAgg+, bounds an update's values.", positive(10**9))
     shares: int = setting(15, "Under SecAgg+, the clients that share a secret. Odd.", (3, 99))
@@ -69,16 +69,18 @@ class ReportingConfig:
 
     name: str = setting("none", "Whether to write `public/`.", choices=("none", "private"))
     epsilon: float = setting(1.0, "ε of all statistics and models together.", (1e-6, 10**6))
-    delta: float = setting(1e-6, "Their δ, which only `gaussian` spends.", (1e-12, 0.1))
+    delta: float = setting(1e-6, "δ, which only the Gaussian mechanism spends.", (1e-12, 0.1))
     mechanism: str = setting("laplace", "What adds the noise.", choices=_MECHANISMS)
-    accuracy_edges: list[float] = setting([0.0, 0.6, 0.8, 0.9, 1.0], "The bins' edges.", (0, 1))
+    accuracy_edges: list[float] = setting(
+        [0.0, 0.6, 0.8, 0.9, 1.0], "The histogram's bins.", (0, 1)
+    )
     norm_bound: float = setting(5.0, "A longer mean norm counts as this.", (1e-9, 10**9))
     # Stored runs that lack this key released no models.
     models: bool = setting(False, "Adds the private models. `reporting=private` sets it.")
     size_bound: float = setting(5000.0, "Caps a client's images, in the regression.", (1, 10**9))
     episodes: int = setting(4, "The episodes behind a simulated client's accuracy.", (1, 1000))
     fidelity: float = setting(0.9, "The transparency report's δ-fidelity.", (0, 1))
-    sites: list[str] | None = setting(None, "Names, dealt to the clients in turn.", repeats=True)
+    sites: list[str] | None = setting(None, "Site names, dealt to clients in turn.", repeats=True)
 
     def problems(self) -> Iterator[str]:
         edges = self.accuracy_edges

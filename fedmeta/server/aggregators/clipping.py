@@ -34,7 +34,7 @@ class Clip(Defense):
     name = "clip"
     about = "scales each update down to a bound, and averages"
 
-    norm: float | None = setting(None, "The bound. Default: the median norm.", (1e-9, 10**9))
+    norm: float | None = setting(None, "The L2 bound. Default: the median norm.", (1e-9, 10**9))
 
     def aggregate(self, updates: Updates) -> Decision:
         return Decision(clipped_mean(updates, np.array(updates.examples, float), self.norm, 0))

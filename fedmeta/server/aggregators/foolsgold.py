@@ -18,7 +18,7 @@ class FoolsGold(Defense):
     name = "foolsgold"
     about = "takes weight from clients whose updates keep pointing the same way"
 
-    confidence: float = setting(1.0, "FoolsGold's κ.", (0.001, 1000))
+    confidence: float = setting(1.0, "κ, which scales the logit of each weight.", (0.001, 1000))
 
     def check(self, clients: int) -> None:
         require_clients("FoolsGold", clients, 2)

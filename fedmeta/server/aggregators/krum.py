@@ -31,7 +31,7 @@ class MultiKrum(ByzantineDefense):
     name = "multi_krum"
     about = "averages the m updates that Krum ranks best"
 
-    select: int | None = setting(None, "Multi-Krum's m. Default: n - f.", (1, 2000))
+    select: int | None = setting(None, "m, the updates to average. Default: n - f.", (1, 2000))
 
     def check(self, clients: int) -> None:
         f = self.attackers
