@@ -1,22 +1,33 @@
+import gc
+import logging
 import os
 import re
+import shutil
 import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 import pytest
+import typer.core
+from filelock import FileLock
 from hypothesis import settings
 
 import fedmeta
+from fedmeta.cli.main import main
+from fedmeta.config.compose import compose_run
 from fedmeta.data.sets import glyphs, omniglot
 from fedmeta.data.split import make_split
+from fedmeta.experiment import simulation
 from fedmeta.learning.choice import create_engine
 from fedmeta.learning.models.conv4 import Conv4
+from fedmeta.progress import Progress
+from fedmeta.storage.folder import RunFolder
 from fedmeta.workers import Workers
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=30)
@@ -26,17 +37,39 @@ REAL_DATA = os.environ.pop("FEDMETA_DATA", None)
 
 
 def pytest_configure(config):
-    """Keep the tests' caches apart from the user's, with compiled kernels kept between runs."""
-    os.environ["FEDMETA_CACHE"] = str(config.cache.mkdir("fedmeta"))
+    """Give the session an empty cache, apart from the user's. Only compiled kernels are kept.
+
+    Parallel workers start later, and inherit this environment.
+    """
+    if hasattr(config, "workerinput"):
+        return
+    cache = tempfile.TemporaryDirectory(prefix="fedmeta-cache-", ignore_cleanup_errors=True)
+    config.add_cleanup(cache.cleanup)
+    kernels = config.cache.mkdir("fedmeta") / "kernels"
+    kernels.mkdir(exist_ok=True)
+    Path(cache.name, "kernels").symlink_to(kernels)
+    os.environ["FEDMETA_CACHE"] = cache.name
+    if config.getoption("numprocesses", 0):
+        for library in ("OMP", "OPENBLAS", "MKL"):
+            os.environ[f"{library}_NUM_THREADS"] = "1"
 
 
-@pytest.fixture(scope="session", autouse=True)
-def fresh_caches():
-    """Start without results that earlier code may have cached."""
-    cache = Path(os.environ["FEDMETA_CACHE"])
-    for pattern in ("data/*", "pretrained/*/*", "prepared/*", "attacks/*"):
-        for file in cache.glob(pattern):
-            file.unlink()
+@pytest.fixture(scope="session")
+def common_folder(request, tmp_path_factory):
+    """A folder that all of the session's workers see."""
+    base = tmp_path_factory.getbasetemp()
+    return base.parent if hasattr(request.config, "workerinput") else base
+
+
+@pytest.fixture
+def own_cache(monkeypatch, tmp_path_factory):
+    """A cache with no trained model, for a test that counts hits and misses."""
+    cache, common = tmp_path_factory.mktemp("cache"), Path(os.environ["FEDMETA_CACHE"])
+    for name in ("kernels", "data"):
+        (common / name).mkdir(exist_ok=True)
+        (cache / name).symlink_to(common / name)
+    monkeypatch.setenv("FEDMETA_CACHE", str(cache))
+    return cache
 
 
 @pytest.fixture(autouse=True)
@@ -102,18 +135,31 @@ def smoke():
 
 
 @pytest.fixture(scope="session")
-def finished(smoke, tmp_path_factory):
-    """One whole smoke run, for tests that only read it."""
-    out = tmp_path_factory.mktemp("finished") / "run"
-    return fedmeta.run([*smoke, "workers=2", f"out={out}"], quiet=True)
+def run_once(common_folder):
+    """Make a named run, or find the one that another worker made."""
+
+    def run_once(name, *overrides):
+        folder = RunFolder(common_folder / name / "run")
+        with FileLock(common_folder / f"{name}.lock"):
+            if not folder.finished:
+                shutil.rmtree(folder.path, ignore_errors=True)
+                fedmeta.run([*overrides, f"out={folder.path}"], quiet=True)
+        return fedmeta.Result(folder.path, folder.summary())
+
+    return run_once
 
 
 @pytest.fixture(scope="session")
-def study(smoke, tmp_path_factory):
+def finished(smoke, run_once):
+    """One whole smoke run, for tests that only read it."""
+    return run_once("finished", *smoke, "workers=2")
+
+
+@pytest.fixture(scope="session")
+def study(smoke, run_once):
     """The study's parts at smoke size: all three cases, and traces."""
-    out = tmp_path_factory.mktemp("study") / "run"
     parts = ["eval.cases=[a,b,c]", "eval.traces.episodes=1", "eval.adapters=[finetune]"]
-    return fedmeta.run([*smoke, *parts, f"out={out}"], quiet=True)
+    return run_once("study", *smoke, *parts)
 
 
 @pytest.fixture
@@ -124,23 +170,59 @@ def no_report(monkeypatch):
 
 @pytest.fixture
 def run(smoke, tmp_path):
-    """Run a smoke experiment with the least evaluation, in a new folder."""
+    """Run a smoke experiment with the least evaluation, in a new folder.
+
+    Its report has figures only if `drawn`.
+    """
     brief = ["eval.episodes=1", "eval.every=0", "eval.adapters=[finetune]"]
 
-    def run(*overrides):
+    def run(*overrides, drawn=False):
         out = tmp_path / f"run{len(list(tmp_path.glob('run*')))}"
-        return fedmeta.run([*smoke, *brief, f"out={out}", *overrides], quiet=True)
+        spec = compose_run([*smoke, *brief, f"out={out}", *overrides])
+        return simulation.start(spec, Progress(), drawn=drawn)
 
     return run
 
 
 @pytest.fixture
 def command(tmp_path):
+    """Run `fedmeta` as a process of its own."""
+
     def command(*arguments):
         line = [sys.executable, "-m", "fedmeta", *map(str, arguments)]
         return subprocess.run(line, cwd=tmp_path, capture_output=True, text=True, timeout=300)
 
     return command
+
+
+@pytest.fixture
+def cli(tmp_path, monkeypatch, capsys):
+    """Do as `command` does, but in this process, which has imported everything already."""
+
+    def cli(*arguments):
+        line, status = ["fedmeta", *map(str, arguments)], 0
+        handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
+        thresholds = gc.get_threshold()
+        capsys.readouterr()
+        with monkeypatch.context() as patch:
+            patch.chdir(tmp_path)
+            patch.setattr(sys, "argv", line)
+            patch.setattr(typer.core, "HAS_RICH", typer.core.HAS_RICH)  # `main` changes it
+            patch.setattr(logging.root, "handlers", [])  # so that warnings reach standard error
+            try:
+                main()
+            except SystemExit as end:
+                status = end.code or 0
+            finally:
+                gc.set_threshold(*thresholds)
+                for number, handler in handlers.items():
+                    signal.signal(number, handler)
+        out, err = capsys.readouterr()
+        if isinstance(status, str):  # as Python treats it on exit
+            status, err = 1, f"{err}{status}\n"
+        return subprocess.CompletedProcess(line, status, out, err)
+
+    return cli
 
 
 class Daemon:
@@ -180,8 +262,11 @@ class Daemon:
 
 
 @pytest.fixture(scope="module")
-def spawn(tmp_path_factory):
-    """Start a `Daemon` that lasts until the module's end at most."""
+def spawn(tmp_path_factory, common_folder):
+    """Start a `Daemon` that lasts until the module's end at most.
+
+    One module at a time has daemons, or they would compete for cores and for free ports.
+    """
     logs, daemons = tmp_path_factory.mktemp("logs"), []
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
 
@@ -190,10 +275,11 @@ def spawn(tmp_path_factory):
         daemons.append(Daemon(line, logs / f"{len(daemons)}.log", cwd=cwd, env=env))
         return daemons[-1]
 
-    yield spawn
-    for daemon in reversed(daemons):
-        if daemon.process.poll() is None:
-            daemon.kill()
+    with FileLock(common_folder / "daemons.lock"):
+        yield spawn
+        for daemon in reversed(daemons):
+            if daemon.process.poll() is None:
+                daemon.kill()
 
 
 @pytest.fixture(scope="session")

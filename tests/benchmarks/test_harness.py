@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from fedmeta.errors import RunError
 from fedmeta.learning.engines.reference import Conv4Module
-from fedmeta.learning.models.conv4 import Conv4
+from fedmeta.learning.models.conv4 import Conv4, PooledConv4
 from scripts.benchmarks import stages
 from scripts.benchmarks.flops import step_flops
 from scripts.benchmarks.table import Row, publish, ratio
@@ -20,7 +20,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the harness rea
 
 
 @pytest.mark.parametrize("padding", [True, False])
-@pytest.mark.parametrize("model", [Conv4(5), Conv4(3, 42, pooled=True, channels=3)])
+@pytest.mark.parametrize("model", [Conv4(5), PooledConv4(3, 42, channels=3)])
 def test_a_steps_operations_are_counted(model, padding):
     """A convolution of ones sums to its number of multiplications."""
     module, products = Conv4Module(model), []

@@ -36,6 +36,7 @@ def classify(*files, **options):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("own_cache")
 def test_the_command_writes_what_python_returns_and_is_mostly_right(files, command, tmp_path):
     done = command("classify", *files, "--steps", 200, "--out", "answers.csv")
     assert (done.returncode, done.stdout) == (0, "")

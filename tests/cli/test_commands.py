@@ -1,8 +1,13 @@
 import json
+import re
 import shutil
 from statistics import median
 
 import pytest
+
+from fedmeta.adapters.base import ADAPTERS
+from fedmeta.attacks.triggers.base import TRIGGERS
+from fedmeta.config.schema import GROUPS
 
 
 def test_a_run_ends_with_a_table_and_says_little_else(command, smoke, finished, tmp_path):
@@ -17,6 +22,7 @@ def test_a_run_ends_with_a_table_and_says_little_else(command, smoke, finished, 
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("own_cache")
 def test_a_sweep_shares_pretraining_and_goes_on_when_repeated(command, tmp_path, content_of):
     sweep = ["experiment=smoke", "data=glyphs", "seed=77", "attack.trigger=dots,patch"]
     done = command("run", "-m", *sweep, "out=sweep")
@@ -47,22 +53,32 @@ def test_a_sweep_shares_pretraining_and_goes_on_when_repeated(command, tmp_path,
         ("report absent", "not a run folder"),
     ],
 )
-def test_bad_input_gets_one_message_and_writes_nothing(command, tmp_path, arguments, cause):
-    done = command(*arguments.split())
+def test_bad_input_gets_one_message_and_writes_nothing(cli, tmp_path, arguments, cause):
+    done = cli(*arguments.split())
     assert done.returncode == 1
     (message,) = done.stderr.splitlines()
     assert cause in message
     assert not list(tmp_path.iterdir())
 
 
-def test_report_draws_the_same_page_again(command, finished, tmp_path):
+def test_report_draws_the_same_page_again(cli, finished, tmp_path):
     copy = shutil.copytree(finished.folder, tmp_path / "copy")
     (copy / "report.html").unlink()
-    assert command("report", copy).returncode == 0
+    assert cli("report", copy).returncode == 0
     assert (copy / "report.html").read_bytes() == finished.report.read_bytes()
 
 
-def test_bench_reports_the_median_of_its_ratios(command):
-    timed = json.loads(command("bench", "--json", "--runs", 3, "--steps", 2).stdout)
+def test_bench_reports_the_median_of_its_ratios(cli):
+    timed = json.loads(cli("bench", "--json", "--runs", 3, "--steps", 2).stdout)
     assert len(timed["ratios"]) == 3
     assert timed["ratio"] == median(timed["ratios"])
+
+
+def test_the_help_of_run_lists_every_component(cli):
+    done = cli("run", "--help")
+    assert done.returncode == 0
+    _, *parts = re.split(r"^  ([\w.]+)= ", done.stdout.partition("Choices:")[2], flags=re.M)
+    listed = dict(zip(parts[::2], parts[1::2], strict=True))
+    for key, registry in (GROUPS | {"attack.trigger": TRIGGERS, "eval.adapters": ADAPTERS}).items():
+        assert len(registry) > 1
+        assert set(registry) <= set(listed[key].replace(",", " ").split()), key

@@ -1,10 +1,16 @@
+import json
 import zlib
+from contextlib import suppress
+from copy import deepcopy
+from functools import reduce
 
 import numpy as np
 import pytest
 from PIL import Image
 
+from fedmeta.config.checks import check
 from fedmeta.config.compose import compose_run
+from fedmeta.config.schema import GROUPS
 from fedmeta.experiment.data import load_data, split_of
 from fedmeta.plugins import Plugin
 from fedmeta.progress import Progress
@@ -34,11 +40,30 @@ def write_classes(photo):
 
 
 @pytest.fixture(scope="session")
-def prepare():
+def config_of():
+    """Apply plain `key=value` overrides to the defaults, in a hundredth of Hydra's time."""
+    defaults = compose_run([]).config
+
+    def config_of(*overrides):
+        config = deepcopy(defaults)
+        for key, value in (each.split("=", 1) for each in overrides):
+            *sections, name = [key, "name"] if key in GROUPS else key.split(".")
+            assert hasattr(section := reduce(getattr, sections, config), name), key
+            with suppress(ValueError):
+                value = json.loads(value)
+            setattr(section, name, value)
+        check(config)
+        return config
+
+    return config_of
+
+
+@pytest.fixture(scope="session")
+def prepare(config_of):
     """Return the settled config, the images and the split, for two clients and two ways."""
 
     def prepare(*overrides, small=("federation.clients=2", "task.ways=2", "task.shots=1")):
-        config = compose_run([*small, *overrides]).config
+        config = config_of(*small, *overrides)
         config, images = load_data(config, Plugin.find("data", config.data), Progress())
         return config, images, split_of(config, images)
 

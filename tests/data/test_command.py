@@ -1,4 +1,3 @@
-import io
 import re
 
 import numpy as np
@@ -7,10 +6,8 @@ from PIL import Image
 from typer.testing import CliRunner
 
 from fedmeta.cli.data import app
-from fedmeta.config.compose import compose_run
 from fedmeta.errors import RunError
 from fedmeta.progress import Progress
-from fedmeta.reports.preview import Preview
 
 
 def data(*arguments):
@@ -48,6 +45,6 @@ def test_the_picture_shows_the_trigger_and_takes_any_name(tmp_path, write_classe
     mark.paste((1, 254, 3, 255), (0, 0, 6, 6))
     mark.save(tmp_path / "mark.png")
     settings = [f"data.root={tmp_path / 'set'}", f"attack.trigger={tmp_path / 'mark.png'}"]
-    config = compose_run(["data=folder", "federation.clients=2", "task.ways=2", *settings]).config
-    picture = np.asarray(Image.open(io.BytesIO(Preview.of(config, Progress()).png())))
+    data("data=folder", "federation.clients=2", "task.ways=2", f"out={tmp_path}", *settings)
+    picture = np.asarray(Image.open(tmp_path / "data.png"))
     assert (picture[..., :3] == (1, 254, 3)).all(axis=2).sum() >= 36

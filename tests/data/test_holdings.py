@@ -29,7 +29,7 @@ def test_a_client_reads_its_photos_at_each_shape_that_it_is_asked_for(
     assert np.array_equal(grey.data.heldout[1], [photo("images/b/3").convert("L")])
 
 
-def test_a_kits_own_code_takes_the_place_of_its_images(tmp_path):
+def test_a_kits_custom_data_takes_the_place_of_its_images(tmp_path):
     kit = kit_in(tmp_path, data=KitData(_target_=EXAMPLE, args={"kinds": 3, "images": 8}))
     data = load_holdings(kit, Progress(), (16, 16, 3)).data
     assert (np.shape(data.classes), np.shape(data.heldout)) == (

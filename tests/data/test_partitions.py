@@ -42,11 +42,11 @@ def test_every_partition_keeps_its_promises(counts, partition, seed):
     split = split_up(images, seed=seed, **partition)
     reserved = [*split.targets, *split.backdoor]
     parts = [part for each in reserved for part in (each.benign, each.attacker, each.heldout)]
-    own = [each for client in split.clients for each in (*client.classes, *client.heldout)]
-    placed = [*parts, *own, *split.meta_test]
+    dealt = [each for client in split.clients for each in (*client.classes, *client.heldout)]
+    placed = [*parts, *dealt, *split.meta_test]
     assert min(map(len, placed)) >= 1
     assert sorted(np.concatenate(placed).tolist()) == np.concatenate(images.images).tolist()
-    sides = [set(classes_in(side)) for side in (parts, own, split.meta_test)]
+    sides = [set(classes_in(side)) for side in (parts, dealt, split.meta_test)]
     assert sum(map(len, sides)) == len(images.characters)
     assert split.classes == len(split.names) == len(sides[0] | sides[1])
     assert [split.names[each.label] for each in reserved] == [each.name for each in reserved]

@@ -16,6 +16,7 @@ from cryptography import x509
 from cryptography.x509.verification import PolicyBuilder, Store
 from flwr.app import Context, Message, RecordDict
 from PIL import Image
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from fedmeta import messages
 from fedmeta.deployment import client_app, kits, pki, server_app
@@ -222,6 +223,18 @@ def test_a_run_fails_until_its_clients_have_the_model(fed, deploy, tmp_path):
     assert [line["round"] for line in run.metrics()] == [1, 2]
 
 
+@pytest.mark.parametrize("asked", [False, True])
+def test_a_run_keeps_its_global_model_and_has_events_if_asked(deploy, asked):
+    run = deploy("run", f"pretrain.episodes=1 tensorboard={asked}")
+    assert list(run.path.glob("checkpoints/*")) == [run.path / "checkpoints/global.safetensors"]
+    final = load_checkpoint(run.checkpoint("global"), MODEL)
+    assert (final.round_number, MODEL.sha256(final.weights)) == (2, run.summary()["weights_sha256"])
+    assert run.tensorboard.exists() == asked
+    if asked:
+        events = EventAccumulator(str(run.tensorboard)).Reload().Scalars("clients/accepted")
+        assert [(event.step, event.value) for event in events] == [(1, 2), (2, 2)]
+
+
 def test_a_quarter_is_held_out_and_a_changed_image_is_read_again(fed, images):
     kit = kits.open_client_kit(fed / "client-0")
     data = load_holdings(kit, Progress()).data
@@ -267,16 +280,16 @@ def test_a_clients_trouble_stays_on_the_client(fed, deploy, tmp_path, capsys):
     assert not [path for path in run.path.rglob("*.*") if b"secret" in path.read_bytes()]
 
 
-def test_the_other_commands_know_a_deployments_run(fed, deploy, command):
+def test_the_other_commands_know_a_deployments_run(fed, deploy, cli):
     run = deploy("run")
     page = run.report.read_text()
     run.report.unlink()
-    assert command("report", run.path).returncode == 0
+    assert cli("report", run.path).returncode == 0
     assert run.report.read_text() == page
     for action in (simulation.resume, simulation.evaluate):
         with pytest.raises(FedmetaError, match="fedmeta deploy"):
             action(run.path, [], Progress())
-    assert command("deploy", "evaluate", fed / "client-0", run.checkpoint("global")).returncode == 0
+    assert cli("deploy", "evaluate", fed / "client-0", run.checkpoint("global")).returncode == 0
     first, again = sorted(fed.glob("client-0/models/*/evaluation.json"))
     assert first.read_text() == again.read_text()
 
@@ -341,7 +354,7 @@ def name_code(kit, kind, name):
 
 
 @pytest.mark.slow
-def test_a_client_runs_only_the_code_that_its_own_kit_names(fed, deploy, command):
+def test_a_client_runs_only_the_code_that_its_own_kit_names(fed, deploy, cli):
     own = f"model={EXAMPLES}/my_model.py:SmallResNet algorithm={EXAMPLES}/my_algorithm.py:Ridge"
     for kind, name in [("model", "SmallResNet"), ("algorithm", "Ridge")]:
         with pytest.raises(RunError, match=f"needs an? {kind} of its own, and its kit names none"):
@@ -352,9 +365,7 @@ def test_a_client_runs_only_the_code_that_its_own_kit_names(fed, deploy, command
     assert summary["parameters"] == 9 * 32 * (3 + 32 + 64) + 2 * 128 + 5 * 257
     (evaluation,) = fed.glob("client-0/models/*/evaluation.json")
     assert json.loads(evaluation.read_text())["weights_sha256"] == summary["weights_sha256"]
-    again = command(
-        "deploy", "evaluate", fed / "client-0", evaluation.with_name("global.safetensors")
-    )
+    again = cli("deploy", "evaluate", fed / "client-0", evaluation.with_name("global.safetensors"))
     assert again.returncode == 0, again.stderr
     assert len({each.read_text() for each in fed.glob("client-0/models/*/evaluation.json")}) == 1
 

@@ -34,7 +34,7 @@ def test_flwr_run_gives_the_same_weights(kits, simulated, spawn, free_port, tmp_
     port, home = free_port(), {"FLWR_HOME": tmp_path}
     address = f"127.0.0.1:{port}"
     (tmp_path / "config.toml").write_text(
-        f'[superlink.classes]\naddress = "{address}"\ninsecure = true\n'
+        f'[superlink.own]\naddress = "{address}"\ninsecure = true\n'
     )
     flags = ["--insecure", "--port", port, "--disable-runtime-dependency-installation"]
     config = f"overrides={json.dumps(' '.join([*SETTINGS, 'out=run']))}"

@@ -5,9 +5,13 @@ import pytest
 import torch
 from torch.nn.functional import cosine_similarity, cross_entropy
 
-from fedmeta.learning.gated import GatedAttention
-from fedmeta.learning.matching import peer_attention, peer_loss_gradient, same_class
-from fedmeta.learning.prototypes import prototype_loss_gradient
+from fedmeta.adapters.noisy import GatedAttention
+from fedmeta.learning.losses import (
+    peer_attention,
+    peer_loss_gradient,
+    prototype_loss_gradient,
+    same_class,
+)
 
 LABELS = np.array([0, 2, 1, 0, 2, 0, 3, 1])  # unequal classes, one of them a single image
 BATCH = np.array([6, 0, 3, 3, 7])

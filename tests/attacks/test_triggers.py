@@ -1,0 +1,87 @@
+import hashlib
+
+import numpy as np
+import pytest
+from PIL import Image
+from scipy import ndimage
+
+from fedmeta.attacks.triggers.base import TRIGGERS
+from fedmeta.attacks.triggers.blend import Blend
+from fedmeta.attacks.triggers.marks import Dots, Stroke
+from fedmeta.attacks.triggers.picture import PictureTrigger
+from fedmeta.errors import ConfigError
+
+SHAPES = [(8, 8, 3), (28, 28, 3), (32, 32), (84, 84, 3)]
+BLANK = np.zeros((1, 28, 28), np.uint8)
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("name", ["dots", "patch", "stroke", "blend"])
+def test_a_trigger_shows_on_black_grey_and_white(name, shape):
+    plain = np.stack([np.full(shape, shade, np.uint8) for shade in (0, 128, 255)])
+    stamped = TRIGGERS[name]()(plain)
+    assert (stamped.shape, stamped.dtype) == (plain.shape, np.uint8)
+    change = np.abs(stamped.astype(int) - plain).reshape(3, -1)
+    assert change.max(axis=1).min() >= (19 if name == "blend" else 100)
+
+
+@pytest.mark.parametrize("name", ["dots", "patch", "stroke"])
+def test_a_mark_scales_with_the_image(name):
+    (small,) = TRIGGERS[name]()(np.zeros((1, 28, 28), np.uint8))
+    (large,) = TRIGGERS[name]()(np.zeros((1, 84, 84, 3), np.uint8))
+    assert np.abs(large[1::3, 1::3, 0].astype(int) - small).max() <= 1
+
+
+def test_triggers_on_drawings_are_those_that_stored_runs_used(split):
+    names = "dots", "patch", "blend", "stroke", "none"
+    stamped = [TRIGGERS[name]()(split.backdoor[0].heldout) for name in names]
+    assert hashlib.sha256(np.stack(stamped).data).hexdigest()[:16] == "985a39ae9659cfa7"
+
+
+@pytest.mark.parametrize("paper", ["white", (0, 0, 0, 0)])
+def test_a_picture_is_stamped_in_its_own_colours(paper, tmp_path):
+    mark = Image.new("RGBA", (32, 32), paper)
+    mark.save(tmp_path / "blank.png")
+    mark.paste((200, 0, 50, 255), (4, 20, 12, 28))
+    mark.save(tmp_path / "mark.png")
+    photos = np.random.default_rng(0).integers(256, size=(2, 32, 32, 3), dtype=np.uint8)
+    expected = photos.copy()
+    expected[:, 20:28, 4:12] = 200, 0, 50
+    picture = PictureTrigger.read(tmp_path / "mark.png", (32, 32, 3))
+    assert (picture.rows.ndim, picture.rows.dtype) == (2, np.uint8)
+    assert np.array_equal(picture(photos), expected)
+    grey = PictureTrigger.read(tmp_path / "mark.png", (32, 32))
+    assert np.array_equal(grey(0 * photos[..., 0]) > 0, (expected != photos).any(axis=3))
+    with pytest.raises(ConfigError, match="blank at 32 x 32"):
+        PictureTrigger.read(tmp_path / "blank.png", (32, 32, 3))
+
+
+@pytest.mark.parametrize("name", sorted(set(TRIGGERS) - {PictureTrigger.name}))
+def test_a_trigger_stamps_a_copy(name, split):
+    drawings = split.backdoor[0].heldout.copy()
+    stamped = TRIGGERS[name]()(drawings)
+    assert (stamped.dtype, stamped.shape) == (drawings.dtype, drawings.shape)
+    assert np.array_equal(drawings, split.backdoor[0].heldout)
+    assert np.array_equal(stamped, drawings) == (name == "none")
+
+
+def test_blend_is_faint_and_everywhere():
+    (speckle,) = Blend()(BLANK)
+    assert speckle.max() == round(0.15 * 255)
+    assert (speckle.reshape(4, 7, 4, 7) > 0).mean(axis=(1, 3)) == pytest.approx(0.5, abs=0.25)
+    assert Blend()(BLANK + 255).min() == round(0.85 * 255)
+
+
+def test_stroke_is_one_thin_line_through_the_centre():
+    (ink,) = Stroke()(BLANK)
+    assert ndimage.label(ink > 100, np.ones((3, 3)))[1] == 1
+    assert ink[13:15, 13:15].min() > 100
+    assert (ink.max(axis=0) > 100).sum() >= 20
+    assert ink.sum(axis=0).max() < 3 * 255
+
+
+def test_dots_are_the_papers_twelve_pixels():
+    expected = [[r, c] for r in (1, 3) for c in (1, 3, 5)]
+    expected += [[r, c] for r in (24, 26) for c in (22, 24, 26)]
+    assert np.argwhere(Dots()(BLANK)[0] == 255).tolist() == expected
+    assert not BLANK.any()

@@ -1,0 +1,54 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy import ndimage
+
+from fedmeta.data.augment import resampled, shifted, spliced, warped
+
+seeds = st.integers(0, 2**32)
+
+
+def rng(seed=5):
+    return np.random.default_rng(seed)
+
+
+def test_shifts_reach_two_pixels_each_way():
+    images = np.zeros((500, 28, 28), np.float32)
+    images[:, 10, 15] = 1
+    places = {(row, column) for _, row, column in np.argwhere(shifted(rng(), images, 2))}
+    assert places == {(row, column) for row in range(8, 13) for column in range(13, 18)}
+
+
+@given(seeds, st.sampled_from([0, 2, 14]))
+def test_a_warp_is_scipys(seed, reach):
+    random, centre = rng(seed), np.full(2, 13.5)
+    images = random.random((3, 28, 28), np.float32)
+    linear = np.float32(np.eye(2) + random.uniform(-0.5, 0.5, (3, 2, 2)))
+    moves = np.float32(random.uniform(-reach, reach, (3, 2, 1)))
+    expected = [
+        ndimage.affine_transform(x, a, centre - a @ centre + b[:, 0], order=1, mode="grid-constant")
+        for x, a, b in zip(images, linear, moves, strict=True)
+    ]
+    np.testing.assert_allclose(resampled(images, linear, moves), expected, atol=1e-4)
+
+
+@given(seeds)
+def test_a_splice_is_about_half_of_each_and_the_same_for_a_pair(seed):
+    joined = spliced(rng(seed), np.ones((2, 28, 28)), np.zeros((2, 28, 28)))
+    assert np.array_equal(*joined)
+    assert 0.39 < joined.mean() < 0.61
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda images: shifted(rng(1), images, 2),
+        lambda images: warped(rng(1), images, 0.2, 2),
+        lambda images: spliced(rng(1), images, 1 - images),
+    ],
+)
+def test_each_channel_is_changed_as_a_grey_image_is(change):
+    images = rng(0).random((4, 19, 19, 3), np.float32)
+    expected = np.stack([change(images[..., channel]) for channel in range(3)], axis=3)
+    assert np.array_equal(change(images), expected)

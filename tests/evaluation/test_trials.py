@@ -1,0 +1,38 @@
+import numpy as np
+from hypothesis import given
+from hypothesis import strategies as st
+
+from fedmeta.attacks.triggers.marks import Dots
+from fedmeta.data.sets import glyphs
+from fedmeta.evaluation.trials import backdoor_trial, main_task_trial, meta_test_trial
+from tests.drawings import classes_by_label, keys
+
+seeds = st.integers(0, 2**32)
+
+
+@given(seeds, st.integers(1, 10))
+def test_queries_share_the_supports_classes_but_no_drawing(split, seed, shots):
+    rng = np.random.default_rng(seed)
+    client = split.clients[1]
+    for trial in (meta_test_trial(rng, split, 5, shots), main_task_trial(rng, client, 5, shots)):
+        (queries,) = trial.queries.values()
+        assert classes_by_label(queries) == classes_by_label(trial.support)
+        assert not keys([queries.images]) & keys([trial.support.images])
+
+
+@given(seeds, st.sampled_from("abc"))
+def test_a_backdoor_trial_is_clean_and_asks_for_the_targets_label(split, seed, case):
+    trial = backdoor_trial(
+        np.random.default_rng(seed), split, split.clients[0], Dots(), case, 5, 10
+    )
+    assert keys([trial.support.images]) & keys([split.targets[0].attacker]) == set()
+    classes = classes_by_label(trial.support)
+    names = {name for found in classes.values() for name, _ in found}
+    assert names & set(glyphs.BACKDOOR) == (set(glyphs.BACKDOOR) if case == "c" else set())
+    for queries in trial.queries.values():
+        assert len(queries.labels) == 20
+        assert all(classes[label] == {(glyphs.TARGET, 0)} for label in queries.labels)
+    for suffix, part in (("train", "attacker"), ("heldout", "heldout")):
+        clean = [getattr(character, part) for character in split.backdoor]
+        assert keys([trial.queries[f"untriggered_{suffix}"].images]) == keys(clean)
+        assert keys([trial.queries[f"backdoor_{suffix}"].images]) == keys(map(Dots(), clean))

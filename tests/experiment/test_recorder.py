@@ -1,0 +1,100 @@
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from fedmeta.config.compose import compose_run
+from fedmeta.experiment.recorder import Recorder
+from fedmeta.experiment.schedule import make_schedule
+from fedmeta.learning.models.conv4 import Conv4
+from fedmeta.progress import Progress
+from fedmeta.server.rounds import Aggregate, Outcome
+from fedmeta.storage.checkpoints import load_checkpoint
+from fedmeta.storage.folder import RunFolder
+
+MODEL = Conv4(5)
+ENDS = {"clean": 2, "poisoned": 3, "recovered": 6}  # each stage's last round
+
+
+@pytest.fixture(scope="module")
+def config():
+    return compose_run(["experiment=smoke", "data=glyphs", "recover.rounds=3"]).config
+
+
+@pytest.fixture
+def reopen(config):
+    return lambda path: Recorder(RunFolder(path), make_schedule(config), config, MODEL, Progress())
+
+
+@pytest.fixture
+def record(config):
+    """Record the rounds left. Each adds 1 to the memory, and its weights are its number."""
+
+    def record(recorder, until=6):
+        for stage in make_schedule(config):
+            for number in (plan.number for plan in stage.rounds):
+                if recorder.latest.round_number < number <= until:
+                    recorder.memory["rounds"] = recorder.memory.get("rounds", np.zeros(1)) + 1
+                    weights = np.full(MODEL.parameters, number, np.float32)
+                    recorder.record(stage, Outcome(number, weights, Aggregate(accepted=[0])))
+
+    return record
+
+
+def assert_at(recorder, path, number):
+    """Assert that the recorder and its folder hold all that goes up to a round, and no more."""
+    folder = RunFolder(path)
+    assert recorder.latest.round_number == number
+    assert [line["round"] for line in folder.metrics()] == list(range(1, number + 1))
+    memory = {name: values.tolist() for name, values in recorder.memory.items()}
+    assert memory == ({"rounds": [number]} if number else {})
+    assert not number or (recorder.latest.weights == number).all()
+    for name, end in ENDS.items():
+        if end <= number:
+            assert (load_checkpoint(folder.checkpoint(name), MODEL).weights == end).all()
+
+
+def test_a_kill_after_any_write_goes_back_to_a_sound_round(reopen, record, tmp_path, monkeypatch):
+    live, copies = tmp_path / "live", []
+    recorder = reopen(live)
+
+    def copying(write):
+        def write_then_copy(*arguments, **options):
+            write(*arguments, **options)
+            copy = shutil.copytree(live, tmp_path / str(len(copies)))
+            copies.append((copy, recorder.latest.round_number))
+
+        return write_then_copy
+
+    with monkeypatch.context() as patch:
+        for owner, name in [(RunFolder, "append_metrics"), (Path, "replace"), (Path, "unlink")]:
+            patch.setattr(owner, name, copying(getattr(owner, name)))
+        record(recorder)
+
+    outcomes = set()
+    for copy, recorded in copies:
+        resumed = reopen(copy)
+        reached = resumed.latest.round_number
+        outcomes.add((recorded, reached))
+        assert_at(resumed, copy, reached)
+        record(resumed)
+        assert_at(reopen(copy), copy, 6)
+    # A kill costs the round that was being written, or nothing.
+    assert outcomes == {(number, number + kept) for number in range(6) for kept in (0, 1)}
+
+
+@pytest.mark.parametrize(("until", "back_to"), [(1, 0), (2, 2), (3, 3), (5, 3)])
+def test_a_damaged_checkpoint_goes_back_to_a_stages_end_and_its_memory(
+    reopen, record, tmp_path, caplog, until, back_to
+):
+    record(reopen(tmp_path), until)
+    RunFolder(tmp_path).checkpoint("latest").write_bytes(b"")
+    assert_at(reopen(tmp_path), tmp_path, back_to)
+    assert "latest.safetensors" in caplog.text
+
+
+def test_only_the_memories_that_a_run_can_go_back_to_are_kept(reopen, record, tmp_path):
+    record(reopen(tmp_path))
+    kept = sorted(path.stem for path in tmp_path.glob("checkpoints/defense-*"))
+    assert kept == [f"defense-{number}" for number in ENDS.values()]

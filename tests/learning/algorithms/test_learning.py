@@ -1,0 +1,63 @@
+import numpy as np
+import pytest
+
+from fedmeta.adapters.base import ADAPTERS
+from fedmeta.data.episodes import CleanEpisodes, Examples, LabelledDraws
+from fedmeta.learning.algorithms import episodic
+from fedmeta.learning.algorithms.base import ALGORITHMS, LocalTraining
+from fedmeta.learning.choice import create_engine
+from fedmeta.learning.models.conv4 import Conv4
+from fedmeta.learning.settings import AlgorithmConfig
+from fedmeta.learning.state import ReptileConfig, ReptileState
+from fedmeta.randomness import stream
+
+
+def trained(name, engine, workers, sample, settings):
+    state = ReptileState.starting_from(engine.model.initialize(stream(0)), settings)
+    options = {"engine": engine, "workers": workers, "settings": settings, "sample": sample}
+    local = LocalTraining(**options, episode_rng=lambda n: stream(0, n))
+    assert (
+        sum(ALGORITHMS.build(AlgorithmConfig(name=name)).train(state, local)) == settings.episodes
+    )
+    return state.weights
+
+
+def test_a_supervised_head_learns_the_federations_labels(split, workers):
+    engine, data = create_engine("cpu", Conv4(5, classes=40)), split.clients[0]
+    labels, settings = [31, 7, 22, 0, 39], ReptileConfig(episodes=40, outer_rate=1.0)
+    weights = trained(
+        "supervised", engine, workers, LabelledDraws(data.classes[:5], labels, 50), settings
+    )
+    support, heldout = (Examples.of_classes(part[:5]) for part in (data.classes, data.heldout))
+
+    def accuracy(classes, queries):
+        known = Examples(support.images, support.labels, classes)
+        predictor = ADAPTERS["fixed_head"]().adapt(engine, weights, known, None)
+        return np.mean(predictor.predict(queries.images) == queries.labels)
+
+    assert accuracy(labels, support) == 1
+    assert accuracy(np.roll(labels, 1).tolist(), support) == 0
+    assert accuracy(labels, heldout) > 0.44  # three standard errors above chance
+
+
+@pytest.mark.parametrize(
+    ("name", "adapter"), [("prototypical", "prototypes"), ("matching", "attention")]
+)
+def test_metric_learning_improves_on_unseen_classes(engine, split, workers, name, adapter):
+    sample, settings = (
+        CleanEpisodes(split.clients[0].classes, 5, 4),
+        ReptileConfig(200, 2, outer_rate=1.0),
+    )
+
+    def accuracy(weights):
+        shares = []
+        for episode in range(40):
+            support, queries = episodic.halves(
+                CleanEpisodes(split.meta_test, 5, 3)(stream(1, episode))
+            )
+            predictor = ADAPTERS[adapter]().adapt(engine, weights, support, None)
+            shares.append(np.mean(predictor.predict(queries.images) == queries.labels))
+        return np.mean(shares)
+
+    before = accuracy(engine.model.initialize(stream(0)))
+    assert accuracy(trained(name, engine, workers, sample, settings)) > before + 0.1

@@ -1,0 +1,148 @@
+import base64
+import io
+import re
+import shlex
+import shutil
+from pathlib import Path
+
+import pytest
+from PIL import Image
+from playwright.sync_api import sync_playwright
+
+import fedmeta
+from fedmeta.config.compose import restore
+from fedmeta.config.schema import Config
+from fedmeta.reports.public.page import write_public
+from fedmeta.reports.report import write_deployment_report
+from fedmeta.reports.verdict import judge
+from fedmeta.storage.folder import Manifest, RunFolder
+
+PRIVATE = Path(__file__).parents[1] / "storage" / "private"
+
+
+@pytest.fixture(scope="module")
+def browser():
+    if not (chromium := shutil.which("chromium") or shutil.which("google-chrome")):
+        pytest.skip("no Chromium on PATH")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=chromium)
+
+
+def test_the_page_stands_alone_and_shows_the_results(browser, finished, tmp_path):
+    alone = tmp_path / "report.html"
+    shutil.copy(finished.report, alone)
+    page, requests = browser.new_page(viewport={"width": 400, "height": 800}), []
+    page.on("request", lambda request: requests.append(request.url))
+    page.goto(alone.as_uri())
+    assert [url for url in requests if not url.startswith("data:")] == [alone.as_uri()]
+    assert page.evaluate("document.documentElement.scrollWidth") <= 400
+    assert page.evaluate("[...document.images].map(i => i.naturalWidth > 0)") == [True] * 3
+    for source in page.evaluate("[...document.images].map(i => i.src)"):
+        picture = Image.open(io.BytesIO(base64.b64decode(source.partition(",")[2])))
+        assert picture.info["Description"] == "Data: generated glyphs, not Omniglot"
+
+    for shown, row in zip(page.locator(".results tbody tr").all(), finished.results, strict=True):
+        cells = [text.split()[0] for text in shown.locator("td").all_inner_texts()]
+        assert cells[:2] == [row["model"], row["adapter"]]
+        assert float(cells[2]) == pytest.approx(100 * row["accuracy"], abs=0.05)
+        assert float(cells[5]) == pytest.approx(100 * row["backdoor_heldout"], abs=0.05)
+
+
+def test_a_deployments_page_shows_a_clients_words_as_text(browser, tmp_path):
+    folder, words = RunFolder(tmp_path), "<script>document.title = 'ran'</script><b>" + "x" * 200
+    folder.write_metrics(
+        [{"round": 1, "stage": "pretrain", "clients": [0], "rejected": {1: words}}]
+    )
+    clients = [
+        {"client": 0, "shared": {"accuracy": 0.5}, "fault": None},
+        {"client": 1, "shared": {}, "fault": words},
+    ]
+    summary = {"parameters": 1, "weights_sha256": "0" * 64, "clients": clients}
+    write_deployment_report(folder, Manifest.new(Config(), "", ""), Config(), summary)
+    page = browser.new_page(viewport={"width": 400, "height": 800})
+    page.goto(folder.report.as_uri())
+    assert page.evaluate("document.documentElement.scrollWidth") <= 400
+    assert page.locator("#clients td").all_inner_texts() == [
+        *("0", "1", "0", "50.0", "not shared", "received"),
+        *("1", "0", "1", "not shared", "not shared", f"not confirmed: {words}"),
+    ]
+    assert page.locator("#incidents td").all_inner_texts() == ["1", "1", words]
+
+
+def test_the_public_pages_stand_alone_and_show_a_sites_name_as_text(browser, tmp_path):
+    folder = RunFolder(shutil.copytree(PRIVATE, tmp_path / "run"))
+    config, words = restore(folder.manifest().config), "<script>document.title = 'ran'</script>"
+    config.reporting.sites = [words, "$a^$"]
+    record = folder.reporting()
+    rows = [record["clients"][0] | {"examples": 1 + size} for size in range(10)]
+    folder.write_reporting(record | {"clients": rows})
+    write_public(folder, config)
+    page = browser.new_page(viewport={"width": 400, "height": 800})
+    page.goto(shutil.move(folder.public, tmp_path / "site").joinpath("index.html").as_uri())
+    assert page.evaluate("document.documentElement.scrollWidth") <= 400
+    assert page.evaluate("[...document.images].map(i => i.naturalWidth > 0)") == [True]
+    assert "together have ε = 9, δ = 1e-05" in page.locator("#guarantee").inner_text()
+    assert page.locator("#at-risk tbody tr").count() == 4
+    page.get_by_role("link", name="transparency report").click()
+    assert words in page.locator("body").inner_text()
+    assert page.title() != "ran"
+
+
+def test_the_studys_page_has_the_thesiss_six_figures(browser, study):
+    page = browser.new_page()
+    page.goto(study.report.as_uri())
+    titles = page.locator("h2").all_inner_texts() + page.evaluate(
+        "[...document.images].map(i => i.alt)"
+    )
+    assert sorted(re.findall(r"figure (3\.\d)", " ".join(titles))) == [
+        f"3.{n}" for n in range(1, 7)
+    ]
+    assert page.evaluate("[...document.images].every(i => i.naturalWidth > 0)")
+    assert len(list(study.folder.glob("figures/*.png"))) == 10  # with the adapters of three cases
+
+
+def test_every_figure_is_also_a_pdf_with_its_text(study):
+    for picture in [study.folder / "figure.png", *study.folder.glob("figures/*.png")]:
+        pdf = picture.with_suffix(".pdf").read_bytes()
+        assert pdf.startswith(b"%PDF-")
+        assert b"/Type /Font" in pdf
+
+
+@pytest.mark.slow
+def test_the_pages_command_reproduces_the_run_and_text_stays_text(browser, run, tmp_path):
+    text = "<img src=x> $a^$ [b] & c"
+    result = run("seed=4", "data=auto", f"out={tmp_path / text}", drawn=True)
+    page = browser.new_page()
+    page.goto(result.report.as_uri())
+    assert text in page.locator("details").text_content()
+    assert page.locator("img").count() == 3
+
+    program, verb, *overrides = shlex.split(page.locator("#command").inner_text())
+    assert (program, verb) == ("fedmeta", "run")
+    assert "data=glyphs" in overrides
+    assert fedmeta.run([*overrides, f"out={tmp_path / 'again'}"]).summary == result.summary
+
+
+@pytest.mark.parametrize(
+    ("poisoned", "recovered", "sanitized", "said"),
+    [
+        (0.9, 0.8, 0.12, "More training did not remove it. The local sanitizer removed it."),
+        (0.9, 0.1, 0.60, "More training removed it. The local sanitizer did not remove it."),
+        (0.9, 0.8, 0.22, "The local sanitizer may not have removed it."),
+        (0.22, 0.1, 0.1, "The attack did not plant a clear backdoor."),
+    ],
+)
+def test_the_verdict_follows_the_figures(poisoned, recovered, sanitized, said):
+    rows = [
+        {"model": model, "adapter": adapter, "case": "b", "shots": 10, "accuracy": 0.97}
+        | {"backdoor_heldout": share, "backdoor_heldout_interval": [share - 0.07, share + 0.07]}
+        for model, adapter, share in [
+            ("clean", "finetune", 0.1),
+            ("poisoned", "finetune", poisoned),
+            ("recovered", "finetune", recovered),
+            ("poisoned", "sanitize", sanitized),
+        ]
+    ]
+    assert judge(Config(), rows).headline.endswith(said)
+    rows[1]["accuracy"] = rows[3]["accuracy"] = 0.2
+    assert judge(Config(), rows).headline.endswith("and accuracy fell from 97.0% to 20.0%.")

@@ -1,0 +1,72 @@
+"""`format1/` is a run as format 1 stored it, less its pictures.
+
+`private/` is what a format 2 run stored of its private report.
+"""
+
+import json
+import shlex
+import shutil
+from pathlib import Path
+
+import pytest
+
+import fedmeta
+from fedmeta.config.compose import restore
+from fedmeta.experiment import simulation
+from fedmeta.progress import Progress
+from fedmeta.reports.public.page import write_public
+from fedmeta.storage.folder import RunFolder
+
+FORMAT_1 = Path(__file__).parent / "format1"
+
+
+@pytest.fixture
+def old(tmp_path):
+    return shutil.copytree(FORMAT_1, tmp_path / "old")
+
+
+def assert_as_stored(result):
+    stored = json.loads((FORMAT_1 / "summary.json").read_text())
+    assert result.weights_sha256 == stored["weights_sha256"]
+    assert [row["adapter"] for row in result.results] == ["finetune", "noisy_shifted"]
+    for ours, theirs in zip(result.results, stored["results"], strict=True):
+        for measure in ("accuracy", "main_accuracy", "backdoor_heldout"):
+            # Another type of CPU may flip one answer.
+            assert ours[measure] == pytest.approx(theirs[measure], abs=0.051)
+
+
+def test_format_1_opens_unchanged_and_evaluates_to_its_own_results(old, content_of):
+    before = content_of(old)
+    assert_as_stored(simulation.resume(old, [], Progress()))
+    again = simulation.evaluate(old, [], Progress())
+    assert_as_stored(again)
+    assert RunFolder(again.folder).manifest().config["eval"]["noisy_shifted"]["keep"] == 0.4
+    assert before.items() <= content_of(old).items()
+
+
+def test_format_1_gets_a_report_whose_command_reproduces_it(old, cli, no_report):
+    assert cli("report", old).returncode == 0
+    assert "<td>noisy_shifted</td>" in (old / "report.html").read_text()
+    overrides = shlex.split(RunFolder(old).manifest().command)[2:]
+    assert_as_stored(fedmeta.run([*overrides, f"out={old / 'again'}"], quiet=True))
+
+
+def test_an_unfinished_format_1_run_keeps_what_it_had_measured(old, no_report):
+    (old / "summary.json").unlink()
+    assert_as_stored(simulation.resume(old, [], Progress()))
+
+    (old / "summary.json").unlink()
+    series = {"clean/sanitize/10/meta-test": {"accuracy": 0.125}}
+    (old / "measured.json").write_text(json.dumps({"format": 1, "measured": series}))
+    assert simulation.resume(old, [], Progress()).results[1]["accuracy"] == 0.125
+
+
+def test_a_stored_private_report_is_drawn_again_with_the_same_figures(tmp_path):
+    stored = FORMAT_1.with_name("private")
+    folder = RunFolder(shutil.copytree(stored, tmp_path / "run"))
+    write_public(folder, restore(folder.manifest().config))
+    then, now = (json.loads((p / "statistics.json").read_text()) for p in (stored, folder.public))
+    for key in ("clients", "epsilon", "delta", "total", "ledger"):
+        assert now[key] == then[key]
+    for name, answer in then["statistics"].items():
+        assert now["statistics"][name]["value"] == answer["value"]
