@@ -54,6 +54,11 @@ def share(name: str, value: object, *, zero: bool = False, one: bool = False) ->
     return abs(number)
 
 
+def price(epsilon: object, delta: object) -> tuple[float, float]:
+    """Check the ε and δ of a charge or of a budget. δ may be 0."""
+    return positive("epsilon", epsilon), share("delta", delta, zero=True)
+
+
 def whole(name: str, value: object, least: int, most: int) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral):
         raise refusal(name, "a whole number", value)
@@ -88,6 +93,6 @@ def one_of(name: str, value: object, choices: Collection[str]) -> str:
 
 
 def settle(instance: object, **fields: object) -> None:
-    """Put checked values in the place of a frozen dataclass's arguments."""
+    """Replace a frozen dataclass's fields with their checked values."""
     for name, value in fields.items():
         object.__setattr__(instance, name, value)

@@ -8,7 +8,6 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
-from fractions import Fraction
 from pathlib import Path
 from typing import Any, Self
 
@@ -62,7 +61,7 @@ class Ledger:
     @classmethod
     def create(cls, path: str | os.PathLike[str], *, epsilon: float, delta: float = 0.0) -> Self:
         """Start a ledger with this total budget, in a file that does not exist."""
-        epsilon, delta = _price(epsilon, delta)
+        epsilon, delta = checks.price(epsilon, delta)
         named = user_path(os.fspath(path))
         real = Path(os.path.realpath(named))
         if not os.path.lexists(named):
@@ -82,11 +81,11 @@ class Ledger:
 
     def find(self, key: str) -> Entry | None:
         """Return the charge that was made under `key`, if any."""
-        return _find(ledger_file.read(self.path), key)
+        return ledger_file.read(self.path).find(key)
 
     def require(self, *, epsilon: float, delta: float = 0.0) -> None:
         """Raise `BudgetError` if this charge would overspend now. It spends and holds nothing."""
-        self._require(ledger_file.read(self.path), *_price(epsilon, delta))
+        self._require(ledger_file.read(self.path), *checks.price(epsilon, delta))
 
     def answer(self, query: Query, *, purpose: str, key: str | None = None) -> dict[str, Any]:
         """Charge a query's own ε and δ, and return its answer once both are on disk.
@@ -106,11 +105,8 @@ class Ledger:
             epsilon=query.epsilon, delta=query.delta, purpose=purpose, key=key, draw=query.answer
         )
         # Two counts of one table have the same settings, so only the purpose tells them apart.
-        if (
-            key
-            and (entry := self.find(key))
-            and (entry.purpose != purpose or not query.matches(answer))
-        ):
+        entry = self.find(key) if key else None
+        if entry and (entry.purpose != purpose or not query.matches(answer)):
             raise LedgerError(
                 f"The key {key!r} names the answer to another question. Nothing was spent. "
                 "Use a new key."
@@ -146,7 +142,7 @@ class Ledger:
             LedgerError: `key` was charged at another price, `draw` answers a query that costs more
                 than the charge, or the file cannot be used.
         """
-        epsilon, delta = _price(epsilon, delta)
+        epsilon, delta = checks.price(epsilon, delta)
         if not isinstance(purpose, str) or not purpose.strip():
             raise checks.refusal("purpose", "some text", purpose)
         if key is not None and (not isinstance(key, str) or not key):
@@ -155,7 +151,7 @@ class Ledger:
             raise LedgerError("draw must be a function, such as query.answer without brackets.")
         with _locked(self.path):
             book = ledger_file.read(self.path)
-            if earlier := _find(book, key):
+            if earlier := book.find(key):
                 if (earlier.epsilon, earlier.delta) != (epsilon, delta):
                     raise LedgerError(
                         f"The key {key!r} was charged {_shown(earlier.epsilon, earlier.delta)}, "
@@ -209,16 +205,8 @@ def _locked(path: Path) -> Iterator[None]:
         lock.release()
 
 
-def _price(epsilon: float, delta: float) -> tuple[float, float]:
-    return checks.positive("epsilon", epsilon), checks.share("delta", delta, zero=True)
-
-
 def _shown(epsilon: float, delta: float) -> str:
     return f"epsilon {epsilon} and delta {delta}"
-
-
-def _find(book: Book, key: str | None) -> Entry | None:
-    return next((each for each in book.entries if key is not None and each.key == key), None)
 
 
 def _as_json(answer: Any) -> Any:
@@ -234,8 +222,8 @@ def _balance(book: Book) -> Balance:
     fields: dict[str, float] = {}
     for name in ("epsilon", "delta"):
         total = getattr(book, name)
-        spent = sum((decimal(getattr(each, name)) for each in book.entries), Fraction())
-        remaining = float(left := max(decimal(total) - spent, Fraction()))
+        spent = sum(decimal(getattr(each, name)) for each in book.entries)
+        remaining = float(left := max(decimal(total) - spent, 0))
         if decimal(remaining) > left:
             remaining = math.nextafter(remaining, 0)
         fields |= {f"total_{name}": total, f"spent_{name}": float(spent)}

@@ -37,17 +37,13 @@ class Book:
     delta: float
     entries: tuple[Entry, ...] = ()
 
+    def find(self, key: str | None) -> Entry | None:
+        return next((each for each in self.entries if key is not None and each.key == key), None)
+
 
 def _checksum(content: dict[str, Any]) -> str:
     text = json.dumps(content, sort_keys=True, separators=(",", ":"), allow_nan=False)
     return hashlib.sha256(text.encode()).hexdigest()
-
-
-def _entry(stored: dict[str, Any]) -> Entry:
-    entry = Entry(**stored)
-    checks.positive("epsilon", entry.epsilon)
-    checks.share("delta", entry.delta, zero=True)
-    return entry
 
 
 def _damaged(path: Path, cause: str) -> LedgerError:
@@ -78,16 +74,15 @@ def read(path: Path) -> Book:
         )
     try:
         intact = content.pop("sha256") == _checksum(content) and version == FORMAT
-        book = Book(
-            epsilon=checks.positive("epsilon", content["epsilon"]),
-            delta=checks.share("delta", content["delta"], zero=True),
-            entries=tuple(map(_entry, content["entries"])),
-        )
+        epsilon, delta = checks.price(content["epsilon"], content["delta"])
+        entries = tuple(Entry(**stored) for stored in content["entries"])
+        for entry in entries:
+            checks.price(entry.epsilon, entry.delta)
     except (KeyError, TypeError, ValueError):
         raise _damaged(path, "a field is missing or wrong") from None
     if not intact:
         raise _damaged(path, "its checksum does not match")
-    return book
+    return Book(epsilon=epsilon, delta=delta, entries=entries)
 
 
 def write(path: Path, book: Book) -> None:

@@ -18,12 +18,7 @@ from fedmeta.privacy.rational import nearest
 from fedmeta.privacy.staircase import Staircase
 
 FORMAT = 1
-_PURE: dict[str, type[Additive]] = {
-    "laplace": Laplace,
-    "geometric": Geometric,
-    "staircase": Staircase,
-}
-ADDITIVE = (*_PURE, "gaussian")
+ADDITIVE = ("laplace", "geometric", "staircase", "gaussian")
 _SETTINGS = (
     "query",
     "mechanism",
@@ -74,34 +69,25 @@ class Query:
         )
 
 
-@dataclass(frozen=True)
 class Terms:
-    """A mechanism's name, and the price of using it."""
+    """A mechanism's name, ε and δ, checked against each other. It builds queries at that price."""
 
-    mechanism: str
-    epsilon: float
-    delta: float
-
-    @classmethod
-    def checked(
-        cls, mechanism: str, epsilon: float, delta: float, choices: Sequence[str] = ADDITIVE
-    ) -> "Terms":
-        terms = cls(
-            checks.one_of("mechanism", mechanism, choices),
-            checks.positive("epsilon", epsilon),
-            checks.share("delta", delta, zero=True),
-        )
-        if terms.delta and mechanism not in ("gaussian", "smooth"):
+    def __init__(
+        self, mechanism: str, epsilon: float, delta: float, choices: Sequence[str] = ADDITIVE
+    ) -> None:
+        self.mechanism = checks.one_of("mechanism", mechanism, choices)
+        self.epsilon, self.delta = checks.price(epsilon, delta)
+        if self.delta and mechanism not in ("gaussian", "smooth"):
             raise PrivacyError(f"The {mechanism} mechanism uses no delta. Leave it out, or give 0.")
-        if mechanism == "gaussian" and not terms.delta:
+        if mechanism == "gaussian" and not self.delta:
             raise PrivacyError("The gaussian mechanism needs a delta above 0, such as 1e-6.")
         if mechanism not in ("staircase", "smooth"):
             samplers.require_opendp()
-        return terms
 
     def query(self, draw: Callable[[], Any], **facts: Any) -> Query:
+        terms = {"mechanism": self.mechanism, "epsilon": self.epsilon, "delta": self.delta}
         unknown = dict.fromkeys(["sensitivity", "expected_error", "margin"])
-        public = {**asdict(self), "hardened": True, **unknown, **facts}
+        public = {**terms, "hardened": True, **unknown, **facts}
         return Query(epsilon=self.epsilon, delta=self.delta, _public=public, _draw=draw)
 
     def on_integers(
@@ -132,7 +118,8 @@ class Terms:
         elif self.mechanism == "staircase":
             noise = Staircase(epsilon=_part(self.epsilon, moved), sensitivity=reach)
         else:
-            noise = _PURE[self.mechanism](epsilon=self.epsilon, sensitivity=sensitivity)
+            kind = Laplace if self.mechanism == "laplace" else Geometric
+            noise = kind(epsilon=self.epsilon, sensitivity=sensitivity)
 
         def draw() -> Any:
             if isinstance(noise, Staircase):
@@ -151,7 +138,7 @@ class Terms:
 
 
 def _part(epsilon: float, parts: int) -> float:
-    """Share ε out, rounding down."""
+    """Return one of `parts` equal shares of ε, rounded down."""
     if parts == 1:
         return epsilon
     if not (part := math.nextafter(epsilon / parts, 0)):
@@ -160,6 +147,6 @@ def _part(epsilon: float, parts: int) -> float:
 
 
 def _at_risk(epsilon0: float, outputs: int) -> dict[str, float]:
-    """Weigh the level that is cheapest to promise, which no sum of money changes."""
+    """Return the risk at the cheapest level to promise. The compensation does not affect it."""
     level = at_risk.cheapest(epsilon0=epsilon0, compensation=1, people=1, outputs=outputs).epsilon
     return asdict(at_risk.from_noise(epsilon=level, epsilon0=epsilon0, outputs=outputs))

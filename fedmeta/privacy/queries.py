@@ -35,7 +35,7 @@ _FINE_STEPS, _CANDIDATE_STEPS = 2**32, 10_000
 
 
 class _Lattice:
-    """Public points from one bound to the other, which each row is rounded to by itself."""
+    """Evenly spaced public points between the bounds. Each row is rounded to its nearest one."""
 
     def __init__(self, bounds: tuple[float, float], steps: int) -> None:
         self.bounds, self.steps = checks.bounds(bounds), steps
@@ -66,7 +66,7 @@ def count(
     Example:
         >>> queries.count(ages >= 65, epsilon=0.5).answer()["value"]
     """
-    terms, ones = Terms.checked(mechanism, epsilon, delta), column("flags", flags)
+    terms, ones = Terms(mechanism, epsilon, delta), column("flags", flags)
     if not np.isin(ones, (0, 1)).all():
         raise PrivacyError("flags must hold only True and False, or 1 and 0.")
     rows = len(ones)
@@ -90,16 +90,7 @@ def mean(
     Example:
         >>> queries.mean(ages, bounds=(0, 100), epsilon=0.5).answer()["value"]
     """
-    terms, lattice = Terms.checked(mechanism, epsilon, delta), _Lattice(bounds, _FINE_STEPS)
-    indices = lattice.indices(values)
-    rows = len(indices)
-    return terms.on_integers(
-        [int(indices.sum(dtype=object))],
-        lambda noisy: lattice.point(Fraction(noisy[0]) / rows),
-        reach=lattice.steps,
-        unit=lattice.step / rows,
-        **lattice.facts("mean", rows),
-    )
+    return _with_noise("mean", Terms(mechanism, epsilon, delta), values, bounds)
 
 
 def histogram(
@@ -129,7 +120,7 @@ def histogram(
         mechanism: One of `MECHANISMS["histogram"]`.
         delta: For "gaussian" only.
     """
-    terms = Terms.checked(mechanism, epsilon, delta)
+    terms = Terms(mechanism, epsilon, delta)
     counts, facts = bins.tally(values, edges=edges, categories=categories, rest=bool(rest))
     rows = sum(counts)
     facts = {"query": "histogram", "rows": rows, **facts}
@@ -152,18 +143,10 @@ def maximum(
     Example:
         >>> queries.maximum(ages, bounds=(0, 100), epsilon=1).answer()["value"]
     """
-    terms = Terms.checked(mechanism, epsilon, delta, MECHANISMS["maximum"])
+    terms = Terms(mechanism, epsilon, delta, MECHANISMS["maximum"])
     if mechanism == "exponential":
         return _by_rank("maximum", terms, values, bounds)
-    lattice = _Lattice(bounds, _FINE_STEPS)
-    indices = lattice.indices(values)
-    return terms.on_integers(
-        [int(indices.max())],
-        lambda noisy: lattice.point(Fraction(noisy[0])),
-        reach=lattice.steps,
-        unit=lattice.step,
-        **lattice.facts("maximum", len(indices)),
-    )
+    return _with_noise("maximum", terms, values, bounds)
 
 
 def median(
@@ -182,13 +165,28 @@ def median(
     Example:
         >>> queries.median(ages, bounds=(0, 100), epsilon=0.5).answer()["value"]
     """
-    terms = Terms.checked(mechanism, epsilon, delta, MECHANISMS["median"])
+    terms = Terms(mechanism, epsilon, delta, MECHANISMS["median"])
     if mechanism == "exponential":
         return _by_rank("median", terms, values, bounds)
     smooth = SmoothMedian(epsilon=epsilon, bounds=bounds, delta=delta)
     data = column("values", values)
     facts = {"query": "median", "rows": len(data), "bounds": list(smooth.bounds)}
     return terms.query(lambda: smooth.release(data), hardened=smooth.hardened, **facts)
+
+
+def _with_noise(query: str, terms: Terms, values: ArrayLike, bounds: tuple[float, float]) -> Query:
+    """Add noise to the sum of the rows' lattice indices for a mean, or to the largest one."""
+    lattice = _Lattice(bounds, _FINE_STEPS)
+    indices = lattice.indices(values)
+    rows = len(indices)
+    total, divisor = (indices.sum(dtype=object), rows) if query == "mean" else (indices.max(), 1)
+    return terms.on_integers(
+        [int(total)],
+        lambda noisy: lattice.point(Fraction(noisy[0]) / divisor),
+        reach=lattice.steps,
+        unit=lattice.step / divisor,
+        **lattice.facts(query, rows),
+    )
 
 
 def _by_rank(query: str, terms: Terms, values: ArrayLike, bounds: tuple[float, float]) -> Query:
