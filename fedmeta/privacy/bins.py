@@ -20,7 +20,8 @@ def tally(
     if edges is not None:
         public, bins = "edges", _edges(edges)
         size = len(bins) - 1
-        codes = _between(column("values", values, nan=rest), bins)
+        numbers = column("values", values, nan=rest)
+        codes = np.where(np.isnan(numbers), size, np.searchsorted(bins[1:-1], numbers, "right"))
     else:
         public, bins = "categories", _categories(categories)
         size = len(bins)
@@ -46,11 +47,6 @@ def _categories(categories: Any) -> list[Any]:
     if not all(isinstance(each, str | int) for each in plain) or len(set(plain)) < len(plain):
         raise PrivacyError("categories must be texts or integers, each listed once.")
     return plain
-
-
-def _between(numbers: NDArray[np.float64], edges: list[float]) -> NDArray[np.intp]:
-    inside = np.searchsorted(edges[1:-1], numbers, side="right")
-    return np.where(np.isnan(numbers), len(edges) - 1, inside)
 
 
 def _among(values: NDArray[Any], categories: list[Any]) -> NDArray[np.intp]:

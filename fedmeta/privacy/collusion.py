@@ -144,10 +144,8 @@ def simulate_loss(
 
     They are pooled by their median, or with `likeliest` by `staircase_estimate`.
     """
-    answers, value = (
-        checks.whole("answers", answers, 1, _MOST_ANSWERS),
-        checks.finite("value", value),
-    )
+    answers = checks.whole("answers", answers, 1, _MOST_ANSWERS)
+    value = checks.finite("value", value)
     trials = checks.whole("trials", trials, 1, _MOST_POINTS // answers)
     drawn = mechanism.simulate(value, (trials, answers), seed=seed)
     if not likeliest:

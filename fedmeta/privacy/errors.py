@@ -1,4 +1,4 @@
-"""What a privacy mechanism or a ledger refuses."""
+"""The errors that mechanisms, queries and ledgers raise."""
 
 from fedmeta.errors import FedmetaError
 

@@ -151,7 +151,7 @@ class PreRounded(Calibrated):
 
     @cached_property
     def _shift(self) -> Fraction:
-        """What sends decimal ties up, as 0.35 by 0.1. Every value gets it, so no distance grows."""
+        """An offset that rounds ties such as 0.35 by 0.1 up. All get it, so no distance grows."""
         exact = self._width == Fraction(self.step) == intended(self.step)
         return Fraction(0) if exact else self._width / 2**26
 

@@ -1,4 +1,4 @@
-"""The best use of a noisy count, and the best mechanisms for one.
+"""Optimal post-processing of a noisy count, and optimal mechanisms for counts.
 
 A channel is a matrix whose row i is the distribution of outputs when the true answer is i. The
 linear programs meet the privacy constraints only to the solver's tolerance, so their channels are
@@ -119,18 +119,14 @@ def _privacy_constraints(largest: int, epsilon: float, sensitivity: int) -> Any:
     size = checks.whole("The largest answer", largest, 1, _LARGEST_PROGRAM) + 1
     ratio = math.exp(-checks.positive("epsilon", epsilon))
     apart = np.abs(np.subtract.outer(np.arange(size), np.arange(size)))
-    one, other = np.nonzero(
-        (apart > 0) & (apart <= checks.whole("sensitivity", sensitivity, 1, 2**53))
-    )
+    reach = checks.whole("sensitivity", sensitivity, 1, 2**53)
+    one, other = np.nonzero((apart > 0) & (apart <= reach))
     if len(one) * size > _MOST_CONSTRAINTS:
         raise PrivacyError(
             f"The program would have over {_MOST_CONSTRAINTS:,} constraints. Use fewer answers."
         )
-    return scipy.sparse.kron(
-        scipy.sparse.coo_array(ratio * np.eye(size)[one] - np.eye(size)[other]),
-        scipy.sparse.eye(size),
-        "csr",
-    )
+    pairs = scipy.sparse.coo_array(ratio * np.eye(size)[one] - np.eye(size)[other])
+    return scipy.sparse.kron(pairs, scipy.sparse.eye(size), "csr")
 
 
 def _solve(risks: Any, shape: tuple[int, int], limits: Any = None) -> Optimum:

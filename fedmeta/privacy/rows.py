@@ -1,4 +1,4 @@
-"""Turning a table's cells into a query's rows. What a row gives depends on that row alone."""
+"""Matching a table's cells to conditions and categories. No row's result depends on another."""
 
 import math
 import operator
