@@ -1,21 +1,27 @@
-"""The most private rule at a given fidelity, its inverse, and the curve between the two."""
+"""The most private rule at a given fidelity, its inverse, and the curve between the two.
+
+Two outcomes have a closed form, which solves all groups at once. docs/transparency-method.md
+derives it, in the symbols that the comments give. More outcomes go to `multiclass`.
+"""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fedmeta.transparency import binary, multiclass
+from fedmeta.transparency import multiclass
 from fedmeta.transparency.confidence import group_confidences, group_priors
 from fedmeta.transparency.fidelity import Kind, bounds, check_kind
 from fedmeta.transparency.inputs import (
+    Groups,
     Mask,
     Reals,
     TransparencyError,
     checked_records,
     checked_share,
+    ratio,
 )
 
 _ROUNDING = 1e-13
@@ -43,6 +49,47 @@ class OptimalRule:
     group_fidelities: Reals
 
 
+class _Side:
+    """One of two outcomes, spread over each group as evenly as the bounds allow."""
+
+    def __init__(self, mass: Reals, low: Reals, high: Reals, groups: Groups) -> None:
+        # L: the most mass that some record must give this outcome.
+        self.forced = groups.max(mass * low)
+        # A or B: the greatest rates that give no record more than that.
+        self.rates = np.minimum(high, ratio(self.forced[groups.codes], mass, 1))
+        self.total = groups.sum(mass * self.rates)
+
+    def room(self, beta: Reals) -> Reals:  # g
+        return np.maximum(beta * self.total - self.forced, 0)
+
+
+def _optimum(mass: Reals, low: Reals, high: Reals, groups: Groups) -> tuple[Reals, _Side, _Side]:
+    """Return each group's least β over the binary rules from `low` to `high`, and both sides."""
+    yes, no = _Side(mass, low, high, groups), _Side(mass, 1 - high, 1 - low, groups)
+    lower_bounds = [
+        ratio(yes.forced, yes.total),
+        ratio(no.forced, no.total),
+        (yes.forced + no.forced) / groups.sum(mass),
+        group_priors(mass, groups),
+    ]
+    return np.minimum(np.max(lower_bounds, axis=0), 1), yes, no
+
+
+def _solve_binary(
+    mass: Reals, rule: Reals, low: Reals, high: Reals, groups: Groups
+) -> tuple[Reals, Reals]:
+    """Return each group's least β, and a rule that attains it. Every mass must be positive."""
+    betas, yes, no = _optimum(mass, low, high, groups)
+    room = yes.room(betas)
+    weight = ratio(room, room + no.room(betas))[groups.codes]
+    mixed = np.clip((1 - weight) * yes.rates + weight * (1 - no.rates), low, high)
+
+    # Where one rate fits a whole group it tells nothing, and the mean distorts least.
+    floor, ceiling = groups.max(low), groups.min(high)
+    constant = np.clip(groups.mean(rule, mass), floor, ceiling)
+    return betas, np.where((floor <= ceiling)[groups.codes], constant[groups.codes], mixed)
+
+
 class _Problem:
     """Checked input. Records without mass are set aside, and keep their true rates."""
 
@@ -68,7 +115,7 @@ class _Problem:
         return bounds(self.rule, level, self.kind)
 
     def solve(self, fidelity: float | Reals) -> OptimalRule:
-        solve = binary.solve if self.is_binary else multiclass.solve
+        solve = _solve_binary if self.is_binary else multiclass.solve
         betas, rates = solve(self.mass, self.rule, *self.bounds(fidelity), self.groups)
         rule = self.given.copy()
         rule[self.kept] = rates if rates.ndim == rule.ndim else np.column_stack([rates, 1 - rates])
@@ -78,14 +125,14 @@ class _Problem:
     def least_beta(self, fidelity: float) -> float:
         low, high = self.bounds(fidelity)
         if self.is_binary:
-            return float(binary.least_betas(self.mass, low, high, self.groups).max())
+            return float(_optimum(self.mass, low, high, self.groups)[0].max())
         betas, _ = multiclass.solve(self.mass, self.rule, low, high, self.groups, worst_only=True)
         return float(betas.max())
 
     def meets(self, beta: float, fidelities: Reals, chosen: Mask) -> Mask:
         low, high = self.bounds(fidelities)
         if self.is_binary:
-            return binary.least_betas(self.mass, low, high, self.groups) <= beta + _ROUNDING
+            return _optimum(self.mass, low, high, self.groups)[0] <= beta + _ROUNDING
         betas = np.full(self.groups.count, beta)
         return multiclass.attempt(self.mass, self.rule, low, high, self.groups, betas, chosen)[0]
 
@@ -152,17 +199,13 @@ def greatest_fidelity(
             f"mass. Ask for at least {least:g}, or merge groups by using fewer public attributes."
         )
     exposed = group_confidences(problem.mass, problem.rule, problem.groups) > required + _ROUNDING
-    return problem.solve(_bisect(lambda levels: problem.meets(required, levels, exposed), exposed))
-
-
-def _bisect(works: Callable[[Reals], Mask], exposed: Mask) -> Reals:
-    """Return each group's greatest fidelity that works. It is 1 for a group not exposed."""
+    # Bisect on each group's fidelity. A group that is not exposed keeps a fidelity of 1.
     accepted, refused = np.where(exposed, 0.0, 1.0), np.ones(len(exposed))
     for _ in range(_BISECTIONS if exposed.any() else 0):
         middle = (accepted + refused) / 2
-        worked = works(middle)
+        worked = problem.meets(required, middle, exposed)
         accepted, refused = np.where(worked, middle, accepted), np.where(worked, refused, middle)
-    return accepted
+    return problem.solve(accepted)
 
 
 def trade_off(
