@@ -1,15 +1,19 @@
-"""From a user's table to records."""
+"""Reading a user's table into records, with numeric attributes put in bins.
+
+The bins' edges are published, so they depend on no decision.
+"""
 
 import unicodedata
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from decimal import ROUND_FLOOR, Decimal
+from itertools import pairwise
 
 import numpy as np
 
 from fedmeta.arrays import Indices
 from fedmeta.tables import Column, Table, TableError, cells, numbers
 from fedmeta.tables.errors import quoted
-from fedmeta.transparency import binning
 from fedmeta.transparency.inputs import Mask, Reals
 from fedmeta.transparency.records import MOST_MASS, MOST_OUTCOMES, Attribute, Records, check_names
 
@@ -17,6 +21,8 @@ FEW_VALUES = 20  # a numeric column with no more than this is not binned unless 
 DEFAULT_BINS = 4
 MISSING = "?"  # the reader takes this text for missing, so no other label equals it
 _FAVOURABLE = ("accept", "admit", "approv", "eligible", "grant", "good", "hire", "pass", ">")
+# How far an edge may move from its quantile to be round, as a share of a bin's people.
+_LEEWAY = 0.15
 
 Bins = int | Sequence[float] | None  # a number of bins, their edges, or none
 Note = Callable[[str], None]
@@ -38,7 +44,7 @@ class Layout:
 
 
 def read_records(table: Table, layout: Layout, note: Note) -> Records:
-    """Label, bin and merge a table's rows. `note` hears what was left out or chosen."""
+    """Label, bin and merge a table's rows. `note` is called with each omission or choice."""
     public, private = ([table.column(n) for n in each] for each in (layout.public, layout.private))
     decision = table.column(layout.decision)
     count = None if layout.count is None else table.column(layout.count)
@@ -129,7 +135,7 @@ def _rates(column: Column, positive: str | None, note: Note) -> tuple[Reals, tup
 
 
 def _favourable(column: Column, labels: Mapping[str, str]) -> str:
-    """Beta is the same for either outcome, but the p% rule is not, so it is never guessed."""
+    """Return the one label known to be favourable. The p% rule depends on it, so never guess."""
     known = [label for key, label in labels.items() if key.startswith(_FAVOURABLE)]
     if len(known) != 1:
         one, other = map(quoted, labels.values())
@@ -164,7 +170,7 @@ def _has_lone_numbers(column: Column, rows: Indices, mass: Reals) -> bool:
 
 
 def _wants_bins(column: Column, rows: Indices, layout: Layout) -> bool:
-    """A column of nearly all numbers counts too, so that its stray word is pointed out."""
+    """Tell whether to bin. A nearly numeric column counts, so that its stray word is reported."""
     if layout.default_bins is None:
         return False
     if column.is_numeric:
@@ -175,7 +181,7 @@ def _wants_bins(column: Column, rows: Indices, layout: Layout) -> bool:
 
 
 def _note_lookalikes(name: str, labels: Sequence[str], note: Note) -> None:
-    """A stray spelling makes a tiny group of its own, and with it a beta of 1."""
+    """Report two labels spelled almost alike. A stray one makes a tiny group, and a beta of 1."""
     seen: dict[str, str] = {}
     for label in labels:
         first = seen.setdefault(unicodedata.normalize("NFKC", label).casefold().rstrip("."), label)
@@ -195,10 +201,42 @@ def _attribute(column: Column, rows: Indices, mass: Reals, bins: Bins, note: Not
         values = column.numbers()
         if isinstance(bins, int):
             known = rows[~column.missing[rows]]
-            bins = binning.even_edges(values[known], mass[known], bins)
+            bins = even_edges(values[known], mass[known], bins)
             edges = ", ".join(f"{edge:.15g}" for edge in bins) or "none"
             note(f"Column {quoted(column.name)} is binned. Edges: {edges}.")
-        labels, codes = binning.binned(values, bins)
+        labels, codes = _binned(values, bins)
     codes = codes[rows]
     ordered = column.is_numeric and bool((codes >= 0).all())
     return Attribute(column.name, (*labels, MISSING), codes % (len(labels) + 1), ordered)
+
+
+def even_edges(values: Reals, mass: Reals, bins: int) -> list[float]:
+    """Return round edges that give about equal masses. Ties can leave fewer bins than asked.
+
+    An exact quantile would be some person's own value.
+    """
+    distinct, codes = np.unique(values, return_inverse=True)
+    below = np.cumsum(np.bincount(codes, mass))[:-1] / mass.sum()  # at each gap between values
+    edges = set()
+    for number in range(1, bins if len(below) else 0):
+        first, last = (abs(below - (number + by) / bins).argmin() for by in (-_LEEWAY, _LEEWAY))
+        edges.add(_roundest(float(distinct[first]), float(distinct[last + 1])))
+    return sorted(edges)
+
+
+def _roundest(low: float, high: float) -> float:
+    """Return a number with the fewest digits, above `low` and at most `high`."""
+    top, start = Decimal(repr(high)), Decimal(max(-low, high)).adjusted() + 1
+    for exponent in range(start, start - 16, -1):
+        candidate = float(top.quantize(Decimal(1).scaleb(exponent), ROUND_FLOOR))
+        if candidate > low:
+            return candidate + 0.0
+    return high
+
+
+def _binned(values: Reals, edges: Sequence[float]) -> tuple[list[str], Indices]:
+    """Return labels and codes, with -1 for NaN. The outer bins are open, to hide the extremes."""
+    names = [repr(float(edge)).removesuffix(".0") for edge in edges]
+    inner = [f"{low} to < {high}" for low, high in pairwise(names)]
+    labels = [f"< {names[0]}", *inner, f">= {names[-1]}"] if names else ["any"]
+    return labels, np.where(np.isnan(values), -1, np.searchsorted(edges, values, side="right"))

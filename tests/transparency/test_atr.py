@@ -11,7 +11,7 @@ from typer.main import get_command
 from fedmeta.cli.commands import app
 from fedmeta.errors import FedmetaError
 from fedmeta.transparency import optimal_rule
-from fedmeta.transparency.binning import even_edges
+from fedmeta.transparency.reading import even_edges
 
 CLI = get_command(app)  # Typer's own runner builds it again for each call
 COUNTS = """gender,income,people,approved
