@@ -1,4 +1,4 @@
-"""What may be published. Nothing here is given the true rule, so nothing here can print it."""
+"""The publishable report. This module never receives the true rule, so it cannot print it."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -179,7 +179,7 @@ def measure_fairness(
 
 
 def _individual_bias(records: Records) -> float | None:
-    """Two records are as far apart as the share of attributes on which they differ."""
+    """Return the individual bias. Two records' distance is the share of attributes that differ."""
     if len(records) > MOST_COMPARED:
         return None
     attributes = (*records.public, *records.private)

@@ -24,13 +24,15 @@ from fedmeta.transparency.optimizer import trade_off
 from fedmeta.transparency.records import Attribute, Records, partition
 
 PRIVATE = "PRIVATE. Do not publish: this audit holds the true rule and the counts."
+_MOST_POINTS = 5000
 
 
 @dataclass(frozen=True, eq=False)
 class Audit:
     true: Records
     announcement: Announcement
-    fidelities: Reals | None = None  # each group's, where they differ from the printed one
+    # The fidelity that an attacker is assumed to know: one number, or a column with one a record.
+    known_fidelity: float | Reals
 
     @property
     def announced(self) -> Reals:
@@ -41,7 +43,10 @@ class Audit:
         """The audit, less its list of records."""
         true, shown = self.true, self.announcement
         change = abs(by_outcome(self.announced) - by_outcome(true.rule)).max(axis=1)
-        lone = self._is_lone
+        lone = true.groups.sizes()[true.groups.codes] == 1
+        subjects = [(each,) for each in true.private]
+        if len(true.private) > 1:
+            subjects.append(true.private)
         return {
             "marking": PRIVATE,
             "title": shown.title,
@@ -66,9 +71,9 @@ class Audit:
             },
             "hit_rate_without_report": tidy(true.groups.max(true.mass).sum() / true.mass.sum()),
             "attacks": self._attacks(),
-            "anonymity": self._anonymity(),
+            "anonymity": [self._anonymity(attributes) for attributes in subjects],
             "fairness": measure_fairness(true, shown.protected, shown.given),
-            "trade_off": self._trade_off(),
+            "trade_off": self._trade_off(lone),
         }
 
     def rows(self, rows: Indices | slice) -> list[dict[str, Any]]:
@@ -94,10 +99,6 @@ class Audit:
     def _beliefs(self) -> Reals:
         return confidences(self.true.mass, self.announced, self.true.groups)
 
-    @property
-    def _is_lone(self) -> Mask:
-        return np.array(self.true.groups.sizes() == 1)[self.true.groups.codes]
-
     def _attacks(self) -> dict[str, Any]:
         """Run each attack on the true rule and on the announced one."""
         true, shown = self.true, self.announcement
@@ -122,7 +123,7 @@ class Audit:
                 found["fairness"] = attacks.fairness_attack(mass, positive, rates, split, values)
             return found
 
-        before, after = run(true.rule, 1), run(self.announced, self._known_fidelity())
+        before, after = run(true.rule, 1), run(self.announced, self.known_fidelity)
         results: dict[str, Any] = {
             name: {"before": _plain(before[name]), "after": _plain(after[name])} for name in before
         }
@@ -130,19 +131,7 @@ class Audit:
             results["fairness"]["attribute"] = sides.name
         return results
 
-    def _known_fidelity(self) -> float | Reals:
-        """A rule for a required beta moves each group as far as that group's own fidelity lets
-        it. The printed one is only their rounded minimum, but a reader can search for the rest."""
-        if self.fidelities is None:
-            return self.announcement.fidelity
-        return self.fidelities[self.true.groups.codes, None]
-
-    def _anonymity(self) -> list[dict[str, Any]]:
-        private = self.true.private
-        subjects = [(each,) for each in private] + ([private] if len(private) > 1 else [])
-        return [self._anonymity_of(attributes) for attributes in subjects]
-
-    def _anonymity_of(self, attributes: tuple[Attribute, ...]) -> dict[str, Any]:
+    def _anonymity(self, attributes: tuple[Attribute, ...]) -> dict[str, Any]:
         true = self.true
         values = partition(attributes, len(true))
         ordered = len(attributes) == 1 and attributes[0].ordered
@@ -157,9 +146,9 @@ class Audit:
             "announced_confidence": tidy(cells.sum(self._beliefs).max()),
         }
 
-    def _trade_off(self) -> dict[str, Any]:
-        """Groups of one record would hold the curve at 1, so it is of the others, if any."""
-        true, lone = self.true, self._is_lone
+    def _trade_off(self, lone: Mask) -> dict[str, Any]:
+        """Return the least β at each fidelity. Groups of one record, stuck at 1, are left out."""
+        true = self.true
         rows = lone if lone.all() else ~lone
         fidelities = np.linspace(0, 1, 41 if true.rule.ndim == 1 else 11).round(12).tolist()
         betas = trade_off(
@@ -177,8 +166,47 @@ class Audit:
 
 
 def _plain(measures: Any) -> dict[str, float | None]:
-    """JSON has no infinity."""
+    """Return a dataclass's numbers, rounded, with None for infinity, which JSON lacks."""
     return {
         name: round(value, 12) if math.isfinite(value) else None
         for name, value in asdict(measures).items()
     }
+
+
+def audit_figure(audit: Audit) -> bytes:
+    """Draw the trade-off curve, and the announced rates against the true ones.
+
+    It shows no text of the user's.
+    """
+    # Matplotlib is slow to load, and importing the package must not pay for it.
+    from matplotlib.figure import Figure
+
+    from fedmeta.pages import style
+    from fedmeta.pages.style import BLUE, GREY, VERMILION
+
+    head, shown = audit.head, audit.announcement
+    figure = Figure(figsize=(style.WIDTH, 3.9), layout="constrained")
+    left, right = figure.subplots(1, 2)
+
+    curve = head["trade_off"]
+    partial = curve["omits_single_record_groups"]
+    style.tidy(left, "Least β" + (", without groups of a single record" if partial else ""))
+    left.plot(curve["fidelity"], curve["beta"], color=BLUE, label="optimal rule")
+    left.axhline(curve["beta"][0], color=GREY, linestyle=":", label="the counts alone")
+    beta = head["beta_of_other_groups"] if partial else head["beta"]
+    left.plot(shown.fidelity, beta, "o", color=VERMILION, label="this report")
+    left.set(xlabel=f"fidelity ({shown.kind})", ylabel="maximum confidence", ylim=(0, 1.04))
+    left.legend(frameon=False, loc="best")
+
+    largest = np.argsort(-audit.true.mass, kind="stable")[:_MOST_POINTS]
+    some = f", the {_MOST_POINTS:,} largest records" if len(largest) < len(audit.true) else ""
+    style.tidy(right, f"Announced against true{some}")
+    grid = np.linspace(0, 1, 201)
+    allowed = bounds(grid, shown.fidelity, shown.kind)
+    right.fill_between(grid, *allowed, color=BLUE, alpha=0.12, linewidth=0, label="allowed")
+    right.plot([0, 1], [0, 1], color=GREY, linewidth=0.8)
+    true, announced = audit.true.rule[largest].ravel(), audit.announced[largest].ravel()
+    right.scatter(true, announced, s=16, color=BLUE, alpha=0.7, linewidths=0, label="a record")
+    right.set(xlabel="true rate", ylabel="announced rate")
+    right.legend(frameon=False, loc="upper left")
+    return style.stamped_png(figure, "Private audit: drawn from the true rule", VERMILION)

@@ -11,7 +11,7 @@ from typing import Any
 from fedmeta.files import write_atomically
 from fedmeta.pages.html import render
 from fedmeta.transparency.announcement import Announcement, rounded_up
-from fedmeta.transparency.audit import Audit
+from fedmeta.transparency.audit import Audit, audit_figure
 from fedmeta.transparency.fidelity import Kind
 from fedmeta.transparency.inputs import Reals, TransparencyError
 from fedmeta.transparency.optimizer import greatest_fidelity, optimal_rule
@@ -74,15 +74,14 @@ def write_report(
     Raises:
         TransparencyError: Before anything is written, if a setting or a folder cannot be used.
     """
-    from fedmeta.transparency.plots import audit_figure
-
     public, audit = Path(public), Path(audit)
     check_folders(public, audit)
     sides = records.public if protected is None else records.named(protected)
     strata = records.private if given is None else records.named(given)
-    announced, level, levels = _optimize(records, fidelity, beta, kind)
+    rule, level, known = _optimize(records, fidelity, beta, kind)
+    announced = replace(records, rule=rule)
     shown = Announcement(announced, level, kind, sides, strata, title, tuple(notes))
-    review = Audit(records, shown, levels)
+    review = Audit(records, shown, known)
 
     report, every = shown.head(), slice(None)
     page = _page("report", report, rows=shown.rows(slice(PAGE_ROWS)))
@@ -102,17 +101,18 @@ def write_report(
 
 def _optimize(
     records: Records, fidelity: float | None, beta: float | None, kind: Kind
-) -> tuple[Records, float, Reals | None]:
-    """Return the records with the announced rule, the fidelity to state, and any of each group."""
+) -> tuple[Reals, float, float | Reals]:
+    """Return the rule to announce, the fidelity to state, and the one an attacker may know."""
     mass, rule, groups = records.mass, records.rule, records.groups.codes
     if fidelity is not None and beta is None:
         best = optimal_rule(mass, rule, fidelity, kind=kind, groups=groups)
-        return replace(records, rule=best.rule), best.fidelity, None
+        return best.rule, best.fidelity, best.fidelity
     if beta is not None and fidelity is None:
         best = greatest_fidelity(mass, rule, beta=beta, kind=kind, groups=groups)
         # The exact fidelity is a point of the true rule's trade-off curve, so it is rounded down.
         stated = math.floor(best.fidelity * 100 + 1e-8) / 100
-        return replace(records, rule=best.rule), stated, best.group_fidelities
+        # Each group moves as far as its own fidelity lets it, and a reader can search for that.
+        return best.rule, stated, best.group_fidelities[groups, None]
     raise TransparencyError("Give either a fidelity to keep or a beta to reach, and not both.")
 
 
@@ -163,7 +163,7 @@ def _page(name: str, head: dict[str, Any], **values: Any) -> bytes:
 
 
 def _json(name: str, head: dict[str, Any], rows: list[dict[str, Any]]) -> bytes:
-    """Write a line for each record. Indenting them all would be slow and long."""
+    """Return a JSON document with one line a record. Indenting them would be slow and long."""
     opening = {"format": FORMAT, "document": f"fedmeta transparency {name}"}
     start = json.dumps(opening | head, indent=2, allow_nan=False).removesuffix("\n}")
     lines = ",\n    ".join(map(json.dumps, rows))

@@ -47,7 +47,7 @@ def ages(values):
 def atr(tmp_path, monkeypatch):
     """Run the command in this process, and return its JSON with what it said beside."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("fedmeta.transparency.plots.audit_figure", lambda _: b"")
+    monkeypatch.setattr("fedmeta.transparency.publish.audit_figure", lambda _: b"")
 
     def atr(table, options=PLAIN):
         if isinstance(table, str):

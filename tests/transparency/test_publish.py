@@ -18,7 +18,7 @@ EXAMPLE = Records.from_rows(*PEOPLE, [0, 0, 1, 0, 0.5, 1], mass=MASS)
 @pytest.fixture
 def write(tmp_path, monkeypatch):
     """Write a report without the figure, which is most of the time, and return both documents."""
-    monkeypatch.setattr("fedmeta.transparency.plots.audit_figure", lambda _: b"")
+    monkeypatch.setattr("fedmeta.transparency.publish.audit_figure", lambda _: b"")
 
     def write(records, name="out", **options):
         public, audit = tmp_path / name, tmp_path / f"{name}-audit"
