@@ -1,4 +1,4 @@
-"""`fedmeta privacy`: the ledger, privacy at risk and the plots. The queries are beside it."""
+"""`fedmeta privacy`: the ledger, privacy at risk and the plots. See also `privacy_queries`."""
 
 import json
 from dataclasses import asdict

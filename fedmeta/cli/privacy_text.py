@@ -31,7 +31,7 @@ def entry(charge: "Entry") -> str:
 
 
 def _rounded(value: float, error: float | None) -> str:
-    """Show the digits that the noise leaves some meaning in."""
+    """Format a noisy value, to the second significant digit of its expected error."""
     if isinstance(value, int):
         return f"{value:,}"
     places = 1 - math.floor(math.log10(error)) if error else 99

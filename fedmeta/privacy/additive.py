@@ -1,4 +1,4 @@
-"""What the mechanisms that add symmetric noise have in common."""
+"""The base classes of the mechanisms that add symmetric noise."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
@@ -82,7 +82,7 @@ class Additive(Calibrated, ABC):
 
     @abstractmethod
     def _beyond(self, sizes: Floats) -> Floats:
-        """The tail, for sizes that are not negative."""
+        """Return the probability that the noise is above each size, for sizes of 0 or more."""
 
     @abstractmethod
     def _density(self, sizes: Floats) -> Floats: ...

@@ -113,7 +113,7 @@ def staircase_estimate(mechanism: Staircase, answers: ArrayLike) -> Any:
 
 
 def _likeliest(rows: Floats, gamma: float, stairs: int) -> Floats:
-    """Sweep the points where an answer's density steps, and halve a best interval between them."""
+    """Return the middle of each row's likeliest interval, by sweeping the densities' steps."""
     ahead = np.floor(np.abs(rows))[:, :, None] + np.arange(-stairs - 1, stairs + 2)
     # Only steps within `stairs` of 0 matter, and these are all of them, with some to spare.
     offsets = np.maximum(ahead, 0) + gamma

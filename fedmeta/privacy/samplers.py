@@ -97,7 +97,7 @@ def _fit_floats(*numbers: Exact) -> bool:
 
 @lru_cache
 def _widened(scale: Fraction) -> Fraction:
-    """Round a scale up for OpenDP, and for the other path too, so that the two look alike."""
+    """Round a scale up to a float, so that OpenDP and the integer samplers use the same one."""
     return Fraction(above(scale)) if scale <= LARGEST else scale
 
 

@@ -47,7 +47,7 @@ class Staircase(Additive):
 
     @cached_property
     def _log_odds(self) -> float:
-        """The logit of gamma, which outlasts gamma itself when ε is large."""
+        """The logit of gamma. It stays accurate when a large ε makes gamma underflow."""
         epsilon = self.epsilon
         if not isinstance(self.shape, str):
             return float(scipy.special.logit(self.shape))

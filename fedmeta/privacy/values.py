@@ -34,7 +34,7 @@ def _not_finite(name: str) -> PrivacyError:
 
 
 def array_of(name: str, values: Any, dtype: type | None = None) -> NDArray[Any]:
-    """Make an array that is not empty."""
+    """Return the values as an array, refusing one that is empty, ragged or masked."""
     if np.ma.isMaskedArray(values):
         raise PrivacyError(f"{name} must not be a masked array. Fill it with a public value.")
     try:

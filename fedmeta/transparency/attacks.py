@@ -15,7 +15,7 @@ _TIE = 1e-9
 
 @dataclass(frozen=True)
 class Inference:
-    """How a reader fares who guesses, for each group and outcome, the likeliest record."""
+    """The success of a reader who guesses the likeliest record for each group and outcome."""
 
     confidence: float  # in the surest guess
     hit_rate: float  # how often that guess is really right; the highest, among ties

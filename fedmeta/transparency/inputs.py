@@ -19,7 +19,7 @@ class TransparencyError(FedmetaError):
 
 @dataclass(frozen=True, eq=False)
 class Groups:
-    """A partition of records. No operation on it sorts, so each takes linear time."""
+    """A partition of records, with sums and extremes by group that take linear time."""
 
     codes: Indices
     count: int

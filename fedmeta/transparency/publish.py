@@ -22,7 +22,7 @@ PAGE_ROWS = 200
 PUBLIC_FILES = ("report.html", "report.json")
 AUDIT_FILES = ("PRIVATE-audit.html", "PRIVATE-audit.json")
 
-# Every file opens with its format and its name, by which a later call knows it for ours.
+# Every file opens with its format and its name, so that a later call can recognise it.
 _OPENING = re.compile(rb'"format": (\d{1,9}),\s+"document": "fedmeta transparency ')
 
 
