@@ -209,9 +209,17 @@ def test_privacy_at_risk_is_priced_both_ways():
     assert "cheapest" not in report
 
 
-def test_plots_are_drawn_and_never_overwritten(tmp_path, content_of):
+def test_plots_refuse_a_bad_epsilon_and_an_existing_file(tmp_path, content_of):
     with pytest.raises(FedmetaError, match="epsilon must be from"):
         privacy("plot", tmp_path, "--epsilon", "nan")
+    (mine := tmp_path / "privacy-collusion.png").write_bytes(b"mine")
+    with pytest.raises(FedmetaError, match="never overwritten"):
+        privacy("plot", tmp_path)
+    assert content_of(tmp_path) == {mine: b"mine"}
+
+
+@pytest.mark.slow
+def test_plots_are_drawn_and_never_overwritten(tmp_path, content_of):
     for path in privacy("plot", tmp_path).splitlines():
         with Image.open(path) as image:
             assert "figure 5." in image.info["Description"]
