@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
+from fractions import Fraction
 from pathlib import Path
 from typing import Any, Self
 
@@ -222,8 +223,8 @@ def _balance(book: Book) -> Balance:
     fields: dict[str, float] = {}
     for name in ("epsilon", "delta"):
         total = getattr(book, name)
-        spent = sum(decimal(getattr(each, name)) for each in book.entries)
-        remaining = float(left := max(decimal(total) - spent, 0))
+        spent = sum((decimal(getattr(each, name)) for each in book.entries), Fraction())
+        remaining = float(left := max(decimal(total) - spent, Fraction()))
         if decimal(remaining) > left:
             remaining = math.nextafter(remaining, 0)
         fields |= {f"total_{name}": total, f"spent_{name}": float(spent)}

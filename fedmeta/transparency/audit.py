@@ -44,7 +44,7 @@ class Audit:
         true, shown = self.true, self.announcement
         change = abs(by_outcome(self.announced) - by_outcome(true.rule)).max(axis=1)
         lone = true.groups.sizes()[true.groups.codes] == 1
-        subjects = [(each,) for each in true.private]
+        subjects: list[tuple[Attribute, ...]] = [(each,) for each in true.private]
         if len(true.private) > 1:
             subjects.append(true.private)
         return {
