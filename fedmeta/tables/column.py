@@ -77,11 +77,11 @@ class Column:
         index = {label: code for code, label in enumerate(labels)}
         return labels, np.array([*map(index.__getitem__, names), -1], np.intp)[self._codes]
 
-    def times(self, order: str | None, note: Callable[[str], None]) -> NDArray[np.datetime64]:
+    def times(self, order: str | None) -> NDArray[np.datetime64]:
         """Return the dates and times to the minute, with NaT where one is missing."""
         from fedmeta.tables.times import minutes_of  # pandas is slow to import
 
-        values = minutes_of(self._texts, order, self._first, note)
+        values = minutes_of(self._texts, order, self._first, self._note)
         return np.append(values, np.datetime64("NaT", "m"))[self._codes]
 
     def decisions(self, positive: str | None = None) -> NDArray[np.float64]:

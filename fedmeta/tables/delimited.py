@@ -1,4 +1,4 @@
-"""Read delimited text with the csv module, and refuse quotes that would swallow rows.
+"""Decode delimited text, read it with the csv module, and refuse quotes that would swallow rows.
 
 `csv.Sniffer` is not used for the delimiter, because title rows and decimal commas defeat it.
 """
@@ -10,12 +10,21 @@ from collections.abc import Iterator
 from contextlib import suppress
 from itertools import groupby, islice
 
+import chardet
+
+from fedmeta.errors import printable
 from fedmeta.tables import limits, numbers
 from fedmeta.tables.cells import is_missing, tidy
 from fedmeta.tables.errors import SAVE_AS, TableError, quoted
 from fedmeta.tables.format import TableFormat
 from fedmeta.tables.grid import Grid, gather
 
+# cp950 and cp1257 are left out because Western text is too often taken for them.
+_CODE_PAGES = [f"cp{page}" for page in (*range(1250, 1257), 932, 949)] + ["gb18030"]
+_WIDE = [f"utf-{bits}{order}" for bits in (16, 32) for order in ("", "-le", "-be")]
+_ENCODINGS = ["ascii", "utf-8", "utf-8-sig", *_WIDE, *_CODE_PAGES]
+# A table's numbers would outweigh its few letters. Cutting fours keeps UTF-16 and UTF-32 aligned.
+_NUMBERS = re.compile(rb"[0-9][0-9.,;\s]{3}(?:[0-9.,;\s]{4}){,999}")
 # In a tie the comma loses, since it also stands within numbers and sentences.
 _DELIMITERS = "\t;|,"
 _NONE = "\0"  # the delimiter for a table of one column, since no text has it
@@ -25,9 +34,9 @@ _SAMPLE_ROWS = 200
 _SAMPLE_CHARACTERS = 2**20
 
 
-def read_delimited(text: str, format: TableFormat) -> tuple[Grid, str]:
+def read_delimited(content: bytes, format: TableFormat, notes: list[str]) -> tuple[Grid, str]:
     """Return the rows and their delimiter."""
-    text, delimiter = tidy(text), format.delimiter
+    text, delimiter = tidy(_decode(content, format.encoding, notes)), format.delimiter
     if "\0" in text:
         line = text.count("\n", 0, text.index("\0")) + 1
         raise TableError(
@@ -43,6 +52,30 @@ def read_delimited(text: str, format: TableFormat) -> tuple[Grid, str]:
     if delimiter != " " and '" ' in text:  # strict parsing allows no space after a closing quote
         text = re.sub(rf'" +(?={re.escape(delimiter)}|$)', '"', text, flags=re.MULTILINE)
     return gather(_rows(text, delimiter)), delimiter
+
+
+def _decode(content: bytes, encoding: str | None, notes: list[str]) -> str:
+    """Return the text with Unix line ends. A code page that had to be guessed gets a note."""
+    content = content.removesuffix(b"\x1a")  # the end-of-file mark of DOS
+    if encoding is None:
+        words = _NUMBERS.sub(b"", content, count=100_000)
+        found = chardet.detect(
+            words, max_bytes=limits.BYTES, include_encodings=_ENCODINGS, compat_names=False
+        )
+        if (encoding := found["encoding"]) is None:
+            raise TableError(
+                f"The file is not text: its type is {found['mime_type']}. An xls workbook, or one "
+                f"with a password, is not read. {SAVE_AS} If it is text, give --encoding."
+            )
+        if encoding in _CODE_PAGES:
+            notes.append(f"Read the text as {encoding}. If letters look wrong, give --encoding.")
+    try:
+        return io.TextIOWrapper(io.BytesIO(content), encoding).read()
+    except UnicodeError as error:
+        line = len((content[: getattr(error, "start", 0)] + b".").splitlines())
+        raise TableError(
+            f"Line {line} is not {printable(encoding)} text. Name the right --encoding."
+        ) from None
 
 
 def _rows(text: str, delimiter: str) -> Iterator[list[str]]:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from fedmeta.errors import printable
-from fedmeta.tables import source
+from fedmeta.tables import limits
 from fedmeta.tables.body import find_body
 from fedmeta.tables.cells import folded, tidy
 from fedmeta.tables.column import Column
@@ -67,7 +67,7 @@ def read_table(path: str | os.PathLike[str], format: TableFormat | None = None) 
         TableError: The file is not a table, is past a limit, or can be read in two ways.
     """
     format, notes = format or TableFormat(), list[str]()
-    content = source.read_bytes(Path(path))
+    content = _read_bytes(Path(path))
     if content.startswith(b"PK\x03\x04"):
         from fedmeta.tables.workbook import read_workbook  # openpyxl is slow to import
 
@@ -75,9 +75,22 @@ def read_table(path: str | os.PathLike[str], format: TableFormat | None = None) 
     elif format.sheet is not None:
         raise TableError(f"{printable(path)} is not an xlsx workbook. Leave out --sheet.")
     else:
-        grid, delimiter = read_delimited(source.decode(content, format.encoding, notes), format)
+        grid, delimiter = read_delimited(content, format, notes)
         format = replace(format, delimiter=delimiter)
     if not len(grid):
         raise TableError(f"{printable(path)} is empty. Name a file that holds a table.")
     header = find_header(grid, format.columns, notes)
     return Table(find_body(grid, header, notes), header.names, format, notes)
+
+
+def _read_bytes(path: Path) -> bytes:
+    """Read a file or a pipe, once and no further than the limit."""
+    if path.is_dir():
+        raise TableError(f"{printable(path)} is a folder. Name a CSV or xlsx file.")
+    try:
+        with path.open("rb") as file:
+            content = file.read(limits.BYTES + 1)
+    except OSError as error:
+        raise TableError(f"Cannot read {printable(path)}: {error.strerror}.") from None
+    limits.check(len(content), limits.BYTES, "bytes")
+    return content

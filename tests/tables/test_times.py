@@ -11,7 +11,8 @@ MOMENTS = [datetime(2024, 1, 31, 0, 5), datetime(2024, 2, 3, 12, 30), datetime(2
 def times(read):
     def times(cells, order=None, notes=None):
         table = read("id;when\n" + "".join(f"{n * n};{cell}\n" for n, cell in enumerate(cells)))
-        return table.column("when").times(order, ([] if notes is None else notes).append).tolist()
+        table.on_note = ([] if notes is None else notes).append
+        return table.column("when").times(order).tolist()
 
     return times
 
@@ -50,7 +51,7 @@ def test_an_unclear_order_needs_the_option(times):
 def test_a_workbooks_times_are_read_with_midnight_among_them(read, workbook):
     moments = [*MOMENTS, datetime(2024, 2, 5)]
     table = read(workbook(trips=[["id", "when"], *(["a", each] for each in moments)]))
-    assert table.column("when").times(None, print).tolist() == moments
+    assert table.column("when").times(None).tolist() == moments
 
 
 @pytest.mark.parametrize(
