@@ -1,31 +1,117 @@
 """`fedmeta release`: private models."""
 
-from dataclasses import replace
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from fedmeta.cli import table_options
+from fedmeta.cli import privacy_text, table_options
 from fedmeta.cli.privacy_queries import LedgerPath, numbers
-from fedmeta.cli.release_model_options import (
-    Bandwidth,
-    Cells,
-    Delta,
-    Epsilon,
-    Features,
-    Frequencies,
-    Key,
-    Out,
-    Subjects,
-    Target,
-    bounded,
-    publish,
-)
 from fedmeta.cli.table_options import TablePath
 from fedmeta.errors import FedmetaError, printable
 
+if TYPE_CHECKING:
+    from fedmeta.privacy.values import Floats
+    from fedmeta.release.models.plan import Plan
+    from fedmeta.tables import Table
+
 app = typer.Typer(rich_markup_mode=None)
+
+_BOUNDED = "NAME=LOW,HIGH"
+_PUBLIC = "Choose the bounds without looking at the data."
+
+Out = Annotated[Path, typer.Option("--out", metavar="DIR", help="A new or empty folder.")]
+Epsilon = Annotated[float, typer.Option(help="What this model spends. Less is more private.")]
+Delta = Annotated[float, typer.Option(help="Well under 1/rows. It is spent too.")]
+Key = Annotated[
+    str | None,
+    typer.Option(metavar="NAME", help="Name the model. Writing it again by this name is free."),
+]
+Features = Annotated[
+    list[str], typer.Option("--feature", metavar=_BOUNDED, help=f"An input. Repeat it. {_PUBLIC}")
+]
+Target = Annotated[str, typer.Option(metavar=_BOUNDED, help="The column to predict.")]
+Subjects = Annotated[
+    list[str], typer.Option("--column", metavar=_BOUNDED, help=f"What to describe. {_PUBLIC}")
+]
+Bandwidth = Annotated[
+    str | None,
+    typer.Option(metavar="H[,H...]", help="In each column's units. Default: from the bounds."),
+]
+Frequencies = Annotated[int, typer.Option(help="The most waves that the kernel is made of.")]
+
+
+def bounded(flag: str, option: str) -> tuple[str, tuple[float, float]]:
+    from fedmeta.privacy import checks
+
+    name, _, text = option.rpartition("=")
+    try:
+        if name.strip():
+            return name.strip(), checks.bounds([float(each) for each in text.split(",")])
+    except ValueError:
+        pass
+    raise FedmetaError(
+        f"Cannot use {flag} '{printable(option)}'. Give a column, a lower and a higher bound, "
+        "such as age=18,90.5. Bounds are never taken from the data."
+    )
+
+
+class Cells:
+    """The inputs `X` and the target `y` that a model is fitted to, with NaN for a missing cell."""
+
+    def __init__(
+        self,
+        table: "Table",
+        flag: str,
+        options: Sequence[str],
+        target: str | None = None,
+        read: Callable[[Any], "Floats"] = lambda column: column.numbers(),
+    ) -> None:
+        import numpy as np
+
+        names, bounds = zip(*(bounded(flag, each) for each in options), strict=True)
+        inputs = [table.column(name) for name in names]
+        outputs = [] if target is None else [table.column(target)]
+        if len({*inputs, *outputs}) < len(inputs) + len(outputs):
+            raise FedmetaError("A column is named twice. Name each once, as an input or a target.")
+        for column in (*inputs, *outputs):
+            if column.missing.all():
+                raise FedmetaError(
+                    f"Column '{printable(column.name)}' has no values. Name another."
+                )
+        self.names, self.bounds = [column.name for column in inputs], np.transpose(bounds)
+        self.X = np.column_stack([column.numbers() for column in inputs])
+        self.target = outputs[0].name if outputs else None
+        self.y: Any = read(outputs[0]) if outputs else None
+
+
+def publish(plan: "Plan", cells: Cells, ledger_path: Path, out: Path, key: str | None) -> None:
+    """Claim the folder, spend the budget, and only then write. What is printed may be published."""
+    from fedmeta.privacy import Ledger
+    from fedmeta.release.models import pages
+    from fedmeta.release.output import AUDIT_PAGE, PAGE, claim
+
+    ledger, plan = Ledger(ledger_path), plan.named(cells.names, cells.target)
+    repeated = bool(key and ledger.find(key))
+    if not repeated:
+        ledger.require(epsilon=plan.blank.epsilon, delta=plan.blank.delta)
+    with claim(out) as output:
+        exact = plan.unprotected()  # the slow part, before the ledger is locked
+        model = plan.charge(ledger, key)
+        saved = output.publish("model.json", model.text())
+        public = output.publish(PAGE, pages.public_page(model))
+        audit = output.keep_private(AUDIT_PAGE, pages.audit_page(model, exact, cells.X, cells.y))
+    lines = [
+        model.guarantee,
+        *(["This is the stored model. Nothing was spent."] if repeated else []),
+        *(f"Warning: {each}" for each in pages.warnings(model)),
+    ]
+    lines = [line.replace("ε", "epsilon").replace("δ", "delta") for line in lines]
+    lines += [f"To publish: {printable(saved)} and {printable(public)}"]
+    lines += [f"Not to publish: {printable(audit)}"]
+    heading = f"{printable(pages.title(model))}, from {model.rows:,} rows"
+    typer.echo("\n  ".join([heading, *lines]) + f"\n{privacy_text.balance(ledger.balance())}")
 
 
 def _kernel(
@@ -60,7 +146,7 @@ def regression(
 
     name, bounds = bounded("--target", target)
     table = table_options.read(path, **format)
-    cells = Cells.of(table, "--feature", features, name)
+    cells = Cells(table, "--feature", features, name)
     settings: dict[str, Any] = {"method": method, "penalty": penalty, "l1_ratio": l1_ratio}
     plan = plan_regression(
         cells.X,
@@ -90,7 +176,7 @@ def histogram(
     from fedmeta.release.models.densities import plan_histogram
 
     table = table_options.read(path, **format)
-    cells = Cells.of(table, "--column", subjects)
+    cells = Cells(table, "--column", subjects)
     plan = plan_histogram(cells.X, epsilon=epsilon, bounds_X=cells.bounds, bins=bins)
     publish(plan, cells, ledger, out, key)
 
@@ -114,7 +200,7 @@ def density(
 
     kernel = _kernel(epsilon, delta, bandwidth, frequencies)
     table = table_options.read(path, **format)
-    cells = Cells.of(table, "--column", subjects)
+    cells = Cells(table, "--column", subjects)
     publish(plan_density(cells.X, bounds_X=cells.bounds, **kernel), cells, ledger, out, key)
 
 
@@ -146,7 +232,7 @@ def gp(
     kernel = _kernel(epsilon, delta, bandwidth, frequencies)
     kernel.update(method=method, alpha=alpha)
     table = table_options.read(path, **format)
-    cells = Cells.of(table, "--feature", features, name)
+    cells = Cells(table, "--feature", features, name)
     plan = plan_gaussian_process(cells.X, cells.y, bounds_X=cells.bounds, bounds_y=bounds, **kernel)
     publish(plan, cells, ledger, out, key)
 
@@ -177,11 +263,11 @@ def svm(
 
     kernel = _kernel(epsilon, delta, bandwidth, frequencies)
     table = table_options.read(path, **format)
-    cells = Cells.of(table, "--feature", features, target, lambda each: each.decisions(positive))
+    cells = Cells(table, "--feature", features, target, lambda each: each.decisions(positive))
     plan = plan_svm(cells.X, 2 * cells.y - 1, classes=[0, 1], bounds_X=cells.bounds, C=c, **kernel)
-    # A key must tell the two ways round apart.
-    named = cells if positive is None else replace(cells, target=f"{cells.target} = {positive}")
-    publish(plan, named, ledger, out, key)
+    if positive is not None:  # a key must tell the two ways round apart
+        cells.target = f"{cells.target} = {positive}"
+    publish(plan, cells, ledger, out, key)
 
 
 @app.command()

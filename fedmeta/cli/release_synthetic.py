@@ -102,7 +102,7 @@ def table(
             categorical=codes,
             seed=seed,
         )
-        replaced = None if mask is None else int(mask.sum())
+        replaced = made.real_rows if mask is None else int(mask.sum())
         report = audit(real, made, known, widths, replaced=replaced, framed=frame is not None)
         for number, copy in enumerate(made.copies, 1):
             output.publish(f"synthetic-{number}.csv", copy.to_csv())

@@ -173,6 +173,7 @@ def test_the_risk_curve_is_what_randomized_response_reaches():
     assert figures.most_found(np.array([0, 1 - truth, 1]), 1, 0) == pytest.approx([0, truth, 1])
 
 
+@pytest.mark.slow
 def test_the_pages_stand_alone_in_a_browser_and_show_names_as_text(ledger, risk_once, monkeypatch):
     if not (chromium := shutil.which("chromium") or shutil.which("google-chrome")):
         pytest.skip("no Chromium on PATH")

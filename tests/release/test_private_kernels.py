@@ -41,7 +41,7 @@ def dual(matrix, y, bounds):
 @given(st.lists(st.floats(0.05, 50), min_size=1, max_size=3))
 def test_features_have_norm_1_and_give_the_kernel(bandwidth):
     count = len(bandwidth)
-    features = Features.of(Box.of("bounds", (-1, 1), count), bandwidth, 2048)
+    features = Features(Box.of("bounds", (-1, 1), count), bandwidth, 2048)
     points = np.r_[
         np.random.default_rng(0).uniform(-1, 1, (40, count)), [[-1] * count, [1] * count]
     ]
@@ -118,7 +118,7 @@ def planned(name, rows, y, **changes):
 def test_no_neighbour_passes_the_sensitivity_and_some_come_close(name, changes, reached):
     rng, ratios = np.random.default_rng(1), []
     box = Box.of("bounds", (-1, 1), 1)
-    amplitudes = Features.of(box, 0.5, changes.get("frequencies", 256)).amplitudes
+    amplitudes = Features(box, 0.5, changes.get("frequencies", 256)).amplitudes
     for trial in range(40):
         rows, y = rng.uniform(-1, 1, (1 + trial % 4, 1)), rng.choice([-1.0, 1.0], 1 + trial % 4)
         other_rows, other_y = rows.copy(), np.r_[np.nan if trial % 7 == 6 else -y[0], y[1:]]
@@ -158,7 +158,7 @@ def test_random_features_can_need_their_larger_sensitivity(frequencies, bandwidt
 )
 def test_real_noise_is_a_path_of_the_models_kernel_of_the_right_size(name, changes, deviation):
     plan = planned(name, X, Y, **changes)
-    features = Features.of(plan.blank.box, 0.5, 256)
+    features = Features(plan.blank.box, 0.5, 256)
     assert plan.blank.margin == pytest.approx(1.96 * deviation, rel=2e-3)
     # Independent normal weights on these features have the covariance φ·φ, which is the kernel.
     noise = np.array([plan.noisy() - plan.exact() for _ in range(30)]) / features.amplitudes
@@ -168,7 +168,7 @@ def test_real_noise_is_a_path_of_the_models_kernel_of_the_right_size(name, chang
 
 def test_a_density_without_delta_and_a_histogram_have_real_laplace_noise():
     plan = plan_density(X, **PRICED | {"delta": 0})
-    amplitudes = Features.of(plan.blank.box, 0.5, 256).amplitudes
+    amplitudes = Features(plan.blank.box, 0.5, 256).amplitudes
     noise = np.array([plan.noisy() - plan.exact() for _ in range(12)]) / amplitudes
     assert abs(noise).mean() == pytest.approx(plan.blank.settings["sensitivity"], rel=0.15)
     plan = plan_histogram(np.arange(10**5) % 1000, epsilon=1, bounds_X=(0, 1000), bins=1000)

@@ -273,10 +273,9 @@ def test_without_noise_wine_has_the_reference_rmse(bench):
     assert found == pytest.approx([0.7062, 0.7063, 0.7080, 0.7075], abs=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("seeded")
-@pytest.mark.parametrize(
-    "epsilon", [1, *(pytest.param(each, marks=pytest.mark.slow) for each in (0.1, 0.5, 2, 5, 10))]
-)
+@pytest.mark.parametrize("epsilon", [0.1, 0.5, 1, 2, 5, 10])
 def test_wine_has_the_reference_rmse(bench, epsilon):
     # Below ε = 1, a median of 100 fits has a standard error of nearly half the tolerance.
     draws = 500 if epsilon < 1 else 100

@@ -164,10 +164,10 @@ sys.modules["sklearn"] = None
 import fedmeta
 fedmeta.release.load({str(STORED / "ridge.json")!r}).predict([[1, 2]])
 assert not [name for name in sys.modules if "synthetic" in name or name == "torch"]
-from fedmeta.server.reporting import clients, models
+from fedmeta.server import reporting
 from fedmeta.reports.public import models as public_models
-rows = [clients.ClientRow(1, 1, 1, 0.5, 10)]
-print(*public_models.described(models.draw_models(rows, 20, epsilon=1, delta=0)))
+rows = [reporting.ClientRow(1, 1, 1, 0.5, 10)]
+print(*public_models.described(reporting.draw_models(rows, 20, epsilon=1, delta=0)))
 """
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert done.stdout.split() == ["accuracy_density", "accuracy_by_size"], done.stderr

@@ -58,7 +58,7 @@ def release(tmp_path, monkeypatch):
 
 @pytest.fixture
 def no_plots(monkeypatch):
-    monkeypatch.setattr("fedmeta.release.synthetic.plots.stamped_png", lambda *_: b"")
+    monkeypatch.setattr("fedmeta.release.synthetic.report.stamped_png", lambda *_: b"")
 
 
 def rows_of(file):
@@ -162,6 +162,7 @@ def test_a_folder_in_use_is_left_alone(release, content_of):
     assert content_of(Path("out")) == {Path("out/mine"): b"kept"}
 
 
+@pytest.mark.slow
 def test_the_pages_stand_alone_and_show_text_as_text(release):
     if not (chromium := shutil.which("chromium") or shutil.which("google-chrome")):
         pytest.skip("no Chromium on PATH")

@@ -3,7 +3,7 @@ import pytest
 from scipy import stats
 
 from fedmeta.release.synthetic import synthesize, utility
-from fedmeta.release.synthetic.donors import draw_donors
+from fedmeta.release.synthetic.methods import draw_donors
 
 METHODS = ["linear", "tree", "forest", "network"]
 
@@ -45,7 +45,9 @@ def test_copies_keep_the_spread_the_domain_and_the_relations(method, full):
         assert set(copy["pay"]) <= set(real["pay"]) or method in ("linear", "network")
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize(
+    "method", ["linear", "tree", "forest", pytest.param("network", marks=pytest.mark.slow)]
+)
 def test_missing_values_are_drawn_where_they_belong(method):
     real = people(400)
     real["pay"] = np.where(real["sex"] == "m", np.nan, real["pay"])

@@ -4,9 +4,9 @@ from datetime import datetime, timedelta, timezone
 import numpy as np
 import pytest
 
-from fedmeta.release.trips import lda, similarity, synthesis, synthesize
-from fedmeta.release.trips.records import gather
-from fedmeta.release.trips.walks import Graph
+from fedmeta.release.trips import lda, synthesis, synthesize
+from fedmeta.release.trips.records import Records
+from fedmeta.release.trips.synthesis import Graph
 
 
 def commuters():
@@ -86,14 +86,14 @@ def test_an_edge_is_dropped_by_its_ids_and_not_its_trips():
 
 
 def test_jaccard_equals_the_definition(monkeypatch):
-    monkeypatch.setattr(similarity, "_PAIRS_AT_ONCE", 60)
+    monkeypatch.setattr(synthesis, "_PAIRS_AT_ONCE", 60)
     who = np.repeat(np.arange(20), 3)
     places = np.random.default_rng(0).integers(9, size=(2, 60))
     sets = [set(places[:, who == n].ravel()) for n in range(20)]
     expected = [max(len(a & b) / len(a | b) for b in sets if b is not a) for a in sets]
-    matrix, own = similarity.station_sets(who, places, 9), np.arange(20)[::-1]
-    assert similarity.highest_jaccard(matrix[own], matrix, own) == pytest.approx(expected[::-1])
-    assert (similarity.highest_jaccard(matrix, matrix) == 1).all()
+    matrix, own = synthesis.station_sets(who, places, 9), np.arange(20)[::-1]
+    assert synthesis.highest_jaccard(matrix[own], matrix, own) == pytest.approx(expected[::-1])
+    assert (synthesis.highest_jaccard(matrix, matrix) == 1).all()
 
 
 def test_the_checks_take_a_bounded_sample(monkeypatch):
@@ -106,7 +106,7 @@ def test_slots_are_local_and_incomplete_trips_and_rare_ids_are_counted():
     zone = timezone(timedelta(hours=-8))
     times = [datetime(2024, 1, 5, 23, 30, tzinfo=zone) + timedelta(days=n) for n in range(5)]
     starts = [*times, *(each.isoformat() for each in times), None, times[0], times[0]]
-    real = gather([*"aaaaabbbbbbb", "c"], ["x"] * 11 + [None, "z"], ["y"] * 13, starts, starts)
+    real = Records([*"aaaaabbbbbbb", "c"], ["x"] * 11 + [None, "z"], ["y"] * 13, starts, starts)
     assert real.slots[0].tolist() == [23, 47, 47, 23, 23] * 2
     assert (real.ids, real.stations, real.incomplete, real.rare_ids) == (
         ["a", "b"],

@@ -11,10 +11,9 @@ from fedmeta.privacy import Laplace, PrivacyError, checks, queries, samplers
 from fedmeta.privacy.bins import tally
 from fedmeta.privacy.values import Floats
 from fedmeta.release.models.features import MOST_FREQUENCIES, Features, blocks
-from fedmeta.release.models.fields import MOST_BINS
 from fedmeta.release.models.inputs import Box, Rows, checked_epsilon, matrix
 from fedmeta.release.models.kernels import NORMAL_MARGIN, SLACK, PathNoise
-from fedmeta.release.models.model import ReleasedModel
+from fedmeta.release.models.model import MOST_BINS, ReleasedModel
 from fedmeta.release.models.plan import Plan
 
 
@@ -58,10 +57,10 @@ def plan_density(
 ) -> Plan:
     """With a δ the noise is a Gaussian process. With δ = 0 each weight gets Laplace noise."""
     epsilon, delta = checked_epsilon(epsilon), checks.share("delta", delta, zero=True)
-    rows = Rows.of(X, bounds_X)
+    rows = Rows(X, bounds_X)
     n, d = rows.X.shape
     scott = rows.box.width / 6 * n ** (-1 / (d + 4))  # as if the bounds were six deviations apart
-    features = Features.of(rows.box, scott if bandwidth is None else bandwidth, frequencies)
+    features = Features(rows.box, scott if bandwidth is None else bandwidth, frequencies)
     log_peak = -np.log(features.bandwidth).sum() - d * math.log(math.tau) / 2
     if abs(log_peak) > 300:
         raise PrivacyError("In these units the density does not fit a float. Rescale the columns.")
@@ -70,7 +69,7 @@ def plan_density(
     if delta:
         # The kernel is not negative, so two rows' features are √2 apart. Random ones can be 2.
         sensitivity = math.sqrt(2) if features.on_grid else 2.0
-        sigma = sensitivity * SLACK * PathNoise.of(epsilon, delta, calibration).multiplier
+        sigma = sensitivity * SLACK * PathNoise(epsilon, delta, calibration).multiplier
         margin = NORMAL_MARGIN * sigma
     else:
         # A wave's cosine and sine move by 2√2 times its amplitude at most, together.

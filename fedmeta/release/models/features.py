@@ -6,8 +6,7 @@ with the model's own kernel. So the path is drawn once, and saved without any ro
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
@@ -26,12 +25,11 @@ def blocks(rows: int) -> Iterator[slice]:
 
 
 def waves(scaled: Floats, frequencies: Floats) -> Floats:
-    """Shapes (rows, columns) and (count, columns) give (rows, 2·count)."""
+    """Return cosines, then sines: (rows, columns) and (count, columns) give (rows, 2·count)."""
     phases = scaled @ frequencies.T
     return np.hstack([np.cos(phases), np.sin(phases)])
 
 
-@dataclass(frozen=True)
 class Features:
     """Public features of rows in [-1, 1].
 
@@ -42,25 +40,23 @@ class Features:
             are random, and give it to about 1/√count.
     """
 
-    bandwidth: Floats
-    frequencies: Floats
-    amplitudes: Floats
-    on_grid: bool
-
-    @classmethod
-    def of(cls, box: Box, bandwidth: Any, most: int) -> Self:
+    def __init__(self, box: Box, bandwidth: Any, most: int) -> None:
         most = checks.whole("frequencies", most, 1, MOST_FREQUENCIES)
         own = per_column("bandwidth", bandwidth, len(box.width))
         if not ((own >= box.width * 1e-6) & (own * 1e-6 <= box.width) & (own > 0)).all():
             raise PrivacyError("bandwidth must be from 1e-6 to 1e6 times the width of the bounds.")
         scaled = own / box.width * 2
-        if (grid := _grid(scaled, most)) is not None:
+        grid = _grid(scaled, most)
+        self.bandwidth, self.on_grid = own, grid is not None
+        if grid is not None:
             # Each frequency but 0 stands for its negative too.
             power = np.exp(-np.square(grid).sum(axis=1) / 2) * np.where(grid.any(axis=1), 2, 1)
-            return cls(own, grid / scaled, np.tile(np.sqrt(power / power.sum()), 2), True)
-        # The guarantee holds for any frequencies that ignore the data, so these need no secrecy.
-        drawn = np.random.default_rng(0).normal(size=(most, len(own)))
-        return cls(own, drawn / scaled, np.full(2 * most, 1 / math.sqrt(most)), False)
+            self.frequencies: Floats = grid / scaled
+            self.amplitudes: Floats = np.tile(np.sqrt(power / power.sum()), 2)
+        else:
+            # The guarantee holds for any frequencies that ignore the data, so they need no secrecy.
+            self.frequencies = np.random.default_rng(0).normal(size=(most, len(own))) / scaled
+            self.amplitudes = np.full(2 * most, 1 / math.sqrt(most))
 
     def __call__(self, scaled: Floats) -> Floats:
         return waves(scaled, self.frequencies) * self.amplitudes

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
 from fedmeta.privacy import checks, samplers
 from fedmeta.privacy.errors import PrivacyError
@@ -92,7 +92,6 @@ class Box:
         return [self.lower.tolist(), self.upper.tolist()]
 
 
-@dataclass(frozen=True)
 class Rows:
     """Rows in [-1, 1], with 0 for NaN.
 
@@ -100,24 +99,18 @@ class Rows:
     a fit, every sensitivity still holds, and the number of rows stays public.
     """
 
-    box: Box
-    X: Floats
-    y: Floats
-    complete: NDArray[np.bool_]
-
-    @classmethod
-    def of(cls, X: ArrayLike, bounds_X: Any, y: ArrayLike | None = None) -> Self:
-        """`y` is scaled already."""
+    def __init__(self, X: ArrayLike, bounds_X: Any, y: ArrayLike | None = None) -> None:
+        """Scale `X` into its bounds. `y` must be scaled already."""
         array = matrix(X, nan=True)
-        box = Box.of("bounds_X", bounds_X, array.shape[1])
+        self.box = Box.of("bounds_X", bounds_X, array.shape[1])
         targets = np.zeros(len(array)) if y is None else column("y", y, nan=True)
         if len(targets) != len(array):
             raise PrivacyError(
                 f"X has {len(array):,} rows and y {len(targets):,}. Make them equal."
             )
-        complete = ~(np.isnan(array).any(axis=1) | np.isnan(targets))
-        scaled = np.nan_to_num(box.scaled(array), copy=False)
-        return cls(box, scaled, np.where(complete, targets, 0), complete)
+        self.complete = ~(np.isnan(array).any(axis=1) | np.isnan(targets))
+        self.X: Floats = np.nan_to_num(self.box.scaled(array), copy=False)
+        self.y: Floats = np.where(self.complete, targets, 0)
 
     def __len__(self) -> int:
         return len(self.X)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -25,22 +25,17 @@ NORMAL_MARGIN = 1.96
 _CORNER = 0.01  # the width over which the hinge is rounded, so that a solution can be certified
 
 
-@dataclass(frozen=True)
 class PathNoise:
-    """The price of a sample path, and its size for each unit of sensitivity."""
+    """The ε and δ of a sample path, and `multiplier`, its size for each unit of sensitivity."""
 
-    epsilon: float
-    delta: float
-    multiplier: float
-
-    @classmethod
-    def of(cls, epsilon: float, delta: float, calibration: str) -> Self:
-        epsilon, delta = checked_epsilon(epsilon), checks.share("delta", delta)
+    def __init__(self, epsilon: float, delta: float, calibration: str) -> None:
+        self.epsilon, self.delta = checked_epsilon(epsilon), checks.share("delta", delta)
         if checks.one_of("calibration", calibration, ("analytic", "hall")) == "analytic":
-            return cls(epsilon, delta, Gaussian(epsilon=epsilon, delta=delta, sensitivity=1).sigma)
-        if epsilon > 1:
+            self.multiplier = Gaussian(epsilon=self.epsilon, delta=self.delta, sensitivity=1).sigma
+        elif self.epsilon > 1:
             raise PrivacyError("Hall's calibration is proved for epsilon up to 1. Use 'analytic'.")
-        return cls(epsilon, delta, math.sqrt(2 * (math.log(2) - math.log(delta))) / epsilon)
+        else:
+            self.multiplier = math.sqrt(2 * (math.log(2) - math.log(self.delta))) / self.epsilon
 
 
 def gp_sensitivity(method: str, alpha: float, rows: int) -> float:
@@ -68,11 +63,11 @@ def plan_gaussian_process(
     frequencies: int = 256,
     calibration: str = "analytic",
 ) -> Plan:
-    noise, target = PathNoise.of(epsilon, delta, calibration), Box.of("bounds_y", bounds_y)
+    noise, target = PathNoise(epsilon, delta, calibration), Box.of("bounds_y", bounds_y)
     labels_only = checks.one_of("method", method, GP_METHODS) == "mean-labels-only"
     scaled = target.scaled(column("y", y, nan=True))
     # Leaving a row out for its label would change the inputs, which that bound holds fixed.
-    rows = Rows.of(X, bounds_X, np.nan_to_num(scaled) if labels_only else scaled)
+    rows = Rows(X, bounds_X, np.nan_to_num(scaled) if labels_only else scaled)
 
     def sensitivity(alpha: float) -> float:
         return gp_sensitivity(method, alpha, len(rows))
@@ -105,8 +100,8 @@ def plan_svm(
     frequencies: int = 256,
     calibration: str = "analytic",
 ) -> Plan:
-    """`signs` are -1 for the first class, and 1. There is no intercept: it would void the bound."""
-    noise, rows = PathNoise.of(epsilon, delta, calibration), Rows.of(X, bounds_X, signs)
+    """Plan an SVM of the classes -1 and 1. It has no intercept, since one would void the bound."""
+    noise, rows = PathNoise(epsilon, delta, calibration), Rows(X, bounds_X, signs)
     C = 1 / _balanced(lambda alpha: 2 / alpha, noise, len(rows)) if C is None else _strength("C", C)
     y = np.sign(rows.y)
     slopes = np.minimum(y, 0) * _CORNER, np.maximum(y, 0) * _CORNER
@@ -141,7 +136,7 @@ def _balanced(sensitivity: Callable[[float], float], noise: PathNoise, rows: int
 
 def _features(rows: Rows, bandwidth: Any, frequencies: int) -> Features:
     usual = rows.box.width * math.sqrt(rows.X.shape[1]) / 8
-    features = Features.of(rows.box, usual if bandwidth is None else bandwidth, frequencies)
+    features = Features(rows.box, usual if bandwidth is None else bandwidth, frequencies)
     if len(rows) * len(features.amplitudes) > MOST_CELLS:
         raise PrivacyError(
             f"Rows times frequencies may be {MOST_CELLS // 2:,} at most, which takes 2 GiB. For "

@@ -1,7 +1,9 @@
 """A released model: public settings and noisy weights, which are all that predicting needs."""
 
 import json
+import math
 import os
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from typing import Any, Self
 
@@ -13,16 +15,18 @@ from fedmeta.files import user_path, write_atomically
 from fedmeta.privacy import checks
 from fedmeta.privacy.errors import PrivacyError
 from fedmeta.privacy.values import Floats, column, floats
-from fedmeta.release.models.features import blocks, waves
-from fedmeta.release.models.fields import MOST_BINS, check_fields
+from fedmeta.release.models.features import MOST_FREQUENCIES, blocks, waves
 from fedmeta.release.models.inputs import MOST_COLUMNS, Box, matrix, names_in
 
 FORMAT = 1
 LINEAR = ("linear", "ridge", "lasso", "elastic-net")
 DENSITIES = ("density", "histogram")
+MOST_BINS = 1000
 _KINDS = (*LINEAR, *DENSITIES, "gaussian-process", "svm")
 _DOCUMENT = "fedmeta released model"
 _MOST_BYTES = 16 * 2**20  # the largest model takes 10 MiB
+
+Test = Callable[[Any], bool]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,7 +75,7 @@ class ReleasedModel:
 
     @property
     def edges(self) -> Floats:
-        """A histogram's. They are rounded so that 0.3 is in the bin that starts at 0.3."""
+        """A histogram's bin edges, rounded so that 0.3 is in the bin that starts at 0.3."""
         even = np.linspace(self.bounds_X[0][0], self.bounds_X[1][0], self.settings["bins"] + 1)
         return np.array([float(f"{edge:.15g}") for edge in even])
 
@@ -92,7 +96,7 @@ class ReleasedModel:
         return np.asarray(labels[(values > 0).astype(int)])
 
     def values(self, X: ArrayLike) -> Floats:
-        """As `predict`, but an SVM gives its score, which is above 0 for the second class."""
+        """Return what `predict` does, or an SVM's score, which is above 0 for its second class."""
         array, box, weights = self._matrix(X), self.box, np.array(self.weights, np.float64)
         scaled = box.scaled(array)
         if self.kind in LINEAR:
@@ -147,7 +151,9 @@ class ReleasedModel:
         heading = ("format", "document", "guarantee")
         fields = {key: each for key, each in document.items() if key not in heading}
         try:
-            check_fields(fields)
+            for name, value in fields.items():
+                if name not in _FIELDS or not _FIELDS[name](value):
+                    raise PrivacyError(f"'{printable(name, 40)}' is not as a release writes it.")
             model = cls(**fields)
             model._check()
         except (LookupError, TypeError, ValueError) as error:
@@ -189,3 +195,55 @@ def load(path: str | os.PathLike[str]) -> ReleasedModel:
     except (ValueError, RecursionError):
         document = None
     return ReleasedModel.from_document(document, printable(named))
+
+
+def _of(*types: type) -> Test:
+    return lambda value: isinstance(value, types)
+
+
+def _within(most: float) -> Test:
+    return lambda value: isinstance(value, int | float) and abs(value) <= most
+
+
+def _list(test: Test, most: int) -> Test:
+    return lambda value: isinstance(value, list) and len(value) <= most and all(map(test, value))
+
+
+def _optional(test: Test) -> Test:
+    return lambda value: value is None or test(value)
+
+
+_number, _text = _of(int, float), _of(str)
+_row = _list(_number, MOST_COLUMNS)
+
+
+def _are_settings(value: Any) -> bool:
+    return isinstance(value, dict) and all(
+        _number(v) or _text(v) or _row(v) for v in value.values()
+    )
+
+
+def _are_classes(value: Any) -> bool:
+    return any(_list(test, 2)(value) for test in (_within(math.inf), _text)) and len(value) == 2
+
+
+# The type and size of each field, which are checked before NumPy sees any of them. NumPy would
+# widen a list of numbers to its longest text, and a small file could fill the memory.
+# No fit comes near these magnitudes, and no sum of them overflows.
+_FIELDS: dict[str, Test] = {
+    "kind": _text,
+    "epsilon": _number,
+    "delta": _number,
+    "rows": lambda value: isinstance(value, int) and value > 0,
+    "protects": _text,
+    "hardened": _of(bool),
+    "settings": _are_settings,
+    "columns": _optional(_list(_text, MOST_COLUMNS)),
+    "target": _optional(_text),
+    "bounds_X": _list(_row, 2),
+    "bounds_y": _optional(_list(_row, 2)),
+    "classes": _optional(_are_classes),
+    "margin": _optional(_number),
+    "frequencies": _list(_list(_within(1e12), MOST_COLUMNS), MOST_FREQUENCIES),
+    "weights": _list(_within(1e200), 2 * MOST_FREQUENCIES),
+}

@@ -25,7 +25,7 @@ def title(model: ReleasedModel) -> str:
 
 
 def warnings(model: ReleasedModel) -> list[str]:
-    """They follow from the released model alone, so they may be published."""
+    """Return warnings that follow from the released model alone, and so may be published."""
     found = []
     if _mostly_noise(model):
         found.append(
@@ -60,7 +60,7 @@ def _mostly_noise(model: ReleasedModel) -> bool:
 
 
 def public_page(model: ReleasedModel) -> bytes:
-    """It is given no row, so it can show none."""
+    """Return the page for publication. It is made from the model alone, so it shows no row."""
     found = figures.most_found(np.array([0.05]), model.epsilon, model.delta)[0]
     subject = "a row's label" if model.protects == "labels" else "whether a given row was used"
     risk = (
@@ -118,7 +118,7 @@ def _columns(model: ReleasedModel) -> Listing:
 
 
 def audit_page(model: ReleasedModel, exact: ReleasedModel, X: Floats, y: Floats | None) -> bytes:
-    """`X` and `y` have NaN for a missing cell. An SVM's `y` is 1 for its second class, and 0."""
+    """Return the private audit. A missing cell is NaN, and an SVM's classes are 0 and 1."""
     cells = X if y is None else np.column_stack([X, y])
     complete = ~np.isnan(cells).any(axis=1)
     limits = np.hstack([model.bounds_X, model.bounds_y or [[0], [1]]])[:, : cells.shape[1]]

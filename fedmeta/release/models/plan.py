@@ -8,20 +8,22 @@ from fedmeta.privacy import Ledger, LedgerError, PrivacyError
 from fedmeta.privacy.values import Floats
 from fedmeta.release.models.model import ReleasedModel
 
+Draw = Callable[[], Floats]
+
 
 @dataclass(frozen=True)
 class Plan:
     """A plan holds the private rows, so it is never kept or shown.
 
     Attributes:
-        blank: All that is public before the draw, which is all but the weights.
+        blank: The model without its weights. All of it is public before the draw.
         noisy: Draws the weights. Each call spends the price again.
         exact: Returns the weights without privacy, for the audit.
     """
 
     blank: ReleasedModel
-    noisy: Callable[[], Floats] = field(repr=False)
-    exact: Callable[[], Floats] = field(repr=False)
+    noisy: Draw = field(repr=False)
+    exact: Draw = field(repr=False)
 
     def named(self, columns: list[str] | None, target: str | None = None) -> Self:
         return replace(self, blank=replace(self.blank, columns=columns, target=target))
@@ -33,7 +35,7 @@ class Plan:
         return replace(self.blank, weights=self.exact().tolist())
 
     def charge(self, ledger: Ledger, key: str | None = None) -> ReleasedModel:
-        """Return the model once it is in the ledger with its charge. A known key is free."""
+        """Record the model and its cost in the ledger, then return it. A known key is free."""
         blank = self.blank
         subject = blank.target or ", ".join(blank.columns or [])
         stored = ledger.spend(

@@ -5,7 +5,6 @@ is the mean squared error + λ₂‖θ‖² + λ₁‖θ‖₁, in which the int
 """
 
 import math
-from collections.abc import Callable
 from random import SystemRandom
 from typing import Any
 
@@ -18,7 +17,7 @@ from fedmeta.release.models import solvers
 from fedmeta.release.models.features import blocks
 from fedmeta.release.models.inputs import Box, Rows, checked_epsilon
 from fedmeta.release.models.model import LINEAR, ReleasedModel
-from fedmeta.release.models.plan import Plan
+from fedmeta.release.models.plan import Draw, Plan
 
 METHODS = ("functional", "functional-zhang", "objective", "objective-squared")
 HUBER_SLOPE = 0.3
@@ -26,8 +25,6 @@ _RADIUS = 1.0
 _STEPS = 2**20  # a block's sum of products of such integers is exact in a float
 _LEAST_RIDGE = 1e-10  # for each row: collinear columns stay solvable at any ε
 _SYSTEM = SystemRandom()
-
-Draw = Callable[[], Floats]
 
 
 def plan_regression(
@@ -50,7 +47,7 @@ def plan_regression(
     l1_ratio = checks.share("l1_ratio", l1_ratio, zero=True, one=True)
     l1_ratio = {"ridge": 0.0, "lasso": 1.0}.get(kind, l1_ratio)
     penalty = 0.0 if kind == "linear" else float(penalty)
-    rows = Rows.of(X, bounds_X, target.scaled(column("y", y, nan=True)))
+    rows = Rows(X, bounds_X, target.scaled(column("y", y, nan=True)))
 
     design = np.column_stack([rows.X, np.ones(len(rows))]) * rows.complete[:, None]
     # The solvers minimise half of the summed objective.

@@ -87,6 +87,16 @@ def huber(
     The loss is r²/2 until its slope reaches one of `slopes`, and straight beyond. The result has
     a subgradient no longer than `tolerance`, so it is within tolerance/ridge of the minimiser.
     """
+
+    def slope(
+        length: float, theta: Floats, step: Floats, residuals: Floats, moved: Floats
+    ) -> float:
+        """Return the slope at θ + length·step. At a kink, take the side within the step."""
+        there = theta + length * step
+        signs = np.sign(np.where(there, there, -step if length else step))
+        pulls = np.clip(residuals - length * moved, *slopes)
+        return float((ridge * there + tilt + l1 * signs) @ step - pulls @ moved)
+
     theta = np.zeros(X.shape[1])
     for _ in range(_MOST_STEPS):
         residuals = y - X @ theta
@@ -101,26 +111,8 @@ def huber(
             H += curved.T @ curved
         step = quadratic(H, H @ theta - gradient, l1, theta) - theta if l1 else _solve(H, -gradient)
         # Slopes, unlike the objective's values, stay accurate close to the minimum.
-        line = (residuals, X @ step, slopes, theta, step, ridge, l1, tilt)
-        if _slope(1, *line) > 0 > _slope(0, *line):
-            step *= scipy.optimize.brentq(_slope, 0, 1, line, xtol=1e-300, rtol=1e-6, disp=False)
+        line = (theta, step, residuals, X @ step)
+        if slope(1, *line) > 0 > slope(0, *line):
+            step *= scipy.optimize.brentq(slope, 0, 1, line, xtol=1e-300, rtol=1e-6, disp=False)
         theta = theta + step
     raise _unsolved()
-
-
-def _slope(
-    length: float,
-    residuals: Floats,
-    moved: Floats,
-    slopes: tuple[Floats | float, Floats | float],
-    theta: Floats,
-    step: Floats,
-    ridge: float,
-    l1: float,
-    tilt: Floats | float,
-) -> float:
-    """Return the objective's slope at θ + length·step. At a kink, take the side within the step."""
-    there = theta + length * step
-    signs = np.sign(np.where(there, there, -step if length else step))
-    pulls = np.clip(residuals - length * moved, *slopes)
-    return float((ridge * there + tilt + l1 * signs) @ step - pulls @ moved)

@@ -3,18 +3,21 @@
 from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
+from matplotlib.figure import Figure
 
+from fedmeta.errors import printable
+from fedmeta.pages.style import BLUE, GREY, WIDTH, drawing, tidy
 from fedmeta.release.page import Listing, Plot
-from fedmeta.release.synthetic import plots
 from fedmeta.release.synthetic.notice import NOTICE
-from fedmeta.release.synthetic.report import Report
+from fedmeta.release.synthetic.report import Report, png
 from fedmeta.release.synthetic.risk import copied_rows, match_risk
 from fedmeta.release.synthetic.synthesis import SyntheticTable
-from fedmeta.release.synthetic.usefulness import utility
+from fedmeta.release.synthetic.usefulness import Utility, utility
 from fedmeta.release.synthetic.variables import Columns, Variable, encode
 from fedmeta.tables.errors import listed, quoted
 
 _BARELY = 0.05  # of the values that shuffling the column would change
+_PANELS = 6
 
 
 def audit(
@@ -23,13 +26,13 @@ def audit(
     keys: Sequence[str],
     tolerance: Mapping[str, float],
     *,
-    replaced: int | None,
+    replaced: int,
     framed: bool,
 ) -> Report:
     """Measure utility and risk.
 
     Args:
-        replaced: How many rows a mask selected, if there was one.
+        replaced: How many of the real rows were replaced.
         framed: Whether the identifying values come from a frame.
     """
     names = [*made.identifying, *made.sensitive]
@@ -43,8 +46,7 @@ def audit(
     note = "Fully synthetic rows belong to nobody, so there are no match rates."
     if not made.full:
         risk, unaltered = (match_risk(table, c, keys, tolerance) for c in (made.copies, [table]))
-        scores |= {"match": risk, "match_unaltered": unaltered, "keys": keys}
-        scores |= {"tolerance": tolerance}
+        scores.update(match=risk, match_unaltered=unaltered, keys=keys, tolerance=tolerance)
         risks.append(("True match rate", risk.true_rate, unaltered.true_rate))
         risks.append(("False match rate", risk.false_rate, unaltered.false_rate))
         known = ", ".join(f"{k} ± {tolerance[k]:g}" if k in tolerance else k for k in keys)
@@ -64,9 +66,12 @@ def audit(
         ),
         Listing("Risk", ["Measure", "Synthetic", "Unaltered"], risks, note),
     ]
+    caption = "Shares of rows, averaged over the copies. Numbers are cut at the real deciles."
+    if len(useful) > _PANELS:
+        caption += f" These are the {_PANELS} with the lowest KL score."
     figures = [
-        Plot("Sensitive columns", plots.distributions(useful), plots.which_columns(useful)),
-        Plot("Risk, against releasing the real columns", plots.risks(risks)),
+        Plot("Sensitive columns", _distributions_figure(useful), caption),
+        Plot("Risk, against releasing the real columns", _risks_figure(risks)),
     ]
     settings = {
         "method": made.method,
@@ -76,7 +81,7 @@ def audit(
         "real_rows": made.real_rows,
         "identifying": made.identifying,
         "sensitive": made.sensitive,
-        "every_row_replaced": replaced in (None, made.real_rows),
+        "every_row_replaced": replaced == made.real_rows,
     }
     warnings = list(_warnings(table, made, replaced))
     if adjusted := [name for name, each in useful.items() if each.adjusted]:
@@ -88,13 +93,13 @@ def audit(
     return Report("table", settings, about, scores, listings, figures, warnings)
 
 
-def _about(made: SyntheticTable, replaced: int | None, framed: bool) -> list[tuple[str, object]]:
+def _about(made: SyntheticTable, replaced: int, framed: bool) -> list[tuple[str, object]]:
     if not made.full:
         origin, rule = "Real values, in the real rows' order", "u + b / m"
     else:
         origin = "Sampled from a frame" if framed else "Real combinations, resampled"
         rule = "(1 + 1/m) b - u"
-    some = "" if replaced in (None, made.real_rows) else " in some rows, and real in the rest"
+    some = "" if replaced == made.real_rows else " in some rows, and real in the rest"
     rows = len(made.copies[0][made.sensitive[0]])
     return [
         ("Synthesis", f"{'Full' if made.full else 'Partial'}, by the {made.method} method"),
@@ -111,8 +116,8 @@ def _about(made: SyntheticTable, replaced: int | None, framed: bool) -> list[tup
     ]
 
 
-def _warnings(table: Columns, made: SyntheticTable, replaced: int | None) -> Iterator[str]:
-    if replaced is not None and replaced < made.real_rows:
+def _warnings(table: Columns, made: SyntheticTable, replaced: int) -> Iterator[str]:
+    if replaced < made.real_rows:
         yield f"{made.real_rows - replaced:,} rows were not selected, and are released as they are."
     for variable in encode(table, made.copies, made.copies[0], made.categorical):
         name = variable.name
@@ -132,9 +137,46 @@ def _warnings(table: Columns, made: SyntheticTable, replaced: int | None) -> Ite
             )
 
 
-def _barely_changed(variable: Variable, replaced: int | None) -> bool:
-    """The match rates are about whose row it is, and would not show this."""
+def _barely_changed(variable: Variable, replaced: int) -> bool:
+    """Tell whether the copies repeat the real column, which the match rates would not show."""
     real, copies = variable.real, np.array(variable.copies)
     changed = ((copies != real) & ~(np.isnan(copies) & np.isnan(real))).sum(axis=1).mean()
     shares = np.unique(real, return_counts=True)[1] / len(real)
-    return bool(changed < _BARELY * (1 - shares @ shares) * (replaced or len(real)))
+    return bool(changed < _BARELY * (1 - shares @ shares) * replaced)
+
+
+@drawing()
+def _distributions_figure(scores: Mapping[str, Utility]) -> bytes:
+    worst = sorted(scores, key=lambda name: scores[name].kl_score)[:_PANELS]
+    names = [name for name in scores if name in worst]
+    columns, rows = min(len(names), 2), (len(names) + 1) // 2
+    figure = Figure((WIDTH, 3.2 * rows + 0.3), layout="constrained")
+    for index, name in enumerate(names):
+        axes, score = figure.add_subplot(rows, columns, index + 1), scores[name]
+        places = np.arange(len(score.bins))
+        axes.bar(places - 0.2, score.real_shares, 0.4, color=GREY, label="real")
+        axes.bar(places + 0.2, score.synthetic_shares, 0.4, color=BLUE, label="synthetic")
+        labels = [printable(each, 18) for each in score.bins]
+        axes.set_xticks(places, labels, rotation=45, ha="right", rotation_mode="anchor", size=8)
+        axes.yaxis.set_major_formatter("{x:.0%}")
+        tidy(axes, printable(name, 40))
+    handles = figure.axes[0].get_legend_handles_labels()
+    figure.legend(*handles, loc="outside upper right", ncols=2, frameon=False)
+    return png(figure)
+
+
+def _risks_figure(measures: Sequence[tuple[str, float | None, float | None]]) -> bytes:
+    figure = Figure((WIDTH, 3.2), layout="constrained")
+    axes, (names, synthetic, unaltered) = figure.add_subplot(), zip(*measures, strict=True)
+    places = np.arange(len(names))
+    series = ((-0.2, unaltered, GREY, "unaltered"), (0.2, synthetic, BLUE, "synthetic"))
+    for shift, shares, colour, label in series:
+        heights = [share or 0 for share in shares]
+        bars = axes.bar(places + shift, heights, 0.4, color=colour, label=label)
+        axes.bar_label(bars, ["no picks" if s is None else f"{s:.1%}" for s in shares], size=9)
+    axes.set_xticks(places, names)
+    axes.set_ylim(0, 1.1)
+    axes.yaxis.set_major_formatter("{x:.0%}")
+    tidy(axes, "")
+    figure.legend(loc="outside upper right", ncols=2, frameon=False)
+    return png(figure)

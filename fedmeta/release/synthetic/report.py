@@ -5,7 +5,10 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from matplotlib.figure import Figure
+
 from fedmeta.errors import printable
+from fedmeta.pages.style import VERMILION, stamped_png
 from fedmeta.release.output import AUDIT_PAGE, PAGE, Output
 from fedmeta.release.page import Listing, Plot, page, shown
 from fedmeta.release.synthetic.notice import STAMP
@@ -62,3 +65,7 @@ class Report:
         head = {"format": FORMAT, "notice": self.notice, "differentially_private": False}
         content = head | {"kind": self.kind} | self.settings | more
         return json.dumps(content, indent=1, allow_nan=False, default=asdict) + "\n"
+
+
+def png(figure: Figure) -> bytes:
+    return stamped_png(figure, f"{STAMP}. This figure also shows the real data.", VERMILION)

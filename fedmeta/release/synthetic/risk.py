@@ -55,9 +55,8 @@ def copied_rows(table: Columns, copies: Sequence[Columns], names: Sequence[str])
     if not (variables := encode(table, copies, as_names(names))) or not copies:
         raise FedmetaError("Give at least one copy, and name at least one column.")
     rows = len(variables[0].real)
-    total = rows + sum(map(len, variables[0].copies))
-    codes = row_codes((np.concatenate([each.real, *each.copies]) for each in variables), total)
-    repeats = np.bincount(codes[:rows], minlength=total)[codes[rows:]]
+    codes = row_codes(np.concatenate(each.parts) for each in variables)
+    repeats = np.bincount(codes[:rows], minlength=len(codes))[codes[rows:]]
     return CopiedRows(float((repeats > 0).mean()), float((repeats == 1).mean()))
 
 
@@ -85,7 +84,7 @@ def match_risk(
     search = _Search(variables, tolerance, len(copies))
     rows = search.rows
     # Targets with the same keys get the same answer.
-    kinds = row_codes((each.real for each in variables), rows)
+    kinds = row_codes(each.real for each in variables)
     first = np.unique(kinds, return_index=True)[1]
     targets = np.arange(rows)
     if search.pairs[first].sum() > MOST_PAIRS:
@@ -119,12 +118,12 @@ class _Search:
         exact: list[Reals] = []
         self._loose: list[tuple[Reals, float]] = []
         for key in keys:
-            values = np.array([key.real, *key.copies])
+            values = np.array(key.parts)
             if width := tolerance.get(key.name):
                 self._loose.append((np.nan_to_num(values), width * (1 + _SLACK)))
             exact.append(1.0 * np.isnan(values) if width else values)
         shape = (copies + 1, self.rows)
-        groups = row_codes((each.ravel() for each in exact), math.prod(shape)).reshape(shape)
+        groups = row_codes(each.ravel() for each in exact).reshape(shape)
         self._loose.sort(key=lambda each: each[0][0].std() / each[1])  # the most telling is last
         values, width = self._loose.pop() if self._loose else (np.zeros(shape), 0.0)
         levels = np.unique(values)

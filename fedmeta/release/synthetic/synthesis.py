@@ -1,18 +1,20 @@
 """Synthetic copies of a table by multiple imputation, one column after another."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from fedmeta.arrays import Rng
 from fedmeta.errors import DataError, FedmetaError
 from fedmeta.extras import require
-from fedmeta.release.synthetic import checks, donors, models
 from fedmeta.release.synthetic.combining import Estimate, combine
+from fedmeta.release.synthetic.methods import LEAF, METHODS, Method
 from fedmeta.release.synthetic.notice import Marked, SyntheticColumns
 from fedmeta.release.synthetic.variables import (
     Columns,
+    Mask,
     Reals,
     Variable,
     as_names,
@@ -23,13 +25,8 @@ from fedmeta.release.synthetic.variables import (
 from fedmeta.tables import limits
 from fedmeta.tables.errors import listed, quoted
 
-Method = Callable[[Sequence[Variable], Variable, np.random.Generator], list[Reals]]
-METHODS: dict[str, Method] = {
-    "linear": models.linear,
-    "tree": donors.tree,
-    "forest": donors.forest,
-    "network": models.network,
-}
+FEWEST_ROWS = 2 * LEAF
+MOST_COPIES, MOST_COLUMNS, MOST_CLASSES, MOST_CELLS = 100, 100, 250, 50_000_000
 
 
 @dataclass(frozen=True, repr=False)
@@ -92,7 +89,7 @@ def synthesize(
     """
     sensitive, identifying = as_names(sensitive), as_names(identifying)
     categorical = as_names(categorical)
-    checks.check_roles(sensitive, identifying, categorical)
+    _check_roles(sensitive, identifying, categorical)
     if method not in METHODS:
         raise FedmetaError(f"There is no method {quoted(method)}. Choose {listed(list(METHODS))}.")
     if full and where is not None:
@@ -101,7 +98,7 @@ def synthesize(
         raise FedmetaError("Partial synthesis keeps the rows. A frame or rows needs full.")
     if frame is not None and not identifying:
         raise FedmetaError("A frame supplies the identifying columns. Name at least one.")
-    copies, rng = checked_count(copies, "copies", 2, checks.MOST_COPIES), generator(seed)
+    copies, rng = checked_count(copies, "copies", 2, MOST_COPIES), generator(seed)
     require("sklearn", "release", "Synthesising a table")
 
     names = [*identifying, *sensitive]
@@ -109,11 +106,14 @@ def synthesize(
     kept, targets = variables[: len(identifying)], variables[len(identifying) :]
     count = len(targets[0].real)
     rows = count if rows is None else checked_count(rows, "rows", 2, limits.ROWS)
-    chosen = checks.checked_mask(where, count)
-    checks.check_sizes(targets, chosen, copies * max(rows, count) * len(names))
+    chosen = np.ones(count, bool) if where is None else np.asarray(where)
+    if chosen.dtype != bool or chosen.shape != (count,):
+        raise FedmetaError(f"where must be True or False for each of the {count:,} rows.")
+    _check_sizes(targets, chosen, copies * max(rows, count) * len(names))
 
     if frame is not None:
-        kept = _from_frame(table, frame, kept, categorical, copies, rows, rng)
+        joint = encode(table, [frame], identifying, categorical)
+        kept = _from_frame(kept, joint, copies, rows, rng)
     elif full:
         picks = [rng.choice(count, rows, p=rng.dirichlet(np.ones(count))) for _ in range(copies)]
         kept = [replace(each, copies=[each.real[pick] for pick in picks]) for each in kept]
@@ -141,9 +141,45 @@ def synthesize(
     return SyntheticTable(method, bool(full), identifying, sensitive, count, made, coded)
 
 
-def _impute(
-    method: Method, predictors: list[Variable], target: Variable, rng: np.random.Generator
-) -> list[Reals]:
+def _check_roles(sensitive: list[str], identifying: list[str], categorical: list[str]) -> None:
+    names = [*identifying, *sensitive]
+    if not sensitive:
+        raise FedmetaError("Name at least one sensitive column, or nothing would be synthetic.")
+    if len(names) > MOST_COLUMNS:
+        raise FedmetaError(f"At most {MOST_COLUMNS} columns can be released. Name fewer.")
+    for position, name in enumerate(names):
+        if name in names[:position]:
+            raise FedmetaError(
+                f"Column {quoted(name)} is named twice. Make it either identifying or sensitive."
+            )
+    for name in categorical:
+        if name not in names:
+            raise FedmetaError(
+                f"Column {quoted(name)} is categorical, but is not released. "
+                "Make it identifying or sensitive."
+            )
+
+
+def _check_sizes(targets: Sequence[Variable], chosen: Mask, cells: int) -> None:
+    if cells > MOST_CELLS:
+        raise DataError(
+            f"The copies would have {cells:,} cells in all, and the limit is {MOST_CELLS:,}. "
+            "Ask for fewer copies, rows or columns."
+        )
+    for target in targets:
+        if (rows := np.count_nonzero(chosen & ~np.isnan(target.real))) < FEWEST_ROWS:
+            raise DataError(
+                f"Column {quoted(target.name)} has {rows} values to learn from, and needs "
+                f"{FEWEST_ROWS}. Give more rows, or leave the column out."
+            )
+        if target.labels is not None and len(target.labels) > MOST_CLASSES:
+            raise DataError(
+                f"Column {quoted(target.name)} has {len(target.labels):,} categories, and the "
+                f"limit for a sensitive column is {MOST_CLASSES}. Group them, or leave it out."
+            )
+
+
+def _impute(method: Method, predictors: list[Variable], target: Variable, rng: Rng) -> list[Reals]:
     if (missing := np.isnan(target.real)).any():
         gap = Variable(target.name, [False, True], missing.astype(np.float64), [])
         gaps = _impute(method, predictors, gap, rng)
@@ -156,15 +192,9 @@ def _impute(
 
 
 def _from_frame(
-    table: Columns,
-    frame: Columns,
-    kept: list[Variable],
-    categorical: list[str],
-    copies: int,
-    rows: int,
-    rng: np.random.Generator,
+    kept: list[Variable], joint: list[Variable], copies: int, rows: int, rng: Rng
 ) -> list[Variable]:
-    joint = encode(table, [frame], [each.name for each in kept], categorical)
+    """Sample the identifying columns from a frame, which is the one copy in `joint`."""
     for alone, both in zip(kept, joint, strict=True):
         if both.labels is not None and not np.isin(both.copies[0], both.real).any():
             raise DataError(

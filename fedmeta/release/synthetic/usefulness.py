@@ -53,7 +53,7 @@ def utility(table: Columns, made: SyntheticTable) -> dict[str, Utility]:
             if other != name
         }
         pair = min(pairs, key=pairs.__getitem__, default=None)
-        parts = [variable.real, *variable.copies]
+        parts = variable.parts
         if variable.labels is None:
             overlaps = [_overlap([each[~np.isnan(each)] for each in parts], made)]
         else:
@@ -93,7 +93,7 @@ def _kl_score(codes: list[Indices]) -> float:
 
 def _binned(variable: Variable) -> tuple[list[str], list[Indices]]:
     """Return the bins' names, and each row's bin in the real table and in every copy."""
-    parts = [variable.real, *variable.copies]
+    parts = variable.parts
     if variable.labels is not None:
         counts = np.bincount(variable.real.astype(np.intp), minlength=len(variable.labels))
         order = np.argsort(-counts, kind="stable")

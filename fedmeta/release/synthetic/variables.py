@@ -8,6 +8,7 @@ from typing import Any, Protocol, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from fedmeta.arrays import Rng
 from fedmeta.errors import DataError, FedmetaError
 from fedmeta.tables.errors import quoted
 
@@ -36,6 +37,11 @@ class Variable:
     real: Reals
     copies: list[Reals]
 
+    @property
+    def parts(self) -> list[Reals]:
+        """The real column, and then each copy's."""
+        return [self.real, *self.copies]
+
     def rows(self, real: Mask, copies: Mask | slice = slice(None)) -> Self:
         return replace(self, real=self.real[real], copies=[each[copies] for each in self.copies])
 
@@ -61,7 +67,7 @@ def encode(
                 "Correct it, or make it missing."
             )
         variables.append(Variable(name, labels, first, rest))
-    if len({tuple(map(len, (each.real, *each.copies))) for each in variables}) > 1:
+    if len({tuple(map(len, each.parts)) for each in variables}) > 1:
         raise DataError("The columns differ in length. Give each one value for every row.")
     return variables
 
@@ -90,9 +96,9 @@ def factorize(arrays: Sequence[NDArray[Any]]) -> tuple[list[Any], list[Indices]]
     return labels + [None] * (len(labels) < len(distinct)), codes
 
 
-def row_codes(columns: Iterable[Reals | Indices], rows: int) -> Indices:
+def row_codes(columns: Iterable[Reals | Indices]) -> Indices:
     """Number the distinct rows from 0. Two missing values are equal."""
-    codes = np.zeros(rows, np.intp)
+    codes = np.zeros(1, np.intp)  # broadcast to the first column's length
     for column in columns:
         values, inverse = np.unique(column, return_inverse=True)
         codes = np.unique(codes * len(values) + inverse, return_inverse=True)[1]
@@ -107,7 +113,7 @@ def checked_count(value: int, name: str, least: int, most: int) -> int:
     return int(value)
 
 
-def generator(seed: int | None) -> np.random.Generator:
+def generator(seed: int | None) -> Rng:
     return np.random.default_rng(seed if seed is None else checked_count(seed, "seed", 0, 2**128))
 
 

@@ -8,8 +8,7 @@ from matplotlib.figure import Figure
 from fedmeta.pages.style import BLUE, GREY, WIDTH, tidy
 from fedmeta.release.page import Listing, Plot
 from fedmeta.release.synthetic.notice import NOTICE
-from fedmeta.release.synthetic.plots import png
-from fedmeta.release.synthetic.report import Report
+from fedmeta.release.synthetic.report import Report, png
 from fedmeta.release.trips.records import FEWEST_TRIPS
 from fedmeta.release.trips.synthesis import CHECKED, Community, SyntheticTrips
 

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
+from fedmeta.arrays import Rng
 from fedmeta.errors import DataError
 from fedmeta.release.synthetic.variables import Indices, Reals, row_codes
 
@@ -37,11 +38,7 @@ class Topics:
 
 
 def fit(
-    documents: Indices,
-    vocabularies: Sequence[Words],
-    topics: int,
-    restarts: int,
-    rng: np.random.Generator,
+    documents: Indices, vocabularies: Sequence[Words], topics: int, restarts: int, rng: Rng
 ) -> Topics:
     """Return the likeliest of several fits, since one often ends in a poor optimum."""
     events = _Events(documents, vocabularies)
@@ -74,7 +71,7 @@ class _Events:
 
     def __init__(self, documents: Indices, vocabularies: Sequence[Words]) -> None:
         columns = [(documents, int(documents.max()) + 1), *vocabularies]
-        codes = row_codes((column for column, _ in columns), len(documents))
+        codes = row_codes(column for column, _ in columns)
         _, first, counts = np.unique(codes, return_index=True, return_counts=True)
         self.counts = counts.astype(np.float64)
         self.indices = [column[first] for column, _ in columns]
@@ -84,7 +81,7 @@ class _Events:
         ]
 
 
-def _fit_once(events: _Events, topics: int, rng: np.random.Generator) -> Topics:
+def _fit_once(events: _Events, topics: int, rng: Rng) -> Topics:
     soft = rng.dirichlet(np.ones(topics), len(events.counts))
     for _ in range(SWEEPS):
         soft = _sweep(events, soft)

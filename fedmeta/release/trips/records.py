@@ -1,6 +1,5 @@
 """Real trips as indices of travellers, stations and time slots."""
 
-from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
@@ -14,11 +13,11 @@ SLOTS = 48  # the hour, plus 24 at weekends
 FEWEST_TRIPS = 5
 
 
-@dataclass(frozen=True)
 class Records:
     """The complete trips of the ids that made enough of them.
 
     Attributes:
+        ids, stations: The sorted labels of the travellers and stations that are kept.
         who: Each trip's index in `ids`. Shape (trips,).
         places: Its origin and destination, as indices in `stations`. Shape (2, trips).
         slots: The time slots of its start and end. Shape (2, trips).
@@ -26,47 +25,40 @@ class Records:
         rare_ids: How many ids were left out for too few trips.
     """
 
-    ids: list[Any]
-    stations: list[Any]
-    who: Indices
-    places: Indices
-    slots: Indices
-    incomplete: int
-    rare_ids: int
-
-
-def gather(
-    ids: ArrayLike, origins: ArrayLike, destinations: ArrayLike, starts: ArrayLike, ends: ArrayLike
-) -> Records:
-    people, (who,) = factorize([as_column("ids", ids)])
-    stations, places = factorize(
-        [as_column("origins", origins), as_column("destinations", destinations)]
-    )
-    slots = [_slots("starts", starts), _slots("ends", ends)]
-    if len({len(each) for each in (who, *places, *slots)}) > 1:
-        raise DataError("The columns differ in length. Give each one value for every trip.")
-    complete = np.min(slots, axis=0) >= 0
-    for labels, codes in ((people, who), *((stations, each) for each in places)):
-        if labels[-1] is None:
-            complete &= codes < len(labels) - 1
-    counts = np.bincount(who[complete], minlength=len(people))
-    used = complete & (counts >= FEWEST_TRIPS)[who]
-    if np.count_nonzero(counts >= FEWEST_TRIPS) < 2:
-        raise DataError(
-            f"Fewer than two ids have {FEWEST_TRIPS} complete trips. "
-            "Check that the id names a traveller, and not a trip."
+    def __init__(
+        self,
+        ids: ArrayLike,
+        origins: ArrayLike,
+        destinations: ArrayLike,
+        starts: ArrayLike,
+        ends: ArrayLike,
+    ) -> None:
+        people, (who,) = factorize([as_column("ids", ids)])
+        stations, places = factorize(
+            [as_column("origins", origins), as_column("destinations", destinations)]
         )
-    kept, who = np.unique(who[used], return_inverse=True)
-    visited, inverse = np.unique(np.array(places)[:, used], return_inverse=True)
-    return Records(
-        ids=[people[index] for index in kept],
-        stations=[stations[index] for index in visited],
-        who=who,
-        places=inverse.reshape(2, -1),
-        slots=np.array(slots)[:, used],
-        incomplete=int((~complete).sum()),
-        rare_ids=int(np.count_nonzero(counts)) - len(kept),
-    )
+        slots = [_slots("starts", starts), _slots("ends", ends)]
+        if len({len(each) for each in (who, *places, *slots)}) > 1:
+            raise DataError("The columns differ in length. Give each one value for every trip.")
+        complete = np.min(slots, axis=0) >= 0
+        for labels, codes in ((people, who), *((stations, each) for each in places)):
+            if labels[-1] is None:
+                complete &= codes < len(labels) - 1
+        counts = np.bincount(who[complete], minlength=len(people))
+        used = complete & (counts >= FEWEST_TRIPS)[who]
+        if np.count_nonzero(counts >= FEWEST_TRIPS) < 2:
+            raise DataError(
+                f"Fewer than two ids have {FEWEST_TRIPS} complete trips. "
+                "Check that the id names a traveller, and not a trip."
+            )
+        kept, self.who = np.unique(who[used], return_inverse=True)
+        visited, inverse = np.unique(np.array(places)[:, used], return_inverse=True)
+        self.ids = [people[index] for index in kept]
+        self.stations = [stations[index] for index in visited]
+        self.places: Indices = inverse.reshape(2, -1)
+        self.slots: Indices = np.array(slots)[:, used]
+        self.incomplete = int((~complete).sum())
+        self.rare_ids = int(np.count_nonzero(counts)) - len(kept)
 
 
 def _slots(name: str, values: ArrayLike) -> Indices:

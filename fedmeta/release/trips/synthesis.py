@@ -5,20 +5,21 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
+from scipy import sparse
 
+from fedmeta.arrays import Rng
 from fedmeta.errors import DataError, FedmetaError
 from fedmeta.release.synthetic.notice import Marked, SyntheticColumns
 from fedmeta.release.synthetic.variables import Indices, Reals, checked_count, generator
 from fedmeta.release.trips import lda
-from fedmeta.release.trips.records import SLOTS, Records, gather
-from fedmeta.release.trips.similarity import highest_jaccard, station_sets
-from fedmeta.release.trips.walks import Graph
+from fedmeta.release.trips.records import SLOTS, Records
 from fedmeta.tables import limits
 from fedmeta.tables.errors import listed, quoted
 
 MODELS = ("spatial", "temporal", "spatio-temporal")
 MOST_COMMUNITIES = 50
 CHECKED = 1000  # walkers, and real ids, in each community: comparing all pairs would be quadratic
+_PAIRS_AT_ONCE = 2_000_000
 
 
 @dataclass(frozen=True, repr=False)
@@ -103,7 +104,7 @@ def synthesize(
     walkers = checked_count(walkers, "walkers", 1, limits.ROWS)
     min_ids = checked_count(min_ids, "min_ids", 1, limits.ROWS)
     restarts, rng = checked_count(restarts, "restarts", 1, 100), generator(seed)
-    real = gather(ids, origins, destinations, starts, starts if ends is None else ends)
+    real = Records(ids, origins, destinations, starts, starts if ends is None else ends)
     # No community's trips are known yet, but the mean refuses most of what is too large at once.
     _check_size(walkers * communities * len(real.who) // len(real.ids))
 
@@ -148,6 +149,43 @@ def synthesize(
     return SyntheticTrips(model, trips, checks, membership, real.incomplete, real.rare_ids)
 
 
+class Graph:
+    """Directed edges between stations, weighted by their trips.
+
+    Args:
+        who: Each trip's traveller. Shape (trips,).
+        places: Its origin and destination. Shape (2, trips).
+        stations: The number of stations.
+        min_ids: Leave out an edge that fewer travellers use.
+    """
+
+    def __init__(self, who: Indices, places: Indices, stations: int, min_ids: int) -> None:
+        edges, edge = np.unique(places[0] * stations + places[1], return_inverse=True)
+        users = np.bincount(np.unique(who * len(edges) + edge) % len(edges))
+        self.edges = int((users >= min_ids).sum())
+        self.rare_edges = int(((users >= min_ids) & (users == 1)).sum())
+        # An edge is listed once for each trip, so a uniform pick is in proportion to weight.
+        kept = np.sort(edges[edge[users[edge] >= min_ids]])
+        self._trips = np.array(np.divmod(kept, stations))
+        self._outgoing = np.bincount(self._trips[0], minlength=stations)
+        self._first = self._outgoing.cumsum() - self._outgoing
+
+    def walk(self, lengths: Indices, rng: Rng) -> Indices:
+        """Return the origins and destinations of one walker after another. Shape (2, trips)."""
+        picked = np.empty(lengths.sum(), np.intp)
+        starts, total = lengths.cumsum() - lengths, self._trips.shape[1]
+        picked[starts] = rng.integers(total, size=len(starts))
+        active = np.arange(len(lengths))
+        for step in range(1, int(lengths.max())):
+            active = active[lengths[active] > step]
+            here = self._trips[1, picked[starts[active] + step - 1]]
+            ways = self._outgoing[here]
+            # At a dead end the walker starts afresh, from any trip.
+            low = np.where(ways, self._first[here], 0)
+            picked[starts[active] + step] = low + rng.integers(np.where(ways, ways, total))
+        return self._trips[:, picked]
+
+
 def _check_size(trips: int) -> None:
     if trips > limits.ROWS:
         raise DataError(
@@ -183,6 +221,26 @@ def _checked(
         stations=np.bincount(places.ravel(), minlength=stations) / places.size,
         real_stations=np.bincount(visits.ravel(), minlength=stations) / visits.size,
     )
+
+
+def station_sets(who: Indices, places: Indices, stations: int) -> Any:
+    """Return a sparse matrix with 1 where a traveller has been to a station."""
+    visits = (np.ones(places.size, np.float32), (np.tile(who, 2), places.ravel()))
+    return sparse.csr_array(visits, (int(who.max()) + 1, stations)).sign()
+
+
+def highest_jaccard(sets: Any, real: Any, own: Indices | None = None) -> Reals:
+    """Return each set's highest Jaccard similarity with a real one, other than its row in `own`."""
+    sizes, highest = np.diff(real.indptr)[:, None], []
+    step = max(_PAIRS_AT_ONCE // max(real.shape), 1)
+    for start in range(0, sets.shape[0], step):
+        part = sets[start : start + step]
+        shared = (real @ part.toarray().T).astype(np.float64)
+        similarity = shared / (sizes + np.diff(part.indptr) - shared)
+        if own is not None:
+            similarity[own[start : start + step], np.arange(part.shape[0])] = 0
+        highest.append(similarity.max(axis=0))
+    return np.concatenate(highest)
 
 
 def _columns(coded: Indices, real: Records) -> SyntheticColumns:
