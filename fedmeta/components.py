@@ -4,7 +4,8 @@ A component is a class in its kind's package. It has a `name`, its settings are 
 fields, and its traits are class attributes. The config's schema, the help and the table of
 settings are derived from these, so adding a component means adding one file.
 
-A user's class is wrapped by its kind's component `custom`, and from there takes the same path.
+A user's class is wrapped by its kind's component `custom`, and from there takes the same path. Its
+own base has only the public methods, so that no trait of ours collides with a user's attribute.
 """
 
 import pkgutil
@@ -18,8 +19,6 @@ from fedmeta.settings import specs_of, with_fields
 
 
 class Component:
-    """Users subclass the bases of some kinds, so those have no fields and no properties."""
-
     name: ClassVar[str]  # what a config calls it
     about: ClassVar[str]  # completes a sentence that starts with the name
 

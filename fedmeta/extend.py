@@ -6,11 +6,14 @@ A model needs nothing from here: it is any `torch.nn.Module`.
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from fedmeta.attacks.base import Attack, Turn
+from fedmeta.attacks.base import Turn
+from fedmeta.attacks.custom import Attack
 from fedmeta.data.episodes import Examples
 from fedmeta.data.sets.custom import DataSet
-from fedmeta.learning.algorithms.autograd import Algorithm, Batch
-from fedmeta.server.aggregators.base import Decision, Defense, Updates
+from fedmeta.learning.algorithms.autograd import Batch
+from fedmeta.learning.algorithms.custom import Algorithm
+from fedmeta.server.aggregators.base import Decision, Updates
+from fedmeta.server.aggregators.custom import Defense
 
 if TYPE_CHECKING:
     from fedmeta.learning.engines.reference import Network

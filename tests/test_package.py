@@ -67,7 +67,7 @@ def test_no_modules_or_packages_import_each_other_in_a_circle():
     for name, path in MODULES.items():
         source = name.split(".")
         for target in filter(None, map(module_of, imports(path))):
-            depth = len(os.path.commonprefix([source, target])) + 1
+            depth = len(os.path.commonprefix([source, target])) + 1  # noqa: RUF071 (of lists)
             if source != target:
                 graph[".".join(source[:depth])].add(".".join(target[:depth]))
     assert "fedmeta.learning.engines.base" in graph["fedmeta.learning.engines.cpu"]

@@ -55,7 +55,6 @@ class Turn:
 class Attack(Component, ABC):
     """Decides what a hostile client sends. A new one is made for each turn."""
 
-    about = "is your own code"
     backdoor: ClassVar[bool] = True  # False: it is after the model's accuracy
     hostile: ClassVar[bool] = True  # False: it is a control
     has_rounds: ClassVar[bool] = True  # False: the run ends after pre-training

@@ -1,16 +1,28 @@
 """A user's `Attack`, checked."""
 
+from abc import ABC, abstractmethod
+
 import numpy as np
 
 from fedmeta.arrays import Floats
-from fedmeta.attacks.base import Attack, Turn
+from fedmeta.attacks import base
+from fedmeta.attacks.base import Turn
 from fedmeta.plugins import CUSTOM, Plugin
 
 
-class CustomAttack(Attack):
+class Attack(ABC):
+    """Decides what a hostile client sends. A new one is made for each turn."""
+
+    @abstractmethod
+    def update(self, turn: Turn) -> Floats:
+        """Return the change to the weights that the server is sent."""
+
+
+class CustomAttack(base.Attack):
     """It may plant a backdoor, so it is measured as an attack that does."""
 
     name = CUSTOM
+    about = "is your own code"
 
     def __init__(self, plugin: Plugin) -> None:
         self._plugin, self._attack = plugin, plugin.build(Attack)

@@ -28,6 +28,7 @@ from fedmeta.plugins import KINDS
 Schema = TypeVar("Schema")
 
 SECTIONS = {each.name: each.type for each in fields(Config)}
+_HYDRAS_OWN = ("hydra", "_dummy_empty_config_.yaml")  # in its store of configs
 _UNNEEDED = ("out", "runtime.address", "ledger.path")
 
 
@@ -97,7 +98,7 @@ def _hydra() -> Iterator[None]:
     """
     instance, store = GlobalHydra.instance(), ConfigStore.instance()
     theirs = instance.hydra, store.repo
-    instance.hydra, store.repo = None, {k: v for k, v in store.repo.items() if k not in GROUPS}
+    instance.hydra, store.repo = None, {k: v for k, v in store.repo.items() if k in _HYDRAS_OWN}
     try:
         store.store("fedmeta_schema", Config)
         for group, registry in GROUPS.items():

@@ -9,7 +9,7 @@ from PIL import Image
 from safetensors.numpy import save_file
 
 import fedmeta
-from fedmeta.learning.models.conv4 import Conv4
+from fedmeta.learning.models.conv4 import PooledConv4
 from fedmeta.storage.checkpoints import Checkpoint, save_checkpoint
 
 LABELS = ["=1+1", "a, b", "\xe9", "+", "five", "six", "seven"]  # more than the model's ways
@@ -79,7 +79,7 @@ def test_other_data_teaches_the_sanitizer_but_adds_no_label(files, split, tmp_pa
 
 
 def test_a_pooled_checkpoint_and_one_example_a_class_will_do(files, tmp_path):
-    model, path = Conv4(3, pooled=True), tmp_path / "pooled.safetensors"
+    model, path = PooledConv4(3), tmp_path / "pooled.safetensors"
     save_checkpoint(path, model, Checkpoint(model.initialize(np.random.default_rng(0)), 1))
     for extra in files[1].glob("*/[1-9].png"):
         extra.unlink()

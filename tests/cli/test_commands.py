@@ -81,4 +81,5 @@ def test_the_help_of_run_lists_every_component(cli):
     listed = dict(zip(parts[::2], parts[1::2], strict=True))
     for key, registry in (GROUPS | {"attack.trigger": TRIGGERS, "eval.adapters": ADAPTERS}).items():
         assert len(registry) > 1
-        assert set(registry) <= set(listed[key].replace(",", " ").split()), key
+        names = {"FILE.py:Name" if name == "custom" else name for name in registry}
+        assert names <= set(listed[key].replace(",", " ").split()), key

@@ -48,7 +48,8 @@ def config_of():
         config = deepcopy(defaults)
         for key, value in (each.split("=", 1) for each in overrides):
             *sections, name = [key, "name"] if key in GROUPS else key.split(".")
-            assert hasattr(section := reduce(getattr, sections, config), name), key
+            section = reduce(getattr, sections, config)
+            assert hasattr(section, name), key
             with suppress(ValueError):
                 value = json.loads(value)
             setattr(section, name, value)

@@ -8,7 +8,7 @@ from fedmeta.data import generated
 from fedmeta.errors import ConfigError
 from fedmeta.experiment.setup import Experiment
 from fedmeta.progress import Progress
-from fedmeta.runtime import grids
+from fedmeta.runtime import local
 from fedmeta.storage.folder import RunFolder
 
 LARGE = ["federation.clients=10000", "federation.per_round=3"]
@@ -37,13 +37,13 @@ def test_each_client_has_its_own_characters_and_counts_them_without_drawing(imag
 
 @pytest.mark.usefixtures("no_report")
 def test_only_chosen_clients_are_drawn_or_sent_anything(run, monkeypatch):
-    reached, deliver = set(), grids.deliver
+    reached, deliver = set(), local.deliver
 
     def noting(app, message, context):
         reached.add(context.node_config["partition-id"])
         return deliver(app, message, context)
 
-    monkeypatch.setattr(grids, "deliver", noting)
+    monkeypatch.setattr(local, "deliver", noting)
     generated._character.cache_clear()
     result = run(*LARGE, "workers=2")
     chosen = {client for line in RunFolder(result.folder).metrics() for client in line["clients"]}

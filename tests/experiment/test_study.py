@@ -43,7 +43,7 @@ def test_the_second_federation_can_be_evaluated_alone_with_every_adapter(study, 
     settings += ["eval.traces.episodes=0", f"out={tmp_path / 'again'}"]
     result = simulation.evaluate(study.folder, settings, Progress())
     assert [row["adapter"] for row in result.results] == adapters
-    assert result.results[0] in study.results
+    assert result.results[adapters.index("finetune")] in study.results
     assert "Case a, b, c" in result.report.read_text()
 
 

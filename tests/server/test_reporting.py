@@ -44,13 +44,17 @@ def reported(smoke, tmp_path_factory):
     return RunFolder(fedmeta.run([*smoke, *settings, *places], quiet=True).folder)
 
 
+def statistics_of(config, rows, rounds):
+    return draw_statistics(config.reporting, rows, rounds, sees_updates=True)
+
+
 def published(folder):
     return json.loads((folder.public / "statistics.json").read_text())
 
 
 def publish(tmp_path, settings, rows, training=None):
     folder, budget = RunFolder(tmp_path), dict.fromkeys(["total_epsilon", "spent_epsilon"], 1)
-    record = {"statistics": draw_statistics(settings, rows, 10), "training": training}
+    record = {"statistics": statistics_of(settings, rows, 10), "training": training}
     budget |= dict.fromkeys(["total_delta", "spent_delta"], 0)
     folder.write_reporting(record | {"budget": budget, "clients": list(map(vars, rows))})
     write_public(folder, settings)
@@ -73,7 +77,7 @@ def test_a_clients_rounds_fold_into_one_row():
 def test_a_huge_epsilon_gives_the_true_figures_and_the_parts_add_up(mechanism):
     rows = [ClientRow(10, 9, 2, 0.95, 5), ClientRow(5, 5, 99, 0.7, 5), ClientRow(0, 0, *[None] * 3)]
     settings = config("reporting.epsilon=1e6", f"reporting.mechanism={mechanism}")
-    release = draw_statistics(settings, rows, 10)
+    release = statistics_of(settings, rows, 10)
     answers = release["answers"]
     parts = [*answers.values(), *release["models"].values()]
     values = {name: answer["value"] for name, answer in answers.items()}
@@ -89,7 +93,7 @@ def test_a_huge_epsilon_gives_the_true_figures_and_the_parts_add_up(mechanism):
 def test_the_noise_hides_one_whole_client():
     rows = [ClientRow(5, 5, 2.5, 0.5, 5)] * 200
     settings = config("reporting.mechanism=geometric", "reporting.models=false")
-    draws = [draw_statistics(settings, rows, 10)["answers"] for _ in range(150)]
+    draws = [statistics_of(settings, rows, 10)["answers"] for _ in range(150)]
     # A quarter of epsilon = 1 each. One client spans the range, or moves two counts.
     for name, true, scale in [("participation", 0.5, 4 / 200), ("mean_update_norm", 2.5, 20 / 200)]:
         errors = [abs(draw[name]["value"] - true) for draw in draws]
@@ -133,7 +137,7 @@ def test_the_models_figure_states_all_that_it_cost(monkeypatch):
 
 def test_a_stored_run_without_the_setting_draws_no_models():
     stored = RunFolder(Path(__file__).parents[1] / "storage" / "private").manifest().config
-    release = draw_statistics(restore(stored), [ClientRow(5, 5, 2, 0.7, 5)] * 4, 10)
+    release = statistics_of(restore(stored), [ClientRow(5, 5, 2, 0.7, 5)] * 4, 10)
     assert "models" not in release
     assert release["answers"]["participation"]["epsilon"] == 0.25
 

@@ -106,8 +106,8 @@ def not_finite(content):
 class Losing(LocalGrid):
     """The last client's replies to Flower's loop never arrive."""
 
-    def send_and_receive(self, requests, *, timeout=None):
-        replies = super().send_and_receive(requests, timeout=timeout)
+    def send_and_receive(self, messages, *, timeout=None):
+        replies = super().send_and_receive(messages, timeout=timeout)
         return [reply for reply in replies if reply.metadata.src_node_id != 102]
 
 

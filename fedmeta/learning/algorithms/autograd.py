@@ -20,9 +20,7 @@ class Batch(NamedTuple):
     labels: "Tensor"  # from 0 to ways - 1
 
 
-class Algorithm(Episodic):
-    """A meta-learning objective. Each client descends it by Adam, a meta-batch at a time."""
-
+class Autograd(Episodic):
     needs_autograd = True
 
     @abstractmethod

@@ -1,11 +1,12 @@
 """A user's `Algorithm`, seeded and checked."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from typing import TYPE_CHECKING
 
 from fedmeta.arrays import Floats
-from fedmeta.learning.algorithms.autograd import Algorithm, Batch
+from fedmeta.learning.algorithms.autograd import Autograd, Batch
 from fedmeta.plugins import CUSTOM, Plugin
 
 if TYPE_CHECKING:
@@ -16,7 +17,15 @@ if TYPE_CHECKING:
 _DRAWS: dict[Plugin, bool] = {}  # whether its first call drew a random number
 
 
-class CustomAlgorithm(Algorithm):
+class Algorithm(ABC):
+    """A meta-learning objective. Each client descends it by Adam, a meta-batch at a time."""
+
+    @abstractmethod
+    def loss(self, network: "Network", support: Batch, queries: Batch) -> "Tensor":
+        """Return one episode's loss. Several threads call this at once."""
+
+
+class CustomAlgorithm(Autograd):
     name = CUSTOM
     about = "descends your loss"
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from fedmeta.arrays import Floats
 from fedmeta.data.episodes import Examples
-from fedmeta.learning.algorithms.autograd import Algorithm, Batch
+from fedmeta.learning.algorithms.autograd import Autograd, Batch
 from fedmeta.learning.algorithms.episodic import Episodic
 from fedmeta.learning.engines.base import Engine
 from fedmeta.learning.losses import supervised_gradient
@@ -39,7 +39,7 @@ class FirstOrderMaml(_InnerSgd, Episodic):
         return supervised_gradient(engine, weights, queries)
 
 
-class Maml(_InnerSgd, Algorithm):
+class Maml(_InnerSgd, Autograd):
     name = "maml"
     about = "differentiates the queries' loss through SGD on the support set"
     adapter = "sgd"

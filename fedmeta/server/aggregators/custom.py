@@ -1,13 +1,26 @@
 """A user's `Defense`, checked."""
 
+from abc import ABC, abstractmethod
+
 import numpy as np
 
 from fedmeta.errors import ConfigError
 from fedmeta.plugins import CUSTOM, Plugin
-from fedmeta.server.aggregators.base import Decision, Defense, Updates
+from fedmeta.server.aggregators import base
+from fedmeta.server.aggregators.base import Decision, Updates
 
 
-class CustomDefense(Defense):
+class Defense(ABC):
+    """Turns a round's updates into one change, in the place of the weighted average."""
+
+    @abstractmethod
+    def aggregate(self, updates: Updates) -> Decision: ...
+
+    def check(self, clients: int) -> None:  # noqa: B027
+        """Raise `ValueError` if the rule is undefined for rounds of this many updates."""
+
+
+class CustomDefense(base.Defense):
     name = CUSTOM
     about = "is your own rule"
 
