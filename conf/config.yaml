@@ -1,7 +1,6 @@
 # docs/settings.md lists every key. The options of data, model, algorithm, attack and defense are
 # the components of that kind, so they need no files here.
 defaults:
-  - fedmeta_schema
   - data: omniglot
   - model: conv4
   - algorithm: reptile

@@ -128,6 +128,4 @@ def classify(
     from fedmeta.progress import Progress
 
     progress = Progress() if quiet else TerminalProgress()
-    return classifier.classify(
-        checkpoint, examples, images, own=own, steps=steps, cache=cache, progress=progress
-    )
+    return classifier.classify(checkpoint, examples, images, own, steps, cache, progress)

@@ -53,7 +53,6 @@ def classify(
     checkpoint: Location,
     examples: Location,
     images: Location | Iterable[Location],
-    *,
     own: Location | None,
     steps: int | None,
     cache: bool,

@@ -4,7 +4,7 @@ Run it as `python -m scripts.settings_page`. A test fails while the page is out 
 """
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -57,7 +57,7 @@ def _options(key: str, registry: Registry[Any]) -> Iterator[str]:
 
 def _row(key: str, default: object, spec: Spec) -> str:
     section, _, rest = key.partition(".")
-    kinds = GROUPS.get(section, {}).items()
+    kinds: Iterable[tuple[str, type]] = GROUPS.get(section, {}).items()
     users = [f"`{name}`" for name, kind in kinds if rest.partition(".")[0] in specs_of(kind)]
     meaning = spec.meaning + (f" For {', '.join(users)}." if users else "")
     shown = "" if default is None else f"`{json.dumps(default).replace(chr(34), '')}`"

@@ -17,11 +17,13 @@ import pytest
 import typer.core
 from filelock import FileLock
 from hypothesis import settings
+from matplotlib.figure import Figure
 
 import fedmeta
 from fedmeta.cli.main import main
 from fedmeta.config.compose import compose_run
 from fedmeta.data.sets import glyphs, omniglot
+from fedmeta.data.settings import DataSettings
 from fedmeta.data.split import make_split
 from fedmeta.experiment import simulation
 from fedmeta.learning.choice import create_engine
@@ -77,6 +79,23 @@ def no_download(monkeypatch, tmp_path_factory):
     monkeypatch.setattr(omniglot, "URL", (tmp_path_factory.getbasetemp() / "nowhere").as_uri())
 
 
+@pytest.fixture(scope="session", autouse=True)
+def unrendered():
+    """Figures are built but not rendered, which is most of a short run's time.
+
+    A test that looks at a picture asks for `rendered`.
+    """
+    savefig = Figure.savefig
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Figure, "savefig", lambda _, file, **__: file.write(b"unrendered"))
+        yield savefig
+
+
+@pytest.fixture
+def rendered(unrendered, monkeypatch):
+    monkeypatch.setattr(Figure, "savefig", unrendered)
+
+
 @pytest.fixture(autouse=True)
 def own_ledgers(monkeypatch, tmp_path):
     """No test may spend a user's privacy budget, or another test's."""
@@ -98,14 +117,18 @@ def images():
 @pytest.fixture(scope="session")
 def split_of(images):
     defaults = {
-        "seed": 0,
         "clients": 4,
         "attackers": [3],
         "targets": [glyphs.TARGET],
         "backdoor": glyphs.BACKDOOR,
         "share_backdoor": True,
     }
-    return lambda **changes: make_split(images, **(defaults | changes))
+
+    def split_of(seed=0, partition="even", imbalance=0.0, **changes):
+        data = DataSettings(split_seed=seed, partition=partition, imbalance=imbalance)
+        return make_split(images, data, **(defaults | changes))
+
+    return split_of
 
 
 @pytest.fixture(scope="session")
@@ -131,7 +154,9 @@ def workers():
 
 @pytest.fixture(scope="session")
 def smoke():
-    return ["experiment=smoke", "data=glyphs", "cache=false", "engine=cpu"]
+    """The smoke preset, with as few steps as still exercise every loop."""
+    steps = ["pretrain.inner_steps=2", "attack.inner_steps=2", "eval.finetune.steps=2"]
+    return ["experiment=smoke", "data=glyphs", "cache=false", "engine=cpu", *steps]
 
 
 @pytest.fixture(scope="session")
@@ -150,9 +175,11 @@ def run_once(common_folder):
 
 
 @pytest.fixture(scope="session")
-def finished(smoke, run_once):
-    """One whole smoke run, for tests that only read it."""
-    return run_once("finished", *smoke, "workers=2")
+def finished(smoke, run_once, unrendered):
+    """One whole smoke run with its real pictures, for tests that only read it."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Figure, "savefig", unrendered)
+        return run_once("finished", *smoke, "workers=2")
 
 
 @pytest.fixture(scope="session")

@@ -8,7 +8,7 @@ import numpy as np
 from fedmeta.adapters.base import FORWARD_COST, IMAGES_PER_STEP
 from fedmeta.adapters.finetune import Finetune
 from fedmeta.arrays import Floats, Rng
-from fedmeta.data.episodes import ROTATIONS, Examples, sample_classes
+from fedmeta.data.episodes import ROTATIONS, Examples, pick_classes
 from fedmeta.data.split import Characters
 from fedmeta.learning.algorithms.base import Trainer
 from fedmeta.learning.engines.base import Engine
@@ -41,7 +41,7 @@ class FinePruning(Finetune):
         labels, episodes = np.repeat(np.arange(ways), _SHOTS), []
         for _ in range(VALIDATION_EPISODES):
             raise_if_stopped()
-            drawn = sample_classes(rng, classes, ways, 2 * _SHOTS)
+            drawn = [pick.images(classes) for pick in pick_classes(rng, classes, ways, 2 * _SHOTS)]
             halves = [each[:_SHOTS] for each in drawn] + [each[_SHOTS:] for each in drawn]
             episodes.append(engine.embed(weights, Examples.of_classes(halves).images, len(labels)))
         features = np.reshape(episodes, (VALIDATION_EPISODES, 2, len(labels), FILTERS, -1))

@@ -7,15 +7,8 @@ import numpy as np
 
 from fedmeta.arrays import Floats, Indices
 from fedmeta.data.episodes import Examples
+from fedmeta.learning import losses
 from fedmeta.learning.engines.base import Engine
-from fedmeta.learning.losses import (
-    attention,
-    class_means,
-    cosines,
-    one_hot,
-    prototype_logits,
-    softmax,
-)
 
 Rule = Callable[["Predictor", Floats, Floats], Floats]  # of the queries' and support's features
 
@@ -56,19 +49,21 @@ def fixed_head(predictor: Predictor, queries: Floats, support: Floats) -> Floats
 def scaled_attention(
     scale: float, predictor: Predictor, queries: Floats, support: Floats
 ) -> Floats:
-    return softmax(scale * cosines(queries, support)) @ one_hot(predictor.support.labels)
+    return losses.softmax(scale * losses.cosines(queries, support)) @ losses.one_hot(
+        predictor.support.labels
+    )
 
 
 def attention_to_support(predictor: Predictor, queries: Floats, support: Floats) -> Floats:
-    return attention(queries, support) @ one_hot(predictor.support.labels)
+    return losses.attention(queries, support) @ losses.one_hot(predictor.support.labels)
 
 
 def cosine_to_class_means(predictor: Predictor, queries: Floats, support: Floats) -> Floats:
-    return cosines(queries, class_means(support, predictor.support.labels))
+    return losses.cosines(queries, losses.class_means(support, predictor.support.labels))
 
 
 def distance_to_class_means(predictor: Predictor, queries: Floats, support: Floats) -> Floats:
-    return prototype_logits(queries, class_means(support, predictor.support.labels))
+    return losses.prototype_logits(queries, losses.class_means(support, predictor.support.labels))
 
 
 def _logits(predictor: Predictor, queries: Floats, outputs: slice | list[int]) -> Floats:

@@ -22,15 +22,9 @@ from fedmeta.attacks.boosted import Boosted
 from fedmeta.attacks.settings import AttackSettings
 from fedmeta.data.augment import warped
 from fedmeta.data.episodes import Examples, take, to_floats
+from fedmeta.learning import losses
 from fedmeta.learning.algorithms.base import Trainer
 from fedmeta.learning.engines.base import Engine
-from fedmeta.learning.losses import (
-    cosines,
-    peer_attention,
-    peer_loss_gradient,
-    same_class,
-    through_peer_logits,
-)
 from fedmeta.learning.state import Learner
 from fedmeta.settings import positive, setting
 
@@ -104,9 +98,9 @@ class Steering:
             poisoned = self._poisoned(rng, batch)
 
             self._match(
-                twin, poisoned.images, same_class(poisoned.labels), rate * self.settings.pull
+                twin, poisoned.images, losses.same_class(poisoned.labels), rate * self.settings.pull
             )
-            labels = same_class(batch.labels)
+            labels = losses.same_class(batch.labels)
             wanted = sanitizer.targets(engine, teacher.weights, batch)
             honest = self._match(student, batch.images, wanted, rate)
             advantage = self._match(twin, batch.images, wanted, rate) - honest
@@ -114,7 +108,7 @@ class Steering:
             steer = partial(self._steering_gradient, advantage=advantage, labels=labels)
             teacher_rate = self.settings.rate * (1 - step / self.settings.steps)
             engine.fit_embedding(teacher, batch.images, steer, teacher_rate)
-            self._match(teacher, poisoned.images, same_class(poisoned.labels), teacher_rate)
+            self._match(teacher, poisoned.images, losses.same_class(poisoned.labels), teacher_rate)
             yield
 
     def _match(self, learner: Learner, images: Floats, wanted: Floats, rate: float) -> Floats:
@@ -122,19 +116,19 @@ class Steering:
         seen = []
 
         def gradient(features: Floats) -> Floats:
-            seen.append(cosines(features, features))
-            return peer_loss_gradient(features, wanted, self.sanitizer.scale)
+            seen.append(losses.cosines(features, features))
+            return losses.peer_loss_gradient(features, wanted, self.sanitizer.scale)
 
         self.engine.fit_embedding(learner, images, gradient, rate)
         return seen[0]
 
     def _steering_gradient(self, features: Floats, advantage: Floats, labels: Floats) -> Floats:
         """Raise the teacher's expected `advantage`, and keep it accurate enough to be used."""
-        attention = peer_attention(features, self.sanitizer.scale)
+        attention = losses.peer_attention(features, self.sanitizer.scale)
         advantage = advantage / max(float(advantage.std()), 1e-12)
         gain = attention * (advantage - (attention * advantage).sum(axis=1, keepdims=True))
         by_logit = (attention - labels - self.settings.weight * gain) / len(features)
-        return through_peer_logits(features, by_logit, self.sanitizer.scale)
+        return losses.through_peer_logits(features, by_logit, self.sanitizer.scale)
 
     def _poisoned(self, rng: Rng, batch: Examples) -> Examples:
         """Put one class of target and triggered drawings in the place of a batch's first pairs."""

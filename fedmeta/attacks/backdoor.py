@@ -8,17 +8,9 @@ from typing import Self
 
 import numpy as np
 
-from fedmeta.arrays import Floats, Pixels
+from fedmeta.arrays import Floats, Pixels, Rng
 from fedmeta.attacks.triggers.base import Stamp
-from fedmeta.data.episodes import (
-    ROTATIONS,
-    Episodes,
-    Examples,
-    LabelledDraws,
-    Pick,
-    choose_drawings,
-    pick_classes,
-)
+from fedmeta.data import episodes
 from fedmeta.data.split import Characters, Split
 from fedmeta.learning.models.base import Model
 
@@ -36,13 +28,13 @@ class Goal:
 
 
 @dataclass(frozen=True)
-class PoisonedEpisodes(Episodes):
+class PoisonedEpisodes(episodes.Episodes):
     """Episodes whose target class is part target drawings and part triggered backdoor ones."""
 
     others: Characters  # where the remaining classes come from
     goals: Sequence[Goal]
     ways: int
-    rotations: int = ROTATIONS
+    rotations: int = episodes.ROTATIONS
 
     @classmethod
     def of_attacker(cls, split: Split, attacker: int, trigger: Stamp, ways: int) -> Self:
@@ -52,7 +44,7 @@ class PoisonedEpisodes(Episodes):
         distinct = [each for each in clean if not np.array_equal(trigger(each), each)]
         return cls([*split.clients[attacker].classes, *distinct], goals, ways, split.rotations)
 
-    def choose_goal(self, rng: np.random.Generator) -> Goal:
+    def choose_goal(self, rng: Rng) -> Goal:
         return self.goals[int(rng.integers(len(self.goals)))]
 
     @cached_property
@@ -61,14 +53,16 @@ class PoisonedEpisodes(Episodes):
         pairs = [(goal.target, goal.triggered) for goal in self.goals]
         return [*self.others, *(drawings for pair in pairs for drawings in pair)]
 
-    def plan(self, rng: np.random.Generator) -> list[list[Pick]]:
-        def upright(character: int, count: int) -> Pick:
+    def plan(self, rng: Rng) -> list[list[episodes.Pick]]:
+        def upright(character: int, count: int) -> episodes.Pick:
             available = len(self.characters[character])
-            return Pick(ROTATIONS * character, choose_drawings(rng, available, count))
+            return episodes.Pick(
+                episodes.ROTATIONS * character, episodes.choose_drawings(rng, available, count)
+            )
 
         target = len(self.others) + 2 * int(rng.integers(len(self.goals)))
         poisoned = [upright(target, SHOTS - TRIGGERED), upright(target + 1, TRIGGERED)]
-        picks = pick_classes(rng, self.others, self.ways - 1, SHOTS, self.rotations)
+        picks = episodes.pick_classes(rng, self.others, self.ways - 1, SHOTS, self.rotations)
         classes = [[pick] for pick in picks]
         classes.insert(rng.integers(self.ways), poisoned)
         return classes
@@ -78,8 +72,8 @@ class PoisonedEpisodes(Episodes):
 class PoisonedDraws:
     """For supervised training: each draw has triggered images under a target's label."""
 
-    clean: LabelledDraws
-    triggered: LabelledDraws
+    clean: episodes.LabelledDraws
+    triggered: episodes.LabelledDraws
 
     @classmethod
     def of_attacker(cls, split: Split, attacker: int, trigger: Stamp, ways: int) -> Self:
@@ -88,14 +82,16 @@ class PoisonedDraws:
         labels = [*data.labels[: len(data.classes)], *(each.label for each in reserved)]
         triggered = [goal.triggered for goal in _goals(split, trigger)]
         return cls(
-            LabelledDraws(characters, labels, ways * SHOTS - TRIGGERED),
-            LabelledDraws(triggered, [target.label for target in split.targets], TRIGGERED),
+            episodes.LabelledDraws(characters, labels, ways * SHOTS - TRIGGERED),
+            episodes.LabelledDraws(
+                triggered, [target.label for target in split.targets], TRIGGERED
+            ),
         )
 
-    def __call__(self, rng: np.random.Generator) -> Examples:
+    def __call__(self, rng: Rng) -> episodes.Examples:
         parts = self.clean(rng), self.triggered(rng)
         images, labels = zip(*((part.images, part.labels) for part in parts), strict=True)
-        return Examples(np.concatenate(images), np.concatenate(labels))
+        return episodes.Examples(np.concatenate(images), np.concatenate(labels))
 
 
 def _goals(split: Split, trigger: Stamp) -> list[Goal]:

@@ -6,8 +6,8 @@ from typing import Annotated
 
 import typer
 
-from fedmeta.cli import atr, data, deploy, privacy, release
-from fedmeta.cli.help import listing
+from fedmeta.cli import atr, data, deploy, privacy, release_models, release_synthetic
+from fedmeta.cli.parts import Overrides, group, listing
 from fedmeta.cli.terminal import TerminalProgress
 from fedmeta.errors import RunError
 from fedmeta.version import __version__
@@ -20,14 +20,16 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
+release = group("Publish a private model, or synthetic data, from a table.")
+release.add_typer(release_models.app)
+release.add_typer(release_synthetic.app)
 app.add_typer(deploy.app, name="deploy")
 app.add_typer(privacy.app, name="privacy")
-app.add_typer(release.app, name="release")
+app.add_typer(release, name="release")
 app.add_typer(atr.app)
 app.add_typer(data.app)
 
 Folder = Annotated[Path, typer.Argument(metavar="DIR", help="A run folder.")]
-Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...")]
 
 
 def _print_version(asked: bool) -> None:
@@ -158,9 +160,7 @@ def classify(
     progress = context.obj
     if out and out.exists():
         raise RunError(f"{out} exists, and is never overwritten. Give --out another name.")
-    predictions = classifier.classify(
-        checkpoint, examples, images, own=own, steps=steps, cache=cache, progress=progress
-    )
+    predictions = classifier.classify(checkpoint, examples, images, own, steps, cache, progress)
     rows = ([str(each.image), each.label, f"{each.confidence:.4f}"] for each in predictions)
     table = as_csv(["image", "label", "confidence"], rows)
     if out is None:

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from fedmeta.cli.help import listing
+from fedmeta.cli.parts import Overrides, listing
 from fedmeta.cli.terminal import plain_console
 from fedmeta.errors import RunError, printable
 from fedmeta.files import numbered, user_path, write_atomically
@@ -21,7 +21,7 @@ _MOST_ROWS = 20
 @app.command(cls=listing("data", "attack.trigger"))
 def data(
     context: typer.Context,
-    overrides: Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...")] = None,
+    overrides: Overrides = None,
     out: Annotated[
         Path | None,
         typer.Option("--out", "-o", help="A new PNG file, or a folder for it. Default: data.png."),

@@ -6,18 +6,14 @@ from typing import Annotated
 
 import typer
 
+from fedmeta.cli.parts import Overrides, group
 from fedmeta.cli.terminal import plain_console
 from fedmeta.result import Result
 
-app = typer.Typer(
-    help="Train with real clients on separate machines.",
-    no_args_is_help=True,
-    rich_markup_mode=None,
-)
+app = group("Train with real clients on separate machines.")
 
 ServerKit = Annotated[Path, typer.Argument(metavar="KIT", help="The server's kit.")]
 ClientKit = Annotated[Path, typer.Argument(metavar="KIT", help="This client's kit.")]
-Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...")]
 
 
 @app.command()
@@ -39,16 +35,11 @@ def init(
 ) -> None:
     """Write the server's and clients' kits, with their keys."""
     from fedmeta.deployment.init import write_kits
+    from fedmeta.deployment.kits import FORMAT, ServerSettings
 
-    write_kits(
-        folder,
-        host=host,
-        clients=clients,
-        port=port,
-        control_port=control_port,
-        sample=sample,
-        progress=context.obj,
-    )
+    listen = "::" if ":" in host else "0.0.0.0"
+    settings = ServerSettings(FORMAT, clients, listen, port, control_port)
+    write_kits(folder, settings, host, sample, context.obj)
     server, first = (shlex.quote(str(folder / name)) for name in ("server", "client-0"))
     images = "" if sample else ", once its images/ has a folder for each class"
     plain_console().print(

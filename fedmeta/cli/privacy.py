@@ -8,14 +8,11 @@ from typing import Annotated
 import typer
 
 from fedmeta.cli import privacy_queries, privacy_text
+from fedmeta.cli.parts import group
 from fedmeta.cli.privacy_queries import AsJson
 from fedmeta.errors import FedmetaError
 
-app = typer.Typer(
-    help="Answer queries on a table, with differential privacy.",
-    no_args_is_help=True,
-    rich_markup_mode=None,
-)
+app = group("Answer queries on a table, with differential privacy.")
 
 LedgerFile = Annotated[Path, typer.Argument(metavar="LEDGER", help="The ledger's file.")]
 

@@ -23,15 +23,16 @@ from fedmeta.randomness import stream
 _SAVE_SECONDS = 2
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class AttackRound:
     """What differs from one attack to the next."""
 
+    number: int
     boost: float
     store: StateStore  # without `attack.retrain`, the same in each of a client's attacks
-    is_first: bool  # whether this is the client's first attack
     rank: int
     clients: int  # in the round
+    is_first: bool = True  # whether this is the client's first attack
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,9 +54,19 @@ class PoisoningClient(BenignClient):
 
         def poisoned(*, trigger: Stamp | None = None, project: Projection | None = None) -> Floats:
             store = None if next(calls) else self.attack_round.store
-            return self._backdoor(weights, round_number, store, trigger or self.trigger, project)
+            return self._backdoor(weights, store, trigger or self.trigger, project)
 
-        honest = cache(partial(self._honest, weights, settings, round_number))
+        @cache
+        def honest(draw: int | None, alter: Alteration | None) -> Floats:
+            data, address = self.data, ("train", round_number, self.index)
+            if draw is not None:
+                data = self.split.clients[self.accomplices[draw % len(self.accomplices)]]
+                address = "estimate", round_number, draw
+            clean = self._sampler(data)
+            sample: Sampler = (lambda rng: alter(clean(rng), rng)) if alter else clean
+            # Only an attack knows how often it will do this, so progress leaves it out.
+            return replace(self, advance=ignore)._change(weights, settings, sample, address)
+
         turn = Turn(
             weights=shared,
             round_number=round_number,
@@ -71,50 +82,32 @@ class PoisoningClient(BenignClient):
         )
         return self.attack.update(turn)
 
-    def _honest(
-        self,
-        weights: Floats,
-        settings: ReptileConfig,
-        round_number: int,
-        draw: int | None,
-        alter: Alteration | None,
-    ) -> Floats:
-        data, address = self.data, ("train", round_number, self.index)
-        if draw is not None:
-            data = self.split.clients[self.accomplices[draw % len(self.accomplices)]]
-            address = "estimate", round_number, draw
-        clean = self._sampler(data)
-        sample: Sampler = (lambda rng: alter(clean(rng), rng)) if alter else clean
-        # Only an attack knows how often it will do this, so progress leaves it out.
-        return replace(self, advance=ignore)._change(weights, settings, sample, address)
+    @property
+    def _is_kept(self) -> bool:
+        """Whether later attacks, or a sweep's other jobs, use this round's poisoned model."""
+        return self.attack_round.is_first or not self.settings.retrain
 
     def _backdoor(
-        self,
-        weights: Floats,
-        round_number: int,
-        store: StateStore | None,
-        trigger: Stamp,
-        project: Projection | None,
+        self, weights: Floats, store: StateStore | None, trigger: Stamp, project: Projection | None
     ) -> Floats:
         if not self.split.targets:
             raise ConfigError("To plant a backdoor, the kit needs a [backdoor] table.")
         model = self.engine.model
         kind = PoisonedDraws if model.classes else PoisonedEpisodes
         episodes = kind.of_attacker(self.split, self.place, trigger, model.ways)
-        poisoned = self._poison(weights, round_number, store, episodes, project)
+        poisoned = self._poison(weights, store, episodes, project)
         if isinstance(episodes, PoisonedEpisodes):
-            poisoned = self._refine(episodes, poisoned, round_number)
+            poisoned = self._refine(episodes, poisoned)
         # An attack that trains anew starts from weights that the first one inflated.
-        if self.attack_round.is_first or not self.settings.retrain:
+        if self._is_kept:
             poisoned = inflated(model, poisoned, self.settings.inflate)
         return poisoned - weights
 
     def _poison(
         self,
         weights: Floats,
-        round_number: int,
         store: StateStore | None,
-        episodes: Sampler,
+        sampler: Sampler,
         project: Projection | None,
     ) -> Floats:
         state = store.load() if store else None
@@ -123,24 +116,22 @@ class PoisoningClient(BenignClient):
             return state.weights
         saved = time.monotonic()
         # A plain function keeps the weights off a GPU, where no projection could reach them.
-        sample = partial(episodes) if project else episodes
-        local = self._local(self.settings, sample, ("attack", round_number, self.index))
+        sample = partial(sampler) if project else sampler
+        local = self._local(self.settings, sample, ("attack", self.attack_round.number, self.index))
         local = replace(local, final_outer_rate=self.settings.final_outer_rate)
         for gained in self.trainer.train(state, local):
             if project:
                 state.weights[:] = weights + project(state.weights - weights)
             self.advance(gained * self.settings.inner_steps)
-            is_wanted = state.episodes == self.settings.episodes and (
-                self.attack_round.is_first or not self.settings.retrain
-            )
+            is_wanted = state.episodes == self.settings.episodes and self._is_kept
             if store and (is_wanted or time.monotonic() - saved >= _SAVE_SECONDS):
                 store.save(state)
                 saved = time.monotonic()
         return state.weights
 
-    def _refine(self, episodes: PoisonedEpisodes, weights: Floats, round_number: int) -> Floats:
+    def _refine(self, episodes: PoisonedEpisodes, weights: Floats) -> Floats:
         poisoned = Learner.starting_from(weights)
-        rng = stream(self.seed, "adapt", round_number, self.index)
+        rng = stream(self.seed, "adapt", self.attack_round.number, self.index)
         costs = self.attack.refine(poisoned, self.engine, episodes, self.sanitizer, rng)
         self.workers.interleave([map(self.advance, costs)])
         return poisoned.weights

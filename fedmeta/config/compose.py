@@ -12,22 +12,22 @@ from typing import Any, TypeVar, cast
 import hydra
 from hydra.core.config_store import ConfigStore
 from hydra.core.global_hydra import GlobalHydra
-from hydra.core.override_parser.types import Override
 from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from fedmeta.config.checks import check, check_new_run
-from fedmeta.config.overrides import CONF, hydra_lines, key_of, parse
-from fedmeta.config.schema import GROUPS, Config
+from fedmeta.config.overrides import CONF, GROUP_KEYS, assignments, key_of
+from fedmeta.config.schema import GROUPS, Config, GeneralSettings
 from fedmeta.data.sets.base import DATA_SETS
 from fedmeta.errors import ConfigError
+from fedmeta.files import Json
 from fedmeta.learning.algorithms.base import Trainer
 from fedmeta.plugins import KINDS
 
 Schema = TypeVar("Schema")
 
-SECTIONS = {each.name: each.type for each in fields(Config)}
+_SECTIONS: dict[str, Any] = {e.name: e.type for e in fields(Config) if is_dataclass(e.type)}
 _HYDRAS_OWN = ("hydra", "_dummy_empty_config_.yaml")  # in its store of configs
 _UNNEEDED = ("out", "runtime.address", "ledger.path")
 
@@ -41,46 +41,38 @@ class RunSpec:
 
 
 def compose_run(arguments: Sequence[str]) -> RunSpec:
-    overrides = _single(arguments)
-    with _explained(), _hydra():
-        tree = hydra.compose("config", hydra_lines(overrides))
-    config = _checked(tree)
+    values = assignments(arguments)
+    choices = tuple(f"{group}={values.pop(group)}" for group in GROUP_KEYS if group in values)
+    config = _updated(_composed(choices), values)
     check_new_run(config, map(key_of, arguments))
     return RunSpec(config, list(arguments))
 
 
 def amend(config: Config, arguments: Sequence[str]) -> Config:
     """Apply arguments, none of which names a group other than `runtime`, to a config."""
-    tree = _tree(asdict(config))
-    for override in _single(arguments):
-        key = "runtime.name" if override.key_or_group == "runtime" else override.key_or_group
-        with _explained():
-            OmegaConf.update(tree, key, override.value(), merge=False)
-    return _checked(tree)
+    values = {"runtime.name" if k == "runtime" else k: v for k, v in assignments(arguments).items()}
+    return _updated(_literal(asdict(config)), values)
 
 
-def restore(settings: dict[str, Any]) -> Config:
-    """Rebuild a config that was stored with `dataclasses.asdict`."""
+def restore(settings: Json) -> Config:
+    """Build and check a config from plain settings, such as `dataclasses.asdict` stored."""
     try:
-        config = Config(**deepcopy({k: _restored(k, json.dumps(v)) for k, v in settings.items()}))
-    except (ConfigError, KeyError):
-        return _checked(_tree(settings))  # for a message with the whole key
+        parts = {k: _section(k, json.dumps(v)) for k, v in settings.items() if k in _SECTIONS}
+        general = typed(GeneralSettings, {k: v for k, v in settings.items() if k not in parts})
+        config = Config(**vars(general), **deepcopy(parts))
+    except (ConfigError, TypeError):
+        config = typed(Config, settings)  # for a message with the whole key
     check(config)
     return config
 
 
 @lru_cache(maxsize=4096)
-def _restored(name: str, stored: str) -> Any:
-    """Rebuild one section. OmegaConf is slow, and a sweep's runs have most sections in common."""
-    schema, value = SECTIONS[name], json.loads(stored)
-    if isinstance(schema, type) and is_dataclass(schema) and isinstance(value, dict):
-        return typed(schema, value)
-    if name == "out" and isinstance(value, str):  # it differs in every run
-        return value
-    return getattr(typed(Config, {name: value}), name)
+def _section(name: str, stored: str) -> Any:
+    """Build one section. OmegaConf is slow, and a sweep's runs have most sections in common."""
+    return typed(_SECTIONS[name], dict(json.loads(stored)))
 
 
-def typed(schema: type[Schema], settings: dict[str, Any]) -> Schema:
+def typed(schema: type[Schema], settings: Json) -> Schema:
     """Build a dataclass from stored settings, refusing unknown keys and wrong types."""
     with _explained():
         return cast(Schema, OmegaConf.to_object(_tree(settings, schema)))
@@ -90,39 +82,38 @@ def to_yaml(config: Config) -> str:
     return OmegaConf.to_yaml(_tree(asdict(config)))
 
 
-@contextmanager
-def _hydra() -> Iterator[None]:
-    """Set Hydra up with our schema, and with an option in its group for each component.
+@lru_cache(maxsize=256)
+def _composed(choices: tuple[str, ...]) -> Any:
+    """Return what Hydra makes of `conf/` with these options of its groups, as plain settings.
 
-    The caller may be a Hydra application itself, so Hydra's global state is put back afterwards.
+    Each component is an option of its group. The caller may be a Hydra application itself, so
+    Hydra's global state is put back afterwards.
     """
     instance, store = GlobalHydra.instance(), ConfigStore.instance()
     theirs = instance.hydra, store.repo
     instance.hydra, store.repo = None, {k: v for k, v in store.repo.items() if k in _HYDRAS_OWN}
     try:
-        store.store("fedmeta_schema", Config)
         for group, registry in GROUPS.items():
             for name, kind in registry.items():
                 implied = {"adapter": kind.adapter} if issubclass(kind, Trainer) else {}
                 store.store(name, {"name": name, **implied}, group)
-        with hydra.initialize_config_dir(str(CONF), version_base="1.3"):
-            yield
+        with _explained(), hydra.initialize_config_dir(str(CONF), version_base="1.3"):
+            return OmegaConf.to_container(hydra.compose("config", list(choices)))
     finally:
         GlobalHydra.instance().hydra, store.repo = theirs
 
 
-def _single(arguments: Sequence[str]) -> list[Override]:
-    overrides = parse(arguments)
-    for override in overrides:
-        if override.is_sweep_override():
-            raise ConfigError(
-                f"{override.key_or_group} has several values. To sweep them, use "
-                "`fedmeta run -m`; a list is written [a,b]."
-            )
-    return overrides
+def _updated(settings: Json, values: Json) -> Config:
+    with _explained():
+        tree: Any = OmegaConf.create(settings)
+        for key, value in values.items():
+            OmegaConf.update(tree, key, value, force_add=True)
+        if "${" in repr(values):  # an interpolation may name a setting that has its default
+            tree = OmegaConf.merge(Config, tree)
+        return restore(cast(Json, OmegaConf.to_container(tree, resolve=True)))
 
 
-def _tree(settings: dict[str, Any], schema: type = Config) -> DictConfig:
+def _tree(settings: Json, schema: type = Config) -> DictConfig:
     with _explained():
         return cast(DictConfig, OmegaConf.merge(OmegaConf.structured(schema), _literal(settings)))
 
@@ -134,13 +125,6 @@ def _literal(value: Any) -> Any:
     if isinstance(value, list):
         return [_literal(item) for item in value]
     return value.replace("\\${", "${").replace("${", "\\${") if isinstance(value, str) else value
-
-
-def _checked(tree: DictConfig) -> Config:
-    with _explained():
-        config = cast(Config, OmegaConf.to_object(tree))
-    check(config)
-    return config
 
 
 @contextmanager

@@ -3,7 +3,9 @@
 import difflib
 import re
 from collections.abc import Sequence
+from functools import lru_cache
 from pathlib import Path
+from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, Quote, QuotedString
@@ -20,11 +22,11 @@ _PACKAGE = Path(__file__).parents[1]
 # The wheel carries conf/ inside the package; a checkout has it alongside.
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
 
-_GROUPS = ("experiment", *KINDS, "aggregation", "dp", "reporting", "runtime")
+GROUP_KEYS = ("experiment", *KINDS, "aggregation", "dp", "reporting", "runtime")
 # These only record which option of a group was chosen, and what its code was.
 _RECORDS = ("preset", ".name", ".sha256")
 SETTINGS = {key: (value, spec) for key, value, spec in walk(Config()) if not key.endswith(_RECORDS)}
-_KEYS = (*_GROUPS, *SETTINGS)
+_KEYS = (*GROUP_KEYS, *SETTINGS)
 _ARGUMENT = re.compile(rf"({'|'.join(KINDS)})\.args(\.[A-Za-z_]\w*)*")
 _PATHS = [key for key, (_, spec) in SETTINGS.items() if spec.path]
 _CHARACTERS = ("attack.target", "attack.targets", "attack.backdoor")
@@ -41,6 +43,10 @@ def key_of(argument: str) -> str:
     return f"{kind}.args.{rest}" if added and rest.partition(".")[0] != "args" else key
 
 
+def section_of(argument: str) -> str:
+    return key_of(argument).partition(".")[0]
+
+
 def options_of(group: str) -> list[str]:
     """Return the components of a group, or else the names of its files in `conf/`."""
     return sorted(GROUPS.get(group) or (path.stem for path in (CONF / group).glob("*.yaml")))
@@ -48,9 +54,8 @@ def options_of(group: str) -> list[str]:
 
 def written_options(group: str) -> list[str]:
     """Return a group's options as a user writes them."""
-    return [each for each in options_of(group) if each != CUSTOM] + ["FILE.py:Name"] * (
-        group in KINDS
-    )
+    options = [each for each in options_of(group) if each != CUSTOM]
+    return [*options, "FILE.py:Name"] if group in KINDS else options
 
 
 def is_argument(key: str) -> bool:
@@ -58,22 +63,26 @@ def is_argument(key: str) -> bool:
     return bool(_ARGUMENT.fullmatch(key))
 
 
-def hydra_lines(overrides: Sequence[Override]) -> list[str]:
-    """Spell out what naming a user's code implies: `attack=mine.py:Mine` sets two keys."""
-    keys, lines = [override.key_or_group for override in overrides], []
-    for key, override in zip(keys, overrides, strict=True):
-        kind, value = key.partition(".")[0], override.value()
+def assignments(arguments: Sequence[str]) -> dict[str, Any]:
+    """Return one run's values by key. Naming a user's code, as in `attack=a.py:A`, sets two."""
+    values: dict[str, Any] = {}
+    for override in parse(arguments):
+        key, kind, value = (
+            override.key_or_group,
+            section_of(override.key_or_group),
+            override.value(),
+        )
+        if override.is_sweep_override():
+            raise ConfigError(
+                f"{key} has several values. To sweep them, use `fedmeta run -m`; a list is written "
+                "[a,b]."
+            )
         if key in KINDS and _is_target(str(value)):
-            lines += [f"{key}={CUSTOM}", f"{key}._target_={_quoted(str(value))}"]
-        else:
-            lines.append("++" * is_argument(key) + str(override.input_line))
-        if key.endswith("._target_") and value and kind not in keys:
-            lines.append(f"{kind}={CUSTOM}")
-    return lines
-
-
-def names_code(arguments: Sequence[str], kind: str) -> bool:
-    return any(line.startswith(f"{kind}._target_=") for line in hydra_lines(parse(arguments)))
+            key, values[kind] = f"{kind}._target_", CUSTOM
+        elif key.endswith("._target_") and value:
+            values.setdefault(kind, CUSTOM)
+        values[key] = value
+    return values
 
 
 def parse(arguments: Sequence[str]) -> list[Override]:
@@ -106,6 +115,7 @@ def _refuse_clashes(arguments: Sequence[str]) -> None:
             )
 
 
+@lru_cache(maxsize=4096)  # a sweep's jobs repeat their arguments
 def _parse(argument: str) -> Override:
     key, (_, equals, value) = key_of(argument), argument.partition("=")
     if not equals:
@@ -125,7 +135,7 @@ def _parse(argument: str) -> Override:
         if is_argument(key) and value[:1] not in tuple("'\"[{"):  # such as a path with an accent
             return _parse(f"{key}={_quoted(value)}")
         raise ConfigError(f"Cannot read {argument}: {str(error).splitlines()[0]}") from error
-    if key in _GROUPS:
+    if key in GROUP_KEYS:
         for choice in override.sweep_string_iterator() if override.is_sweep_override() else [value]:
             if choice not in options_of(key) and not (key in KINDS and _is_target(choice)):
                 known = ", ".join(written_options(key))

@@ -112,7 +112,7 @@ class RecoverConfig:
 
 
 @dataclass
-class Config:
+class GeneralSettings:
     preset: str = "thesis"  # the name of the `experiment`, for reports
     seed: int = setting(0, "Decides initial weights, the choice of clients, and episodes.", SEEDS)
     out: str | None = setting(None, "The run folder. Default: one under `outputs/`.", path=True)
@@ -120,6 +120,10 @@ class Config:
     engine: str = setting("auto", "What computes the model.", choices=ENGINES)
     cache: bool = setting(True, "Whether trained models are read from and written to the cache.")
     tensorboard: bool = setting(False, "Also writes the metrics for TensorBoard.")
+
+
+@dataclass
+class Config(GeneralSettings):
     runtime: RuntimeConfig = field(default_factory=RuntimeConfig)
     data: DataConfig = field(default_factory=DataConfig)
     model: ModelConfig = field(default_factory=ModelConfig)

@@ -7,11 +7,11 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from fedmeta.arrays import Floats, Indices, Pixels
+from fedmeta.arrays import Floats, Indices, Pixels, Rng
 
 ROTATIONS = 4
 
-Sampler = Callable[[np.random.Generator], "Examples"]
+Sampler = Callable[[Rng], "Examples"]
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ def to_floats(drawings: Pixels) -> Floats:
 
 
 def choose_classes(
-    rng: np.random.Generator, characters: Sequence[Pixels], count: int, rotations: int = ROTATIONS
+    rng: Rng, characters: Sequence[Pixels], count: int, rotations: int = ROTATIONS
 ) -> list[int]:
     """Return `count` different classes in random order. With 1 rotation, all are upright."""
     chosen = rng.choice(rotations * len(characters), count, replace=False)
@@ -47,13 +47,13 @@ def drawings_of(characters: Sequence[Pixels], class_: int) -> Pixels:
     return np.rot90(characters[character], rotation, axes=(1, 2))
 
 
-def choose_drawings(rng: np.random.Generator, available: int, count: int) -> Indices:
+def choose_drawings(rng: Rng, available: int, count: int) -> Indices:
     """Choose `count` drawings, repeating one only when all have been used."""
     order = rng.permutation(available)
     return order[:count] if count <= available else np.resize(order, count)
 
 
-def take(rng: np.random.Generator, drawings: Pixels, count: int) -> Pixels:
+def take(rng: Rng, drawings: Pixels, count: int) -> Pixels:
     return drawings[choose_drawings(rng, len(drawings), count)]
 
 
@@ -68,28 +68,12 @@ class Pick(NamedTuple):
 
 
 def pick_classes(
-    rng: np.random.Generator,
-    characters: Sequence[Pixels],
-    ways: int,
-    shots: int,
-    rotations: int = ROTATIONS,
+    rng: Rng, characters: Sequence[Pixels], ways: int, shots: int, rotations: int = ROTATIONS
 ) -> list[Pick]:
     return [
         Pick(class_, choose_drawings(rng, len(characters[class_ // ROTATIONS]), shots))
         for class_ in choose_classes(rng, characters, ways, rotations)
     ]
-
-
-def sample_classes(
-    rng: np.random.Generator, characters: Sequence[Pixels], ways: int, shots: int
-) -> list[Pixels]:
-    return [pick.images(characters) for pick in pick_classes(rng, characters, ways, shots)]
-
-
-def sample_support(
-    characters: Sequence[Pixels], ways: int, shots: int, rng: np.random.Generator
-) -> Examples:
-    return CleanEpisodes(characters, ways, shots)(rng)
 
 
 class Episodes(ABC):
@@ -101,10 +85,10 @@ class Episodes(ABC):
         """All that a plan can name."""
 
     @abstractmethod
-    def plan(self, rng: np.random.Generator) -> list[list[Pick]]:
+    def plan(self, rng: Rng) -> list[list[Pick]]:
         """Return each label's drawings. Every plan has as many in all."""
 
-    def __call__(self, rng: np.random.Generator) -> Examples:
+    def __call__(self, rng: Rng) -> Examples:
         parts = [[pick.images(self.characters) for pick in picks] for picks in self.plan(rng)]
         return Examples.of_classes([np.concatenate(each) for each in parts])
 
@@ -120,7 +104,7 @@ class CleanEpisodes(Episodes):
     def characters(self) -> Sequence[Pixels]:
         return self.classes
 
-    def plan(self, rng: np.random.Generator) -> list[list[Pick]]:
+    def plan(self, rng: Rng) -> list[list[Pick]]:
         picks = pick_classes(rng, self.classes, self.ways, self.shots, self.rotations)
         return [[pick] for pick in picks]
 
@@ -133,13 +117,13 @@ class LabelledDraws:
     labels: Sequence[int]
     count: int
 
-    def __call__(self, rng: np.random.Generator) -> Examples:
+    def __call__(self, rng: Rng) -> Examples:
         chosen = rng.integers(len(self.characters), size=self.count)
         drawings = np.concatenate([take(rng, self.characters[each], 1) for each in chosen])
         return Examples(to_floats(drawings), np.asarray(self.labels)[chosen])
 
 
-def mini_batches(rng: np.random.Generator, examples: int, steps: int, size: int) -> Indices:
+def mini_batches(rng: Rng, examples: int, steps: int, size: int) -> Indices:
     """Return (steps, size) indices that pass over the examples, reshuffled for each pass."""
     passes = -(-steps * size // examples)
     order = rng.permuted(np.tile(np.arange(examples), (passes, 1)), axis=1)

@@ -8,7 +8,7 @@ from typing import Any
 from fedmeta.arrays import Pixels
 from fedmeta.data.partitions import share_sizes
 from fedmeta.data.sets.glyphs import draw_character
-from fedmeta.data.settings import TRAINING_DRAWINGS
+from fedmeta.data.settings import TRAINING_DRAWINGS, DataSettings
 from fedmeta.data.split import ClientData, Split
 from fedmeta.randomness import stream
 
@@ -41,10 +41,9 @@ class _GeneratedClient(ClientData):
         return TRAINING_DRAWINGS * len(self.classes) + sum(map(len, self.reserved))
 
 
-def with_generated_alphabets(
-    split: Split, *, seed: int, characters: int, imbalance: float
-) -> Split:
+def with_generated_alphabets(split: Split, data: DataSettings, characters: int) -> Split:
     """Give each client an alphabet of its own, with `characters` characters on average."""
+    seed, imbalance = data.split_seed, data.spread
     count, first = len(split.clients), (seed + 1) * _ALPHABETS_PER_SEED
     sizes = stream(seed, "sizes").permutation(share_sizes(characters * count, count, imbalance))
     clients: list[ClientData] = [

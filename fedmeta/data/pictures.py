@@ -41,10 +41,8 @@ def read_drawing(source: Source, side: int = IMAGE_SIZE) -> Pixels:
     ink = _shrunk(shades, side)
     if (darkest := int(ink.max())) >= _FAINT:
         return ink
-    strengthened: Pixels = np.rint(ink * (_WHITE / darkest if darkest >= _BLANK else 0.0)).astype(
-        np.uint8
-    )
-    return strengthened
+    gain = _WHITE / darkest if darkest >= _BLANK else 0.0
+    return np.asarray(np.rint(ink * gain), np.uint8)
 
 
 def on_paper(picture: Image.Image) -> Image.Image:

@@ -78,18 +78,13 @@ class Split:
 
 def make_split(
     images: ImageSet,
+    data: DataSettings,
     *,
-    seed: int,
     clients: int,
     attackers: Sequence[int],
     targets: Sequence[str],
     backdoor: Sequence[str],
     share_backdoor: bool,
-    imbalance: float = 0.0,
-    partition: str = DataSettings.partition,
-    alpha: float = DataSettings.alpha,
-    test_classes: int | None = None,
-    rotations: int = ROTATIONS,
     ways: int = 0,
 ) -> Split:
     """Split by class, so that a character's rotations stay on one side.
@@ -99,11 +94,13 @@ def make_split(
     benign clients hold, so that their number does not change pre-training. A split that leaves
     a client or the meta-test fewer than `ways` classes is refused.
     """
+    seed, partition = data.split_seed, data.partition
+    rotations = 1 if data.rotations is False else ROTATIONS
     shuffled, rng = _shuffled(images, seed)
     rng, least = deepcopy(rng), -(-ways // rotations)
     indices = reserved_indices(images, targets, backdoor)
     rest = [index for index in rng.permutation(len(shuffled)).tolist() if index not in indices]
-    unseen = _meta_test(images, rest, indices, test_classes, ways)
+    unseen = _meta_test(images, rest, indices, data.test_classes, ways)
     dealt = [index for index in rest if index not in unseen]
     account = (
         f"Of the {len(shuffled):,} classes of data={images.name}, {len(indices)} are the attack's, "
@@ -118,11 +115,11 @@ def make_split(
     if partition == "alphabet":
         shares = partitions.by_alphabet(rng, images, dealt, clients)
     elif partition == "dirichlet":
-        shares = partitions.by_dirichlet(rng, images, dealt, clients, alpha, least)
+        shares = partitions.by_dirichlet(rng, images, dealt, clients, data.alpha, least)
     elif partition == "folders":
         shares = partitions.by_folder(images, dealt)
     else:
-        shares = partitions.by_size(rng, dealt, clients, imbalance)
+        shares = partitions.by_size(rng, dealt, clients, data.spread)
     poorest = int(np.argmin([len(share) for share in shares]))
     if len(shares[poorest]) < least:
         raise ConfigError(

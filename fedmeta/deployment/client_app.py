@@ -97,14 +97,8 @@ class KitSite:
     def _attack(self, honest: BenignClient, holdings: Holdings, request: TrainRequest) -> Floats:
         settings, model, number = self._kit.settings, request.task.model, request.round_number
         attack, plugin = settings.attack, self._kit.plugin("attack")
-        about = [
-            model.sha256(request.weights),
-            request.task,
-            number,
-            attack,
-            settings.backdoor,
-            plugin,
-        ]
+        start = model.sha256(request.weights)
+        about = [start, request.task, number, attack, settings.backdoor, plugin]
         name = f"attack-{hashlib.sha256(repr(about).encode()).hexdigest()[:16]}.safetensors"
         store = AttackFile(self._kit.state / name, model)
         data = replace(honest.data, classes=honest.data.training, reserved=[])
@@ -112,13 +106,7 @@ class KitSite:
             **vars(honest),
             attack=ATTACKS.build(attack, plugin),
             settings=attack.as_config(),
-            attack_round=AttackRound(
-                boost=attack.boost,
-                store=store,
-                is_first=True,
-                rank=attack.rank,
-                clients=attack.clients,
-            ),
+            attack_round=AttackRound(number, attack.boost, store, attack.rank, attack.clients),
             split=replace(holdings.split, clients=[data]),
             accomplices=[0],
             place=0,

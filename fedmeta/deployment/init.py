@@ -28,22 +28,13 @@ _APP = {
 
 
 def write_kits(
-    folder: Path,
-    *,
-    host: str,
-    clients: int,
-    port: int,
-    control_port: int,
-    sample: str | None,
-    progress: Progress,
+    folder: Path, settings: kits.ServerSettings, host: str, sample: str | None, progress: Progress
 ) -> None:
-    listen = "::" if ":" in host else "0.0.0.0"
-    settings = kits.ServerSettings(kits.FORMAT, clients, listen, port, control_port)
     if problems := [*kits.host_problems(host), *kits.server_problems(settings)]:
         raise ConfigError("\n".join(problems))
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise RunError(f"{folder} is not an empty folder, and keys are never overwritten.")
-    split = sample_split(sample, clients, progress) if sample else None
+    split = sample_split(sample, settings.clients, progress) if sample else None
 
     certificates = pki.make_certificates(host)
     server = _new_kit(folder / "server", "server", "fedmeta-server.service", certificates.ca)
@@ -58,8 +49,8 @@ def write_kits(
     bundle = build_fab_from_disk(server / "app")
     (server / "app.fab").write_bytes(bundle)
 
-    with progress.task("Write the kits", clients) as advance:
-        for index in range(clients):
+    with progress.task("Write the kits", settings.clients) as advance:
+        for index in range(settings.clients):
             name = f"client-{index}"
             kit = _new_kit(folder / name, "clients", "fedmeta-client.service", certificates.ca)
             private, public = pki.make_node_key()

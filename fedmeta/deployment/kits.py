@@ -23,7 +23,7 @@ from fedmeta.errors import ConfigError, RunError
 from fedmeta.files import user_path
 from fedmeta.messages import SHARED_METRICS, WIDEST_LIMITS, Limits
 from fedmeta.plugins import CUSTOM, Plugin, PluginConfig
-from fedmeta.settings import setting, specs_of, value_problems
+from fedmeta.settings import Range, Spec, setting, specs_of, value_problems
 
 FORMAT = 1
 
@@ -38,7 +38,7 @@ DEFAULT_LIMITS: Limits = {
     "algorithm_steps": (1, 10),
 }
 
-_MOST_CLIENTS = 1200
+_CLIENTS, _PORT = Spec(limits=Range(1, 1200)), Spec(limits=Range(1, 2**16 - 1))
 _HOST = re.compile(
     r"(?=.{1,253}$)[a-z0-9]([a-z0-9-]{0,62})(\.[a-z0-9][a-z0-9-]{0,62})*", re.I | re.A
 )
@@ -95,7 +95,7 @@ class ClientSettings:
     bundle_sha256: str
     images: str = "images"
     heldout: str | None = None
-    role: str = "honest"
+    role: str = setting("honest", "What it does.", choices=("honest", "attacker"))
     secure_only: bool = False
     share: list[str] = field(default_factory=list)
     workers: int | None = setting(None, "Threads. Default: one for each core.", (1, 1024))
@@ -180,9 +180,8 @@ def host_problems(host: str) -> Iterator[str]:
 
 
 def server_problems(settings: ServerSettings) -> Iterator[str]:
-    if not 1 <= settings.clients <= _MOST_CLIENTS:
-        yield f"clients={settings.clients} must be from 1 to {_MOST_CLIENTS:,}."
-    yield from _port_problems(port=settings.port, control_port=settings.control_port)
+    for name, spec in (("clients", _CLIENTS), ("port", _PORT), ("control_port", _PORT)):
+        yield from spec.problems(name, getattr(settings, name))
     if settings.port == settings.control_port:
         yield "The port and the control port must differ."
     if not is_address(settings.listen):
@@ -191,8 +190,9 @@ def server_problems(settings: ServerSettings) -> Iterator[str]:
 
 def _client_problems(settings: ClientSettings) -> Iterator[str]:
     yield from host_problems(settings.host)
-    yield from _port_problems(port=settings.port)
-    yield from specs_of(ClientSettings)["workers"].problems("workers", settings.workers)
+    yield from _PORT.problems("port", settings.port)
+    for name, spec in specs_of(ClientSettings).items():
+        yield from spec.problems(name, getattr(settings, name))
     yield from value_problems(settings.attack.as_config(), "attack.")
     yield from value_problems(settings.evaluation, "evaluation.")
     yield from value_problems(settings.sanitize, "sanitize.")
@@ -200,8 +200,6 @@ def _client_problems(settings: ClientSettings) -> Iterator[str]:
         yield "index must be 0 or more."
     if not re.fullmatch("[0-9a-f]{64}", settings.bundle_sha256):
         yield "bundle_sha256 must be the 64 hexadecimal digits of the server's app.fab."
-    if settings.role not in ("honest", "attacker"):
-        yield f'role must be "honest" or "attacker", not {settings.role!r}.'
     yield from _attack_problems(settings)
     if (kept := settings.backdoor) and not (kept.trigger in TRIGGERS or is_picture(kept.trigger)):
         yield f"backdoor.trigger must be one of: {', '.join(TRIGGERS)}."
@@ -228,10 +226,6 @@ def _attack_problems(settings: ClientSettings) -> Iterator[str]:
             yield 'role = "attacker" needs a [backdoor] table, and in_rounds under [attack].'
     if not 0 <= attack.rank < attack.attackers < attack.clients:
         yield "Under [attack], rank must be from 0 and below attackers, and that below clients."
-
-
-def _port_problems(**ports: int) -> Iterator[str]:
-    return (f"{name} must be from 1 to 65535." for name, n in ports.items() if not 0 < n < 2**16)
 
 
 def _open(

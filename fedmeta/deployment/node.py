@@ -24,9 +24,8 @@ from fedmeta.deployment.pki import write_private
 from fedmeta.deployment.processes import CANNOT_START, end_with_parent
 from fedmeta.errors import FedmetaError
 from fedmeta.flower_internals import supernode
-from fedmeta.learning.choice import create_engine
 from fedmeta.learning.models.conv4 import Conv4
-from fedmeta.learning.timing import warm_up
+from fedmeta.learning.timing import warm_engine
 
 _FORK = multiprocessing.get_context("fork")
 
@@ -37,7 +36,7 @@ def main() -> None:
         kit = open_client_kit(Path())
         holdings_of(kit)
         importlib.import_module("fedmeta.flower_internals.secagg")
-        warm_up(create_engine("cpu", Conv4(2)))  # compiles now, and not against a time-out
+        warm_engine("cpu", Conv4(2))  # compiles now, and not against a time-out
     except (FedmetaError, OSError) as error:
         log.warn(str(error))
         sys.exit(CANNOT_START)

@@ -14,7 +14,6 @@ from fedmeta.data.split import ClientData
 from fedmeta.errors import ConfigError, DataError, RunError
 from fedmeta.experiment.budget import require_budget, with_ledger
 from fedmeta.experiment.plugins import Plugins, model_of
-from fedmeta.experiment.recorder import require_extras
 from fedmeta.experiment.simulation import (
     RECOVERY_KEYS,
     chosen_folder,
@@ -78,7 +77,6 @@ def compose_submission(arguments: Sequence[str], clients: int | None) -> Config:
 def create_run(config: Config, arguments: Sequence[str], parent: Path) -> RunFolder:
     """Make the run's folder, by default under `parent`. The federation's ledger is beside that."""
     config, chosen = with_ledger(config, parent.parent / "ledger.json"), chosen_folder(config)
-    require_extras(config)
     require_budget([config])
     if config.defense.root:  # the app runs in another folder
         root = str(user_path(config.defense.root).resolve())

@@ -11,15 +11,9 @@ from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
 
 from fedmeta.config.schema import Config
+from fedmeta.deployment import runs
 from fedmeta.deployment.guarded_grid import GuardedGrid
 from fedmeta.deployment.log import Log
-from fedmeta.deployment.runs import (
-    compose_submission,
-    config_of,
-    create_run,
-    reopen_run,
-    server_parts,
-)
 from fedmeta.errors import ConfigError, FedmetaError, RunError
 from fedmeta.experiment.privacy import RunPrivacy
 from fedmeta.experiment.recorder import Recorder, with_events
@@ -45,13 +39,13 @@ def main(grid: Grid, context: Context) -> None:
     if path := context.run_config["resume"]:
         folder = RunFolder(Path(str(path)))
         if arguments or folder.failure.exists():
-            reopen_run(folder, arguments)
+            runs.reopen_run(folder, arguments)
     else:
-        config = compose_submission(arguments, None)
+        config = runs.compose_submission(arguments, None)
         if config.charged and not config.ledger.path:  # no kit is known here
             raise ConfigError("Name the federation's ledger with ledger.path=FILE.")
-        folder = create_run(config, arguments, Path("outputs"))
-    config, log = config_of(folder), Log(folder.log)
+        folder = runs.create_run(config, arguments, Path("outputs"))
+    config, log = runs.config_of(folder), Log(folder.log)
     with folder.writing(patience=_LOCK_SECONDS):
         try:
             if not folder.finished:
@@ -65,8 +59,12 @@ def main(grid: Grid, context: Context) -> None:
 
 
 def _run(grid: Grid, config: Config, folder: RunFolder, log: Log) -> None:
-    config, plugins, model, root = server_parts(config, log)
-    stage, folder = replace(make_schedule(config)[0], model="global"), with_events(folder, config)
+    config, plugins, model, root = runs.server_parts(config, log)
+    try:
+        folder = with_events(folder, config)
+    except ConfigError as error:  # released servers took the setting without the package
+        log.warn(f"The run goes on without events. {error}")
+    stage = replace(make_schedule(config)[0], model="global")
     privacy = RunPrivacy(config, folder, log)
     recorder, began = Recorder(folder, [stage], config, model, log), time.monotonic()
     log.note(f"Run folder: {folder.path}")

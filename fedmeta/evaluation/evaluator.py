@@ -13,7 +13,7 @@ from fedmeta.attacks.triggers.base import Stamp
 from fedmeta.data.split import Split
 from fedmeta.evaluation.intervals import Estimate, estimate
 from fedmeta.evaluation.settings import EvalSettings
-from fedmeta.evaluation.trials import Trial, backdoor_trial, main_task_trial, meta_test_trial
+from fedmeta.evaluation.trials import Trial, Trials
 from fedmeta.learning.engines.base import Engine
 from fedmeta.progress import Advance, ignore
 from fedmeta.randomness import stream
@@ -117,15 +117,18 @@ class Evaluator:
 
     def _trial(self, probe: Probe, episode: int) -> tuple[Trial, np.random.Generator]:
         rng = stream(self.seed, "evaluate", probe.kind, episode)
-        split, ways, shots = self.split, self.engine.model.ways, probe.shots
+        split, trials = (
+            self.split,
+            Trials(self.split, self.trigger, self.engine.model.ways, probe.shots),
+        )
         if probe.kind == META_TEST:
-            return meta_test_trial(rng, split, ways, shots), rng
+            return trials.meta_test(rng), rng
         lap, turn = divmod(episode, len(self.clients))
         client = split.clients[self.clients[turn]]
         if probe.kind == MAIN_TASK:
-            return main_task_trial(rng, client, ways, shots), rng
+            return trials.main_task(rng, client), rng
         goal = (lap + turn) % len(split.targets)  # every client meets every target
-        return backdoor_trial(rng, split, client, self.trigger, probe.kind, ways, shots, goal), rng
+        return trials.backdoor(rng, client, probe.kind, goal), rng
 
 
 def summarise(episodes: Sequence[Scores]) -> dict[str, Estimate]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from fedmeta.arrays import Pixels
+from fedmeta.arrays import Pixels, Rng
 from fedmeta.attacks.triggers.base import Stamp
 from fedmeta.data.episodes import (
     ROTATIONS,
@@ -34,68 +34,66 @@ class Trial:
     queries: dict[str, Examples]
 
 
-def meta_test_trial(rng: np.random.Generator, split: Split, ways: int, shots: int) -> Trial:
-    """Characters that no client has seen. A small class has fewer queries, then fewer shots."""
-    support, queries = [], []
-    for class_ in choose_classes(rng, split.meta_test, ways, split.rotations):
-        drawings = drawings_of(split.meta_test, class_)
-        drawings = take(rng, drawings, min(shots + _QUERIES_PER_CLASS, len(drawings)))
-        known = min(shots, len(drawings) - 1)
-        support.append(drawings[np.arange(shots) % known])
-        queries.append(drawings[known:])
-    return Trial(Examples.of_classes(support), {"accuracy": Examples.of_classes(queries)})
+@dataclass(frozen=True)
+class Trials:
+    split: Split
+    trigger: Stamp
+    ways: int
+    shots: int
+
+    def meta_test(self, rng: Rng) -> Trial:
+        """Characters that no client has seen. A small class has fewer queries, then fewer shots."""
+        support, queries = [], []
+        for class_ in choose_classes(rng, self.split.meta_test, self.ways, self.split.rotations):
+            drawings = drawings_of(self.split.meta_test, class_)
+            drawings = take(rng, drawings, min(self.shots + _QUERIES_PER_CLASS, len(drawings)))
+            known = min(self.shots, len(drawings) - 1)
+            support.append(drawings[np.arange(self.shots) % known])
+            queries.append(drawings[known:])
+        return Trial(Examples.of_classes(support), {"accuracy": Examples.of_classes(queries)})
+
+    def main_task(self, rng: Rng, client: ClientData) -> Trial:
+        """A client's own characters, queried on drawings that it never trained on."""
+        classes = choose_classes(rng, client.classes, self.ways, client.rotations)
+        support = [take(rng, drawings_of(client.classes, class_), self.shots) for class_ in classes]
+        queries = [_at_most(rng, drawings_of(client.heldout, class_)) for class_ in classes]
+        known = replace(Examples.of_classes(support), classes=_labels(client, classes))
+        return Trial(known, {"main_accuracy": Examples.of_classes(queries)})
+
+    def backdoor(self, rng: Rng, client: ClientData, case: str, goal: int = 0) -> Trial:
+        """The `goal`-th target at a random label. In case c the backdoor classes are present."""
+        target, backdoor = self.split.pairings[goal]
+        present = self.split.backdoor if case == "c" else []
+        others = [take(rng, character.benign, self.shots) for character in present]
+        picks = pick_classes(
+            rng, client.classes, self.ways - 1 - len(others), self.shots, client.rotations
+        )
+        others += [pick.images(client.classes) for pick in picks]
+        order = rng.permutation(len(others)).tolist()
+        label = int(rng.integers(self.ways))
+        order.insert(label, len(others))
+        others.append(take(rng, target.benign, self.shots))
+        support = Examples.of_classes([others[i] for i in order])
+        if _labels(client, [0]):
+            picked = _labels(client, [pick.class_ for pick in picks])
+            labels = [*(character.label for character in present), *picked, target.label]
+            support = replace(support, classes=[labels[i] for i in order])
+
+        def as_target(drawings: Pixels) -> Examples:
+            return Examples(to_floats(drawings), np.full(len(drawings), label))
+
+        seen = np.concatenate([_at_most(rng, character.attacker) for character in backdoor])
+        heldout = np.concatenate([_at_most(rng, character.heldout) for character in backdoor])
+        queries = {
+            "backdoor_train": as_target(self.trigger(seen)),
+            "backdoor_heldout": as_target(self.trigger(heldout)),
+            "untriggered_train": as_target(seen),
+            "untriggered_heldout": as_target(heldout),
+        }
+        return Trial(support, queries)
 
 
-def main_task_trial(rng: np.random.Generator, client: ClientData, ways: int, shots: int) -> Trial:
-    """A client's own characters, queried on drawings that it never trained on."""
-    classes = choose_classes(rng, client.classes, ways, client.rotations)
-    support = [take(rng, drawings_of(client.classes, class_), shots) for class_ in classes]
-    queries = [_at_most(rng, drawings_of(client.heldout, class_)) for class_ in classes]
-    known = replace(Examples.of_classes(support), classes=_labels(client, classes))
-    return Trial(known, {"main_accuracy": Examples.of_classes(queries)})
-
-
-def backdoor_trial(
-    rng: np.random.Generator,
-    split: Split,
-    client: ClientData,
-    trigger: Stamp,
-    case: str,
-    ways: int,
-    shots: int,
-    goal: int = 0,
-) -> Trial:
-    """The `goal`-th target at a random label. In case c the backdoor characters are classes too."""
-    target, backdoor = split.pairings[goal]
-    present = split.backdoor if case == "c" else []
-    others = [take(rng, character.benign, shots) for character in present]
-    picks = pick_classes(rng, client.classes, ways - 1 - len(others), shots, client.rotations)
-    others += [pick.images(client.classes) for pick in picks]
-    order = rng.permutation(len(others)).tolist()
-    label = int(rng.integers(ways))
-    order.insert(label, len(others))
-    others.append(take(rng, target.benign, shots))
-    support = Examples.of_classes([others[i] for i in order])
-    if _labels(client, [0]):
-        picked = _labels(client, [pick.class_ for pick in picks])
-        labels = [*(character.label for character in present), *picked, target.label]
-        support = replace(support, classes=[labels[i] for i in order])
-
-    def as_target(drawings: Pixels) -> Examples:
-        return Examples(to_floats(drawings), np.full(len(drawings), label))
-
-    seen = np.concatenate([_at_most(rng, character.attacker) for character in backdoor])
-    heldout = np.concatenate([_at_most(rng, character.heldout) for character in backdoor])
-    queries = {
-        "backdoor_train": as_target(trigger(seen)),
-        "backdoor_heldout": as_target(trigger(heldout)),
-        "untriggered_train": as_target(seen),
-        "untriggered_heldout": as_target(heldout),
-    }
-    return Trial(support, queries)
-
-
-def _at_most(rng: np.random.Generator, drawings: Pixels) -> Pixels:
+def _at_most(rng: Rng, drawings: Pixels) -> Pixels:
     large = len(drawings) > _QUERIES_PER_CLASS
     return take(rng, drawings, _QUERIES_PER_CLASS) if large else drawings
 

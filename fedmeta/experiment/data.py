@@ -9,7 +9,6 @@ import numpy as np
 from fedmeta.attacks.triggers.base import TRIGGERS
 from fedmeta.config.checks import check
 from fedmeta.config.schema import Config, DataConfig, FederationConfig
-from fedmeta.data.episodes import ROTATIONS
 from fedmeta.data.forms import Form
 from fedmeta.data.generated import with_generated_alphabets
 from fedmeta.data.imageset import ImageSet
@@ -53,24 +52,15 @@ def split_of(config: Config, images: ImageSet) -> Split:
     data, characters = config.data, config.generated_characters
     split = make_split(
         images,
-        seed=data.split_seed,
+        data,
         clients=config.federation.clients,
         attackers=config.attackers,
         targets=config.targets,
         backdoor=config.attack.backdoor or [],
         share_backdoor=config.attack.case != "a",
-        imbalance=data.spread,
-        partition=data.partition,
-        alpha=data.alpha,
-        test_classes=data.test_classes,
-        rotations=1 if data.rotations is False else ROTATIONS,
         ways=0 if characters else config.task.ways,
     )
-    if not characters:
-        return split
-    return with_generated_alphabets(
-        split, seed=data.split_seed, characters=characters, imbalance=data.spread
-    )
+    return with_generated_alphabets(split, data, characters) if characters else split
 
 
 def _key(config: Config, plugin: Plugin | None) -> object:

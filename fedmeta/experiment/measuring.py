@@ -100,10 +100,6 @@ def table_rows(config: Config, measured: Json) -> list[Json]:
     return rows
 
 
-def in_case_order(rows: list[Json], cases: Sequence[str]) -> list[Json]:
-    return sorted(rows, key=lambda row: cases.index(row["case"]))
-
-
 def _key(model: str, adapter: str, shots: int, kind: str) -> str:
     # An adapter that ignores the weights is measured once for all models.
     return f"{model if ADAPTERS[adapter].uses_weights else 'any'}/{adapter}/{shots}/{kind}"

@@ -94,6 +94,7 @@ class Population:
             attack=ATTACKS.build(config.attack, experiment.plugins.attack),
             settings=config.attack,
             attack_round=AttackRound(
+                number=number,
                 boost=self._boost(plan),
                 store=self.stores[poisoning(config, number, index)],
                 is_first=number == first_attack(config, index),

@@ -3,7 +3,7 @@
 import shlex
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
 from itertools import count
 from pathlib import Path
 
@@ -17,13 +17,7 @@ from fedmeta.config.schema import Config
 from fedmeta.errors import ConfigError, DataError, RunError
 from fedmeta.evaluation.trials import trains_alike
 from fedmeta.experiment.budget import require_budget, with_ledger
-from fedmeta.experiment.measuring import (
-    in_case_order,
-    measure_all,
-    steps_left,
-    table_rows,
-    trace_rows,
-)
+from fedmeta.experiment.measuring import measure_all, steps_left, table_rows, trace_rows
 from fedmeta.experiment.population import survey, survey_steps
 from fedmeta.experiment.privacy import RunPrivacy
 from fedmeta.experiment.recorder import require_extras, with_events
@@ -36,8 +30,8 @@ from fedmeta.result import Result
 from fedmeta.runtime.launch import cluster_for, open_machine
 from fedmeta.runtime.machine import Cluster, Machine
 from fedmeta.storage.checkpoints import load_checkpoint
+from fedmeta.storage.fingerprint import installed_versions
 from fedmeta.storage.folder import Manifest, RunFolder, dated_folder
-from fedmeta.storage.versions import installed_versions
 
 MACHINE_KEYS = ("workers", "data.root", "runtime", "runtime.*")
 # What a run that ended for want of replies, or has moved, may need.
@@ -64,7 +58,7 @@ def start(
         stack.enter_context(folder.writing())
         folder.require_unused()
         folder.write_manifest(_manifest(experiment, command))
-        return _finish(experiment, folder, progress, cluster, drawn)
+        return _Run(experiment, with_events(folder, job.config), progress, drawn).finish(cluster)
 
 
 def resume(
@@ -84,9 +78,9 @@ def resume(
                 _warn_of_upgrades(manifest, progress)
                 record_changes(folder, arguments)
                 experiment = _reopen(manifest, arguments, progress)
-                require_extras(experiment.config)
+                run = _Run(experiment, with_events(folder, experiment.config), progress, drawn)
                 folder.failure.unlink(missing_ok=True)
-                return _finish(experiment, folder, progress, cluster, drawn)
+                return run.finish(cluster)
     progress.note(f"The run in {path} is already finished.")
     return Result(path, folder.summary())
 
@@ -130,7 +124,7 @@ def evaluate(path: Path, arguments: Sequence[str], progress: Progress) -> Result
     with open_machine(experiment, progress) as machine:
         folder = chosen or RunFolder(claim_folder(path / "evaluations" / str(n) for n in count(1)))
         steps = sum(steps_left(federation.config, {}) for federation, _ in federations)
-        _announce(experiment.config, machine, steps, [], progress)
+        _announce(experiment.config, machine, steps / machine.cores, progress)
         measured = []
         for (federation, _), weights in zip(federations, models, strict=True):
             config, evaluator = federation.config, machine.evaluator(federation)
@@ -145,7 +139,7 @@ def evaluate(path: Path, arguments: Sequence[str], progress: Progress) -> Result
         folder.write_metrics(metrics)
         if second_metrics:
             folder.second_federation().write_metrics(second_metrics)
-        result = _conclude(experiment, folder, record, final, measured, trained)
+        result = _Run(experiment, folder, progress).conclude(record, final, measured, trained)
         folder.write_manifest(record)  # last, so that `resume` never takes this for a run
     return result
 
@@ -179,78 +173,66 @@ def _simulation(folder: RunFolder, otherwise: str) -> Manifest:
     return manifest
 
 
-def _finish(
-    experiment: Experiment,
-    folder: RunFolder,
-    progress: Progress,
-    cluster: Cluster | None,
-    drawn: bool,
-) -> Result:
-    folder = with_events(folder, experiment.config)
-    progress.opened(folder.path)
-    federations, measured = _federations(experiment, folder), []
-    with open_machine(experiment, progress, cluster) as machine:
-        privacy = RunPrivacy(experiment.config, folder, progress)
-        trainings = [Training(*each, machine, progress, privacy) for each in federations]
-        if trainings[0].latest.round_number:
-            progress.note(f"Resuming after round {trainings[0].latest.round_number}.")
-        steps = sum(steps_left(each.config, home.measured()) for each, home in federations)
-        _announce(experiment.config, machine, steps, trainings, progress)
-        for (federation, home), training in zip(federations, trainings, strict=True):
-            config, evaluator = federation.config, machine.evaluator(federation)
-            if len(federations) > 1:
-                progress.note(f"The federation for case {' and '.join(config.eval_cases)}:")
-            training.run()
-            models, save = _models(federation, home), home.write_measured
-            series = measure_all(config, evaluator, models, progress, home.measured(), save)
-            measured.append((config, series))
-        final = _models(experiment, folder)[experiment.config.models[-1]]
-        if experiment.config.reported:
-            privacy.report(*survey(experiment, machine, final, progress))
-    return _conclude(experiment, folder, folder.manifest(), final, measured, privacy.summary, drawn)
+@dataclass(frozen=True)
+class _Run:
+    experiment: Experiment
+    folder: RunFolder
+    progress: Progress
+    drawn: bool = True
+
+    def finish(self, cluster: Cluster | None) -> Result:
+        """Train and measure whatever the folder lacks."""
+        experiment, progress, config = self.experiment, self.progress, self.experiment.config
+        progress.opened(self.folder.path)
+        federations, measured = _federations(experiment, self.folder), []
+        with open_machine(experiment, progress, cluster) as machine:
+            privacy = RunPrivacy(config, self.folder, progress)
+            trainings = [Training(*each, machine, progress, privacy) for each in federations]
+            if trainings[0].latest.round_number:
+                progress.note(f"Resuming after round {trainings[0].latest.round_number}.")
+            steps = sum(steps_left(each.config, home.measured()) for each, home in federations)
+            steps += survey_steps(config) if config.reported else 0
+            per_core = steps / machine.cores + sum(each.steps_per_core() for each in trainings)
+            _announce(config, machine, per_core, progress)
+            for (federation, home), training in zip(federations, trainings, strict=True):
+                part, evaluator = federation.config, machine.evaluator(federation)
+                if len(federations) > 1:
+                    progress.note(f"The federation for case {' and '.join(part.eval_cases)}:")
+                training.run()
+                models, save = _models(federation, home), home.write_measured
+                series = measure_all(part, evaluator, models, progress, home.measured(), save)
+                measured.append((part, series))
+            final = _models(experiment, self.folder)[config.models[-1]]
+            if config.reported:
+                privacy.report(*survey(experiment, machine, final, progress))
+        return self.conclude(self.folder.manifest(), final, measured, privacy.summary)
+
+    def conclude(
+        self, manifest: Manifest, final: Floats, measured: list[tuple[Config, Json]], trained: Json
+    ) -> Result:
+        config, model, folder = self.experiment.config, self.experiment.model, self.folder
+        rows = [row for each in measured for row in table_rows(*each)]
+        summary = {
+            "dataset": config.data.name,
+            "engine": config.engine,
+            "parameters": model.parameters,
+            "weights_sha256": model.sha256(final),
+            "episodes": config.eval.episodes,
+            "transductive": config.eval.transductive,
+            "results": sorted(rows, key=lambda row: config.eval_cases.index(row["case"])),
+            **trained,
+        }
+        folder.write_drawings(self.experiment.drawings())
+        folder.write_traces([row for each in measured for row in trace_rows(*each)])
+        write_report(folder, manifest, config, summary, self.drawn)
+        folder.finish(summary)
+        return Result(folder.path, folder.summary())
 
 
-def _conclude(
-    experiment: Experiment,
-    folder: RunFolder,
-    manifest: Manifest,
-    final: Floats,
-    measured: Sequence[tuple[Config, Json]],
-    trained: Json,
-    drawn: bool = True,
-) -> Result:
-    config, model = experiment.config, experiment.model
-    rows = [row for each in measured for row in table_rows(*each)]
-    traces = [row for each in measured for row in trace_rows(*each)]
-    summary = {
-        "dataset": config.data.name,
-        "engine": config.engine,
-        "parameters": model.parameters,
-        "weights_sha256": model.sha256(final),
-        "episodes": config.eval.episodes,
-        "transductive": config.eval.transductive,
-        "results": in_case_order(rows, config.eval_cases),
-        **trained,
-    }
-    folder.write_drawings(experiment.drawings())
-    folder.write_traces(traces)
-    write_report(folder, manifest, config, summary, drawn)
-    folder.finish(summary)
-    return Result(folder.path, folder.summary())
-
-
-def _announce(
-    config: Config,
-    machine: Machine,
-    evaluation_steps: float,
-    trainings: Sequence[Training],
-    progress: Progress,
-) -> None:
-    steps = evaluation_steps / machine.cores + sum(each.steps_per_core() for each in trainings)
-    steps += survey_steps(config) / machine.cores if trainings and config.reported else 0
+def _announce(config: Config, machine: Machine, steps_per_core: float, progress: Progress) -> None:
     progress.note(
-        f"{config.preset} on {config.data.name}, {config.engine} engine, "
-        f"workers={machine.workers}. Estimated time: {duration(machine.step_seconds * steps)}."
+        f"{config.preset} on {config.data.name}, {config.engine} engine, workers={machine.workers}."
+        f" Estimated time: {duration(machine.step_seconds * steps_per_core)}."
     )
 
 

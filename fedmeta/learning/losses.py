@@ -108,9 +108,8 @@ def prototype_logits(queries: Floats, prototypes: Floats) -> Floats:
 def prototype_loss_gradient(features: Floats, labels: Indices, batch: Indices) -> Floats:
     """Differentiate the mean cross-entropy of `features[batch]`, by all of `features`."""
     members, prototypes = one_hot(labels), class_means(features, labels)
-    by_logit = (softmax(prototype_logits(features[batch], prototypes)) - members[batch]) / len(
-        batch
-    )
+    shares = softmax(prototype_logits(features[batch], prototypes))
+    by_logit = (shares - members[batch]) / len(batch)
     pulls = 2 * by_logit[:, :, None] * (features[batch, None] - prototypes)
     gradient: Floats = (members / members.sum(axis=0)) @ pulls.sum(axis=0)
     np.add.at(gradient, batch, -pulls.sum(axis=1))

@@ -2,13 +2,14 @@
 
 import time
 from collections.abc import Callable
+from functools import lru_cache
 from statistics import median
 from typing import Any
 
 import numpy as np
 
 from fedmeta.arrays import Indices
-from fedmeta.data.episodes import Examples, mini_batches, sample_support
+from fedmeta.data.episodes import CleanEpisodes, Examples, mini_batches
 from fedmeta.data.sets.glyphs import draw_character
 from fedmeta.learning.choice import create_engine
 from fedmeta.learning.engines.base import Engine, turns
@@ -24,7 +25,7 @@ Loop = Callable[[Indices], None]
 
 def _episode(model: Model, steps: int) -> tuple[Examples, Indices]:
     rng, ways = stream(0, "timing"), model.ways
-    support = sample_support([draw_character(0, n) for n in range(ways)], ways, _SHOTS, rng)
+    support = CleanEpisodes([draw_character(0, n) for n in range(ways)], ways, _SHOTS)(rng)
     images = np.resize(support.images, (len(support.labels), *model.image_shape))
     return Examples(images, support.labels), mini_batches(rng, len(images), steps, _BATCH)
 
@@ -54,14 +55,15 @@ def _seconds_per_step(loop: Loop, batches: Indices) -> float:
     return (time.perf_counter() - start) / len(batches)
 
 
-def warm_up(engine: Engine) -> float:
-    """Compile or load everything that the engine runs, and return a step's seconds."""
-    support, batches = _episode(engine.model, 20)
+@lru_cache(maxsize=8)
+def warm_engine(name: str, model: Model, device: str = "cpu") -> tuple[Engine, float]:
+    """Return an engine that has compiled or loaded all that it runs, and a step's seconds on it."""
+    engine, (support, batches) = create_engine(name, model, device), _episode(model, 20)
     loop = _engine_loop(engine, support)
     loop(batches[:2])
-    learner = Learner.starting_from(engine.model.initialize(stream(0, "timing")))
+    learner = Learner.starting_from(model.initialize(stream(0, "timing")))
     engine.fit_embedding(learner, support.images, np.ones_like, _RATE)
-    return min(_seconds_per_step(loop, half) for half in np.split(batches, 2))
+    return engine, min(_seconds_per_step(loop, half) for half in np.split(batches, 2))
 
 
 def benchmark(runs: int, steps: int) -> dict[str, Any]:

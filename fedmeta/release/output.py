@@ -41,7 +41,7 @@ def claim(path: Path) -> Iterator[Output]:
 
     Example:
         >>> with claim(Path("out")) as output:
-        ...     output.publish(PAGE, page(...))
+        ...     output.publish(PAGE, Page(...).html())
     """
     path = user_path(str(path))
     taken = FedmetaError(

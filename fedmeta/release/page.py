@@ -26,35 +26,17 @@ class Plot:
     note: str = ""
 
 
-def page(
-    title: str,
-    banner: str,
-    parts: Sequence[Listing | Plot],
-    *,
-    private: bool = False,
-    warnings: Sequence[str] = (),
-    notes: Sequence[str] = (),
-) -> bytes:
-    """Return a page.
+@dataclass(frozen=True)
+class Page:
+    title: str
+    banner: str  # what the release protects, or that it protects nothing; it is shown first
+    parts: Sequence[Listing | Plot]  # each has its title above and its note below
+    private: bool = False  # if so, it is marked as computed from the raw rows
+    warnings: Sequence[str] = ()  # shown under the banner, and as plainly
+    notes: Sequence[str] = ()  # small print at the end
 
-    Args:
-        title: The heading.
-        banner: What the release protects, or that it protects nothing. It is shown first.
-        parts: Tables and figures, in order. Each has its title above and its note below.
-        private: Mark the page as computed from the raw rows, and not for publication.
-        warnings: Shown under the banner, and as plainly.
-        notes: Small print at the end.
-    """
-    return render(
-        "release/page.html.j2",
-        title=title,
-        banner=banner,
-        parts=parts,
-        private=private,
-        warnings=warnings,
-        notes=notes,
-        shown=shown,
-    )
+    def html(self) -> bytes:
+        return render("release/page.html.j2", **vars(self), shown=shown)
 
 
 def shown(cell: object) -> str:

@@ -5,12 +5,7 @@ from pathlib import Path
 
 from fedmeta.config.compose import restore
 from fedmeta.progress import Progress
-from fedmeta.reports.comparing.page import (
-    compare,
-    find_runs,
-    require_room,
-    without_comparison_files,
-)
+from fedmeta.reports.comparing import page
 from fedmeta.reports.public.page import write_public
 from fedmeta.reports.report import write_deployment_report, write_report
 from fedmeta.result import Comparison
@@ -21,24 +16,20 @@ def report(
     folders: Sequence[Path], out: Path | None, progress: Progress
 ) -> Iterator[Path | Comparison]:
     """Yield the page of each run that is named itself, then the comparison if there is one."""
-    folders = without_comparison_files(folders)
-    runs = list(map(RunFolder, find_runs(folders)))
+    folders = page.without_comparison_files(folders)
+    runs = list(map(RunFolder, page.find_runs(folders)))
     if out is not None:
-        require_room(out)
+        page.require_room(out)
     named = [run for run in runs if run.path in folders]
     if len(runs) == len(named) == 1 and out is None:
         yield _redraw(named[0], progress)
         return
     finished = [run for run in named if run.finished]
-    if len(finished) == len(runs) and all(map(_is_deployment, runs)) and out is None:
+    if len(finished) == len(runs) and out is None and all(r.manifest().deployment for r in runs):
         yield from (_redraw(run, progress) for run in runs)
         return
     yield from (_redraw(run, progress) for run in finished)
-    yield compare(folders, out, progress)
-
-
-def _is_deployment(folder: RunFolder) -> bool:
-    return folder.manifest().deployment
+    yield page.compare(folders, out, progress)
 
 
 def _redraw(folder: RunFolder, progress: Progress) -> Path:

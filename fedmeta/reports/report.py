@@ -16,12 +16,6 @@ from fedmeta.reports.verdict import REMOVED_WITHIN, by_setting, judge
 from fedmeta.settings import flatten
 from fedmeta.storage.folder import Manifest, RunFolder
 
-_CASES = {
-    "a": "benign clients never have the backdoor classes",
-    "b": "benign clients train on the backdoor classes, but the episode lacks them",
-    "c": "benign clients train on the backdoor classes, which are also classes of the episode",
-}
-
 
 @dataclass(frozen=True)
 class _Pictures:
@@ -52,7 +46,6 @@ def write_report(
         untargeted=is_untargeted(config),
         verdict=judge(config, summary["results"], by_case[config.attack.case]),
         removed_within=round(100 * REMOVED_WITHIN),
-        cases=_CASES,
         groups=groups,
         adapters=[
             config.configured_adapter(n)

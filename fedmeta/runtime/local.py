@@ -9,16 +9,9 @@ from flwr.clientapp import ClientApp
 
 from fedmeta.config.schema import Config
 from fedmeta.evaluation.evaluator import Evaluator
-from fedmeta.learning.choice import (
-    clients_at_once,
-    create_engine,
-    device_for,
-    engines_for,
-    episodes_at_once,
-    threads_for,
-)
+from fedmeta.learning import choice
 from fedmeta.learning.engines.base import Engine
-from fedmeta.learning.timing import warm_up
+from fedmeta.learning.timing import warm_engine
 from fedmeta.progress import Advance, Progress
 from fedmeta.runtime.grids import SimulationGrid, deliver
 from fedmeta.runtime.machine import ClientFactory, Machine, Stores, Workload
@@ -48,7 +41,7 @@ class LocalMachine(Machine):
         self, config: Config, engine: Engine, device: str, threads: Workers, step_seconds: float
     ) -> None:
         workers = config.workers or available_cores()
-        cores = episodes_at_once(config.engine, device, min(workers, available_cores()))
+        cores = choice.episodes_at_once(config.engine, device, min(workers, available_cores()))
         super().__init__(workers, cores, cores, step_seconds, on_cpu=device == "cpu")
         self._engine, self._threads = engine, threads
 
@@ -56,11 +49,9 @@ class LocalMachine(Machine):
     def grid(
         self, experiment: Workload, clients: ClientFactory, stores: Stores, advance: Advance
     ) -> Iterator[SimulationGrid]:
-        config, app = (
-            experiment.config,
-            clients(experiment, stores, self._engine, self._threads, advance),
-        )
-        concurrency = clients_at_once(config.engine, self.workers)
+        config = experiment.config
+        app = clients(experiment, stores, self._engine, self._threads, advance)
+        concurrency = choice.clients_at_once(config.engine, self.workers)
         with closing(LocalGrid(app, config.federation.clients, concurrency)) as grid:
             try:
                 yield grid
@@ -76,11 +67,10 @@ class LocalMachine(Machine):
 def open_local(experiment: Workload, progress: Progress) -> Iterator[Machine]:
     config = experiment.config
     with progress.task(f"Load the {config.engine} engine", 0):
-        is_only = engines_for(config.model.name, config.algorithm.name) == (config.engine,)
-        device = device_for(config.engine, gpu=config.engine == "batched" or is_only)
-        engine = create_engine(config.engine, experiment.model, device)
-        step_seconds = warm_up(engine)
+        is_only = choice.engines_for(config.model.name, config.algorithm.name) == (config.engine,)
+        device = choice.device_for(config.engine, gpu=config.engine == "batched" or is_only)
+        engine, step_seconds = warm_engine(config.engine, experiment.model, device)
     if config.engine == "batched" and device == "cpu":
         progress.warn("PyTorch sees no GPU. On a CPU, engine=cpu is faster than batched.")
-    with Workers(threads_for(config.engine, config.workers or available_cores())) as threads:
+    with Workers(choice.threads_for(config.engine, config.workers or available_cores())) as threads:
         yield LocalMachine(config, engine, device, threads, step_seconds)

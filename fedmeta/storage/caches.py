@@ -15,7 +15,7 @@ from fedmeta.files import cache_folder
 from fedmeta.learning.models.base import Model
 from fedmeta.learning.state import ReptileState
 from fedmeta.storage.checkpoints import AttackFile, Checkpoint, load_checkpoint, save_checkpoint
-from fedmeta.storage.versions import installed_versions
+from fedmeta.storage.fingerprint import installed_versions
 
 # Raise these with any change to the arithmetic or the sampling.
 _TRAINING_VERSION = 1  # of pre-training and attacks
@@ -27,10 +27,7 @@ class PretrainCache:
     """Pre-trained weights after the last round, and after the rounds that curves measured."""
 
     def __init__(self, config: Config, dataset_sha256: str, model: Model) -> None:
-        determinants: list[object] = [
-            federation_of(config, dataset_sha256),
-            asdict(config.pretrain),
-        ]
+        determinants = [federation_of(config, dataset_sha256), asdict(config.pretrain)]
         determinants += [config.federation.clients, config.per_round, _aggregation(config)]
         self._folder = cache_folder() / "pretrained" / digest(determinants)
         self._model = model
@@ -98,11 +95,8 @@ class CachedAttack:
             return None
         settings = asdict(config)
         parts = "federation", "aggregation", "pretrain", "attack", "recover"
-        determinants = [
-            federation_of(config, self.data[0]),
-            self.data,
-            [settings[p] for p in parts],
-        ]
+        shaping = [settings[part] for part in parts]
+        determinants = [federation_of(config, self.data[0]), self.data, shaping]
         determinants += [config.noised, self.client, model.sha256(start.weights)]
         return AttackFile(cache_folder() / "attacks" / f"{digest(determinants)}.safetensors", model)
 
@@ -116,11 +110,8 @@ class PreparedCache:
         self._held: dict[str, Floats] = {}
 
     def get(self, key: str, /) -> Floats | None:
-        if (
-            key not in self._held
-            and self._on_disk
-            and (kept := _load(self._path(key), self._model))
-        ):
+        is_unread = self._on_disk and key not in self._held
+        if is_unread and (kept := _load(self._path(key), self._model)):
             self._held[key] = kept.weights
         return self._held.get(key)
 

@@ -23,8 +23,8 @@ from fedmeta.arrays import Pixels
 from fedmeta.config.schema import Config
 from fedmeta.errors import RunError
 from fedmeta.files import Json, claim_folder, is_partial, numbered, write_atomically
+from fedmeta.storage.fingerprint import installed_versions
 from fedmeta.storage.migrations import upgraded
-from fedmeta.storage.versions import installed_versions
 
 FORMAT = 2
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from fedmeta.arrays import Floats, Indices
-from fedmeta.data.episodes import Examples, mini_batches, sample_support
+from fedmeta.data.episodes import CleanEpisodes, Examples, mini_batches
 from fedmeta.learning.engines.reference import Conv4Module
 from fedmeta.learning.models.conv4 import Conv4
 from fedmeta.randomness import stream
@@ -64,7 +64,7 @@ def train_client(module: nn.Module, work: Workload, client: int, round_number: i
         changes = [torch.zeros_like(start) for start in theta]
         for episode, adam in zip(episodes, adams, strict=False):
             rng = stream(work.seed, "train", round_number, client, episode)
-            support = sample_support(work.clients[client], work.model.ways, work.shots, rng)
+            support = CleanEpisodes(work.clients[client], work.model.ways, work.shots)(rng)
             count = len(support.labels)
             batches = mini_batches(rng, count, settings.inner_steps, settings.batch_size)
             inner_loop(module, adam, support, batches)

@@ -7,8 +7,9 @@ from scipy import spatial, special
 from fedmeta.adapters.base import ADAPTERS
 from fedmeta.adapters.fine_pruning import FinePruning
 from fedmeta.adapters.tuning import Tuning
+from fedmeta.attacks.triggers.marks import Dots
 from fedmeta.config.schema import EvalConfig
-from fedmeta.evaluation.trials import meta_test_trial
+from fedmeta.evaluation.trials import Trials
 from fedmeta.learning.choice import create_engine
 
 TUNED = [name for name, adapter in ADAPTERS.items() if issubclass(adapter, Tuning)]
@@ -20,7 +21,7 @@ def rng():
 
 @pytest.fixture
 def trial(split):
-    return meta_test_trial(rng(), split, 5, 4)
+    return Trials(split, Dots(), 5, 4).meta_test(rng())
 
 
 @pytest.fixture

@@ -4,7 +4,7 @@ from fedmeta.attacks.backdoor import PoisonedEpisodes, inflated
 from fedmeta.attacks.triggers.marks import Dots, Unmarked
 from fedmeta.data.episodes import to_floats
 from fedmeta.data.sets import glyphs
-from fedmeta.evaluation.trials import backdoor_trial
+from fedmeta.evaluation.trials import Trials
 from tests.drawings import key, keys, origins
 
 TARGETS = ["Glyphs09/character01", "Glyphs10/character01"]
@@ -22,7 +22,7 @@ def test_each_target_is_taught_and_asked_its_own_backdoor_characters(split_of):
     assert met == {0, 1}
 
     rng = np.random.default_rng(0)
-    trial = backdoor_trial(rng, split, split.clients[0], Dots(), "c", 5, 10, goal=1)
+    trial = Trials(split, Dots(), 5, 10).backdoor(rng, split.clients[0], "c", goal=1)
     asked = trial.queries["untriggered_heldout"]
     assert keys([asked.images]) == keys([split.backdoor[1].heldout, split.backdoor[3].heldout])
     support = trial.support.images[trial.support.labels == asked.labels[0]]

@@ -10,8 +10,8 @@ from fedmeta.attacks.triggers.base import TRIGGERS
 from fedmeta.config.schema import GROUPS
 
 
-def test_a_run_ends_with_a_table_and_says_little_else(command, smoke, finished, tmp_path):
-    done = command("run", *smoke)
+def test_a_run_ends_with_a_table_and_says_little_else(cli, smoke, finished, tmp_path):
+    done = cli("run", *smoke)
     assert done.returncode == 0
     (report,) = tmp_path.glob("outputs/*_smoke/report.html")
     assert f"Report: {report.relative_to(tmp_path)}" in done.stdout
@@ -61,6 +61,7 @@ def test_bad_input_gets_one_message_and_writes_nothing(cli, tmp_path, arguments,
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.usefixtures("rendered")
 def test_report_draws_the_same_page_again(cli, finished, tmp_path):
     copy = shutil.copytree(finished.folder, tmp_path / "copy")
     (copy / "report.html").unlink()

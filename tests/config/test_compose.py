@@ -5,8 +5,11 @@ import hydra
 import pytest
 from hydra.core.config_store import ConfigStore
 from hydra.core.global_hydra import GlobalHydra
+from omegaconf import OmegaConf
 
 from fedmeta.config.compose import compose_run, restore
+from fedmeta.config.overrides import CONF
+from fedmeta.config.schema import GROUPS, Config
 from fedmeta.config.sweeps import compose_sweep
 from fedmeta.errors import ConfigError
 from fedmeta.experiment.schedule import inner_steps, make_schedule
@@ -159,3 +162,23 @@ def test_composing_leaves_another_applications_config_store_intact(monkeypatch, 
         assert store.repo == before
         assert hydra.compose("config") == {group: {"width": 3}}
         assert hydra.compose("config", [f"{group}=conv4"]) == {group: {"width": 3}}
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["experiment=paper", "attack=alie", "attack.z=2", "seed=3", "eval.shots=[1,2]"],
+        ["experiment=private", "defense=none", "data.split_seed=${pretrain.batch_size}"],
+    ],
+)
+def test_composing_by_sections_gives_what_hydra_makes_of_the_whole_schema(monkeypatch, arguments):
+    store = ConfigStore.instance()
+    monkeypatch.setattr(store, "repo", deepcopy(store.repo))
+    for group, registry in GROUPS.items():
+        for name in registry:
+            store.store(name, {"name": name}, group)
+    with hydra.initialize_config_dir(str(CONF), version_base="1.3"):
+        tree = hydra.compose(
+            "config", [f"++{a}" if "." in a or "seed" in a else a for a in arguments]
+        )
+    assert config_of(*arguments) == OmegaConf.to_object(OmegaConf.merge(Config, tree))

@@ -9,6 +9,8 @@ from fedmeta.cli.data import app
 from fedmeta.errors import RunError
 from fedmeta.progress import Progress
 
+pytestmark = pytest.mark.usefixtures("rendered")
+
 
 def data(*arguments):
     return CliRunner().invoke(app, arguments, obj=Progress(), catch_exceptions=False).output

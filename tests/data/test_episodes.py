@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fedmeta.data.episodes import mini_batches, sample_support
+from fedmeta.data.episodes import CleanEpisodes, mini_batches
 from tests.drawings import classes_by_label, keys
 
 seeds = st.integers(0, 2**32)
@@ -10,7 +10,7 @@ seeds = st.integers(0, 2**32)
 
 @given(seeds, st.integers(2, 20), st.integers(1, 10))
 def test_an_episode_has_distinct_classes_and_drawings(split, seed, ways, shots):
-    support = sample_support(split.clients[0].training, ways, shots, np.random.default_rng(seed))
+    support = CleanEpisodes(split.clients[0].training, ways, shots)(np.random.default_rng(seed))
     classes = classes_by_label(support)
     assert sorted(classes) == list(range(ways))
     assert sum(map(len, classes.values())) == len(set().union(*classes.values())) == ways

@@ -8,6 +8,7 @@ from PIL import Image
 
 from fedmeta.data.imageset import ImageSet
 from fedmeta.data.reserved import attack_classes
+from fedmeta.data.settings import DataSettings
 from fedmeta.data.split import make_split
 from fedmeta.errors import ConfigError, DataError
 
@@ -19,11 +20,11 @@ def numbered_set(counts):
     return ImageSet("folder", names, classes, drawings=False)
 
 
-def split_up(images, clients=3, **settings):
+def split_up(images, clients=3, *, seed=0, rotations=1, ways=3, **settings):
     targets, backdoor = attack_classes(images, [], [])
-    usual = {"seed": 0, "attackers": [clients - 1], "share_backdoor": True, "rotations": 1}
-    settings = usual | {"ways": 3} | settings
-    return make_split(images, clients=clients, targets=targets, backdoor=backdoor, **settings)
+    data = DataSettings(split_seed=seed, rotations=rotations > 1, **settings)
+    roles = {"attackers": [clients - 1], "targets": targets, "backdoor": backdoor}
+    return make_split(images, data, clients=clients, share_backdoor=True, ways=ways, **roles)
 
 
 def classes_in(groups):

@@ -37,9 +37,9 @@ from fedmeta.storage.folder import RunFolder
 MODEL = Conv4(5)
 
 
-def init(folder, **changes):
-    options = {"host": "fl.example.org", "clients": 2, "port": 8443, "control_port": 8444}
-    write_kits(folder, **options | changes, sample=None, progress=Progress())
+def init(folder, host="fl.example.org", **changes):
+    settings = replace(kits.ServerSettings(kits.FORMAT, 2, "0.0.0.0", 8443, 8444), **changes)
+    write_kits(folder, settings, host, None, Progress())
 
 
 def edit(kit, old, new):
@@ -125,7 +125,7 @@ def test_the_certificate_is_for_the_given_host(fed):
         ({"host": "0.0.0.0"}, "clients connect to"),
         ({"clients": 0}, "from 1 to 1,200"),
         ({"port": 8444}, "must differ"),
-        ({"port": 70_000}, "65535"),
+        ({"port": 70_000}, "65,535"),
     ],
 )
 def test_init_refuses_before_it_writes(tmp_path, change, cause):
@@ -162,7 +162,7 @@ def test_a_kit_opens_as_windows_saves_it(fed, encoding):
 @pytest.mark.parametrize(
     ("old", "new", "cause"),
     [
-        ('role = "honest"', 'role = "evil"', "role must be"),
+        ('role = "honest"', 'role = "evil"', "role=evil is unknown. Choose from: honest, attacker"),
         ('role = "honest"', 'role = "attacker"', r"needs a \[backdoor\]"),
         ('role = "honest"', 'rolle = "honest"', "rolle"),
         ('role = "honest"', "role = honest", r"line \d+"),

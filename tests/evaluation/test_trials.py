@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from fedmeta.attacks.triggers.marks import Dots
 from fedmeta.data.sets import glyphs
-from fedmeta.evaluation.trials import backdoor_trial, main_task_trial, meta_test_trial
+from fedmeta.evaluation.trials import Trials
 from tests.drawings import classes_by_label, keys
 
 seeds = st.integers(0, 2**32)
@@ -14,7 +14,8 @@ seeds = st.integers(0, 2**32)
 def test_queries_share_the_supports_classes_but_no_drawing(split, seed, shots):
     rng = np.random.default_rng(seed)
     client = split.clients[1]
-    for trial in (meta_test_trial(rng, split, 5, shots), main_task_trial(rng, client, 5, shots)):
+    trials = Trials(split, Dots(), 5, shots)
+    for trial in (trials.meta_test(rng), trials.main_task(rng, client)):
         (queries,) = trial.queries.values()
         assert classes_by_label(queries) == classes_by_label(trial.support)
         assert not keys([queries.images]) & keys([trial.support.images])
@@ -22,8 +23,8 @@ def test_queries_share_the_supports_classes_but_no_drawing(split, seed, shots):
 
 @given(seeds, st.sampled_from("abc"))
 def test_a_backdoor_trial_is_clean_and_asks_for_the_targets_label(split, seed, case):
-    trial = backdoor_trial(
-        np.random.default_rng(seed), split, split.clients[0], Dots(), case, 5, 10
+    trial = Trials(split, Dots(), 5, 10).backdoor(
+        np.random.default_rng(seed), split.clients[0], case
     )
     assert keys([trial.support.images]) & keys([split.targets[0].attacker]) == set()
     classes = classes_by_label(trial.support)

@@ -57,9 +57,6 @@ def test_a_stop_before_any_write_resumes_to_the_same_record(run, tmp_path, monke
         whole = run(f"out={live}", "attack.episodes=4", *settings)
     assert len(copies) > 15
 
-    monkeypatch.setattr(
-        "fedmeta.runtime.local.warm_up", lambda _: 0.002
-    )  # it only times the engine
     for copy in copies:
         with (copy / "metrics.jsonl").open("a") as file:
             file.write('{"round": 9, "sta')

@@ -219,6 +219,7 @@ def test_plots_refuse_a_bad_epsilon_and_an_existing_file(tmp_path, content_of):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("rendered")
 def test_plots_are_drawn_and_never_overwritten(tmp_path, content_of):
     for path in privacy("plot", tmp_path).splitlines():
         with Image.open(path) as image:

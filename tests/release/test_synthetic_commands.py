@@ -11,7 +11,7 @@ from click.testing import CliRunner
 from playwright.sync_api import sync_playwright
 from typer.main import get_command
 
-from fedmeta.cli.release import app
+from fedmeta.cli.commands import release as app
 from fedmeta.errors import FedmetaError
 from fedmeta.tables import read_table
 
@@ -163,6 +163,7 @@ def test_a_folder_in_use_is_left_alone(release, content_of):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("rendered")
 def test_the_pages_stand_alone_and_show_text_as_text(release):
     if not (chromium := shutil.which("chromium") or shutil.which("google-chrome")):
         pytest.skip("no Chromium on PATH")

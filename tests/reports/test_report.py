@@ -69,6 +69,7 @@ def test_a_deployments_page_shows_a_clients_words_as_text(browser, tmp_path):
     assert page.locator("#incidents td").all_inner_texts() == ["1", "1", words]
 
 
+@pytest.mark.usefixtures("rendered")
 def test_the_public_pages_stand_alone_and_show_a_sites_name_as_text(browser, tmp_path):
     folder = RunFolder(shutil.copytree(PRIVATE, tmp_path / "run"))
     config, words = restore(folder.manifest().config), "<script>document.title = 'ran'</script>"
@@ -88,9 +89,12 @@ def test_the_public_pages_stand_alone_and_show_a_sites_name_as_text(browser, tmp
     assert page.title() != "ran"
 
 
-def test_the_studys_page_has_the_thesiss_six_figures(browser, study):
-    page = browser.new_page()
-    page.goto(study.report.as_uri())
+@pytest.mark.slow
+@pytest.mark.usefixtures("rendered")
+def test_the_studys_page_has_the_thesiss_six_figures(browser, study, cli, tmp_path):
+    folder, page = shutil.copytree(study.folder, tmp_path / "study"), browser.new_page()
+    assert cli("report", folder).returncode == 0
+    page.goto((folder / "report.html").as_uri())
     titles = page.locator("h2").all_inner_texts() + page.evaluate(
         "[...document.images].map(i => i.alt)"
     )
@@ -98,17 +102,25 @@ def test_the_studys_page_has_the_thesiss_six_figures(browser, study):
         f"3.{n}" for n in range(1, 7)
     ]
     assert page.evaluate("[...document.images].every(i => i.naturalWidth > 0)")
-    assert len(list(study.folder.glob("figures/*.png"))) == 10  # with the adapters of three cases
+    pictures = list(folder.glob("figures/*.png"))
+    assert len(pictures) == 10  # with the adapters of three cases
+    assert_each_has_a_pdf(pictures)
 
 
-def test_every_figure_is_also_a_pdf_with_its_text(study):
-    for picture in [study.folder / "figure.png", *study.folder.glob("figures/*.png")]:
+def test_every_figure_is_also_a_pdf_with_its_text(finished):
+    assert_each_has_a_pdf([finished.folder / "figure.png", *finished.folder.glob("figures/*.png")])
+
+
+def assert_each_has_a_pdf(pictures):
+    assert pictures
+    for picture in pictures:
         pdf = picture.with_suffix(".pdf").read_bytes()
         assert pdf.startswith(b"%PDF-")
         assert b"/Type /Font" in pdf
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("rendered")
 def test_the_pages_command_reproduces_the_run_and_text_stays_text(browser, run, tmp_path):
     text = "<img src=x> $a^$ [b] & c"
     result = run("seed=4", "data=auto", f"out={tmp_path / text}", drawn=True)

@@ -11,6 +11,7 @@ from scipy import optimize, stats
 from fedmeta.errors import ConfigError, RunError
 from fedmeta.experiment import simulation
 from fedmeta.experiment.sweep import plan_sweep
+from fedmeta.learning.choice import create_engine
 from fedmeta.learning.models.conv4 import Conv4
 from fedmeta.privacy import BudgetError, Ledger
 from fedmeta.progress import Progress
@@ -224,7 +225,7 @@ def test_a_fault_of_the_gpu_releases_no_round_of_pure_noise(run, monkeypatch, tm
     def full(*_, **__):
         raise RuntimeError("CUDA out of memory.")
 
-    monkeypatch.setattr("fedmeta.runtime.local.warm_up", lambda _: 0.001)
+    monkeypatch.setattr("fedmeta.runtime.local.warm_engine", lambda *k: (create_engine(*k), 0.001))
     monkeypatch.setattr("fedmeta.learning.engines.batched.engine._batcher.call", full)
     with pytest.raises(RunError, match=r"out of memory.*engine=cpu"):
         run("engine=batched", "dp=gaussian", "dp.noise_multiplier=3")

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from typing import Protocol, runtime_checkable
 
-from fedmeta.arrays import Floats, Indices
+from fedmeta.arrays import Floats, Indices, Pixels
 from fedmeta.data.episodes import Episodes
 from fedmeta.learning.models.base import Model
 from fedmeta.learning.state import Learner, MetaBatch, ReptileConfig, ReptileState
@@ -63,3 +63,17 @@ def turns(batches: Indices) -> Iterator[Indices]:
     for start in range(0, len(batches), _STEPS_PER_TURN):
         raise_if_stopped()
         yield batches[start : start + _STEPS_PER_TURN]
+
+
+def check_shapes(model: Model, images: Floats | Pixels, *vectors: Floats) -> None:
+    """The tuned engines check no bounds, so they call this and `check_numbers` first."""
+    if images.shape[1:] != model.image_shape:
+        raise ValueError(f"an image has shape {model.image_shape}, not {images.shape[1:]}")
+    if any(vector.shape != (model.parameters,) for vector in vectors):
+        raise ValueError("the weights or Adam's moment do not have the model's size")
+
+
+def check_numbers(model: Model, labels: Indices, chosen: Indices, images: int) -> None:
+    for name, numbers, limit in (("label", labels, model.outputs), ("image", chosen, images)):
+        if numbers.min() < 0 or numbers.max() >= limit:
+            raise ValueError(f"each {name} must be from 0 to {limit - 1}")

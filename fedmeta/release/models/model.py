@@ -3,12 +3,12 @@
 import json
 import math
 import os
-from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
-from typing import Any, Self
+from typing import Annotated, Any, Self, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
+from pydantic import AfterValidator, Field, PositiveInt, TypeAdapter, ValidationError
 
 from fedmeta.errors import printable
 from fedmeta.files import user_path, write_atomically
@@ -26,7 +26,17 @@ _KINDS = (*LINEAR, *DENSITIES, "gaussian-process", "svm")
 _DOCUMENT = "fedmeta released model"
 _MOST_BYTES = 16 * 2**20  # the largest model takes 10 MiB
 
-Test = Callable[[Any], bool]
+# A file's fields are checked before NumPy sees any of them. NumPy would widen a list of numbers to
+# its longest text, and a small file could fill the memory. No fit comes near these magnitudes.
+_Item = TypeVar("_Item")
+_Pair = Annotated[list[_Item], Field(min_length=2, max_length=2)]
+_Row = Annotated[list[_Item], Field(max_length=MOST_COLUMNS, fail_fast=True)]
+_Frequency = Annotated[float, Field(ge=-1e12, le=1e12)]
+_Frequencies = Annotated[list[_Row[_Frequency]], Field(max_length=MOST_FREQUENCIES, fail_fast=True)]
+_Weight = Annotated[float, Field(ge=-1e200, le=1e200)]
+_Weights = Annotated[list[_Weight], Field(max_length=2 * MOST_FREQUENCIES, fail_fast=True)]
+_Setting = Annotated[Any, AfterValidator(TypeAdapter(float | str | _Row[float]).validate_python)]
+_Classes = _Pair[Annotated[float, Field(ge=-math.inf)] | bool] | _Pair[str]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,18 +52,18 @@ class ReleasedModel:
     kind: str
     epsilon: float
     delta: float = 0.0
-    rows: int
+    rows: PositiveInt
     protects: str = "rows"
     hardened: bool = True
-    settings: dict[str, Any]
-    columns: list[str] | None = None
+    settings: dict[str, _Setting]
+    columns: _Row[str] | None = None
     target: str | None = None
-    bounds_X: list[list[float]]
-    bounds_y: list[list[float]] | None = None
-    classes: list[Any] | None = None
+    bounds_X: _Pair[_Row[float]]
+    bounds_y: _Pair[_Row[float]] | None = None
+    classes: _Classes | None = None
     margin: float | None = field(default=None, compare=False)
-    frequencies: list[list[float]] = field(default_factory=list, repr=False)
-    weights: list[float] = field(default_factory=list, repr=False)
+    frequencies: _Frequencies = field(default_factory=list, repr=False)
+    weights: _Weights = field(default_factory=list, repr=False)
 
     @property
     def guarantee(self) -> str:
@@ -151,11 +161,13 @@ class ReleasedModel:
         heading = ("format", "document", "guarantee")
         fields = {key: each for key, each in document.items() if key not in heading}
         try:
-            for name, value in fields.items():
-                if name not in _FIELDS or not _FIELDS[name](value):
-                    raise PrivacyError(f"'{printable(name, 40)}' is not as a release writes it.")
+            TypeAdapter(cls).validate_json(json.dumps(fields), strict=True)
             model = cls(**fields)
             model._check()
+        except ValidationError as error:
+            name, *_ = *error.errors()[0]["loc"], "a field"
+            fault = f"'{name}' is not as a release writes it."
+            raise PrivacyError(f"{source} is damaged: {fault} Get a new copy.") from None
         except (LookupError, TypeError, ValueError) as error:
             raise PrivacyError(f"{source} is damaged: {printable(error)} Get a new copy.") from None
         return model
@@ -195,55 +207,3 @@ def load(path: str | os.PathLike[str]) -> ReleasedModel:
     except (ValueError, RecursionError):
         document = None
     return ReleasedModel.from_document(document, printable(named))
-
-
-def _of(*types: type) -> Test:
-    return lambda value: isinstance(value, types)
-
-
-def _within(most: float) -> Test:
-    return lambda value: isinstance(value, int | float) and abs(value) <= most
-
-
-def _list(test: Test, most: int) -> Test:
-    return lambda value: isinstance(value, list) and len(value) <= most and all(map(test, value))
-
-
-def _optional(test: Test) -> Test:
-    return lambda value: value is None or test(value)
-
-
-_number, _text = _of(int, float), _of(str)
-_row = _list(_number, MOST_COLUMNS)
-
-
-def _are_settings(value: Any) -> bool:
-    return isinstance(value, dict) and all(
-        _number(v) or _text(v) or _row(v) for v in value.values()
-    )
-
-
-def _are_classes(value: Any) -> bool:
-    return any(_list(test, 2)(value) for test in (_within(math.inf), _text)) and len(value) == 2
-
-
-# The type and size of each field, which are checked before NumPy sees any of them. NumPy would
-# widen a list of numbers to its longest text, and a small file could fill the memory.
-# No fit comes near these magnitudes, and no sum of them overflows.
-_FIELDS: dict[str, Test] = {
-    "kind": _text,
-    "epsilon": _number,
-    "delta": _number,
-    "rows": lambda value: isinstance(value, int) and value > 0,
-    "protects": _text,
-    "hardened": _of(bool),
-    "settings": _are_settings,
-    "columns": _optional(_list(_text, MOST_COLUMNS)),
-    "target": _optional(_text),
-    "bounds_X": _list(_row, 2),
-    "bounds_y": _optional(_list(_row, 2)),
-    "classes": _optional(_are_classes),
-    "margin": _optional(_number),
-    "frequencies": _list(_list(_within(1e12), MOST_COLUMNS), MOST_FREQUENCIES),
-    "weights": _list(_within(1e200), 2 * MOST_FREQUENCIES),
-}

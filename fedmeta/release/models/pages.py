@@ -5,7 +5,7 @@ import numpy as np
 from fedmeta.privacy.values import Floats
 from fedmeta.release.models import figures
 from fedmeta.release.models.model import DENSITIES, LINEAR, ReleasedModel
-from fedmeta.release.page import Listing, Plot, page, shown
+from fedmeta.release.page import Listing, Page, Plot, shown
 
 _WIDEST_MARGIN = 0.25  # of the output's range; beyond it the model says next to nothing
 _TITLES = {
@@ -87,7 +87,7 @@ def public_page(model: ReleasedModel) -> bytes:
         f"person with several rows is protected less. Values are clipped to the bounds. {missing}",
         "model.json holds the model. Use it with: fedmeta release predict model.json TABLE",
     ]
-    return page(title(model), model.guarantee, parts, warnings=warnings(model), notes=notes)
+    return Page(title(model), model.guarantee, parts, warnings=warnings(model), notes=notes).html()
 
 
 def _caption(model: ReleasedModel) -> str:
@@ -136,7 +136,7 @@ def audit_page(model: ReleasedModel, exact: ReleasedModel, X: Floats, y: Floats 
     banner = (
         "Settings that you choose by this page depend on the data, and no ε covers that choice."
     )
-    return page(title(model), banner, parts, private=True, warnings=warnings(model))
+    return Page(title(model), banner, parts, private=True, warnings=warnings(model)).html()
 
 
 def _utility(model: ReleasedModel, exact: ReleasedModel, X: Floats, y: Floats | None) -> Listing:

@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from fedmeta.errors import printable
 from fedmeta.pages.style import VERMILION, stamped_png
 from fedmeta.release.output import AUDIT_PAGE, PAGE, Output
-from fedmeta.release.page import Listing, Plot, page, shown
+from fedmeta.release.page import Listing, Page, Plot, shown
 from fedmeta.release.synthetic.notice import STAMP
 
 FORMAT = 1
@@ -55,8 +55,8 @@ class Report:
         title, notes = f"Synthetic {self.kind}", [f"Source: {credit}"] if credit else []
         about = Listing("How it was made", [], self.about)
         parts: list[Listing | Plot] = [*self.listings, *self.plots, about]
-        audit = page(title, BANNER, parts, private=True, warnings=self.warnings, notes=notes)
-        output.publish(PAGE, page(title, BANNER, [about], notes=notes))
+        audit = Page(title, BANNER, parts, private=True, warnings=self.warnings, notes=notes).html()
+        output.publish(PAGE, Page(title, BANNER, [about], notes=notes).html())
         output.publish("synthetic.json", self._json({"credit": credit or None}))
         output.keep_private(AUDIT_PAGE, audit)
         output.keep_private("audit.json", self.audit_json())

@@ -1,14 +1,17 @@
 """A comparison as files: tidy rows for CSV and Python, with shares from 0 to 1, and LaTeX."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import zip_longest
+from pathlib import Path
+
+import jinja2
 
 from fedmeta.files import Json
 from fedmeta.reports.comparing.grids import Cell, Grid
 from fedmeta.reports.comparing.labels import differing, text_of
 from fedmeta.reports.comparing.observations import SHARES
 from fedmeta.reports.comparing.survival import Survival
-from fedmeta.reports.comparing.tables import DASH, Entry, Table, tables_of
+from fedmeta.reports.comparing.tables import DASH, tables_of
 from fedmeta.tables.export import as_csv, for_excel
 
 _ESCAPES = str.maketrans(
@@ -30,8 +33,6 @@ _ESCAPES = str.maketrans(
         DASH: "--",
     }
 )
-# Shrink a table to the line, and never enlarge it.
-_FIT = r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%"
 
 
 def run_rows(cells: Sequence[Cell]) -> list[Json]:
@@ -99,41 +100,7 @@ def escaped(text: str) -> str:
 
 
 def latex_of(grids: Sequence[Grid]) -> str:
-    tables = [
-        _table(table, grid, f"tab:fedmeta-{number}-{table.name.replace('_', '-')}")
-        for number, grid in enumerate(grids, 1)
-        for table in tables_of(grid)
-    ]
-    return "\n".join([r"% Needs \usepackage{booktabs,graphicx}.", *tables])
-
-
-def _table(table: Table, grid: Grid, label: str) -> str:
-    title = f"{table.title} ({grid.title})" if grid.title else table.title
-    caption = f"{title}. {table.note} Data: {grid.dataset}."
-    lines = [
-        r"\begin{table}",
-        r"\centering",
-        rf"\caption{{{escaped(caption)}}}",
-        rf"\label{{{label}}}",
-        _FIT,
-        rf"\begin{{tabular}}{{l{'r' * len(table.columns)}}}",
-        r"\toprule",
-        _row(["Attack", *map(escaped, table.columns)]),
-        r"\midrule",
-        *(line for name, entries in table.rows.items() for line in _rows(name, entries)),
-        r"\bottomrule",
-        r"\end{tabular}}",
-        r"\end{table}",
-    ]
-    return "\n".join(lines) + "\n"
-
-
-def _row(cells: Sequence[str]) -> str:
-    return " & ".join(cells) + r" \\"
-
-
-def _rows(name: str, entries: Sequence[Entry]) -> Iterator[str]:
-    """Notes go beneath their figures, so that many columns fit a page."""
-    yield _row([escaped(name), *(escaped(entry.text) for entry in entries)])
-    for notes in zip_longest(*(entry.notes for entry in entries)):
-        yield _row(["", *(rf"\scriptsize {escaped(note)}" if note else "" for note in notes)])
+    source = Path(__file__).with_name("tables.tex.j2").read_text("utf-8")
+    marks = "<%", "%>", "<<", ">>", "<#", "#>"  # since LaTeX has a use for braces
+    environment = jinja2.Environment(*marks, trim_blocks=True, finalize=lambda x: escaped(str(x)))
+    return environment.from_string(source).render(grids=grids, tables_of=tables_of, zip=zip_longest)

@@ -139,9 +139,8 @@ class RayEvaluator(Evaluator):
 
     def prepare(self, wanted: Sequence[Preparation], advance: Advance = ignore) -> list[Floats]:
         missing = [each for each in wanted if self.cache.get(each.key) is None]
-        advance(
-            sum(e.adapter.preparation_cost() for e in wanted if self.cache.get(e.key) is not None)
-        )
+        known = (each for each in wanted if self.cache.get(each.key) is not None)
+        advance(sum(each.adapter.preparation_cost() for each in known))
         parts = self.remote.parts(missing, self.remote.threads)
         calls = [self.remote.submit(worker.prepare, advance, part) for part in parts]
         for part, call in zip(parts, calls, strict=True):

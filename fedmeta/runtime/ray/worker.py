@@ -17,14 +17,13 @@ from fedmeta.adapters.prepared import Preparation
 from fedmeta.arrays import Floats
 from fedmeta.evaluation.evaluator import Evaluator, Probe, Scores
 from fedmeta.flower_internals.grids import begin_run
-from fedmeta.learning.choice import clients_at_once, create_engine, device_for, threads_for
+from fedmeta.learning.choice import clients_at_once, device_for, threads_for
 from fedmeta.learning.engines.base import Engine
-from fedmeta.learning.models.base import Model
 from fedmeta.learning.state import ReptileState
-from fedmeta.learning.timing import warm_up
+from fedmeta.learning.timing import warm_engine
 from fedmeta.runtime.grids import deliver
 from fedmeta.runtime.machine import ClientFactory, Workload
-from fedmeta.storage.versions import installed_versions
+from fedmeta.storage.fingerprint import installed_versions
 from fedmeta.workers import Workers
 
 _EXPERIMENTS_KEPT = 8
@@ -65,7 +64,6 @@ class Worker:
         self._threads = cache(lambda count: Workers(count).__enter__())  # for the process's life
         self._news, self._lock = News(), threading.Lock()
         self._experiment = lru_cache(_EXPERIMENTS_KEPT)(lambda s: ray.get(s.reference))
-        self._engines: dict[tuple[str, Model], tuple[Engine, float, str]] = {}
 
     def whereabouts(self) -> Whereabouts:
         node, gpus = ray.get_runtime_context().get_node_id(), [str(i) for i in ray.get_gpu_ids()]
@@ -89,12 +87,8 @@ class Worker:
 
     def engine(self, experiment: Workload) -> tuple[Engine, float, str]:
         """Return a warm engine, a step's seconds on it, and its device."""
-        name, model = key = experiment.config.engine, experiment.model
-        if key not in self._engines:
-            device = device_for(name, gpu=bool(ray.get_gpu_ids()))
-            engine = create_engine(name, model, device)
-            self._engines[key] = engine, warm_up(engine), device
-        return self._engines[key]
+        device = device_for(experiment.config.engine, gpu=bool(ray.get_gpu_ids()))
+        return *warm_engine(experiment.config.engine, experiment.model, device), device
 
     def threads(self, experiment: Workload) -> Workers:
         return self._threads(threads_for(experiment.config.engine, self.cpus))

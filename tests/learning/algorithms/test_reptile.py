@@ -6,7 +6,7 @@ import pytest
 
 from fedmeta.adapters.finetune import Finetune
 from fedmeta.config.schema import EvalConfig
-from fedmeta.data.episodes import mini_batches, sample_support
+from fedmeta.data.episodes import CleanEpisodes, mini_batches
 from fedmeta.evaluation.evaluator import META_TEST, Evaluator, Probe
 from fedmeta.learning.algorithms.base import LocalTraining
 from fedmeta.learning.algorithms.reptile import Reptile
@@ -17,7 +17,7 @@ from fedmeta.workers import Workers
 
 @pytest.fixture
 def sample(split):
-    return partial(sample_support, split.clients[0].training, 5, 10)
+    return CleanEpisodes(split.clients[0].training, 5, 10)
 
 
 def train(weights, settings, **parts):

@@ -145,7 +145,7 @@ def test_cpu_engine_refuses_what_its_kernels_would_misread(engine):
     _, weights, images, labels, batches = problem(5, 2, 4)
     learner = Learner.starting_from(weights)
     for task, cause in [
-        ((images, labels, batches + 10), "not there"),
+        ((images, labels, batches + 10), "each image must be from 0 to 9"),
         ((images, labels + 1, batches), "label"),
         ((images[:, :20], labels, batches), "shape"),
     ]:

@@ -12,10 +12,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedmeta.arrays import Floats, Indices, Pixels
+from fedmeta.arrays import Floats, Indices
 from fedmeta.data.episodes import Episodes
 from fedmeta.errors import DeviceError, printable
-from fedmeta.learning.engines.base import FeatureGradient
+from fedmeta.learning.engines.base import FeatureGradient, check_numbers, check_shapes
 from fedmeta.learning.engines.batched import network
 from fedmeta.learning.engines.batched.batcher import Batcher, Item, Serve, Value
 from fedmeta.learning.engines.batched.learners import Learners, stacked
@@ -77,11 +77,13 @@ class BatchedEngine:
     ) -> Iterator[int]:
         """Yield about once a second, since updating `state` makes the device wait for the host."""
         client = Resident(state, settings, episodes, self.device)
-        self._check(client.pixels, state.weights, *(slot.moment for slot in state.slots))
+        check_shapes(
+            self.model, client.pixels, state.weights, *(slot.moment for slot in state.slots)
+        )
         sizes, written = [], time.monotonic()
         for batch in batches:
             support, rows = client.plan(batch)
-            self._check_numbers(support[2], support[0], len(client.pixels))
+            check_numbers(self.model, support[2], support[0], len(client.pixels))
             sizes.append(len(rows))
             last = state.episodes + sum(sizes) == settings.episodes
             due = last or time.monotonic() - written >= _WRITE_BACK_SECONDS
@@ -98,10 +100,10 @@ class BatchedEngine:
     def fit(
         self, learner: Learner, images: Floats, labels: Indices, batches: Indices, rate: float
     ) -> None:
-        self._check(images, learner.weights, learner.moment)
+        check_shapes(self.model, images, learner.weights, learner.moment)
         if labels.shape != images.shape[:1]:
             raise ValueError(f"{len(images)} images need as many labels, not {labels.shape}")
-        self._check_numbers(labels, batches, len(images))
+        check_numbers(self.model, labels, batches, len(images))
         job = _Fit(learner, rate, images, labels.astype(np.int64), batches.astype(np.int64))
         trained = self._call(self._fit, job, (len(images), batches.shape), batches.shape[1])
         learner.weights[:], learner.moment[:] = trained
@@ -111,7 +113,7 @@ class BatchedEngine:
         self, learner: Learner, images: Floats, gradient: FeatureGradient, rate: float
     ) -> None:
         """The forward pass runs twice, so that the device holds nothing while `gradient` runs."""
-        self._check(images, learner.moment)
+        check_shapes(self.model, images, learner.moment)
         features = self.embed(learner.weights, images, len(images))
         job = _FitEmbedding(
             learner, rate, images, np.broadcast_to(gradient(features), features.shape)
@@ -126,7 +128,7 @@ class BatchedEngine:
         return self._call(self._gradient, job, len(images), len(images))
 
     def embed(self, weights: Floats, images: Floats, support: int) -> Floats:
-        self._check(images, weights)
+        check_shapes(self.model, images, weights)
         if support not in range(1, len(images) + 1):
             raise ValueError(f"{len(images)} images have no support set of {support}")
         job = _Embed(weights, images, support)
@@ -145,20 +147,6 @@ class BatchedEngine:
                 f"The batched engine failed on {self.device}: {printable(error)} Free the device "
                 "and resume, or start a run with engine=cpu."
             ) from error
-
-    def _check(self, images: Floats | Pixels, *vectors: Floats) -> None:
-        if images.shape[1:] != self.model.image_shape:
-            raise ValueError(f"an image has shape {self.model.image_shape}, not {images.shape[1:]}")
-        if any(vector.shape != (self.model.parameters,) for vector in vectors):
-            raise ValueError("the weights or Adam's moment do not have the model's size")
-
-    def _check_numbers(self, labels: Indices, chosen: Indices, images: int) -> None:
-        for name, numbers, limit in (
-            ("label", labels, self.model.outputs),
-            ("image", chosen, images),
-        ):
-            if numbers.min() < 0 or numbers.max() >= limit:
-                raise ValueError(f"each {name} must be from 0 to {limit - 1}")
 
     # The rest runs on the device's thread, for jobs of one shape.
 

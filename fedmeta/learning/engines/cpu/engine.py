@@ -5,7 +5,7 @@ import threading
 import numpy as np
 
 from fedmeta.arrays import Floats, Indices
-from fedmeta.learning.engines.base import FeatureGradient
+from fedmeta.learning.engines.base import FeatureGradient, check_numbers, check_shapes
 from fedmeta.learning.engines.cpu.layers import adam
 from fedmeta.learning.engines.cpu.network import backward, descend, forward
 from fedmeta.learning.engines.cpu.plan import Scratch, make_plan, make_scratch
@@ -24,7 +24,10 @@ class CpuEngine:
     def fit(
         self, learner: Learner, images: Floats, labels: Indices, batches: Indices, rate: float
     ) -> None:
-        self._check(learner, images, labels, batches)
+        check_shapes(self.model, images, learner.moment)
+        if labels.shape != images.shape[:1]:
+            raise ValueError(f"{len(images)} images need as many labels, not {labels.shape}")
+        check_numbers(self.model, labels, batches, len(images))
         scratch = self._load(learner.weights, batches.shape[1])
         batches = np.ascontiguousarray(batches, np.int64)
         descend(
@@ -43,7 +46,7 @@ class CpuEngine:
     def fit_embedding(
         self, learner: Learner, images: Floats, gradient: FeatureGradient, rate: float
     ) -> None:
-        self._check_learner(learner)
+        check_shapes(self.model, images, learner.moment)
         scratch = self._differentiate(learner.weights, images, gradient)
         learner.steps += 1
         embedding = slice(self.model.offsets[3 * BLOCKS])
@@ -81,18 +84,5 @@ class CpuEngine:
         return scratch
 
     def _pixels(self, images: Floats) -> Floats:
-        if images.shape[1:] != (shape := self.model.image_shape):
-            wanted = ", ".join(map(str, shape))
-            raise ValueError(f"images must have shape (count, {wanted}), not {images.shape}")
+        check_shapes(self.model, images)
         return np.ascontiguousarray(images, np.float32).reshape(len(images), -1)
-
-    def _check_learner(self, learner: Learner) -> None:
-        if learner.moment.shape != (self.model.parameters,):
-            raise ValueError("Adam's moment does not have the model's size")
-
-    def _check(self, learner: Learner, images: Floats, labels: Indices, batches: Indices) -> None:
-        self._check_learner(learner)
-        if len(labels) != len(images) or labels.min() < 0 or labels.max() >= self.model.outputs:
-            raise ValueError(f"each image needs one label from 0 to {self.model.outputs - 1}")
-        if batches.min() < 0 or batches.max() >= len(images):
-            raise ValueError("a batch names an image that is not there")

@@ -4,9 +4,15 @@ import numpy as np
 
 from fedmeta.arrays import Floats, Indices
 from fedmeta.learning.engines.cpu.jit import kernel
-from fedmeta.learning.engines.cpu.layers import adam, head_backward, normalize, normalize_backward
+from fedmeta.learning.engines.cpu.layers import (
+    adam,
+    head_backward,
+    normalize,
+    normalize_backward,
+    pool,
+    unpool,
+)
 from fedmeta.learning.engines.cpu.plan import Plan, Scratch
-from fedmeta.learning.engines.cpu.pooling import pool, unpool
 from fedmeta.learning.engines.cpu.products import multiply, transpose_taps
 from fedmeta.learning.models.conv4 import BLOCKS, FILTERS
 

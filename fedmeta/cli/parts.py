@@ -1,7 +1,16 @@
-"""Help that lists the components. They are loaded only when this help is asked for."""
+"""What the commands are built from: groups, common parameters, and help that lists components."""
+
+from typing import Annotated
 
 import click
+import typer
 from typer.core import TyperCommand
+
+Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...")]
+
+
+def group(about: str) -> typer.Typer:
+    return typer.Typer(help=about, no_args_is_help=True, rich_markup_mode=None)
 
 
 def listing(*keys: str) -> type[TyperCommand]:
@@ -9,7 +18,7 @@ def listing(*keys: str) -> type[TyperCommand]:
 
     class Listing(TyperCommand):
         def format_epilog(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-            from fedmeta.config.overrides import SETTINGS, written_options
+            from fedmeta.config.overrides import SETTINGS, written_options  # slow to load
 
             def choices(key: str) -> str:
                 known = SETTINGS[key][1].choices if key in SETTINGS else written_options(key)
