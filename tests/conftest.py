@@ -110,6 +110,12 @@ def real_data():
 
 
 @pytest.fixture(scope="session")
+def characters():
+    """The settings of real Omniglot where it is present, and otherwise of glyphs."""
+    return ["data=omniglot", f"data.root={REAL_DATA}"] if REAL_DATA else ["data=glyphs"]
+
+
+@pytest.fixture(scope="session")
 def images():
     return glyphs.load_glyphs()
 
