@@ -229,7 +229,9 @@ def _read_request(
         if named in _FLAGGED.values():  # or a server could get round a kit's limits on the flags
             raise ValueError("a server may not set model")
         if name == CUSTOM and not plugin:
-            raise ValueError("the run needs a user's model, and its kit names none under [model]")
+            raise ValueError(
+                "the run needs a model of its own, and its kit names none under [model]"
+            )
         sizes = {size: given[size] for size in _SIZES}
         model = create_model(str(named or name), given["ways"], plugin, **sizes)
         return given, model, unpack(model, _record(content.array_records, "arrays"))

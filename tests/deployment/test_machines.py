@@ -289,7 +289,9 @@ def test_a_kit_of_another_federation_is_told_why(fed, tmp_path, swapped, cause):
 
 
 def test_another_version_is_named_on_both_sides(fed, tmp_path):
-    (tmp_path / "sitecustomize.py").write_text("import fedmeta\nfedmeta.__version__ = '0.0.1'\n")
+    (tmp_path / "sitecustomize.py").write_text(
+        "import fedmeta.version as v\nv.__version__ = '0.0.1'\n"
+    )
     fed.daemons["client-2"].kill()
     older = fed.start("client-2", PYTHONPATH=tmp_path)
     older.until("Ready")
