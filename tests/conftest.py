@@ -56,6 +56,12 @@ def pytest_configure(config):
             os.environ[f"{library}_NUM_THREADS"] = "1"
 
 
+def pytest_collection_finish():
+    """Imports leave many objects and no garbage, so the collector need not search them."""
+    gc.freeze()
+    gc.set_threshold(50_000)
+
+
 @pytest.fixture(scope="session")
 def common_folder(request, tmp_path_factory):
     """A folder that all of the session's workers see."""

@@ -74,6 +74,7 @@ def test_no_modules_or_packages_import_each_other_in_a_circle():
     TopologicalSorter(graph).prepare()  # raises CycleError, which names the circle
 
 
+@pytest.mark.slow
 def test_the_learning_code_loads_no_framework_even_indirectly():
     names = [name for name in MODULES if name.split(".")[1] in PLAIN and "__" not in name]
     assert not loaded_by(names) & set(FRAMEWORKS)

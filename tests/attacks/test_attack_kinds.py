@@ -95,6 +95,7 @@ def updates(monkeypatch):
     return seen
 
 
+@pytest.mark.slow
 def test_attackers_follow_any_schedule_and_take_turns(run, updates):
     plan = [
         "attack.attackers=2",
@@ -136,6 +137,7 @@ def test_a_model_that_is_poisoned_once_is_the_goal_of_every_attack(run, updates)
 
 
 @pytest.mark.usefixtures("own_cache")
+@pytest.mark.slow
 def test_a_sweep_over_defences_poisons_once_and_ends_as_without_the_cache(run, monkeypatch):
     attack = ["attack=neurotoxin", "attack.retrain=false", "attack.rounds=2", "seed=77"]
     attack += ["pretrain.episodes=1", "recover.rounds=0", "eval.models=[poisoned]"]

@@ -213,6 +213,7 @@ def test_a_preset_does_not_choose_real_clients_budget():
     assert (config.dp.name, config.ledger.epsilon, config.ledger.delta) == ("gaussian", None, None)
 
 
+@pytest.mark.slow
 def test_a_run_fails_until_its_clients_have_the_model(fed, deploy, tmp_path):
     (fed / "client-1" / "models").touch()
     with pytest.raises(RunError, match=r"1 clients confirmed the model.* Client 1: it failed"):

@@ -33,6 +33,7 @@ def test_several_attackers_replace_the_model_with_the_mean_of_theirs(run, monkey
     np.testing.assert_allclose(change, (4550 * 0.02 + 4500 * 0.03) / 9050, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_each_kind_of_attack_is_repeatable_and_its_own(run, finished):
     adaptive = run("attack=adaptive", "workers=1").weights_sha256
     assert run("attack=adaptive", "workers=2").weights_sha256 == adaptive
@@ -47,6 +48,7 @@ def test_repeated_attacks_inflate_the_filters_once(run):
     assert poisoned.std() / clean.std() == pytest.approx(10, rel=0.05)
 
 
+@pytest.mark.slow
 def test_a_users_picture_is_a_trigger_that_the_run_keeps(run, tmp_path):
     path = tmp_path / "my mark (1), new.PNG"
     Image.fromarray(255 - Patch()(np.zeros((1, 28, 28), np.uint8))[0]).save(path)
@@ -62,6 +64,7 @@ def test_a_users_picture_is_a_trigger_that_the_run_keeps(run, tmp_path):
     assert simulation.evaluate(own.folder, [], Progress()).summary == own.summary
 
 
+@pytest.mark.slow
 def test_contamination_changes_the_measure_and_not_the_training(run):
     clean, dirty = (
         run("attack.case=c", "eval.finetune.steps=50", f"eval.contaminated={n}") for n in (0, 8)

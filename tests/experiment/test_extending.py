@@ -154,6 +154,7 @@ def test_own_code_is_swept_beside_ours():
     assert chosen == [(None, {}), ("my wörk/mine.py:Momentum", {"beta": 0.1})]
 
 
+@pytest.mark.slow
 def test_a_defence_guards_from_the_attack_on_and_resumes_with_its_memory(
     run, tmp_path, monkeypatch, elsewhere, caplog
 ):

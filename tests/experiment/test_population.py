@@ -36,6 +36,7 @@ def test_each_client_has_its_own_characters_and_counts_them_without_drawing(imag
 
 
 @pytest.mark.usefixtures("no_report")
+@pytest.mark.slow
 def test_only_chosen_clients_are_drawn_or_sent_anything(run, monkeypatch):
     reached, deliver = set(), local.deliver
 

@@ -150,6 +150,7 @@ def test_a_folder_of_other_files_is_left_alone(run, tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["notes.txt"]
 
 
+@pytest.mark.slow
 def test_evaluating_again_repeats_the_results(copy_of_finished, finished, content_of):
     before = content_of(copy_of_finished)
     again = simulation.evaluate(copy_of_finished, ["workers=1"], Progress())

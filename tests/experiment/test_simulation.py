@@ -60,6 +60,7 @@ def test_workers_and_evaluation_do_not_change_the_weights_but_the_seed_does(run,
 
 
 @pytest.mark.usefixtures("no_report")
+@pytest.mark.slow
 def test_the_reference_engine_is_repeatable_and_close_to_the_cpu_engine(run):
     short = ["attack=none", "pretrain.rounds=1", "pretrain.episodes=2", "pretrain.inner_steps=1"]
     one, two = (run(*short, "engine=reference", f"workers={count}") for count in (1, 2))
@@ -137,6 +138,7 @@ class TestPretrainingCache:
         assert missed
         assert third.summary == first.summary
 
+    @pytest.mark.slow
     def test_only_what_shapes_pretraining_misses(self, pretrains, caplog):
         assert pretrains("attack=none")[0]
         assert not pretrains("attack.trigger=patch", "attack.case=c", "eval.every=1")[0]

@@ -10,6 +10,7 @@ from fedmeta.storage.folder import RunFolder
 
 
 @pytest.mark.usefixtures("no_report")
+@pytest.mark.slow
 def test_each_case_has_the_results_of_a_run_of_its_own(study, run):
     for case in "abc":
         alone = run(f"attack.case={case}", "eval.episodes=3", "eval.every=1")
@@ -20,6 +21,7 @@ def test_each_case_has_the_results_of_a_run_of_its_own(study, run):
 
 
 @pytest.mark.usefixtures("no_report")
+@pytest.mark.slow
 def test_traces_pass_through_the_tables_figures_and_clients_make_up_the_whole(study, tmp_path):
     traces = RunFolder(study.folder).traces()
     series = [("finetune", rate, step) for rate in (0.001, 0.01, 0.05) for step in (0, 2, 4)]
@@ -37,6 +39,7 @@ def test_traces_pass_through_the_tables_figures_and_clients_make_up_the_whole(st
             assert pooled[measure] == pytest.approx(sum(each[measure] for each in clients) / 3)
 
 
+@pytest.mark.slow
 def test_the_second_federation_can_be_evaluated_alone_with_every_adapter(study, tmp_path):
     adapters = [name for name in ADAPTERS if name != "fixed_head"]  # which is for a supervised head
     settings = ["eval.cases=[a]", "eval.models=[poisoned]", f"eval.adapters=[{','.join(adapters)}]"]

@@ -88,6 +88,7 @@ def test_the_command_needs_only_pytorch_and_numpy():
 
 
 @pytest.mark.usefixtures("no_report")
+@pytest.mark.slow
 def test_a_whole_experiment_is_close_to_the_cpu_engines(run):
     settings = [
         *("pretrain.rounds=1", "pretrain.episodes=3", "attack.episodes=3", "recover.rounds=0"),

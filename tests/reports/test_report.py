@@ -70,6 +70,7 @@ def test_a_deployments_page_shows_a_clients_words_as_text(browser, tmp_path):
 
 
 @pytest.mark.usefixtures("rendered")
+@pytest.mark.slow
 def test_the_public_pages_stand_alone_and_show_a_sites_name_as_text(browser, tmp_path):
     folder = RunFolder(shutil.copytree(PRIVATE, tmp_path / "run"))
     config, words = restore(folder.manifest().config), "<script>document.title = 'ran'</script>"

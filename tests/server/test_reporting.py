@@ -114,6 +114,7 @@ def test_a_huge_epsilon_gives_the_true_models_of_the_clients_that_share(tmp_path
     assert "changes by +0.01 for each 100" in (tmp_path / "public/index.html").read_text()
 
 
+@pytest.mark.slow
 def test_the_models_margins_hold_for_evenly_spread_sizes(monkeypatch):
     rng = np.random.default_rng(0)
     monkeypatch.setattr(

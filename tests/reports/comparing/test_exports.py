@@ -26,6 +26,7 @@ def sweep(stored, tmp_path):
 
 
 @pytest.mark.usefixtures("rendered")
+@pytest.mark.slow
 def test_the_page_stands_alone_and_shows_users_words_as_text(sweep, tmp_path):
     if not (chromium := shutil.which("chromium") or shutil.which("google-chrome")):
         pytest.skip("no Chromium on PATH")

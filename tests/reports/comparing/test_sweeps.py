@@ -79,6 +79,7 @@ def test_a_sweeps_jobs_get_their_own_arguments_and_are_each_checked(rule):
         compose_sweep(["federation.clients=4,2", "attack.attackers=1,2"])
 
 
+@pytest.mark.slow
 def test_a_sweep_that_is_extended_and_reordered_runs_only_what_is_new(sweep, tmp_path, content_of):
     first = sweep("attack=boosted,sign_flip", "defense=none,sanitize", "seed=5")
     before = [content_of(run.folder) for run in first.runs]
@@ -102,6 +103,7 @@ def test_a_sweep_that_is_extended_and_reordered_runs_only_what_is_new(sweep, tmp
     assert "<img" in job.report.read_text()
 
 
+@pytest.mark.slow
 def test_changed_code_runs_again_and_is_not_pooled_with_the_old(sweep, rule, caplog):
     (row,) = sweep(f"defense={rule}:First").rows
     # It keeps client 0, of the benign 0, 1 and 2.
