@@ -175,10 +175,9 @@ def test_the_risk_curve_is_what_randomized_response_reaches():
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("rendered")
-def test_the_pages_stand_alone_in_a_browser_and_show_names_as_text(ledger, risk_once, monkeypatch):
+def test_the_pages_stand_alone_in_a_browser_and_show_names_as_text(ledger):
     if not (chromium := shutil.which("chromium") or shutil.which("google-chrome")):
         pytest.skip("no Chromium on PATH")
-    monkeypatch.setattr(figures, "risk_figure", risk_once)
     fit(*COMMANDS["regression"])
     with sync_playwright() as playwright:
         page = playwright.chromium.launch(executable_path=chromium).new_page()
