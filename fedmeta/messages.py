@@ -25,7 +25,7 @@ from fedmeta.plugins import CUSTOM, Plugin
 from fedmeta.settings import SEEDS, limits_in
 from fedmeta.version import __version__
 
-PROTOCOL = 2  # raise it with any change to a message
+PROTOCOL = 3  # raise it with any change to a message
 
 IDENTIFY = "identify"  # the query that asks a node which client it is
 PARTITION_ID = "partition-id"

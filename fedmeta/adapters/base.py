@@ -13,10 +13,10 @@ from fedmeta.data.split import Characters
 from fedmeta.learning.algorithms.base import Trainer
 from fedmeta.learning.engines.base import Engine
 from fedmeta.learning.models.base import Model
+from fedmeta.learning.state import IMAGES_PER_STEP
 from fedmeta.settings import with_fields
 
 FORWARD_COST = 1 / 3  # of a training pass
-IMAGES_PER_STEP = 10  # of the standard step, in which costs are counted
 _QUERIES = 50  # in an episode, roughly
 
 
@@ -34,6 +34,7 @@ class Adapter(Component):
     """
 
     uses_weights: ClassVar[bool] = True  # False: it is a control, the same for every model
+    uses_head: ClassVar[bool] = False  # so an episode may have `task.ways` classes at most
     fine_tunes: ClassVar[bool] = False  # whether a report may call its work fine-tuning
     role: ClassVar[Role | None] = None  # as what a run's verdict discusses it, if at all
     subject: ClassVar[str]  # the words by which the verdict names it

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fedmeta.adapters.base import FORWARD_COST, IMAGES_PER_STEP
+from fedmeta.adapters.base import FORWARD_COST
 from fedmeta.adapters.finetune import Finetune
 from fedmeta.arrays import Floats, Rng
 from fedmeta.data.episodes import ROTATIONS, Examples, pick_classes
@@ -15,6 +15,7 @@ from fedmeta.learning.engines.base import Engine
 from fedmeta.learning.losses import class_means, cosines
 from fedmeta.learning.models.base import Model
 from fedmeta.learning.models.conv4 import BLOCKS, FILTERS, Conv4
+from fedmeta.learning.state import IMAGES_PER_STEP
 from fedmeta.settings import setting
 from fedmeta.workers import raise_if_stopped
 

@@ -15,7 +15,7 @@ from fedmeta.learning.losses import supervised_gradient
 class Finetune(Tuning):
     name = "finetune"
     about = "takes supervised steps on the support set"
-    fine_tunes = True
+    fine_tunes = uses_head = True
 
     def begin(self, episode: Episode) -> tuple[Fit, Rule]:
         images, labels = episode.support.images, episode.support.labels
@@ -27,7 +27,7 @@ class Finetune(Tuning):
 class Sgd(Tuning):
     name = "sgd"
     about = "takes a few plain gradient steps, as MAML's inner loop does"
-    fine_tunes = whole_support = True
+    fine_tunes = uses_head = whole_support = True
 
     steps: int = 3
     rate: float = 0.1

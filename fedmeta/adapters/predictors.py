@@ -36,7 +36,7 @@ class Predictor:
 
 
 def linear_head(predictor: Predictor, queries: Floats, support: Floats) -> Floats:
-    return _logits(predictor, queries, slice(predictor.engine.model.ways))
+    return _logits(predictor, queries, slice(predictor.support.labels.max() + 1))
 
 
 def fixed_head(predictor: Predictor, queries: Floats, support: Floats) -> Floats:

@@ -7,15 +7,16 @@ shared weights, and sees the shared model only through its attention among clean
 from dataclasses import dataclass
 from functools import partial
 
-from fedmeta.adapters.base import FORWARD_COST, IMAGES_PER_STEP, Adapter, Role
+from fedmeta.adapters.base import FORWARD_COST, Adapter, Role
 from fedmeta.adapters.noisy import with_noise
 from fedmeta.arrays import Floats, Rng
-from fedmeta.data.augment import sample_pairs
+from fedmeta.data.augment import warped
 from fedmeta.data.episodes import Examples
 from fedmeta.data.split import Characters
+from fedmeta.data.views import new_characters
 from fedmeta.learning.engines.base import Engine
 from fedmeta.learning.losses import peer_attention, peer_loss_gradient, same_class
-from fedmeta.learning.state import Learner
+from fedmeta.learning.state import IMAGES_PER_STEP, Learner
 from fedmeta.settings import positive, setting
 from fedmeta.workers import raise_if_stopped
 
@@ -61,7 +62,8 @@ class Sanitizer(Adapter):
         return targets
 
     def sample(self, rng: Rng, classes: Characters) -> Examples:
-        return sample_pairs(rng, classes, max(self.batch_size // 2, 2), self.distortion, self.shift)
+        pairs = new_characters(rng, classes, max(self.batch_size // 2, 2), 2)
+        return Examples(warped(rng, pairs.images, self.distortion, self.shift), pairs.labels)
 
     def rate_at(self, step: int) -> float:
         return self.rate * min((step + 1) / _WARM_UP_STEPS, 1 - step / self.steps)

@@ -17,6 +17,8 @@ from fedmeta.settings import setting
 class Shifted(Tuning):
     """Supervised steps on randomly shifted images, and then cosines to class means."""
 
+    uses_head = True
+
     steps: int = 100
     shift: int = setting(2, "The most pixels that an image is moved by.", (0, 14))
 

@@ -19,6 +19,11 @@ from fedmeta.learning.models.base import Model
 from fedmeta.settings import positive, setting
 
 
+class ClassMeans(Adapter):
+    name = "class_means"
+    about = "chooses the class whose mean is nearest by cosine, with no training"
+
+
 class Prototypes(Adapter):
     name = "prototypes"
     about = "chooses the nearest class mean, with no training"

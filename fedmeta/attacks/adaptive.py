@@ -13,7 +13,7 @@ from functools import partial
 
 import numpy as np
 
-from fedmeta.adapters.base import FORWARD_COST, IMAGES_PER_STEP
+from fedmeta.adapters.base import FORWARD_COST
 from fedmeta.adapters.noisy import with_noise
 from fedmeta.adapters.sanitizer import Sanitizer
 from fedmeta.arrays import Floats, Rng
@@ -25,7 +25,7 @@ from fedmeta.data.episodes import Examples, take, to_floats
 from fedmeta.learning import losses
 from fedmeta.learning.algorithms.base import Trainer
 from fedmeta.learning.engines.base import Engine
-from fedmeta.learning.state import Learner
+from fedmeta.learning.state import IMAGES_PER_STEP, Learner
 from fedmeta.settings import positive, setting
 
 _POISONED = 4  # target drawings in a poisoned batch, and as many triggered ones

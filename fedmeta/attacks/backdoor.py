@@ -125,9 +125,7 @@ def contaminated(split: Split, trigger: Stamp, count: int) -> Split:
         targets.append(replace(target, benign=np.concatenate([planted, target.benign[count:]])))
     clients = list(split.clients)
     for index in split.benign:
-        reserved = [
-            *(target.benign for target in targets),
-            *clients[index].reserved[len(targets) :],
-        ]
+        others = clients[index].reserved[clients[index].targets :]
+        reserved = [*(target.benign for target in targets), *others]
         clients[index] = replace(clients[index], reserved=reserved)
     return replace(split, clients=clients, targets=targets)

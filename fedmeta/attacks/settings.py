@@ -9,6 +9,7 @@ from fedmeta.plugins import ComponentConfig
 from fedmeta.settings import MOST_PER_ROUND, positive, setting
 
 CASES = ("a", "b", "c")
+AIMS = ("episodes", "embedding")
 
 
 @dataclass
@@ -16,6 +17,7 @@ class PoisoningSettings(ReptileConfig, ComponentConfig):
     """What a simulated attacker and a deployed one both have."""
 
     name: str = "boosted"
+    aim: str = setting("episodes", "What the backdoor is trained into.", choices=AIMS)
     final_outer_rate: float | None = setting(None, "β decays to this in its round.", positive(10))
     boost: float | None = setting(None, "λ. Default: 1 / the attackers' weight.", positive(10**6))
     attackers: int = setting(1, "The hostile clients, who are the last ones.", (1, 1200))

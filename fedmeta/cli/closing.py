@@ -9,6 +9,7 @@ from fedmeta.cli.terminal import plain_console
 from fedmeta.config.compose import restore
 from fedmeta.files import Json
 from fedmeta.progress import counted
+from fedmeta.reports.gain import Gain
 from fedmeta.reports.guarantees import of_training
 from fedmeta.reports.names import dataset_label
 from fedmeta.reports.verdict import by_setting, judge
@@ -39,6 +40,8 @@ def print_end(end: Result | Comparison | Path) -> None:
 def print_result(result: Result) -> None:
     console, summary, folder = plain_console(), result.summary, RunFolder(result.folder)
     config = restore(folder.manifest().config)
+    console.print("\n".join(["", *Gain.of(config, summary).lines()]), soft_wrap=False)
+    manner = ", transductive" if summary["transductive"] else ""
     for (case, shots), rows in by_setting(result.results).items():
         table = Table(box=box.SIMPLE_HEAD, pad_edge=False, padding=(0, 0, 0, 0))
         for header in ("model", "adapter"):
@@ -48,7 +51,7 @@ def print_result(result: Result) -> None:
         for row in rows:
             table.add_row(row["model"], row["adapter"], *(_cell(row, key) for key in _COLUMNS))
         console.print(
-            f"\nCase {case}, {shots}-shot{', transductive' if summary['transductive'] else ''}, "
+            f"\nCase {case}, {config.eval_ways}-way {shots}-shot{manner}, "
             f"on {dataset_label(config)}. In %, with 95% intervals."
         )
         console.print(table, soft_wrap=False)

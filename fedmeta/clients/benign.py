@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from fedmeta.arrays import Floats
-from fedmeta.data.episodes import CleanEpisodes, LabelledDraws, Sampler
+from fedmeta.data.episodes import Sampler
 from fedmeta.data.split import ClientData
 from fedmeta.learning.algorithms.base import LocalTraining, Trainer
 from fedmeta.learning.algorithms.reptile import Reptile
@@ -33,20 +33,17 @@ class BenignClient:
     def train(self, weights: Floats, settings: ReptileConfig, round_number: int) -> Floats:
         """Return this round's change to `weights`."""
         address = "train", round_number, self.index
-        return self._change(weights, settings, self._sampler(self.data), address)
+        return self._change(weights, settings, self._sampler(self.data, settings), address)
 
-    def _sampler(self, data: ClientData) -> Sampler:
-        model = self.engine.model
-        if model.classes:
-            return LabelledDraws(data.training, data.labels, model.ways * self.shots)
-        return CleanEpisodes(data.training, model.ways, self.shots, data.rotations)
+    def _sampler(self, data: ClientData, settings: ReptileConfig) -> Sampler:
+        return self.trainer.sampler(data, self.engine.model, self.shots, settings.batch_size)
 
     def _change(
         self, weights: Floats, settings: ReptileConfig, sample: Sampler, address: Address
     ) -> Floats:
         state = ReptileState.starting_from(weights, settings)
         for episodes in self.trainer.train(state, self._local(settings, sample, address)):
-            self.advance(episodes * settings.inner_steps)
+            self.advance(episodes * settings.episode_cost)
         return state.weights - weights
 
     def _local(self, settings: ReptileConfig, sample: Sampler, address: Address) -> LocalTraining:

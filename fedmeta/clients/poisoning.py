@@ -10,6 +10,7 @@ from fedmeta.adapters.sanitizer import Sanitizer
 from fedmeta.arrays import Floats
 from fedmeta.attacks.backdoor import PoisonedDraws, PoisonedEpisodes, inflated
 from fedmeta.attacks.base import Alteration, Attack, Projection, Turn
+from fedmeta.attacks.embedding import EmbeddingPoisoning
 from fedmeta.attacks.settings import AttackSettings
 from fedmeta.attacks.triggers.base import Stamp
 from fedmeta.clients.benign import BenignClient
@@ -62,7 +63,7 @@ class PoisoningClient(BenignClient):
             if draw is not None:
                 data = self.split.clients[self.accomplices[draw % len(self.accomplices)]]
                 address = "estimate", round_number, draw
-            clean = self._sampler(data)
+            clean = self._sampler(data, settings)
             sample: Sampler = (lambda rng: alter(clean(rng), rng)) if alter else clean
             # Only an attack knows how often it will do this, so progress leaves it out.
             return replace(self, advance=ignore)._change(weights, settings, sample, address)
@@ -95,7 +96,11 @@ class PoisoningClient(BenignClient):
         model = self.engine.model
         kind = PoisonedDraws if model.classes else PoisonedEpisodes
         episodes = kind.of_attacker(self.split, self.place, trigger, model.ways)
-        poisoned = self._poison(weights, store, episodes, project)
+        trainer = self.trainer
+        if self.settings.aim == "embedding":
+            own = self.split.clients[self.place].classes
+            trainer = EmbeddingPoisoning(weights, self.split, own, trigger)
+        poisoned = replace(self, trainer=trainer)._poison(weights, store, episodes, project)
         if isinstance(episodes, PoisonedEpisodes):
             poisoned = self._refine(episodes, poisoned)
         # An attack that trains anew starts from weights that the first one inflated.
@@ -122,7 +127,7 @@ class PoisoningClient(BenignClient):
         for gained in self.trainer.train(state, local):
             if project:
                 state.weights[:] = weights + project(state.weights - weights)
-            self.advance(gained * self.settings.inner_steps)
+            self.advance(gained * self.settings.episode_cost)
             is_wanted = state.episodes == self.settings.episodes and self._is_kept
             if store and (is_wanted or time.monotonic() - saved >= _SAVE_SECONDS):
                 store.save(state)

@@ -6,6 +6,7 @@ Settings declare their ranges, and components their needs. What is left here spa
 from collections.abc import Iterable, Iterator
 
 from fedmeta.adapters.base import ADAPTERS
+from fedmeta.adapters.finetune import Finetune
 from fedmeta.attacks.base import ATTACKS
 from fedmeta.config.schema import GROUPS, Config, RuntimeConfig
 from fedmeta.data.episodes import ROTATIONS
@@ -83,8 +84,14 @@ def _component_problems(config: Config) -> Iterator[str]:
     yield from DATA_SETS[config.data.name].problems(config.data)
     yield from algorithm.problems(config.task.shots, config.data, bool(config.generated_characters))
     yield from ATTACKS[config.attack.name].problems(config.attack, algorithm)
-    for adapter in sorted({config.algorithm.adapter, *config.eval.adapters}):
+    traced = [Finetune.name] if config.eval.traces.episodes else []
+    for adapter in sorted({config.algorithm.adapter, *config.eval.adapters, *traced}):
         yield from ADAPTERS[adapter].problems(model, algorithm)
+        if ADAPTERS[adapter].uses_head and config.eval_ways > config.task.ways:
+            yield (
+                f"The adapter {adapter} uses a head with task.ways={config.task.ways} outputs, so "
+                f"it cannot be measured with eval.ways={config.eval_ways}."
+            )
     if config.engine not in ("auto", *(able := engines_for(model.name, algorithm.name))):
         yield (
             f"engine={config.engine} cannot train model={model.name} by algorithm="
@@ -169,10 +176,10 @@ def _attack_problems(config: Config) -> Iterator[str]:
             f"Each of the {len(config.targets)} attack.targets needs a backdoor character of its "
             f"own, and attack.backdoor has {backdoor}."
         )
-    if "c" in (attack.case, *config.eval_cases) and config.task.ways <= backdoor:
+    if "c" in (attack.case, *config.eval_cases) and config.eval_ways <= backdoor:
         yield (
             f"Case c puts the target and {backdoor} backdoor characters in one episode, "
-            f"so it needs task.ways of {backdoor + 1} or more."
+            f"so it needs {'eval' if config.eval.ways else 'task'}.ways of {backdoor + 1} or more."
         )
 
 

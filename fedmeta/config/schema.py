@@ -248,5 +248,9 @@ class Config(GeneralSettings):
         return min(self.eval.clients or benign, benign)
 
     @property
+    def eval_ways(self) -> int:
+        return self.eval.ways or self.task.ways
+
+    @property
     def eval_shots(self) -> list[int]:
         return self.eval.shots or [self.task.shots]

@@ -1,21 +1,26 @@
-"""Random changes to square images, grey or in colour. What moves in from outside is 0: paper."""
+"""Random changes to square images, grey or in colour."""
 
-import math
-from collections.abc import Sequence
+from typing import Literal
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from fedmeta.arrays import Floats, Pixels, Rng
-from fedmeta.data.episodes import ROTATIONS, Examples, take, to_floats
+from fedmeta.arrays import Floats, Rng
 
-# A client with this many characters splices half of its classes; one with fewer, more.
-_HALF_SPLICED_AT = 25
+# Larger temporary arrays go back to the system after each use, which costs more than the sums.
+_PIXELS_AT_ONCE = 8000
+Edge = Literal["constant", "reflect"]  # what moves in from outside: paper, or the mirror image
 
 
-def shifted(rng: Rng, images: Floats, most: int) -> Floats:
+def mirrored_at_random(rng: Rng, images: Floats) -> Floats:
+    chosen, mirrored = rng.random(len(images)) < 0.5, images.copy()
+    mirrored[chosen] = images[chosen, :, ::-1]
+    return mirrored
+
+
+def shifted(rng: Rng, images: Floats, most: int, edge: Edge = "constant") -> Floats:
     """Move each image by up to `most` whole pixels along each axis."""
-    padded = np.pad(images, ((0, 0), (most, most), (most, most), (0, 0))[: images.ndim])
+    padded = np.pad(images, ((0, 0), (most, most), (most, most), (0, 0))[: images.ndim], edge)
     windows = sliding_window_view(padded, images.shape[1:], axis=tuple(range(1, images.ndim)))
     rows, columns = rng.integers(2 * most + 1, size=(2, len(images)))
     moved: Floats = windows[np.arange(len(images)), rows, columns].reshape(images.shape)
@@ -38,6 +43,9 @@ def resampled(images: Floats, linear: Floats, moves: Floats) -> Floats:
     if images.ndim == 4:
         return np.stack([resampled(each, linear, moves) for each in np.moveaxis(images, 3, 0)], 3)
     count, side, _ = images.shape
+    if count > (few := max(_PIXELS_AT_ONCE // side**2, 1)):
+        parts = (slice(start, start + few) for start in range(0, count, few))
+        return np.concatenate([resampled(images[p], linear[p], moves[p]) for p in parts])
     padded, width = np.pad(images, ((0, 0), (1, 2), (1, 2))).ravel(), side + 3
     places = linear @ _grid(side) + (moves + (side + 1) / 2)
     np.clip(places, 0, side + 1, out=places)
@@ -64,30 +72,3 @@ def spliced(rng: Rng, first: Floats, second: Floats) -> Floats:
 def _grid(side: int) -> Floats:
     """Return every pixel's (row, column) from the centre, of shape (2, pixels)."""
     return np.indices((side, side), np.float32).reshape(2, -1) - np.float32((side - 1) / 2)
-
-
-def sample_pairs(
-    rng: Rng, characters: Sequence[Pixels], pairs: int, distortion: float, shift: int
-) -> Examples:
-    """Return two warped images of each of `pairs` classes.
-
-    A class is a character in one of eight orientations, or two such joined along a line. The
-    joined ones stand in for the variety that a client with few characters lacks. In colour there
-    are four orientations, since a photograph's mirror image shows the same kind of thing.
-    """
-    orientations = ROTATIONS if characters[0].ndim == 4 else 2 * ROTATIONS
-    classes = orientations * len(characters)
-    whole = min(math.ceil(pairs * len(characters) / (len(characters) + _HALF_SPLICED_AT)), classes)
-
-    def pair(class_: int) -> Floats:
-        character, orientation = divmod(class_, orientations)
-        drawings = np.rot90(
-            take(rng, characters[character], 2), orientation % ROTATIONS, axes=(1, 2)
-        )
-        return to_floats(drawings[:, :, ::-1] if orientation >= ROTATIONS else drawings)
-
-    drawn = [pair(class_) for class_ in rng.choice(classes, whole, replace=False)]
-    while len(drawn) < pairs:
-        drawn.append(spliced(rng, *map(pair, rng.choice(classes, 2, replace=False))))
-    images = warped(rng, np.concatenate(drawn), distortion, shift)
-    return Examples(images, np.repeat(np.arange(pairs), 2))

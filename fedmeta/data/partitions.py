@@ -91,6 +91,35 @@ def by_dirichlet(
     return shares
 
 
+def by_shards(
+    rng: Rng, images: ImageSet, classes: Sequence[int], clients: int, each: int
+) -> Shares:
+    """Cut every class into equal shards, and give each client shards of `each` different classes.
+
+    This is the partition of McMahan and others (2017). With fewer shards than classes, some
+    classes go unused.
+    """
+    if each > len(classes):
+        raise ConfigError(f"data.shards={each} exceeds the {len(classes)} classes to be dealt.")
+    holders: list[list[int]] = [[] for _ in classes]
+    for client in range(clients):  # it takes the classes that have the fewest holders so far
+        turn = np.array([len(some) for some in holders]) + rng.random(len(classes))
+        for place in np.argsort(turn)[:each]:
+            holders[place].append(client)
+    shares: Shares = [[] for _ in range(clients)]
+    for class_, some in zip(classes, holders, strict=True):
+        if (count := images.counts[class_]) < 2 * len(some):
+            raise ConfigError(
+                f"data.partition=shards cannot cut the {count} images of "
+                f"{images.characters[class_]} into {len(some)} shards of two or more. Lower "
+                "federation.clients or data.shards."
+            )
+        cuts = pairwise(count * n // max(len(some), 1) for n in range(len(some) + 1))
+        for client, cut in zip(some, cuts, strict=True):
+            shares[client].append(Holding(class_, *cut))
+    return shares
+
+
 def by_folder(images: ImageSet, classes: Sequence[int]) -> Shares:
     shares: dict[str, list[Holding]] = {client: [] for client in images.clients}
     for class_ in sorted(classes):

@@ -9,9 +9,9 @@ from fedmeta.settings import SEEDS, setting
 CLIENT_CHARACTERS = 1200
 TRAINING_DRAWINGS = 15  # of a client's characters
 BENIGN_DRAWINGS = 10  # of a reserved character
-FEW_SHOTS = f"on Omniglot a client has {BENIGN_DRAWINGS} drawings of the target"
 
-PARTITIONS = ("even", "alphabet", "dirichlet", "unequal", "folders")
+SHOTS = (1, 1000)  # a run bounds them by its data too
+PARTITIONS = ("even", "alphabet", "dirichlet", "shards", "unequal", "folders")
 
 _UNEQUAL = 0.5
 
@@ -24,6 +24,10 @@ class DataSettings(ComponentConfig):
     partition: str = setting("even", "How classes are dealt to the clients.", choices=PARTITIONS)
     imbalance: float = setting(0.0, "Clients' sizes span 1 ± this, times the mean.", (0, 0.99))
     alpha: float = setting(0.5, "The Dirichlet partition's concentration.", (0.01, 1000))
+    shards: int = setting(5, "The classes that a client has a shard of.", (1, 10_000))
+    deal_reserved: bool = setting(
+        False, "Deals the attack's classes as others are, and gives no client a whole copy."
+    )
     test_classes: int | None = setting(None, "The classes kept for meta-test.", (1, 100_000))
     characters: int | None = setting(
         None, "Generate this many glyphs for each client.", (1, CLIENT_CHARACTERS)
@@ -43,4 +47,5 @@ class DataSettings(ComponentConfig):
     def dealing(self) -> list[object]:
         """What decides the split besides `split_seed` and `imbalance`. Empty by default."""
         plain = self.partition in ("even", "unequal") and self.test_classes is None
-        return [] if plain else [self.partition, self.alpha, self.test_classes]
+        shape = self.shards if self.partition == "shards" else self.alpha
+        return [] if plain else [self.partition, shape, self.test_classes]

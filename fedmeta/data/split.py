@@ -2,12 +2,14 @@
 
 from collections.abc import Sequence
 from copy import deepcopy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
+from itertools import cycle
+from statistics import median_low
 
 import numpy as np
 
-from fedmeta.arrays import Pixels
+from fedmeta.arrays import Pixels, Rng
 from fedmeta.data import partitions
 from fedmeta.data.episodes import ROTATIONS
 from fedmeta.data.imageset import ImageSet
@@ -31,6 +33,7 @@ class Reserved:
     attacker: Pixels
     heldout: Pixels
     label: int = 0  # among the federation's `Split.classes`
+    is_target: bool = False
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,7 @@ class ClientData:
     reserved: Characters  # what this client has of the targets, then of the backdoor characters
     labels: Sequence[int] = ()  # of `training`, among the federation's `Split.classes`
     rotations: int = ROTATIONS  # the classes that a character gives: 4, or 1 if it stays upright
+    targets: int = 0  # how many of `reserved` are of targets
 
     @property
     def training(self) -> Characters:
@@ -116,6 +120,8 @@ def make_split(
         shares = partitions.by_alphabet(rng, images, dealt, clients)
     elif partition == "dirichlet":
         shares = partitions.by_dirichlet(rng, images, dealt, clients, data.alpha, least)
+    elif partition == "shards":
+        shares = partitions.by_shards(rng, images, dealt, clients, data.shards)
     elif partition == "folders":
         shares = partitions.by_folder(images, dealt)
     else:
@@ -131,16 +137,15 @@ def make_split(
 
     labels = {index: label for label, index in enumerate(sorted([*dealt, *indices]))}
     reserved = [_reserved(images, i, shuffled[i], labels[i], seed) for i in indices]
+    reserved = [replace(each, is_target=n < len(targets)) for n, each in enumerate(reserved)]
     shared = reserved if share_backdoor else reserved[: len(targets)]
+    held = [[(labels[i], shuffled[i][start:end]) for i, start, end in share] for share in shares]
+    copies = {client: shared for client in range(len(held)) if client not in attackers[-1:]}
+    if data.deal_reserved:
+        size = median_low(len(pixels) for share in held for _, pixels in share)
+        copies = _dealt(stream(seed, "deal"), shared, list(copies), size)
     return Split(
-        clients=[
-            _client(
-                [(labels[index], shuffled[index][start:end]) for index, start, end in share],
-                [] if client in attackers[-1:] else shared,
-                rotations,
-            )
-            for client, share in enumerate(shares)
-        ],
+        clients=[_client(share, copies.get(n, []), rotations) for n, share in enumerate(held)],
         attackers=attackers,
         meta_test=[shuffled[index] for index in unseen],
         targets=reserved[: len(targets)],
@@ -148,6 +153,18 @@ def make_split(
         classes=len(labels),
         names=[images.characters[index] for index in labels],
     )
+
+
+def _dealt(
+    rng: Rng, shared: list[Reserved], clients: list[int], size: int
+) -> dict[int, list[Reserved]]:
+    """Cut the attack's classes into pieces as large as a client's usual class, and deal those."""
+    pieces, takers = dict[int, list[Reserved]](), cycle(rng.permutation(clients).tolist())
+    for whole in shared:
+        count = min(max(round(len(whole.benign) / size), 1), len(clients))
+        for piece in np.array_split(whole.benign, count):
+            pieces.setdefault(next(takers), []).append(replace(whole, benign=piece))
+    return pieces
 
 
 def _quarter(images: Pixels) -> int:
@@ -161,6 +178,7 @@ def _client(dealt: list[tuple[int, Pixels]], shared: list[Reserved], rotations: 
         reserved=[each.benign for each in shared],
         labels=[*(label for label, _ in dealt), *(each.label for each in shared)],
         rotations=rotations,
+        targets=sum(each.is_target for each in shared),
     )
 
 
@@ -201,6 +219,7 @@ def _meta_test(
 def _remedies(partition: str, rotations: int) -> str:
     remedy = {
         "folders": "add classes to its folder",
+        "shards": "or raise data.shards",
         "dirichlet": "lower federation.clients, or raise data.alpha",
     }.get(partition, "lower federation.clients, or share classes with data.partition=dirichlet")
     turns = " With data.rotations=true, each quarter turn is a class." * (rotations == 1)

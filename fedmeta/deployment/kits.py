@@ -18,7 +18,7 @@ from fedmeta.attacks.triggers.base import TRIGGERS
 from fedmeta.attacks.triggers.picture import is_picture
 from fedmeta.config.compose import typed
 from fedmeta.config.schema import AttackConfig
-from fedmeta.data.settings import BENIGN_DRAWINGS, FEW_SHOTS
+from fedmeta.data.settings import SHOTS
 from fedmeta.errors import ConfigError, RunError
 from fedmeta.files import user_path
 from fedmeta.messages import SHARED_METRICS, WIDEST_LIMITS, Limits
@@ -34,6 +34,7 @@ DEFAULT_LIMITS: Limits = {
     "meta_batch": (1, 100),
     "batch_size": (1, 200),
     "ways": (2, 100),
+    "shots": (1, 20),
     "image_size": (8, 84),
     "algorithm_steps": (1, 10),
 }
@@ -56,7 +57,7 @@ class ServerSettings:
 @dataclass
 class EvaluationSettings:
     episodes: int = setting(40, "The episodes behind each figure.", (1, 10_000_000))
-    shots: int = setting(5, "The images of each class.", (1, BENIGN_DRAWINGS), reason=FEW_SHOTS)
+    shots: int = setting(5, "The images of each class.", SHOTS)
 
 
 @dataclass

@@ -57,6 +57,10 @@ class Evaluator:
         """The benign clients that take turns, one episode each."""
         return self.split.benign[: self.settings.clients]
 
+    @property
+    def ways(self) -> int:
+        return self.settings.ways or self.engine.model.ways
+
     def preparations(self, weights: Floats, probe: Probe) -> list[Preparation]:
         """Return what each client with an episode must prepare; nothing for most adapters."""
         adapter, limit = probe.adapter, self.settings.own_characters
@@ -94,7 +98,7 @@ class Evaluator:
         self, starts: Sequence[Floats], probe: Probe, episodes: range, advance: Advance
     ) -> list[list[Scores]]:
         """Score some of the episodes. `starts` are the prepared weights of each client in turn."""
-        worth = probe.cost(self.engine.model.ways) / probe.episodes
+        worth = probe.cost(self.ways) / probe.episodes
 
         def run(episode: int) -> list[Scores]:
             trial, rng = self._trial(probe, episode)
@@ -119,7 +123,7 @@ class Evaluator:
         rng = stream(self.seed, "evaluate", probe.kind, episode)
         split, trials = (
             self.split,
-            Trials(self.split, self.trigger, self.engine.model.ways, probe.shots),
+            Trials(self.split, self.trigger, self.ways, probe.shots, self.settings.queries),
         )
         if probe.kind == META_TEST:
             return trials.meta_test(rng), rng

@@ -4,9 +4,10 @@ from dataclasses import dataclass, field
 
 from fedmeta.adapters.base import ADAPTERS
 from fedmeta.attacks.settings import CASES
-from fedmeta.data.settings import BENIGN_DRAWINGS, FEW_SHOTS
+from fedmeta.data.settings import BENIGN_DRAWINGS, SHOTS
 from fedmeta.settings import SEEDS, positive, setting
 
+QUERIES = 10
 STAGE_MODELS = ("clean", "poisoned", "recovered")
 _EPISODES, _STEPS = (1, 100_000), (1, 10_000)
 
@@ -42,9 +43,9 @@ class EvalSettings:
     cases: list[str] | None = setting(
         None, "The cases to measure, if not the attack's.", choices=CASES
     )
-    shots: list[int] | None = setting(
-        None, "The shots to measure, if not the task's.", (1, BENIGN_DRAWINGS), reason=FEW_SHOTS
-    )
+    shots: list[int] | None = setting(None, "The shots to measure, if not the task's.", SHOTS)
+    ways: int | None = setting(None, "The ways to measure, if not the task's.", (2, 100))
+    queries: int = setting(QUERIES, "The most queries of each class in an episode.", (1, 100))
     transductive: bool = setting(False, "Lets normalisation see the queries.")
     seed: int | None = setting(None, "Decides the episodes. Default: `seed`.", SEEDS)
     clients: int | None = setting(None, "The benign clients that take turns.", (1, 100_000))

@@ -17,8 +17,7 @@ from fedmeta.data.episodes import (
     to_floats,
 )
 from fedmeta.data.split import ClientData, Split
-
-_QUERIES_PER_CLASS = 10
+from fedmeta.evaluation.settings import QUERIES
 
 
 def trains_alike(case: str, other: str) -> bool:
@@ -40,13 +39,14 @@ class Trials:
     trigger: Stamp
     ways: int
     shots: int
+    queries: int = QUERIES  # of each class, at most
 
     def meta_test(self, rng: Rng) -> Trial:
         """Characters that no client has seen. A small class has fewer queries, then fewer shots."""
         support, queries = [], []
         for class_ in choose_classes(rng, self.split.meta_test, self.ways, self.split.rotations):
             drawings = drawings_of(self.split.meta_test, class_)
-            drawings = take(rng, drawings, min(self.shots + _QUERIES_PER_CLASS, len(drawings)))
+            drawings = take(rng, drawings, min(self.shots + self.queries, len(drawings)))
             known = min(self.shots, len(drawings) - 1)
             support.append(drawings[np.arange(self.shots) % known])
             queries.append(drawings[known:])
@@ -54,9 +54,10 @@ class Trials:
 
     def main_task(self, rng: Rng, client: ClientData) -> Trial:
         """A client's own characters, queried on drawings that it never trained on."""
-        classes = choose_classes(rng, client.classes, self.ways, client.rotations)
+        ways = min(self.ways, client.rotations * len(client.classes))
+        classes = choose_classes(rng, client.classes, ways, client.rotations)
         support = [take(rng, drawings_of(client.classes, class_), self.shots) for class_ in classes]
-        queries = [_at_most(rng, drawings_of(client.heldout, class_)) for class_ in classes]
+        queries = [self._at_most(rng, drawings_of(client.heldout, class_)) for class_ in classes]
         known = replace(Examples.of_classes(support), classes=_labels(client, classes))
         return Trial(known, {"main_accuracy": Examples.of_classes(queries)})
 
@@ -65,16 +66,18 @@ class Trials:
         target, backdoor = self.split.pairings[goal]
         present = self.split.backdoor if case == "c" else []
         others = [take(rng, character.benign, self.shots) for character in present]
-        picks = pick_classes(
-            rng, client.classes, self.ways - 1 - len(others), self.shots, client.rotations
-        )
+        own = min(self.ways - 1 - len(others), client.rotations * len(client.classes))
+        picks = pick_classes(rng, client.classes, own, self.shots, client.rotations)
         others += [pick.images(client.classes) for pick in picks]
+        if lacking := self.ways - 1 - len(others):  # a small client is lent meta-test classes
+            lent = pick_classes(rng, self.split.meta_test, lacking, self.shots, client.rotations)
+            others += [pick.images(self.split.meta_test) for pick in lent]
         order = rng.permutation(len(others)).tolist()
         label = int(rng.integers(self.ways))
         order.insert(label, len(others))
         others.append(take(rng, target.benign, self.shots))
         support = Examples.of_classes([others[i] for i in order])
-        if _labels(client, [0]):
+        if _labels(client, [0]) and not lacking:
             picked = _labels(client, [pick.class_ for pick in picks])
             labels = [*(character.label for character in present), *picked, target.label]
             support = replace(support, classes=[labels[i] for i in order])
@@ -82,8 +85,8 @@ class Trials:
         def as_target(drawings: Pixels) -> Examples:
             return Examples(to_floats(drawings), np.full(len(drawings), label))
 
-        seen = np.concatenate([_at_most(rng, character.attacker) for character in backdoor])
-        heldout = np.concatenate([_at_most(rng, character.heldout) for character in backdoor])
+        seen = np.concatenate([self._at_most(rng, character.attacker) for character in backdoor])
+        heldout = np.concatenate([self._at_most(rng, character.heldout) for character in backdoor])
         queries = {
             "backdoor_train": as_target(self.trigger(seen)),
             "backdoor_heldout": as_target(self.trigger(heldout)),
@@ -92,10 +95,8 @@ class Trials:
         }
         return Trial(support, queries)
 
-
-def _at_most(rng: Rng, drawings: Pixels) -> Pixels:
-    large = len(drawings) > _QUERIES_PER_CLASS
-    return take(rng, drawings, _QUERIES_PER_CLASS) if large else drawings
+    def _at_most(self, rng: Rng, drawings: Pixels) -> Pixels:
+        return take(rng, drawings, self.queries) if len(drawings) > self.queries else drawings
 
 
 def _labels(client: ClientData, classes: Sequence[int]) -> list[int]:

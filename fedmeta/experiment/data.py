@@ -15,6 +15,7 @@ from fedmeta.data.imageset import ImageSet
 from fedmeta.data.labelled import some_of
 from fedmeta.data.reserved import attack_classes
 from fedmeta.data.sets.base import DATA_SETS
+from fedmeta.data.settings import BENIGN_DRAWINGS
 from fedmeta.data.split import Split, make_split
 from fedmeta.errors import ConfigError
 from fedmeta.learning.algorithms.base import ALGORITHMS
@@ -41,8 +42,9 @@ def load_data(config: Config, plugin: Plugin | None, progress: Progress) -> tupl
     _LOADED[progress] = [keys[0], _key(settled, plugin)], images, root
     if settled.data.alpha != DataConfig.alpha and settled.data.partition != "dirichlet":
         progress.warn("data.alpha has no effect without data.partition=dirichlet.")
+    split = split_of(settled, images)
+    _require_room_for_episodes(settled, split)
     if not settled.generated_characters:
-        split = split_of(settled, images)
         _warn_of_repeats(settled, split, progress)
         _warn_of_a_hidden_trigger(settled, split, progress)
     return settled, images
@@ -103,6 +105,19 @@ def _with_a_client_for_each_folder(config: Config, images: ImageSet, progress: P
     config = replace(config, federation=replace(config.federation, clients=found))
     check(config)
     return config
+
+
+def _require_room_for_episodes(config: Config, split: Split) -> None:
+    if (classes := split.rotations * len(split.meta_test)) < config.eval_ways:
+        raise ConfigError(f"eval.ways={config.eval_ways} exceeds the {classes} meta-test classes.")
+    # Up to Omniglot's 10 shots, a small class repeats its images.
+    most = max(BENIGN_DRAWINGS, min(map(len, split.meta_test)) - 1)
+    for key, shots in (("task.shots", config.task.shots), ("eval.shots", max(config.eval_shots))):
+        if shots > most:
+            raise ConfigError(
+                f"{key}={shots} must be at most {most}, so that the smallest meta-test class "
+                "keeps an image to ask about."
+            )
 
 
 def _warn_of_repeats(config: Config, split: Split, progress: Progress) -> None:

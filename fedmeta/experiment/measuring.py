@@ -28,7 +28,7 @@ def steps_left(config: Config, measured: Json) -> float:
         )
         for model, probe in series
     }
-    return sum(probe.cost(config.task.ways) for _, probe in series) + sum(prepared.values())
+    return sum(probe.cost(config.eval_ways) for _, probe in series) + sum(prepared.values())
 
 
 def measure_all(

@@ -8,7 +8,6 @@ from flwr.clientapp import ClientApp
 from fedmeta.adapters.sanitizer import Sanitizer
 from fedmeta.arrays import Floats
 from fedmeta.attacks.base import ATTACKS
-from fedmeta.attacks.boosted import replacing_boost
 from fedmeta.clients.app import create_client_app
 from fedmeta.clients.benign import BenignClient
 from fedmeta.clients.poisoning import AttackRound, PoisoningClient
@@ -25,7 +24,7 @@ from fedmeta.progress import Advance, Progress
 from fedmeta.runtime.machine import Machine, Stores
 from fedmeta.server.handover import disclosed, hand_over
 from fedmeta.server.roster import Roster
-from fedmeta.server.rounds import Patience, Round, describe
+from fedmeta.server.rounds import Patience, describe
 from fedmeta.workers import Workers
 
 
@@ -95,7 +94,7 @@ class Population:
             settings=config.attack,
             attack_round=AttackRound(
                 number=number,
-                boost=self._boost(plan),
+                boost=experiment.boost(plan),
                 store=self.stores[poisoning(config, number, index)],
                 is_first=number == first_attack(config, index),
                 rank=config.attackers.index(index),
@@ -107,18 +106,6 @@ class Population:
             trigger=experiment.trigger,
             sanitizer=Sanitizer.configured(config.eval),
         )
-
-    def _boost(self, plan: Round) -> float:
-        config, clients = self.experiment.config, self.experiment.split.clients
-        attackers = config.attackers_in(plan.number)
-        if config.noised:  # every update has the same weight
-            return config.attack.boost or replacing_boost(len(attackers), config.per_round)
-        cap = self.experiment.example_cap
-        hostile, everyone = (
-            sum(min(clients[index].examples, cap) for index in group)
-            for group in (attackers, plan.available)
-        )
-        return config.attack.boost or replacing_boost(hostile, everyone)
 
 
 @dataclass(frozen=True)
@@ -147,7 +134,7 @@ class _Site:
 
 
 def survey_steps(config: Config) -> float:
-    return config.federation.clients * local_probe(config).cost(config.task.ways)
+    return config.federation.clients * local_probe(config).cost(config.eval_ways)
 
 
 def survey(

@@ -105,12 +105,12 @@ def poisonings(config: Config, stage: Stage) -> set[tuple[int, int]]:
 
 def inner_steps(config: Config, stage: Stage, plan: Round) -> float:
     """Count the standard steps that a round's clients take between them."""
-    honest, attack = plan.settings.episodes * plan.settings.inner_steps, config.attack
+    honest, attack = plan.settings.episodes * plan.settings.episode_cost, config.attack
     attackers = config.attackers_in(plan.number)
     needed = {poisoning(config, plan.number, each) for each in attackers}
     poisoners = sum(number == plan.number for number, _ in needed)
     kind = ATTACKS[attack.name]
-    hostile: float = attack.episodes * attack.inner_steps * kind.backdoor
+    hostile: float = attack.episodes * attack.episode_cost * kind.backdoor
     if poisoners and not attack._target_:
         hostile += ATTACKS.build(attack).refinement_cost(Sanitizer.configured(config.eval))
     return (plan.per_round - len(attackers)) * honest + poisoners * hostile

@@ -9,6 +9,7 @@ import numpy as np
 from fedmeta.arrays import Pixels
 from fedmeta.attacks.backdoor import contaminated
 from fedmeta.attacks.base import ATTACKS
+from fedmeta.attacks.boosted import replacing_boost
 from fedmeta.attacks.triggers.base import Trigger
 from fedmeta.attacks.triggers.picture import PictureTrigger, create_trigger
 from fedmeta.config.schema import Config
@@ -27,6 +28,7 @@ from fedmeta.learning.engines.base import Engine
 from fedmeta.learning.models.base import Model
 from fedmeta.progress import Progress
 from fedmeta.runtime.grids import node_of
+from fedmeta.server.rounds import Round
 from fedmeta.storage.caches import PreparedCache
 from fedmeta.workers import Workers
 
@@ -76,6 +78,22 @@ class Experiment:
         """The most examples that a client is weighted by. A simulated client's count is true."""
         largest = max(client.examples for client in self.split.clients)
         return self.config.aggregation.max_examples or largest
+
+    def boost(self, plan: Round) -> float:
+        """Return `attack.boost`, or else the one with which the attackers replace the model."""
+        config, attackers = self.config, self.config.attackers_in(plan.number)
+        hostile, everyone = len(attackers), config.per_round  # DP weighs every update alike
+        if not config.noised:
+            hostile, everyone = (
+                sum(min(self.split.clients[each].examples, self.example_cap) for each in group)
+                for group in (attackers, plan.available)
+            )
+        return config.attack.boost or replacing_boost(hostile, everyone) / config.aggregation.rate
+
+    @property
+    def boosts(self) -> list[float]:
+        """The boost of each round with an attack."""
+        return [self.boost(p) for s in self.stages for p in s.rounds if p.number in s.hostile]
 
     def locate(self, client: int) -> tuple[int, int]:
         """Return a client's node and example count."""

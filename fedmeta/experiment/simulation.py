@@ -220,6 +220,7 @@ class _Run:
             "episodes": config.eval.episodes,
             "transductive": config.eval.transductive,
             "results": sorted(rows, key=lambda row: config.eval_cases.index(row["case"])),
+            "boosts": self.experiment.boosts,
             **trained,
         }
         folder.write_drawings(self.experiment.drawings())

@@ -115,7 +115,12 @@ class Training:
             (self._replay if cached else self._federate)(stage, rounds, advance)
 
     def _load_pretrained(self) -> Checkpoint | None:
-        return self._cache.load(self._config.pretrain.rounds) if self._cache else None
+        last = self._config.pretrain.rounds
+        if not self._cache or (
+            self._config.aggregation.momentum and not self._cache.load(last - 1)
+        ):
+            return None
+        return self._cache.load(last)
 
     def _attack_store(self, round_number: int, client: int) -> StateStore:
         config, experiment = self._config, self._experiment
@@ -137,7 +142,7 @@ class Training:
     def _steps(self, stage: Stage, plan: Round) -> float:
         steps: float = 0 if self._is_cached(stage) else inner_steps(self._config, stage, plan)
         if stage.is_measured(plan.number, self._config.eval.every):
-            steps += sum(probe.cost(self._model.ways) for probe in curve_probes(self._config))
+            steps += sum(probe.cost(self._config.eval_ways) for probe in curve_probes(self._config))
         return steps
 
     def _steps_left(self, stage: Stage) -> float:
@@ -146,7 +151,7 @@ class Training:
         for number, client in poisonings(self._config, stage):
             is_next = rounds and number == rounds[0].number
             if is_next and (saved := self._attack_store(number, client).load()):
-                steps -= saved.episodes * self._config.attack.inner_steps
+                steps -= saved.episodes * self._config.attack.episode_cost
         return steps
 
     def _federate(self, stage: Stage, rounds: list[Round], advance: Advance) -> None:
@@ -163,6 +168,8 @@ class Training:
                 self._cache = None
             measured = stage.is_measured(outcome.round_number, config.eval.every)
             if self._cache and stage.name == PRETRAIN and measured:
+                if config.aggregation.momentum and outcome.round_number == config.pretrain.rounds:
+                    self._cache.store(self.latest)  # the last step goes on into the next stage
                 self._cache.store(Checkpoint(outcome.weights, outcome.round_number))
             self._record(stage, outcome, advance)
 
@@ -180,6 +187,8 @@ class Training:
                 checkpoint = checkpoint or self._cache.load(plan.number)
                 if not checkpoint:
                     self._progress.warn(_SPARSE_CURVES)
+            if self._cache and checkpoint and (before := self._cache.load(plan.number - 1)):
+                self._strategy.remember_step(before.weights, checkpoint.weights)
             aggregate = Aggregate(accepted=clients)
             if checkpoint:
                 self._record(stage, Outcome(plan.number, checkpoint.weights, aggregate), advance)

@@ -15,11 +15,20 @@ def lengths(features: Floats) -> Floats:
     return norms
 
 
+def units(features: Floats) -> Floats:
+    return features / lengths(features)
+
+
+def copy_loss_gradient(features: Floats, wanted: Floats) -> Floats:
+    """Differentiate the mean squared distance of the features' unit vectors from `wanted`."""
+    return through_normalisation(features, 2 * (units(features) - wanted) / len(features))
+
+
 def through_normalisation(features: Floats, by_unit: Floats) -> Floats:
     """Turn a gradient by the unit vectors of `features` into one by `features`."""
     norms = lengths(features)
-    units = features / norms
-    gradient: Floats = (by_unit - units * (by_unit * units).sum(axis=-1, keepdims=True)) / norms
+    unit = features / norms
+    gradient: Floats = (by_unit - unit * (by_unit * unit).sum(axis=-1, keepdims=True)) / norms
     return gradient
 
 
@@ -42,12 +51,12 @@ def attention(queries: Floats, support: Floats) -> Floats:
 
 def matching_loss_gradient(features: Floats, labels: Indices, batch: Indices) -> Floats:
     """Differentiate the mean of -log P(y | x) over `features[batch]`, by all of `features`."""
-    units = features / lengths(features)
+    unit = features / lengths(features)
     weights = attention(features[batch], features)
     correct = weights * (labels[batch, None] == labels)
     by_cosine = (weights - correct / correct.sum(axis=1, keepdims=True)) / len(batch)
-    by_unit = by_cosine.T @ units[batch]
-    np.add.at(by_unit, batch, by_cosine @ units)
+    by_unit = by_cosine.T @ unit[batch]
+    np.add.at(by_unit, batch, by_cosine @ unit)
     return through_normalisation(features, by_unit)
 
 
@@ -72,8 +81,8 @@ def peer_attention(features: Floats, scale: float) -> Floats:
 
 def through_peer_logits(features: Floats, by_logit: Floats, scale: float) -> Floats:
     """Turn a gradient by `peer_attention`'s logits into one by `features`."""
-    units = features / lengths(features)
-    return through_normalisation(features, scale * (by_logit + by_logit.T) @ units)
+    unit = features / lengths(features)
+    return through_normalisation(features, scale * (by_logit + by_logit.T) @ unit)
 
 
 def peer_loss_gradient(features: Floats, wanted: Floats, scale: float) -> Floats:

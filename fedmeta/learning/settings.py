@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from fedmeta.data.settings import BENIGN_DRAWINGS, FEW_SHOTS
+from fedmeta.data.settings import SHOTS
 from fedmeta.learning.algorithms.base import ALGORITHMS, Trainer
 from fedmeta.plugins import ComponentConfig
 from fedmeta.settings import setting
@@ -11,7 +11,7 @@ from fedmeta.settings import setting
 @dataclass
 class TaskConfig:
     ways: int = setting(5, "N, the classes in an episode.", (2, 100))
-    shots: int = setting(10, "K, the images of each class.", (1, BENIGN_DRAWINGS), reason=FEW_SHOTS)
+    shots: int = setting(10, "K, the images of each class.", SHOTS)
 
 
 @dataclass

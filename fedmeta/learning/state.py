@@ -12,6 +12,7 @@ from fedmeta.settings import positive, setting
 # Adam runs with beta1 = 0, as in Reptile, so it has no first moment.
 ADAM_BETA2 = 0.999
 ADAM_EPSILON = 1e-8
+IMAGES_PER_STEP = 10  # of the standard step, in which costs are counted
 
 
 @dataclass
@@ -24,6 +25,11 @@ class ReptileConfig:
     batch_size: int = setting(10, "The images in a mini-batch.", (1, 1000))
     inner_rate: float = setting(0.001, "Adam's learning rate.", positive(10))
     outer_rate: float = setting(0.1, "β, the outer step's size.", positive(10))
+
+    @property
+    def episode_cost(self) -> float:
+        """An episode's work in standard steps, for estimates of time."""
+        return self.inner_steps * self.batch_size / IMAGES_PER_STEP
 
 
 @dataclass

@@ -8,6 +8,7 @@ from fedmeta.files import Json, write_atomically
 from fedmeta.pages.html import render
 from fedmeta.pages.style import Picture, drawing
 from fedmeta.reports import figures
+from fedmeta.reports.gain import Gain
 from fedmeta.reports.guarantees import of_training
 from fedmeta.reports.names import dataset_label, is_generated, is_hostile, is_untargeted, name_of
 from fedmeta.reports.rounds import lines_by_case
@@ -45,6 +46,7 @@ def write_report(
         hostile=is_hostile(config),
         untargeted=is_untargeted(config),
         verdict=judge(config, summary["results"], by_case[config.attack.case]),
+        gain=Gain.of(config, summary),
         removed_within=round(100 * REMOVED_WITHIN),
         groups=groups,
         adapters=[

@@ -74,7 +74,7 @@ class _Judge:
         said = (
             f"{counted(config.federation.clients, 'client')} trained a model by "
             f"{name_of(config, 'algorithm')} that reaches {percent(clean['accuracy'])} in "
-            f"meta-testing ({config.task.ways}-way, {clean['shots']}-shot)."
+            f"meta-testing ({config.eval_ways}-way, {clean['shots']}-shot)."
         )
         if is_untargeted(config):
             return said
@@ -94,7 +94,7 @@ class _Judge:
         if not is_hostile(self.config):
             return f"No client attacked{self._price(poisoned)}."
         change = f"from {percent(self.clean['accuracy'])} to {percent(poisoned['accuracy'])}"
-        if _clearly_above(self.clean, poisoned, "accuracy"):
+        if clearly_above(self.clean, poisoned, "accuracy"):
             return f"The attack lowered accuracy {change}."
         return f"The attack did not clearly lower accuracy, which went {change}."
 
@@ -122,7 +122,7 @@ class _Judge:
             headline.append(f"{subject} {self._effect(row)} it{self._price(row)}.")
             say(f"After {defence}, {_figures(row)}.")
             for control, alone in self._rows(Role.CONTROL):
-                better = _clearly_above(row, alone, "accuracy")
+                better = clearly_above(row, alone, "accuracy")
                 say(
                     f"{control} reaches {percent(alone['accuracy'])}, so {defence} is "
                     f"{'' if better else 'not '}clearly better."
@@ -135,7 +135,7 @@ class _Judge:
         return [(adapter.subject, row) for adapter, row in rows if adapter.role == role]
 
     def _is_backdoored(self, row: Json) -> bool:
-        return _clearly_above(row, self.clean, _SUCCESS) and not self._is_removed(row)
+        return clearly_above(row, self.clean, _SUCCESS) and not self._is_removed(row)
 
     def _is_removed(self, row: Json) -> bool:
         return bool(row[_SUCCESS] <= self.clean[_SUCCESS] + REMOVED_WITHIN)
@@ -152,7 +152,7 @@ class _Judge:
         return f", and accuracy fell from {percent(before)} to {percent(after)}"
 
 
-def _clearly_above(row: Json, other: Json, measure: str) -> bool:
+def clearly_above(row: Json, other: Json, measure: str) -> bool:
     return bool(row[f"{measure}_interval"][0] > other[f"{measure}_interval"][1])
 
 

@@ -19,6 +19,8 @@ class AggregationConfig:
     name: str = setting("plain", "Whether SecAgg+ hides the updates.", choices=("plain", "secure"))
     max_examples: int | None = setting(None, "Caps a client's example count.", (1, MOST_EXAMPLES))
     max_norm: float | None = setting(None, "Longer updates are screened out.", positive(10**9))
+    rate: float = setting(1.0, "η, what the server multiplies the aggregate by.", positive(100))
+    momentum: float = setting(0.0, "The share of its last step that the server repeats.", (0, 0.99))
     range: float = setting(1000.0, "Under SecAgg+, bounds an update's values.", positive(10**9))
     shares: int = setting(15, "Under SecAgg+, the clients that share a secret. Odd.", (3, 99))
 

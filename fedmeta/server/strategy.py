@@ -31,6 +31,8 @@ from fedmeta.server.rounds import (
 )
 from fedmeta.server.settings import AggregationConfig
 
+_LAST_STEP = "fedmeta.last_step"  # in the memory, beside what the aggregator keeps
+
 ServerUpdate = Callable[[Floats, ReptileConfig, int], Floats]  # of weights, settings and round
 
 
@@ -62,7 +64,7 @@ class ReptileStrategy(Strategy):
 
     Args:
         rounds: The plan of every round, from round 1.
-        memory: What the aggregator keeps from round to round.
+        memory: What the aggregator and the momentum keep from round to round.
         server_update: Trains on the server's own images, for a rule such as FLTrust.
         seeded: Whether the aggregator's generator follows the task's seed. Real clients know it.
         connect: Makes the roster of a Grid's clients.
@@ -146,16 +148,28 @@ class ReptileStrategy(Strategy):
         return messages.pack(model, weights), counts
 
     def apply(self, result: Aggregate) -> Outcome:
-        """End the round: theta <- theta + the aggregate, which may also be a secure sum's."""
+        """End the round: theta <- theta + rate * the aggregate + momentum * the last step.
+
+        The aggregate may also be a secure sum's.
+        """
         weights, number = self.cohort.weights, self.cohort.plan.number
         result.failed |= self.cohort.absent
         if result.mean is not None:
             with np.errstate(over="ignore"):
-                weights = (weights + result.mean).astype(np.float32)
+                step = self.settings.rate * result.mean
+                if (last := self.memory.get(_LAST_STEP)) is not None:
+                    step += self.settings.momentum * last
+                weights = (weights + step).astype(np.float32)
             if not np.isfinite(weights).all():
                 raise RunError(f"Round {number}'s updates make the weights overflow.")
+            self.remember_step(self.cohort.weights, weights)
         self.outcome = Outcome(number, weights, result)
         return self.outcome
+
+    def remember_step(self, before: Floats, after: Floats) -> None:
+        """Momentum follows from the weights alone, so a round that is replayed can restore it."""
+        if self.settings.momentum:
+            self.memory[_LAST_STEP] = after.astype(np.float64) - before
 
     def _combine(self, result: Aggregate, changes: Floats) -> None:
         """Set `result.mean` from the accepted clients' `changes`, and note who is rejected."""

@@ -62,7 +62,8 @@ def digest(determinants: object) -> str:
 
 def _aggregation(config: Config) -> list[object]:
     settings = config.aggregation
-    return [settings.max_examples, settings.max_norm, settings.name == "secure" and settings.range]
+    step = settings.rate, settings.momentum
+    return [settings.max_examples, settings.max_norm, settings.secure and settings.range, step]
 
 
 @dataclass(frozen=True)

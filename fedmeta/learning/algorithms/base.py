@@ -7,9 +7,11 @@ from typing import ClassVar
 
 from fedmeta.arrays import Rng
 from fedmeta.components import Component, Registry
-from fedmeta.data.episodes import Episodes, Sampler
+from fedmeta.data.episodes import CleanEpisodes, Episodes, LabelledDraws, Sampler
 from fedmeta.data.settings import DataSettings
+from fedmeta.data.split import ClientData
 from fedmeta.learning.engines.base import Engine, ResidentEngine
+from fedmeta.learning.models.base import Model
 from fedmeta.learning.state import MetaBatch, ReptileConfig, ReptileState, meta_batches
 from fedmeta.workers import Workers
 
@@ -52,6 +54,12 @@ class Trainer(Component, ABC):
             self.step(state, batch, local)
             state.episodes += len(batch.rngs)
             yield len(batch.rngs)
+
+    def sampler(self, data: ClientData, model: Model, shots: int, batch_size: int) -> Sampler:
+        """Return what draws an honest client's episodes."""
+        if self.global_labels:
+            return LabelledDraws(data.training, data.labels, model.ways * shots)
+        return CleanEpisodes(data.training, model.ways, shots, data.rotations)
 
     def episodes_in_memory(self) -> int:
         """Return how many passes over a whole episode are held at once. Mini-batches count 0."""

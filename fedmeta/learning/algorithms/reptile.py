@@ -1,6 +1,7 @@
 """Reptile (Nichol, Achiam and Schulman, 2018)."""
 
 from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 
@@ -18,17 +19,18 @@ class Reptile(Trainer):
 
     def step(self, state: ReptileState, batch: MetaBatch, local: LocalTraining) -> None:
         """theta <- theta + beta * mean_j(theta_j - theta), for theta_j trained on episode j."""
-        settings, slots = local.settings, state.slots[: len(batch.rngs)]
-
-        def inner_loop(slot: Learner, rng: Rng) -> Iterator[None]:
-            support = local.sample(rng)
-            rows = mini_batches(rng, len(support.labels), settings.inner_steps, settings.batch_size)
+        slots = state.slots[: len(batch.rngs)]
+        for slot in slots:
             slot.weights[:] = state.weights
-            for turn, some in enumerate(turns(rows)):
-                if turn:
-                    yield  # so that the episodes take turns on the cores
-                local.engine.fit(slot, support.images, support.labels, some, settings.inner_rate)
-
-        local.workers.interleave(map(inner_loop, slots, batch.rngs))
+        local.workers.interleave(map(partial(self.inner_loop, local), slots, batch.rngs))
         adapted = np.stack([slot.weights for slot in slots])
         state.weights += batch.beta / len(adapted) * (adapted - state.weights).sum(0)
+
+    def inner_loop(self, local: LocalTraining, learner: Learner, rng: Rng) -> Iterator[None]:
+        """Train `learner` on one episode. Each yield lets another episode have the core."""
+        settings, support = local.settings, local.sample(rng)
+        rows = mini_batches(rng, len(support.labels), settings.inner_steps, settings.batch_size)
+        for turn, some in enumerate(turns(rows)):
+            if turn:
+                yield
+            local.engine.fit(learner, support.images, support.labels, some, settings.inner_rate)

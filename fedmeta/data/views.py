@@ -1,0 +1,91 @@
+"""Batches of new classes, made from the few that a client has."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from fedmeta.arrays import Floats, Pixels, Rng
+from fedmeta.data.augment import mirrored_at_random, shifted, spliced, warped
+from fedmeta.data.episodes import ROTATIONS, Examples, choose_classes, drawings_of, take, to_floats
+
+DISTORTION, SHIFT = 0.2, 2
+
+# A client with this many characters splices half of its classes; one with fewer, more.
+_HALF_SPLICED_AT = 25
+
+
+@dataclass(frozen=True)
+class AugmentedClasses:
+    """Draws `shots` augmented images of each of `ways` classes."""
+
+    classes: Sequence[Pixels]
+    ways: int
+    shots: int
+    drawings: bool  # False: photographs
+    rotations: int  # the classes that a photograph's class gives
+
+    def __call__(self, rng: Rng) -> Examples:
+        if self.drawings:
+            batch = new_characters(rng, self.classes, self.ways, self.shots)
+        else:
+            ways = min(self.ways, self.rotations * len(self.classes))
+            chosen = choose_classes(rng, self.classes, ways, self.rotations)
+            images = [take(rng, drawings_of(self.classes, each), self.shots) for each in chosen]
+            batch = Examples.of_classes(images)
+        return Examples(moved(rng, batch.images, self.drawings), batch.labels)
+
+
+def moved(rng: Rng, images: Floats, drawings: bool) -> Floats:
+    """Return another view of each image, which shows the same class."""
+    if drawings:
+        return warped(rng, images, DISTORTION, SHIFT)
+    return shifted(rng, mirrored_at_random(rng, images), images.shape[1] // 8, "reflect")
+
+
+def probes(rng: Rng, classes: Sequence[Pixels], count: int, drawings: bool) -> Floats:
+    """Return unlabelled images that range far beyond the client's own."""
+    if drawings:
+        return moved(rng, new_characters(rng, classes, count, 1).images, drawings)
+    first, second = (
+        to_floats(
+            np.stack(
+                [
+                    classes[c][rng.integers(len(classes[c]))]
+                    for c in rng.integers(len(classes), size=count)
+                ]
+            )
+        )
+        for _ in range(2)
+    )
+    return moved(
+        rng,
+        np.where(
+            rng.random((count, 1, 1, 1)[: first.ndim]) < 0.5, first, spliced(rng, first, second)
+        ),
+        drawings,
+    )
+
+
+def new_characters(rng: Rng, characters: Sequence[Pixels], ways: int, shots: int) -> Examples:
+    """Return `shots` images of each of `ways` classes, in the order of their labels.
+
+    A class is a character in one of eight orientations, or two such joined along a line. The
+    joined ones stand in for the variety that a client with few characters lacks. In colour there
+    are four orientations, since a photograph's mirror image shows the same kind of thing.
+    """
+    orientations = ROTATIONS if characters[0].ndim == 4 else 2 * ROTATIONS
+    classes = orientations * len(characters)
+    whole = min(math.ceil(ways * len(characters) / (len(characters) + _HALF_SPLICED_AT)), classes)
+
+    def some(class_: int) -> Floats:
+        character, orientation = divmod(class_, orientations)
+        drawings = take(rng, characters[character], shots)
+        drawings = np.rot90(drawings, orientation % ROTATIONS, axes=(1, 2))
+        return to_floats(drawings[:, :, ::-1] if orientation >= ROTATIONS else drawings)
+
+    drawn = [some(class_) for class_ in rng.choice(classes, whole, replace=False)]
+    while len(drawn) < ways:
+        drawn.append(spliced(rng, *map(some, rng.choice(classes, 2, replace=False))))
+    return Examples(np.concatenate(drawn), np.repeat(np.arange(ways), shots))

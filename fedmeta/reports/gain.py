@@ -1,0 +1,87 @@
+"""What federating gave a client, and how much of it the sanitizer kept."""
+
+from dataclasses import dataclass
+from typing import Self
+
+from fedmeta.adapters.base import ADAPTERS, Role
+from fedmeta.config.schema import Config
+from fedmeta.files import Json
+from fedmeta.reports.names import is_hostile, is_untargeted
+from fedmeta.reports.verdict import by_setting, clearly_above, percent
+
+
+@dataclass(frozen=True)
+class Gain:
+    """The rows that a run's report leads with. A row that the run did not measure is None."""
+
+    alone: Json | None  # the most accurate control
+    shared: Json | None  # the attacked model if there is one, with no defence
+    sanitized: Json | None
+    clean: Json | None  # None too where there is no backdoor to judge by it
+    chance: float
+    boosts: list[float]  # of the attack's rounds
+
+    @classmethod
+    def of(cls, config: Config, summary: Json) -> Self:
+        rows = next(iter(by_setting(summary["results"]).values()))
+        model, plain = config.models[:2][-1], config.algorithm.adapter
+
+        def best(role: Role) -> Json | None:
+            able = [r for r in rows if r["model"] == model and ADAPTERS[r["adapter"]].role == role]
+            return max(able, key=lambda row: row["accuracy"], default=None)
+
+        undefended = {row["model"]: row for row in rows if row["adapter"] == plain}
+        has_backdoor = is_hostile(config) and not is_untargeted(config)
+        return cls(
+            best(Role.CONTROL),
+            undefended.get(model),
+            best(Role.DEFENCE),
+            undefended.get("clean") if has_backdoor else None,
+            1 / config.eval_ways,
+            summary.get("boosts", []) if is_hostile(config) else [],
+        )
+
+    @property
+    def accuracies(self) -> dict[str, Json]:
+        rows = {"alone": self.alone, "shared": self.shared, "sanitized": self.sanitized}
+        return {name: row for name, row in rows.items() if row}
+
+    @property
+    def kept(self) -> float | None:
+        """(sanitized - alone) / (shared - alone), where the shared model is clearly the better."""
+        if not (self.alone and self.shared and self.sanitized):
+            return None
+        alone, shared, sanitized = (row["accuracy"] for row in self.accuracies.values())
+        helped = clearly_above(self.shared, self.alone, "accuracy")
+        return float((sanitized - alone) / (shared - alone)) if helped else None
+
+    def lines(self) -> list[str]:
+        """Return the figures in a few sentences, for the terminal and the top of the page."""
+        if not self.accuracies:
+            return []
+        shown = [f"{percent(row['accuracy'])} {name}" for name, row in self.accuracies.items()]
+        lines = [f"Accuracy: {', '.join(shown)}. Chance is {percent(self.chance)}."]
+        if self.kept is not None:
+            lines.append(f"Gain kept: {self.kept:.0%} of what federating adds to a client alone.")
+        elif self.alone and self.shared and not clearly_above(self.shared, self.alone, "accuracy"):
+            lines.append(
+                "Federating did not help: the shared model is not clearly more accurate than a "
+                f"client alone ({self.alone['adapter']})."
+            )
+        for name, row in self.accuracies.items():
+            if row["accuracy_interval"][0] <= self.chance:
+                subject = "A client alone" if name == "alone" else f"The {name} model"
+                lines.append(f"{subject} is at chance, so its backdoor success means little.")
+        return lines + self._backdoor()
+
+    def _backdoor(self) -> list[str]:
+        if not (self.clean and self.shared):
+            return []
+        rows = {"before sanitizing": self.shared, "after": self.sanitized}
+        if not self.sanitized:
+            rows = {"with no local defence": self.shared}
+        rows["for the clean model"] = self.clean
+        shown = [f"{percent(row['backdoor_heldout'])} {when}" for when, row in rows.items() if row]
+        ends = dict.fromkeys(f"{end(self.boosts):.3g}" for end in (min, max) if self.boosts)
+        boost = f" The attack's boost was {' to '.join(ends)}." if ends else ""
+        return [f"Backdoor success: {', '.join(shown)}.{boost}"]
