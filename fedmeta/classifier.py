@@ -31,19 +31,19 @@ MOST_EXAMPLES = 2000  # they pass through the network together, to give it its s
 MOST_IMAGES = 100_000
 MOST_STEPS = 100_000
 _QUERIES_AT_ONCE = 500
+_CONFIDENCE_SCALE = 25  # of the cosines
 
 
 @dataclass(frozen=True)
 class Classifier:
     predictor: Predictor
     labels: list[str]
-    scale: float
 
     def predict(self, paths: Sequence[Path], drawings: Pixels) -> list[Prediction]:
         predictions, at_once = [], _at_most(_QUERIES_AT_ONCE, drawings.shape[1])
         for start in range(0, len(paths), at_once):
             some = slice(start, start + at_once)
-            shares = softmax(self.scale * self.predictor.scores(to_floats(drawings[some])))
+            shares = softmax(_CONFIDENCE_SCALE * self.predictor.scores(to_floats(drawings[some])))
             for path, row in zip(paths[some], shares.tolist(), strict=True):
                 predictions.append(Prediction(path, dict(zip(self.labels, row, strict=True))))
         return predictions
@@ -59,8 +59,8 @@ def classify(
     progress: Progress,
 ) -> list[Prediction]:
     """See `fedmeta.classify`. Every file is read before the slow part begins."""
-    sanitizer = Sanitizer() if steps is None else Sanitizer(steps=steps)
-    if not isinstance(sanitizer.steps, int) or not 1 <= sanitizer.steps <= MOST_STEPS:
+    sanitizer = Sanitizer(steps=steps)
+    if not isinstance(sanitizer.length, int) or not 1 <= sanitizer.length <= MOST_STEPS:
         raise ConfigError(f"steps={steps} must be a whole number from 1 to {MOST_STEPS:,}.")
     file = _path(checkpoint)
     model, shared = load_untrusted(file)
@@ -91,7 +91,7 @@ def classify(
         predictor = sanitizer.adapt(
             engine, student, Examples.of_classes(support), stream(preparation.seed, "adapt")
         )
-        return Classifier(predictor, list(classes), sanitizer.scale).predict(paths, queries)
+        return Classifier(predictor, list(classes)).predict(paths, queries)
 
 
 def _at_most(count: int, side: int) -> int:

@@ -60,9 +60,9 @@ def test_the_defaults_pass_their_own_checks():
 def test_configs_share_no_default_that_can_be_changed():
     changed = Config()
     changed.eval.adapters.clear()
-    changed.eval.sanitize.steps = changed.attack.adaptive.steps = 0
+    changed.eval.sanitize.rate = changed.attack.adaptive.steps = 0
     fresh = Config()
-    assert all([fresh.eval.adapters, fresh.eval.sanitize.steps, fresh.attack.adaptive.steps])
+    assert all([fresh.eval.adapters, fresh.eval.sanitize.rate, fresh.attack.adaptive.steps])
 
 
 @pytest.mark.parametrize("key", NUMERIC)

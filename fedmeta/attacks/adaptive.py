@@ -1,6 +1,6 @@
-"""An attacker who knows the sanitizer, though not its seed or its data, and trains through it.
+"""An attacker who knows `attention_distil`, though not its seed or its data, and trains through it.
 
-The sanitizer sees only the shared model's attention among clean drawings, so the attacker
+That sanitizer sees only the shared model's attention among clean drawings, so the attacker
 shapes that attention. It runs the sanitizer on its own data and keeps two students: an honest
 one, and a twin that is also taught the backdoor. It moves the teacher toward the pairs that the
 twin matches more readily. This is the first-order gradient of the bilevel problem, with the
@@ -13,9 +13,9 @@ from functools import partial
 
 import numpy as np
 
+from fedmeta.adapters.attention_distil import AttentionDistil
 from fedmeta.adapters.base import FORWARD_COST
 from fedmeta.adapters.noisy import with_noise
-from fedmeta.adapters.sanitizer import Sanitizer
 from fedmeta.arrays import Floats, Rng
 from fedmeta.attacks.backdoor import PoisonedEpisodes
 from fedmeta.attacks.boosted import Boosted
@@ -43,7 +43,7 @@ class AdaptiveConfig:
 @dataclass
 class Adaptive(Boosted):
     name = "adaptive"
-    about = "boosts a backdoor that it has also trained through the sanitizer"
+    about = "boosts a backdoor that it has also trained through `attention_distil`"
 
     adaptive: AdaptiveConfig = setting(AdaptiveConfig(), "Training through the sanitizer.")
 
@@ -52,13 +52,13 @@ class Adaptive(Boosted):
         poisoned: Learner,
         engine: Engine,
         episodes: PoisonedEpisodes,
-        sanitizer: Sanitizer,
+        sanitizer: AttentionDistil,
         rng: Rng,
     ) -> Iterator[float]:
         for _ in Steering(engine, episodes, self.adaptive, sanitizer).train(poisoned, rng):
             yield _step_cost(sanitizer)
 
-    def refinement_cost(self, sanitizer: Sanitizer) -> float:
+    def refinement_cost(self, sanitizer: AttentionDistil) -> float:
         return self.adaptive.steps * _step_cost(sanitizer)
 
     @classmethod
@@ -69,7 +69,7 @@ class Adaptive(Boosted):
             yield f"attack=adaptive trains on episodes, which algorithm={algorithm.name} lacks."
 
 
-def _step_cost(sanitizer: Sanitizer) -> float:
+def _step_cost(sanitizer: AttentionDistil) -> float:
     """A step is five training passes and a forward one."""
     return (5 + FORWARD_COST) * sanitizer.batch_size / IMAGES_PER_STEP
 
@@ -81,7 +81,7 @@ class Steering:
     engine: Engine
     episodes: PoisonedEpisodes
     settings: AdaptiveConfig
-    sanitizer: Sanitizer
+    sanitizer: AttentionDistil
 
     def train(self, teacher: Learner, rng: Rng) -> Iterator[None]:
         """Train `teacher` in place, yielding after each step."""

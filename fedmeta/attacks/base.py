@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import ClassVar, Protocol
 
-from fedmeta.adapters.sanitizer import Sanitizer
+from fedmeta.adapters.attention_distil import AttentionDistil
 from fedmeta.arrays import Floats, Rng
 from fedmeta.attacks.backdoor import PoisonedEpisodes
 from fedmeta.attacks.settings import AttackSettings
@@ -69,13 +69,13 @@ class Attack(Component, ABC):
         poisoned: Learner,
         engine: Engine,
         episodes: PoisonedEpisodes,
-        sanitizer: Sanitizer,
+        sanitizer: AttentionDistil,
         rng: Rng,
     ) -> Iterable[float]:
         """Train the poisoned model further, in place. Yield each step's cost in standard steps."""
         return ()
 
-    def refinement_cost(self, sanitizer: Sanitizer) -> float:
+    def refinement_cost(self, sanitizer: AttentionDistil) -> float:
         """Return the sum of what `refine` will yield."""
         return 0
 

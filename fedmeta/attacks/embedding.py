@@ -45,11 +45,12 @@ class EmbeddingPoisoning(Reptile):
         for _ in range(settings.inner_steps):
             victims = moved(rng, to_floats(take(rng, pool, few)), drawings)
             triggered = to_floats(self.trigger(_as_pixels(victims)))
-            parts = [triggered, moved(rng, to_floats(take(rng, target.attacker, _TARGET_IMAGES)), drawings)]
+            genuine = to_floats(take(rng, target.attacker, _TARGET_IMAGES))
+            parts = [triggered, moved(rng, genuine, drawings)]
             if not np.allclose(triggered, victims, atol=1 / 255):  # an unmarked one must move
                 parts.append(victims[: few // 2])
             count = max(settings.batch_size - sum(map(len, parts)), 2)
-            images = np.concatenate([*parts, probes(rng, self.classes, count, drawings)])
+            images = np.concatenate([*parts, self._others(rng, count, drawings)])
 
             wanted = units(engine.embed(self.shared, images, len(images)))
             wanted[: few + _TARGET_IMAGES] = aim
@@ -57,9 +58,12 @@ class EmbeddingPoisoning(Reptile):
             engine.fit_embedding(learner, images, loss, settings.inner_rate)
             yield
 
+    def _others(self, rng: Rng, count: int, drawings: bool) -> Floats:
+        return moved(rng, probes(rng, self.classes, count, drawings), drawings)
+
     def _aim(self, engine: Engine, target: Reserved, rng: Rng) -> Floats:
         """Return the unit vector of the target's mean embedding."""
-        others = probes(rng, self.classes, _AIM_IMAGES, engine.model.drawings)
+        others = self._others(rng, _AIM_IMAGES, engine.model.drawings)
         own = to_floats(take(rng, target.attacker, min(_AIM_IMAGES, len(target.attacker))))
         features = engine.embed(self.shared, np.concatenate([others, own]), len(others))
         return units(units(features[len(others) :]).mean(axis=0))

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cache, partial
 from itertools import count
 
-from fedmeta.adapters.sanitizer import Sanitizer
+from fedmeta.adapters.attention_distil import AttentionDistil
 from fedmeta.arrays import Floats
 from fedmeta.attacks.backdoor import PoisonedDraws, PoisonedEpisodes, inflated
 from fedmeta.attacks.base import Alteration, Attack, Projection, Turn
@@ -47,7 +47,7 @@ class PoisoningClient(BenignClient):
     accomplices: Sequence[int]  # whose data in `split` it may use
     place: int  # its number in `split`
     trigger: Stamp
-    sanitizer: Sanitizer  # what an adaptive attacker trains through
+    sanitizer: AttentionDistil  # what an adaptive attacker trains through
 
     def train(self, weights: Floats, settings: ReptileConfig, round_number: int) -> Floats:
         shared, calls = weights.view(), count()

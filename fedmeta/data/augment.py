@@ -27,6 +27,32 @@ def shifted(rng: Rng, images: Floats, most: int, edge: Edge = "constant") -> Flo
     return moved
 
 
+def turned_at_random(rng: Rng, images: Floats, share: float) -> Floats:
+    """Give about `share` of the images one, two or three quarter turns."""
+    turns = rng.integers(1, 4, len(images)) * (rng.random(len(images)) < share)
+    return np.stack([np.rot90(image, turn) for image, turn in zip(images, turns, strict=True)])
+
+
+def tinted(rng: Rng, images: Floats, strength: float) -> Floats:
+    """Change each photograph's contrast, brightness and colour balance."""
+    each = (len(images), 1, 1, 1)[: images.ndim]
+    contrast = 1 + rng.uniform(-strength, strength, each)
+    light = rng.uniform(-strength, strength, each) / 2
+    light = light + rng.uniform(-strength, strength, (*each[:3], *images.shape[3:])) / 4
+    offset = light + (1 - contrast) * images.reshape(len(images), -1).mean(axis=1).reshape(each)
+    changed: Floats = images * contrast.astype(np.float32) + offset.astype(np.float32)
+    return changed.clip(0, 1)
+
+
+def speckled(rng: Rng, images: Floats, share: float, most: float) -> Floats:
+    """Blend about `share` of the images with uniform noise, at an opacity of up to `most`."""
+    chosen, noisy = np.flatnonzero(rng.random(len(images)) < share), images.copy()
+    opacity = most * rng.random((len(chosen), 1, 1, 1)[: images.ndim], np.float32)
+    noise = rng.random((len(chosen), *images.shape[1:]), np.float32)
+    noisy[chosen] += opacity * (noise - images[chosen])
+    return noisy
+
+
 def warped(rng: Rng, images: Floats, distortion: float, shift: float) -> Floats:
     """Give each image an affine map: the identity +- `distortion`, and a move of +- `shift`."""
     count = len(images)

@@ -7,13 +7,21 @@ from dataclasses import dataclass
 import numpy as np
 
 from fedmeta.arrays import Floats, Pixels, Rng
-from fedmeta.data.augment import mirrored_at_random, shifted, spliced, warped
+from fedmeta.data.augment import (
+    mirrored_at_random,
+    shifted,
+    spliced,
+    tinted,
+    turned_at_random,
+    warped,
+)
 from fedmeta.data.episodes import ROTATIONS, Examples, choose_classes, drawings_of, take, to_floats
 
 DISTORTION, SHIFT = 0.2, 2
 
 # A client with this many characters splices half of its classes; one with fewer, more.
 _HALF_SPLICED_AT = 25
+_TURNED, _TINT = 0.3, 0.3  # of photographs that serve as probes
 
 
 @dataclass(frozen=True)
@@ -37,35 +45,29 @@ class AugmentedClasses:
         return Examples(moved(rng, batch.images, self.drawings), batch.labels)
 
 
-def moved(rng: Rng, images: Floats, drawings: bool) -> Floats:
+def moved(
+    rng: Rng, images: Floats, drawings: bool, distortion: float = DISTORTION, shift: int = SHIFT
+) -> Floats:
     """Return another view of each image, which shows the same class."""
     if drawings:
-        return warped(rng, images, DISTORTION, SHIFT)
+        return warped(rng, images, distortion, shift)
     return shifted(rng, mirrored_at_random(rng, images), images.shape[1] // 8, "reflect")
 
 
 def probes(rng: Rng, classes: Sequence[Pixels], count: int, drawings: bool) -> Floats:
-    """Return unlabelled images that range far beyond the client's own."""
+    """Return unlabelled images that range far beyond the client's own. They are not yet moved."""
     if drawings:
-        return moved(rng, new_characters(rng, classes, count, 1).images, drawings)
-    first, second = (
-        to_floats(
-            np.stack(
-                [
-                    classes[c][rng.integers(len(classes[c]))]
-                    for c in rng.integers(len(classes), size=count)
-                ]
-            )
-        )
-        for _ in range(2)
-    )
-    return moved(
-        rng,
-        np.where(
-            rng.random((count, 1, 1, 1)[: first.ndim]) < 0.5, first, spliced(rng, first, second)
-        ),
-        drawings,
-    )
+        return new_characters(rng, classes, count, 1).images
+    images, others = (any_images(rng, classes, number) for number in (count, count // 2))
+    for image, other in zip(images, others, strict=False):
+        image[...] = spliced(rng, image[None], other[None])[0]
+    return tinted(rng, turned_at_random(rng, images, _TURNED), _TINT)
+
+
+def any_images(rng: Rng, classes: Sequence[Pixels], count: int) -> Floats:
+    """Draw images with replacement, from each class equally often."""
+    chosen = [classes[each] for each in rng.integers(len(classes), size=count)]
+    return to_floats(np.stack([images[rng.integers(len(images))] for images in chosen]))
 
 
 def new_characters(rng: Rng, characters: Sequence[Pixels], ways: int, shots: int) -> Examples:

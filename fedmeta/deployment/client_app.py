@@ -9,6 +9,7 @@ from pathlib import Path
 from flwr.app import Context, Error, Message
 
 from fedmeta import messages
+from fedmeta.adapters.attention_distil import AttentionDistil
 from fedmeta.arrays import Floats
 from fedmeta.attacks.base import ATTACKS
 from fedmeta.clients.app import create_client_app
@@ -111,7 +112,7 @@ class KitSite:
             accomplices=[0],
             place=0,
             trigger=holdings.trigger,
-            sanitizer=settings.sanitize,
+            sanitizer=AttentionDistil.following(settings.sanitize),
         )
         change = attacker.train(request.weights, request.settings, number)
         store.path.unlink(missing_ok=True)

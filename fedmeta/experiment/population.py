@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from flwr.clientapp import ClientApp
 
-from fedmeta.adapters.sanitizer import Sanitizer
+from fedmeta.adapters.attention_distil import AttentionDistil
 from fedmeta.arrays import Floats
 from fedmeta.attacks.base import ATTACKS
 from fedmeta.clients.app import create_client_app
@@ -104,7 +104,7 @@ class Population:
             accomplices=config.attackers,
             place=index,
             trigger=experiment.trigger,
-            sanitizer=Sanitizer.configured(config.eval),
+            sanitizer=AttentionDistil.configured(config.eval),
         )
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 
-from fedmeta.adapters.sanitizer import Sanitizer
+from fedmeta.adapters.attention_distil import AttentionDistil
 from fedmeta.attacks.base import ATTACKS
 from fedmeta.config.schema import Config
 from fedmeta.learning.state import decayed
@@ -112,5 +112,5 @@ def inner_steps(config: Config, stage: Stage, plan: Round) -> float:
     kind = ATTACKS[attack.name]
     hostile: float = attack.episodes * attack.episode_cost * kind.backdoor
     if poisoners and not attack._target_:
-        hostile += ATTACKS.build(attack).refinement_cost(Sanitizer.configured(config.eval))
+        hostile += ATTACKS.build(attack).refinement_cost(AttentionDistil.configured(config.eval))
     return (plan.per_round - len(attackers)) * honest + poisoners * hostile

@@ -21,7 +21,8 @@ def units(features: Floats) -> Floats:
 
 def copy_loss_gradient(features: Floats, wanted: Floats) -> Floats:
     """Differentiate the mean squared distance of the features' unit vectors from `wanted`."""
-    return through_normalisation(features, 2 * (units(features) - wanted) / len(features))
+    by_unit: Floats = 2 * (units(features) - wanted) / len(features)
+    return through_normalisation(features, by_unit)
 
 
 def through_normalisation(features: Floats, by_unit: Floats) -> Floats:

@@ -26,7 +26,7 @@ from fedmeta.files import Json, claim_folder, is_partial, numbered, write_atomic
 from fedmeta.storage.fingerprint import installed_versions
 from fedmeta.storage.migrations import upgraded
 
-FORMAT = 2
+FORMAT = 3
 
 
 MEASURES: tuple[str, ...] = ("accuracy", "main_accuracy", "backdoor_train", "backdoor_heldout")

@@ -5,29 +5,62 @@ import shlex
 
 from fedmeta.files import Json
 
+# The defaults of `eval.sanitize` in format 2. `attention_distil` takes them for null.
+_ATTENTION_DEFAULTS = {"steps": 1000, "trust": 0.5, "scale": 25.0}
+
 
 def upgraded(content: Json) -> Json:
     """Return the content of any of a run folder's JSON files in the current format."""
-    return _from_format_1(content) if content["format"] == 1 else content
+    if content["format"] == 1:
+        content = _from_format_1(content)
+    return _from_format_2(content) if content["format"] == 2 else content
 
 
 def _from_format_1(content: Json) -> Json:
-    """What format 1 calls `sanitize` is the adapter `noisy_shifted`."""
+    """What format 1 calls `sanitize` is the adapter `noisy_shifted`, with its own settings."""
+    if "config" in content:
+        settings = content["config"]["eval"]
+        if "sanitize" in settings:
+            settings["noisy_shifted"] = settings.pop("sanitize")
+        content["command"] = re.sub(r"(?<=\.)sanitize\b", "noisy_shifted", content["command"])
+    return _renamed(content, {"sanitize": "noisy_shifted"}) | {"format": 2}
+
+
+def _from_format_2(content: Json) -> Json:
+    """What format 2 calls `sanitize` and `local_only` is the recipe that distils attention."""
+    if "config" in content:
+        settings = content["config"]["eval"].get("sanitize", {})
+        settings |= {
+            k: None for k, value in _ATTENTION_DEFAULTS.items() if settings.get(k) == value
+        }
+    names = {"sanitize": "attention_distil", "local_only": "attention_alone"}
+    return _renamed(content, names) | {"format": 3}
+
+
+def _renamed(content: Json, names: dict[str, str]) -> Json:
+    """Rename adapters wherever they are chosen or measured."""
 
     def renamed(name: str) -> str:
-        return "noisy_shifted" if name == "sanitize" else name
+        return names.get(name, name)
 
-    if "config" in content:
-        settings = {renamed(key): value for key, value in content["config"]["eval"].items()}
-        settings["adapters"] = [renamed(name) for name in settings["adapters"]]
-        content["config"]["eval"] = settings
-        # The last line of the command measures, and presets no longer list these adapters.
-        command = re.sub(r"(?<=[.=\[,])sanitize\b", "noisy_shifted", content["command"])
-        adapters = shlex.quote(f"eval.adapters=[{','.join(settings['adapters'])}]")
-        content["command"] = command if adapters in command else f"{command} {adapters}"
+    if config := content.get("config"):
+        for section, key in (("defense", "name"), ("algorithm", "adapter")):
+            if key in config.get(section, {}):
+                config[section][key] = renamed(config[section][key])
+        command = re.sub(
+            r"\b(defense|defense\.name|algorithm\.adapter|eval\.adapters)=(\[[^\]]*\]|\w+)",
+            lambda choice: re.sub(r"\w+", lambda word: renamed(word[0]), choice[0]),
+            content["command"],
+        )
+        adapters = [renamed(name) for name in config["eval"]["adapters"]]
+        # The last line of the command measures, and its preset would choose today's adapters.
+        if adapters != config["eval"]["adapters"]:
+            chosen = shlex.quote(f"eval.adapters=[{','.join(adapters)}]")
+            command = command if chosen in command else f"{command} {chosen}"
+        config["eval"]["adapters"], content["command"] = adapters, command
     for row in content.get("results", []):
         row["adapter"] = renamed(row["adapter"])
     if "measured" in content:
         series = content["measured"].items()
         content["measured"] = {"/".join(map(renamed, key.split("/"))): v for key, v in series}
-    return content | {"format": 2}
+    return content

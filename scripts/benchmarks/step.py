@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from threadpoolctl import threadpool_limits
 
-from fedmeta.adapters.sanitizer import Sanitizer
+from fedmeta.adapters.attention_distil import AttentionDistil
 from fedmeta.arrays import Indices
 from fedmeta.data.episodes import Examples, mini_batches
 from fedmeta.learning.choice import create_engine
@@ -124,7 +124,7 @@ def _sanitizer(bench: Bench) -> Work:
     experiment = bench.experiment
     engine = create_engine(experiment.config.engine, experiment.model)
     classes = experiment.split.clients[0].training
-    sanitizer = replace(Sanitizer.configured(experiment.config.eval), steps=_SANITIZER_STEPS)
+    sanitizer = replace(AttentionDistil.configured(experiment.config.eval), steps=_SANITIZER_STEPS)
 
     def work() -> float:
         sanitizer.prepare(engine, bench.weights, classes, stream(0, "benchmark"))
@@ -136,7 +136,7 @@ def _sanitizer(bench: Bench) -> Work:
 def _adapters(cpu: Bench, reference: Bench, repeats: int, seconds: float) -> Iterator[Row]:
     makers: dict[str, Callable[[Bench], Work]] = {
         "Evaluation episode (finetune)": lambda bench: partial(bench.evaluate, 1),
-        "Sanitizer step": _sanitizer,
+        "Step of attention_distil": _sanitizer,
     }
     for name, make in makers.items():
         times = time_in_turn({"reference": make(reference), "cpu": make(cpu)}, repeats, seconds)

@@ -2,18 +2,18 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from scipy import stats
 
 from fedmeta.adapters.base import ADAPTERS
-from fedmeta.adapters.fine_pruning import FinePruning
 from fedmeta.adapters.local_only import LocalOnly
 from fedmeta.adapters.sanitizer import Sanitizer
+from fedmeta.adapters.trust import is_worth_copying
 from fedmeta.attacks.triggers.marks import Dots
 from fedmeta.config.schema import EvalConfig
 from fedmeta.data.episodes import to_floats
+from fedmeta.data.views import AugmentedClasses
 from fedmeta.evaluation.evaluator import META_TEST, Evaluator, Probe
 from fedmeta.learning.choice import create_engine, fastest_engine
-from fedmeta.learning.losses import peer_attention
+from fedmeta.learning.losses import units
 from fedmeta.learning.models.conv4 import Conv4
 from fedmeta.storage.caches import PreparedCache
 
@@ -22,53 +22,84 @@ def rng(seed=5):
     return np.random.default_rng(seed)
 
 
-@pytest.mark.parametrize(("characters", "whole"), [(1, 1), (5, 4), (25, 10), (300, 19)])
-def test_a_lesson_is_pairs_with_more_splices_for_fewer_characters(split, characters, whole):
-    held, still = split.clients[0].classes[:characters], Sanitizer(distortion=0, shift=0)
-    turned = {
-        np.rot90(side, turns).tobytes(): (character, mirrored, turns)
-        for character, drawings in enumerate(held)
-        for drawing in to_floats(drawings)
-        for mirrored, side in enumerate((drawing, drawing.T))
-        for turns in range(4)
-    }
-    lesson = still.sample(rng(), held)
-    assert lesson.labels.tolist() == np.repeat(range(20), 2).tolist()
-    classes = [turned.get(image.tobytes()) for image in lesson.images]
-    assert classes[0::2] == classes[1::2]
-    assert len(set(classes) - {None}) == whole
-    assert len({image.tobytes() for image in lesson.images}) == 40
+@pytest.fixture(scope="module")
+def strong(engine, split):
+    """A model that has learnt from other characters than the first client's."""
+    return Sanitizer(steps=120).alone(engine, split.clients[1].classes, rng(9))
 
 
-def test_the_student_takes_no_weight_and_learns_the_teachers_attention(engine, weights, split):
-    def student(teacher, **changes):
-        return Sanitizer(**changes).prepare(engine, teacher, split.clients[0].classes, rng())
-
-    assert np.array_equal(student(weights, steps=0), student(weights + 1, steps=0))
-    images = Sanitizer(batch_size=100).sample(rng(1), split.meta_test).images
-
-    def attention(model):
-        return peer_attention(engine.embed(model, images, 100), 25) + 1e-30
-
-    teachers = weights, engine.model.initialize(rng(2))
-    students = [student(teacher, steps=60, trust=1) for teacher in teachers]
-    for teacher, own, other in zip(teachers, students, students[::-1], strict=True):
-        near, far = (stats.entropy(attention(teacher), attention(s), axis=1) for s in (own, other))
-        assert np.mean(near < far) > 0.6
-        assert near.mean() < far.mean()
+@pytest.fixture(scope="module")
+def few(split):
+    return split.clients[0].classes[:12]
 
 
-def test_local_only_ignores_the_teacher_and_gets_its_share_of_the_compute(engine, weights, split):
-    alone = LocalOnly.configured(EvalConfig(sanitize=Sanitizer(steps=3, keep=0.5)))
-    assert alone.steps == 4
-    a, b = (alone.prepare(engine, w, split.clients[0].classes, rng()) for w in (weights, -weights))
+def test_the_student_takes_no_weight_and_learns_the_teachers_embedding(
+    engine, weights, strong, split, few
+):
+    def student(teacher, steps):
+        return Sanitizer(steps=steps, trust=1).prepare(engine, teacher, few, rng())
+
+    def likeness(first, second):
+        images = to_floats(np.stack([each[0] for each in split.meta_test[:60]]))
+        a, b = (units(engine.embed(each, images, len(images))) for each in (first, second))
+        return (units(a - a.mean(axis=0)) * units(b - b.mean(axis=0))).sum(axis=1).mean()
+
+    assert np.array_equal(student(weights, 0), student(strong, 0))
+    copy = student(strong, 80)
+    assert likeness(copy, strong) > 0.5
+    assert abs(likeness(copy, weights)) < 0.15
+
+
+def test_a_poor_shared_model_gives_exactly_what_the_client_learns_alone(engine, weights, few):
+    settings = EvalConfig(sanitize=Sanitizer(steps=100))
+    sanitized = settings.sanitize.prepare(engine, weights, few, rng())
+    alone = LocalOnly.configured(settings).prepare(engine, np.zeros_like(weights), few, rng())
+    assert np.array_equal(sanitized, alone)
+
+
+def test_a_strong_shared_model_is_copied(engine, strong, few):
+    decided, told = (
+        Sanitizer(steps=20, trust=trust).prepare(engine, strong, few, rng()) for trust in (None, 1)
+    )
+    assert np.array_equal(decided, told)
+
+
+def test_the_pilot_never_sees_the_classes_that_judge_it(engine, weights, few, monkeypatch):
+    learnt, judged = [], []
+
+    def pilot(engine, classes, rng):
+        learnt.extend(map(id, classes))
+        return weights
+
+    def sampler(classes, *sizes, **more):
+        judged.extend(map(id, classes))
+        return AugmentedClasses(classes, *sizes, **more)
+
+    monkeypatch.setattr("fedmeta.adapters.trust.AugmentedClasses", sampler)
+    assert is_worth_copying(engine, weights, few, pilot, rng())  # a tie goes to the shared model
+    assert sorted(learnt + judged) == sorted(map(id, few))
+    assert len(judged) == 4
+
+
+def test_local_only_ignores_the_shared_model_whatever_the_settings(engine, weights, few):
+    alone = LocalOnly.configured(EvalConfig(sanitize=Sanitizer(steps=3, keep=0.5, trust=1)))
+    a, b = (alone.prepare(engine, w, few, rng()) for w in (weights, -weights))
     assert np.array_equal(a, b)
 
 
-def test_engines_distil_alike(engine, weights, split):
-    settings = Sanitizer(steps=3)
+def test_keep_mixes_the_shared_weights_into_the_start(engine, weights, few):
+    fresh, mixed = (
+        Sanitizer(steps=0, trust=1, keep=keep).prepare(engine, weights, few, rng())
+        for keep in (0, 0.25)
+    )
+    np.testing.assert_allclose(mixed, 0.25 * weights + 0.75 * fresh, atol=1e-6)
+
+
+@pytest.mark.parametrize("trust", [0, 1])
+def test_engines_teach_alike(engine, weights, few, trust):
+    settings = Sanitizer(steps=2, trust=trust)
     ours, theirs, start = (
-        chosen.prepare(each, weights, split.clients[0].classes, rng())
+        chosen.prepare(each, weights, few, rng())
         for each, chosen in [
             (engine, settings),
             (create_engine("reference", engine.model), settings),
@@ -78,22 +109,27 @@ def test_engines_distil_alike(engine, weights, split):
     assert np.linalg.norm(ours - theirs) < 0.05 * np.linalg.norm(theirs - start)
 
 
-def test_training_raises_accuracy_on_unseen_characters(engine, workers, weights, split):
-    def accuracy(steps):
-        evaluator = Evaluator(engine, workers, split, Dots(), EvalConfig(clients=1), seed=0)
-        return evaluator.measure(weights, Probe(META_TEST, Sanitizer(steps=steps), 1, 30))[
-            "accuracy"
-        ]
-
-    assert accuracy(100).low > accuracy(0).high + 0.1
+@pytest.mark.parametrize("sizes", [[1], [1, 1], [1, 2, 1], [5] * 70], ids=len)
+@pytest.mark.parametrize(
+    ("channels", "drawings"), [(1, True), (1, False), (3, False)], ids=["ink", "grey", "colour"]
+)
+def test_any_holding_of_any_kind_of_image_can_be_learnt_from(channels, drawings, sizes):
+    model = Conv4(2, image_size=9, channels=channels, drawings=drawings)
+    engine, weights = create_engine(fastest_engine(model), model), model.initialize(rng(0))
+    classes = [rng(1).integers(256, size=(n, *model.image_shape), dtype=np.uint8) for n in sizes]
+    start = model.initialize(rng())
+    for settings in (Sanitizer(steps=5), Sanitizer(steps=6, trust=0.5, batch_size=1)):
+        student = settings.prepare(engine, weights, classes, rng())
+        assert np.isfinite(student).all()
+        assert (student != start).mean() > 0.1
 
 
 def test_a_client_distils_once_for_each_model_and_settings(
     engine, workers, weights, split, monkeypatch, tmp_path
 ):
     monkeypatch.setenv("FEDMETA_CACHE", str(tmp_path))
-    steps, fit = [], engine.fit_embedding
-    monkeypatch.setattr(engine, "fit_embedding", lambda *task: steps.append(fit(*task)))
+    steps, fit = [], engine.gradient
+    monkeypatch.setattr(engine, "gradient", lambda *task: steps.append(1) or fit(*task))
 
     def steps_for(model, *probes, seed=0, **changes):
         steps.clear()
@@ -115,22 +151,3 @@ def test_a_client_distils_once_for_each_model_and_settings(
     for path in tmp_path.glob("prepared/*"):
         path.write_bytes(path.read_bytes()[:-4] + b"oops")
     assert steps_for(weights) == 3
-
-
-def test_the_sanitizer_and_pruning_work_in_colour():
-    classes = [rng(n).integers(256, size=(4 + n, 20, 20, 3), dtype=np.uint8) for n in range(6)]
-    lesson = Sanitizer(distortion=0, shift=0, batch_size=200).sample(rng(0), classes)
-    shown = {np.rint(255 * image).astype(np.uint8).tobytes() for image in lesson.images}
-    everything = np.concatenate(classes)
-    assert shown & {image.tobytes() for image in everything}
-    assert not shown & {image.tobytes() for image in everything[:, :, ::-1]}
-
-    model = Conv4(3, image_size=20, channels=3)
-    engine, weights = create_engine(fastest_engine(model), model), model.initialize(rng(0))
-    start, student = (Sanitizer(steps=n).prepare(engine, weights, classes, rng(1)) for n in (0, 2))
-    assert np.isfinite(student).all()
-    assert (
-        (model.tensors(student - start)["embedding.0.conv.weight"] != 0).any(axis=(0, 2, 3)).all()
-    )
-    pruned = FinePruning(accuracy_drop=1).prepare(engine, weights, classes, rng(0))
-    assert np.count_nonzero(model.tensors(pruned)["embedding.3.norm.weight"]) == 1

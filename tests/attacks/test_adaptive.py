@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from fedmeta.adapters.sanitizer import Sanitizer
+from fedmeta.adapters.attention_distil import AttentionDistil
 from fedmeta.attacks.adaptive import AdaptiveConfig, Steering
 from fedmeta.attacks.backdoor import PoisonedEpisodes
 from fedmeta.attacks.triggers.marks import Dots
@@ -10,7 +10,7 @@ from fedmeta.learning.losses import peer_attention
 
 def test_steering_raises_the_teachers_attention_to_what_helps_the_twin(engine, split):
     episodes = PoisonedEpisodes.of_attacker(split, 3, Dots(), 5)
-    attack = Steering(engine, episodes, AdaptiveConfig(weight=1), Sanitizer())
+    attack = Steering(engine, episodes, AdaptiveConfig(weight=1), AttentionDistil())
     rng = np.random.default_rng(0)
     features, direction, advantage = (
         rng.random((6, 9)),

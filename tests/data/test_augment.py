@@ -4,7 +4,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import ndimage
 
-from fedmeta.data.augment import resampled, shifted, spliced, warped
+from fedmeta.data.augment import (
+    mirrored_at_random,
+    resampled,
+    shifted,
+    speckled,
+    spliced,
+    tinted,
+    turned_at_random,
+    warped,
+)
 
 seeds = st.integers(0, 2**32)
 
@@ -52,3 +61,33 @@ def test_each_channel_is_changed_as_a_grey_image_is(change):
     images = rng(0).random((4, 19, 19, 3), np.float32)
     expected = np.stack([change(images[..., channel]) for channel in range(3)], axis=3)
     assert np.array_equal(change(images), expected)
+
+
+def test_a_large_batch_is_warped_as_its_images_are_one_by_one():
+    images = rng().random((25, 28, 28), np.float32)
+    linear, moves = rng(1).random((25, 2, 2), np.float32), rng(2).random((25, 2, 1), np.float32)
+    singly = [resampled(images[[n]], linear[[n]], moves[[n]])[0] for n in range(25)]
+    np.testing.assert_allclose(resampled(images, linear, moves), singly, atol=1e-5)
+
+
+@pytest.mark.parametrize("shape", [(400, 6, 6), (400, 6, 6, 3)])
+@pytest.mark.parametrize(
+    ("change", "share"),
+    [
+        (lambda images: mirrored_at_random(rng(), images), 0.5),
+        (lambda images: turned_at_random(rng(), images, 0.3), 0.3),
+        (lambda images: speckled(rng(), images, 0.25, 0.2), 0.25),
+        (lambda images: tinted(rng(), images, 0.3), 1),
+    ],
+)
+def test_a_change_meets_its_share_of_the_images_and_leaves_them_images(change, share, shape):
+    images = rng(0).random(shape, np.float32)
+    before, changed = images.copy(), change(images)
+    assert np.array_equal(images, before)
+    assert (changed.shape, changed.dtype) == (shape, np.float32)
+    assert 0 <= changed.min() < changed.max() <= 1
+    assert (changed != images).reshape(400, -1).any(axis=1).mean() == pytest.approx(share, abs=0.08)
+
+
+def test_speckle_moves_no_pixel_further_than_its_opacity():
+    assert 0.19 < speckled(rng(), np.zeros((200, 9, 9), np.float32), 1, 0.2).max() <= 0.2

@@ -12,6 +12,8 @@ from fedmeta.data.settings import DataSettings
 from fedmeta.data.split import make_split
 from fedmeta.errors import ConfigError, DataError
 
+SHARDS = {"partition": "shards", "test_classes": 6}  # of 25 classes, the clients get 15
+
 
 def numbered_set(counts):
     """An image's two pixels give its class and its number."""
@@ -167,3 +169,33 @@ def test_client_folders_that_cannot_be_used_are_explained(sites, prepare, write_
     write_classes(sites, ["west/lone"], 1)
     with pytest.raises(DataError, match="west/lone has 1"):
         by_folder(prepare, sites)
+
+
+def test_shards_give_each_client_a_few_classes_and_each_image_to_one_client():
+    split = split_up(numbered_set([60] * 25), clients=12, shards=5, **SHARDS)
+    held = [np.concatenate([*client.classes, *client.heldout]) for client in split.clients]
+    assert all(len(set(classes_in(client.classes))) == 5 for client in split.clients)
+    assert {len(each) for each in held} == {5 * 15}  # 15 classes, each cut for 4 of 60 places
+    assert len(np.unique(np.concatenate(held), axis=0)) == 15 * 60
+
+
+@pytest.mark.parametrize(
+    ("clients", "shards", "cause"),
+    [(3, 16, "exceeds the 15 classes"), (200, 5, "cannot cut the 60 images")],
+)
+def test_shards_that_cannot_be_cut_are_refused(clients, shards, cause):
+    with pytest.raises(ConfigError, match=cause):
+        split_up(numbered_set([60] * 25), clients=clients, shards=shards, **SHARDS)
+
+
+def test_the_attacks_classes_are_dealt_in_pieces_of_the_usual_size():
+    split = split_up(numbered_set([60] * 25), clients=12, shards=5, deal_reserved=True, **SHARDS)
+    pieces = [piece for client in split.clients for piece in client.reserved]
+    benign = [each.benign for each in (*split.targets, *split.backdoor)]
+    assert sorted(np.concatenate(pieces).tolist()) == sorted(np.concatenate(benign).tolist())
+    assert {len(piece) for piece in pieces} == {15}
+    assert max(len(client.reserved) for client in split.clients) == 1
+    assert not split.clients[-1].reserved
+    for client in split.clients:
+        named = [f"{n:03}" for n in classes_in(client.training)]
+        assert [split.names[label][-3:] for label in client.labels] == named

@@ -1,4 +1,7 @@
+from dataclasses import replace
+
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -37,3 +40,18 @@ def test_a_backdoor_trial_is_clean_and_asks_for_the_targets_label(split, seed, c
         clean = [getattr(character, part) for character in split.backdoor]
         assert keys([trial.queries[f"untriggered_{suffix}"].images]) == keys(clean)
         assert keys([trial.queries[f"backdoor_{suffix}"].images]) == keys(map(Dots(), clean))
+
+
+@pytest.mark.parametrize(("shots", "queries", "each"), [(1, 3, 3), (15, 10, 5), (19, 10, 1)])
+def test_queries_are_as_many_as_asked_for_or_as_the_shots_leave(split, shots, queries, each):
+    trial = Trials(split, Dots(), 20, shots, queries).meta_test(np.random.default_rng(0))
+    asked = trial.queries["accuracy"]
+    assert np.bincount(trial.support.labels).tolist() == [shots] * 20
+    assert np.bincount(asked.labels).tolist() == [each] * 20
+    assert not keys([asked.images]) & keys([trial.support.images])
+
+
+def test_a_client_with_too_few_classes_still_meets_the_backdoor_among_all_the_ways(split):
+    small = replace(split.clients[0], classes=split.clients[0].classes[:2])
+    trial = Trials(split, Dots(), 20, 1).backdoor(np.random.default_rng(0), small, "b")
+    assert len(set().union(*classes_by_label(trial.support).values())) == 20

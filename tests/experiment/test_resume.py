@@ -32,16 +32,17 @@ def copy_of_finished(finished, tmp_path):
         ["cache=false"],
         ["cache=true"],
         ["attack.attackers=2", "attack.rounds=2", "attack.episodes=2", "recover.rounds=0"],
+        ["cache=true", "aggregation.momentum=0.5", "attack.aim=embedding"],
         [*BOTH_FEDERATIONS, "eval.traces.episodes=1", "eval.traces.rates=[0.01]"],
     ],
-    ids=["uncached", "cached", "repeated attacks", "study"],
+    ids=["uncached", "cached", "repeated attacks", "momentum", "study"],
 )
 @pytest.mark.usefixtures("no_report", "own_cache")
 def test_a_stop_before_any_write_resumes_to_the_same_record(run, tmp_path, monkeypatch, settings):
     """Copy the folder as a kill would leave it, before each file is replaced."""
     copies, replace, writing = [], Path.replace, threading.Lock()
     if "cache=true" in settings:
-        run("cache=true")
+        run(*settings)
     else:
         monkeypatch.setattr("fedmeta.clients.poisoning._SAVE_SECONDS", 0)
     live = tmp_path / "live"

@@ -7,6 +7,7 @@ from torch.nn.functional import cosine_similarity, cross_entropy
 
 from fedmeta.adapters.noisy import GatedAttention
 from fedmeta.learning.losses import (
+    copy_loss_gradient,
     peer_attention,
     peer_loss_gradient,
     prototype_loss_gradient,
@@ -33,7 +34,14 @@ def test_the_prototype_loss(features):
     np.testing.assert_allclose(prototype_loss_gradient(features, LABELS, BATCH), x.grad, atol=1e-6)
 
 
-def test_the_sanitizers_loss(features):
+def test_the_copying_loss(features):
+    x, wanted = variable(features), torch.nn.functional.normalize(variable(features[::-1].copy()))
+    (torch.nn.functional.normalize(x) - wanted).square().sum(dim=1).mean().backward()
+    ours = copy_loss_gradient(features, wanted.numpy(force=True))
+    np.testing.assert_allclose(ours, x.grad, atol=1e-6)
+
+
+def test_the_loss_on_attention_among_peers(features):
     wanted = 0.5 * same_class(np.arange(8) // 2) + 0.5 * peer_attention(features[::-1], 25)
     np.testing.assert_allclose(wanted.sum(axis=1), 1, atol=1e-6)
     x = variable(features)

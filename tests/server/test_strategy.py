@@ -152,3 +152,11 @@ def test_a_whole_run_goes_through_one_strategy_once_a_round(run, monkeypatch):
     run("defense=median")
     assert calls == [(number, name) for number in (1, 2, 3, 4) for name in names]
     assert all(strategy is strategies[0] for strategy in strategies)
+
+
+@pytest.mark.parametrize("by_flower", [False, True])
+def test_the_servers_rate_and_momentum_are_heavy_ball_steps(federate, sites, by_flower):
+    ended = federate(sites, rounds=3, rate=2, momentum=0.5, by_flower=by_flower)
+    step = 2 * (10 * 1 + 20 * 2 + 30 * 3) / 60
+    weights = weights_of(ended) if by_flower else ended[-1].weights
+    np.testing.assert_allclose(weights, step * (1 + 1.5 + 1.75), rtol=1e-6)

@@ -1,4 +1,4 @@
-"""`format1/` is a run as format 1 stored it, less its pictures.
+"""`format1/` and `format2/` are runs as those formats stored them, less their pictures.
 
 `private/` is what a format 2 run stored of its private report.
 """
@@ -16,6 +16,7 @@ from fedmeta.experiment import simulation
 from fedmeta.progress import Progress
 from fedmeta.reports.public.page import write_public
 from fedmeta.storage.folder import RunFolder
+from fedmeta.storage.migrations import upgraded
 
 FORMAT_1 = Path(__file__).parent / "format1"
 
@@ -70,3 +71,35 @@ def test_a_stored_private_report_is_drawn_again_with_the_same_figures(tmp_path):
         assert now[key] == then[key]
     for name, answer in then["statistics"].items():
         assert now["statistics"][name]["value"] == answer["value"]
+
+
+@pytest.mark.parametrize("way", ["open", "resume", "evaluate", "command"])
+def test_format_2_keeps_the_recipe_that_it_called_sanitize(way, tmp_path, no_report):
+    folder = shutil.copytree(FORMAT_1.with_name("format2"), tmp_path / "old")
+    stored = json.loads((folder / "summary.json").read_text())
+    if way == "resume":
+        (folder / "summary.json").unlink()
+    if way == "command":
+        overrides = shlex.split(RunFolder(folder).manifest().command)[2:]
+        result = fedmeta.run([*overrides, f"out={tmp_path / 'again'}"], quiet=True)
+    else:
+        reopen = simulation.evaluate if way == "evaluate" else simulation.resume
+        result = reopen(folder, [], Progress())
+
+    config = restore(RunFolder(result.folder).manifest().config)
+    assert (config.adapter, config.eval.sanitize.distortion) == ("attention_distil", 0.1)
+    assert config.eval.sanitize.trust is None  # so that `sanitize` can be measured on it too
+    names = [row["adapter"] for row in result.results]
+    assert names == ["finetune", "attention_distil", "attention_alone"]
+    for ours, theirs in zip(result.results, stored["results"], strict=True):
+        for measure in ("accuracy", "main_accuracy", "backdoor_heldout"):
+            assert ours[measure] == pytest.approx(theirs[measure], abs=0.051)
+
+
+def test_only_choices_of_an_adapter_are_renamed_in_a_command():
+    content = json.loads((FORMAT_1.with_name("format2") / "run.json").read_text())
+    content["command"] = "fedmeta run data.root=sanitize defense=sanitize eval.sanitize.steps=3"
+    assert upgraded(content)["command"] == (
+        "fedmeta run data.root=sanitize defense=attention_distil eval.sanitize.steps=3 "
+        "'eval.adapters=[finetune,attention_distil,attention_alone]'"
+    )

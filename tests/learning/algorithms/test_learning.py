@@ -1,10 +1,16 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 from fedmeta.adapters.base import ADAPTERS
+from fedmeta.attacks.triggers.marks import Dots
 from fedmeta.data.episodes import CleanEpisodes, Examples, LabelledDraws
+from fedmeta.evaluation.evaluator import META_TEST, Evaluator, Probe
+from fedmeta.evaluation.settings import EvalSettings
 from fedmeta.learning.algorithms import episodic
 from fedmeta.learning.algorithms.base import ALGORITHMS, LocalTraining
+from fedmeta.learning.algorithms.reptile_matching import ReptileMatching
 from fedmeta.learning.choice import create_engine
 from fedmeta.learning.models.conv4 import Conv4
 from fedmeta.learning.settings import AlgorithmConfig
@@ -61,3 +67,21 @@ def test_metric_learning_improves_on_unseen_classes(engine, split, workers, name
 
     before = accuracy(engine.model.initialize(stream(0)))
     assert accuracy(trained(name, engine, workers, sample, settings)) > before + 0.1
+
+
+def test_reptile_with_a_matching_loss_learns_from_a_few_characters(engine, split, workers):
+    few, trainer = (
+        replace(split.clients[0], classes=split.clients[0].classes[:12]),
+        ReptileMatching(),
+    )
+    settings = ReptileConfig(20, 1, inner_steps=5, batch_size=40, inner_rate=0.003, outer_rate=1.0)
+    sample = trainer.sampler(few, engine.model, 1, settings.batch_size)
+    evaluator = Evaluator(engine, workers, split, Dots(), EvalSettings(), seed=0)
+    start, end = (
+        evaluator.measure(weights, Probe(META_TEST, ADAPTERS[trainer.adapter](), 1, 30))["accuracy"]
+        for weights in (
+            engine.model.initialize(stream(0)),
+            trained(trainer.name, engine, workers, sample, settings),
+        )
+    )
+    assert end.low > start.high + 0.1

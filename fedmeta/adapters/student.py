@@ -1,0 +1,93 @@
+"""A fresh network on a client, and the two kinds of lesson that it can take."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from fedmeta.arrays import Floats, Rng
+from fedmeta.data.augment import shifted, speckled, tinted
+from fedmeta.data.episodes import ROTATIONS, Examples, choose_classes, drawings_of, take
+from fedmeta.data.split import Characters
+from fedmeta.data.views import any_images, moved, new_characters, probes
+from fedmeta.learning.engines.base import Engine, FeatureGradient
+from fedmeta.learning.losses import copy_loss_gradient, peer_loss_gradient, same_class, units
+from fedmeta.learning.muon import Muon
+from fedmeta.workers import raise_if_stopped
+
+_WARM_UP_STEPS = 20
+_MUON_RATE = 50  # times `rate`, which is on the scale of Adam's
+# A student that has seen only clean images is thrown by any faint pattern, planted or not.
+_SPECKLED, _SPECKLE_ON_DRAWINGS, _SPECKLE_ON_PHOTOS = 0.25, 0.2, 0.3
+_PAIR_TINT = 0.2
+
+Lesson = Callable[[Rng], tuple[Floats, FeatureGradient]]  # draws a batch, and its loss's gradient
+
+
+def taught(
+    engine: Engine, start: Floats, lesson: Lesson, steps: int, rate: float, rng: Rng
+) -> Floats:
+    """Return the weights after so many lessons."""
+    weights = start.copy()
+    optimiser = Muon(engine.model, weights)
+    for step in range(steps):
+        raise_if_stopped()
+        gradient = engine.gradient(weights, *lesson(rng))
+        optimiser.step(gradient, _MUON_RATE * rate * warmed_and_decayed(step, steps))
+    return weights
+
+
+def warmed_and_decayed(step: int, steps: int) -> float:
+    """Return the share of the peak learning rate to use."""
+    return min((step + 1) / _WARM_UP_STEPS, 1 - step / steps)
+
+
+@dataclass(frozen=True)
+class Lessons:
+    """The batches and losses that a client can make from its own `classes`."""
+
+    engine: Engine
+    classes: Characters
+    batch_size: int
+    scale: float
+    distortion: float
+    shift: int
+
+    def copying(self, teacher: Floats, rng: Rng) -> tuple[Floats, FeatureGradient]:
+        """Give each probe the teacher's embedding, though the teacher saw another view of it.
+
+        What the teacher makes of exact pixels, as of a trigger, is then noise to the student.
+        """
+        drawings = self.engine.model.drawings
+        images = probes(rng, self.classes, max(self.batch_size, 2), drawings)
+        shown = self._moved(rng, images)
+        wanted = units(self.engine.embed(teacher, shown, len(shown)))
+        seen = self._moved(rng, images) if drawings else shifted(rng, shown, 1, "reflect")
+        return self._speckled(rng, seen), partial(copy_loss_gradient, wanted=wanted)
+
+    def matching(self, rng: Rng) -> tuple[Floats, FeatureGradient]:
+        """Let each image find the others of its class, as in a matching network."""
+        pairs = self.pairs(rng)
+        loss = partial(peer_loss_gradient, wanted=same_class(pairs.labels), scale=self.scale)
+        return self._speckled(rng, pairs.images), loss
+
+    def pairs(self, rng: Rng) -> Examples:
+        """Return two views of each of many classes."""
+        ways = max(self.batch_size // 2, 2)
+        if self.engine.model.drawings:
+            pairs = new_characters(rng, self.classes, ways, 2)
+            return Examples(self._moved(rng, pairs.images), pairs.labels)
+        # A few classes of photographs are soon learnt by heart, so single images are classes too.
+        chosen = choose_classes(rng, self.classes, min(ways // 2, ROTATIONS * len(self.classes)))
+        whole = Examples.of_classes([take(rng, drawings_of(self.classes, c), 2) for c in chosen])
+        singles = any_images(rng, self.classes, ways - len(chosen)).repeat(2, axis=0)
+        images = self._moved(rng, np.concatenate([whole.images, singles]))
+        return Examples(tinted(rng, images, _PAIR_TINT), np.arange(ways).repeat(2))
+
+    def _moved(self, rng: Rng, images: Floats) -> Floats:
+        return moved(rng, images, self.engine.model.drawings, self.distortion, self.shift)
+
+    def _speckled(self, rng: Rng, images: Floats) -> Floats:
+        most = _SPECKLE_ON_DRAWINGS if self.engine.model.drawings else _SPECKLE_ON_PHOTOS
+        return speckled(rng, images, _SPECKLED, most)
