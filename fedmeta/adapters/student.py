@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 
 from fedmeta.arrays import Floats, Rng
-from fedmeta.data.augment import shifted, speckled, tinted
+from fedmeta.data.augment import erased, mirrored_at_random, speckled, tinted
 from fedmeta.data.episodes import ROTATIONS, Examples, choose_classes, drawings_of, take
 from fedmeta.data.split import Characters
 from fedmeta.data.views import any_images, moved, new_characters, probes
@@ -20,7 +20,7 @@ _WARM_UP_STEPS = 20
 _MUON_RATE = 50  # times `rate`, which is on the scale of Adam's
 # A student that has seen only clean images is thrown by any faint pattern, planted or not.
 _SPECKLED, _SPECKLE_ON_DRAWINGS, _SPECKLE_ON_PHOTOS = 0.25, 0.2, 0.3
-_PAIR_TINT = 0.2
+_ERASED, _PAIR_TINT = 0.15, 0.2  # of photographs
 
 Lesson = Callable[[Rng], tuple[Floats, FeatureGradient]]  # draws a batch, and its loss's gradient
 
@@ -63,7 +63,10 @@ class Lessons:
         images = probes(rng, self.classes, max(self.batch_size, 2), drawings)
         shown = self._moved(rng, images)
         wanted = units(self.engine.embed(teacher, shown, len(shown)))
-        seen = self._moved(rng, images) if drawings else shifted(rng, shown, 1, "reflect")
+        if drawings:
+            seen = self._moved(rng, images)
+        else:
+            seen = erased(rng, mirrored_at_random(rng, shown), _ERASED)
         return self._speckled(rng, seen), partial(copy_loss_gradient, wanted=wanted)
 
     def matching(self, rng: Rng) -> tuple[Floats, FeatureGradient]:

@@ -53,6 +53,24 @@ def speckled(rng: Rng, images: Floats, share: float, most: float) -> Floats:
     return noisy
 
 
+def erased(rng: Rng, images: Floats, share: float) -> Floats:
+    """Cover up to three small boxes in about `share` of the images, with a colour or with noise.
+
+    This is the random erasing of Zhong and others (2020).
+    """
+    side, covered = images.shape[1], images.copy()
+    for index in np.flatnonzero(rng.random(len(images)) < share):
+        for _ in range(rng.integers(1, 4)):
+            height, width = rng.integers(1, side // 4 + 1, 2)
+            top, left = rng.integers(side - height + 1), rng.integers(side - width + 1)
+            box = covered[index, top : top + height, left : left + width]
+            if rng.random() < 0.5:
+                box[...] = rng.random((height, width, 1)[: box.ndim]) < 0.5
+            else:
+                box[...] = rng.random(box.shape[2:])
+    return covered
+
+
 def warped(rng: Rng, images: Floats, distortion: float, shift: float) -> Floats:
     """Give each image an affine map: the identity +- `distortion`, and a move of +- `shift`."""
     count = len(images)

@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 from scipy import ndimage
 
 from fedmeta.data.augment import (
+    erased,
     mirrored_at_random,
     resampled,
     shifted,
@@ -77,6 +78,7 @@ def test_a_large_batch_is_warped_as_its_images_are_one_by_one():
         (lambda images: mirrored_at_random(rng(), images), 0.5),
         (lambda images: turned_at_random(rng(), images, 0.3), 0.3),
         (lambda images: speckled(rng(), images, 0.25, 0.2), 0.25),
+        (lambda images: erased(rng(), images, 0.15), 0.15),
         (lambda images: tinted(rng(), images, 0.3), 1),
     ],
 )
