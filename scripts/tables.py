@@ -20,14 +20,12 @@ Json = dict[str, Any]
 Rows = Iterator[list[str]]  # the first is the header
 
 DOCS = Path(__file__).parents[1] / "docs"
-SEEDS = ("seed0", "seed1", "seed2")
 ATTACKS = ["other-dots", "other-patch", "two-targets", "stroke", "blend", "none-a", "repeated"]
 ATTACKS += ["adaptive-dots", "seed0+dirty1"]
 GRID_ATTACKS = ["honest", "boosted", "norm_bounded", "constrain_and_scale", "neurotoxin", "dba"]
 GRID_ATTACKS += ["alie", "sign_flip", "label_flip"]  # untargeted
 ALGORITHMS = {"reptile": "finetune", "supervised": "fixed_head", "prototypical": "prototypes"}
 ALGORITHMS |= {"matching": "attention", "fomaml": "sgd"}
-SHOTS = (10, 5, 1)
 SUCCESS, ACCURACY = "backdoor_heldout", "accuracy"
 FIGURES = {
     "quickstart.png": "quickstart/figure.png",
@@ -142,70 +140,20 @@ def adapters(runs: Runs) -> Rows:
             yield [f"`{name}`", ranged(row, ACCURACY), plain(row, "main_accuracy"), *success]
 
 
-def _seeds(runs: Runs, measure: str, *key: Any, variant: str = "") -> list[float]:
-    return [runs.row(seed + variant, *key)[measure] for seed in SEEDS]
-
-
-def target_success(runs: Runs) -> Rows:
-    names = ["Baseline", "Undefended", "`sanitize`", "Over the baseline"]
-    yield ["Case", "Shots", *names, "`sanitize`, clean model", "`local_only`"]
-    for case, shots in product("abc", SHOTS):
-        baseline, clean, undefended, ours, alone = (
-            _seeds(runs, SUCCESS, model, adapter, case, shots)
-            for model, adapter in [
-                *product(["clean", "poisoned"], ["finetune", "sanitize"]),
-                ("poisoned", "local_only"),
-            ]
-        )
-        cells = [*map(mean, (baseline, undefended, ours)), gap(ours, baseline)]
-        yield [case, str(shots), *cells, mean(clean), mean(alone)]
-
-
-def target_accuracy(runs: Runs) -> Rows:
-    names = ["`finetune`", "`matching`", "`prototypical`", "`sanitize`", "Over the best"]
-    yield ["Case", "Shots", *names, "`scratch`"]
-    for case, shots in product("ab", SHOTS):
-        finetune, ours, scratch = (
-            _seeds(runs, ACCURACY, "poisoned", adapter, case, shots)
-            for adapter in ("finetune", "sanitize", "scratch")
-        )
-        undefended = [finetune] + [
-            _seeds(runs, ACCURACY, "poisoned", adapter, case, shots, variant="+undefended")
-            for adapter in ("matching", "prototypical")
-        ]
-        best = [max(shares) for shares in zip(*undefended, strict=True)]
-        cells = [*map(mean, [*undefended, ours]), gap(ours, best), mean(scratch)]
-        yield ["b, c" if case == "b" else case, str(shots), *cells]
-
-
-def federating(runs: Runs) -> Rows:
-    yield ["Characters", "Shots", "`sanitize`", "`local_only`", "Gain", "Success, `sanitize`"]
-    for (characters, names), shots in product([("305", SEEDS), ("5", ["seed0+own5"])], SHOTS):
-        ours, alone, success = (
-            [runs.row(name, "poisoned", adapter, "b", shots)[measure] for name in names]
-            for adapter, measure in [
-                ("sanitize", ACCURACY),
-                ("local_only", ACCURACY),
-                ("sanitize", SUCCESS),
-            ]
-        )
-        yield [characters, str(shots), mean(ours), mean(alone), gap(ours, alone), mean(success)]
-
-
 def attacks(runs: Runs) -> Rows:
     yield [
-        *("Run", "Baseline", "Undefended", "`sanitize`", "`local_only`"),
-        *("Case c: undefended / `sanitize`", "Accuracy: undefended / `sanitize`"),
+        *("Run", "Baseline", "Undefended", "`attention_distil`", "`attention_alone`"),
+        *("Case c: undefended / distilled", "Accuracy: undefended / distilled"),
     ]
     for name in ATTACKS:
         case = runs.rows(name)[0]["case"]
         undefended, ours, alone = (
             runs.row(name, "poisoned", adapter, case)
-            for adapter in ("finetune", "sanitize", "local_only")
+            for adapter in ("finetune", "attention_distil", "attention_alone")
         )
         in_c = [
             plain(row)
-            for adapter in ("finetune", "sanitize")
+            for adapter in ("finetune", "attention_distil")
             for row in runs.rows(name, model="poisoned", adapter=adapter, case="c")
         ]
         baseline = plain(runs.row(name.partition("+")[0], "clean", "finetune", case))
@@ -216,8 +164,10 @@ def attacks(runs: Runs) -> Rows:
 
 def secure(runs: Runs) -> Rows:
     yield ["Model", "Adapter", "Success, plain", "secure", "Accuracy, plain", "secure"]
-    for model, adapter in product(("clean", "poisoned", "recovered"), ("finetune", "sanitize")):
-        pair = [runs.row(run, model, adapter) for run in ("quickstart", "secure")]
+    for model, adapter in product(
+        ("clean", "poisoned", "recovered"), ("finetune", "attention_distil")
+    ):
+        pair = [runs.row(run, model, adapter) for run in ("plain", "secure")]
         cells = [ranged(row, measure) for measure in (SUCCESS, ACCURACY) for row in pair]
         yield [model, f"`{adapter}`", *cells]
 
@@ -293,7 +243,7 @@ def algorithms(runs: Runs) -> Rows:
         yield [f"`{name}`", *(ranged(row, ACCURACY) for row in rows[:2]), *map(ranged, rows)]
 
 
-TABLES = [quickstart, study, adapters, target_success, target_accuracy, federating, attacks]
+TABLES = [quickstart, study, adapters, attacks]
 TABLES += [secure, dp, grid_success, grid_accuracy, grid_rejected, algorithms]
 
 

@@ -5,6 +5,7 @@ from dataclasses import field
 from enum import Enum, auto
 from typing import ClassVar, Self
 
+from fedmeta.adapters.cache import WeightCache
 from fedmeta.adapters.predictors import Predictor, cosine_to_class_means
 from fedmeta.arrays import Floats, Rng
 from fedmeta.components import Component, Registry, Section
@@ -47,6 +48,12 @@ class Adapter(Component):
     def prepare(self, engine: Engine, weights: Floats, classes: Characters, rng: Rng) -> Floats:
         """Return the weights that episodes start from. `classes` are the client's own images."""
         return weights
+
+    def prepare_with(
+        self, cache: WeightCache, engine: Engine, weights: Floats, classes: Characters, rng: Rng
+    ) -> Floats:
+        """Prepare likewise, and keep in `cache` any work that is the same for other `weights`."""
+        return self.prepare(engine, weights, classes, rng)
 
     def adapt(self, engine: Engine, weights: Floats, support: Examples, rng: Rng) -> Predictor:
         """Return a classifier for the support set's classes, given the prepared `weights`."""

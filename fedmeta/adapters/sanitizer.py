@@ -5,8 +5,10 @@ shared weights, and asks the shared model only about probes made from the client
 """
 
 from dataclasses import dataclass, replace
+from functools import partial
 
 from fedmeta.adapters.base import FORWARD_COST, Adapter, Role
+from fedmeta.adapters.cache import WeightCache, key_of, once
 from fedmeta.adapters.noisy import with_noise
 from fedmeta.adapters.student import Lessons, taught
 from fedmeta.adapters.trust import is_worth_copying
@@ -48,12 +50,17 @@ class Sanitizer(Adapter):
 
     def prepare(self, engine: Engine, weights: Floats, classes: Characters, rng: Rng) -> Floats:
         """Return a student of the shared `weights`, or a model learnt alone if they are poor."""
+        return self.prepare_with({}, engine, weights, classes, rng)
+
+    def prepare_with(
+        self, cache: WeightCache, engine: Engine, weights: Floats, classes: Characters, rng: Rng
+    ) -> Floats:
         trust = self.trust
         if trust is None:
-            pilot = replace(self, steps=self.length // _PILOT).alone
+            pilot = partial(replace(self, steps=self.length // _PILOT).alone_once, cache)
             trust = float(is_worth_copying(engine, weights, classes, pilot, rng.spawn(1)[0]))
         if not trust and not self.keep:
-            return self.alone(engine, classes, rng)
+            return self.alone_once(cache, engine, classes, rng)
         lessons = self.lessons(engine, classes)
 
         def lesson(rng: Rng) -> tuple[Floats, FeatureGradient]:
@@ -68,6 +75,13 @@ class Sanitizer(Adapter):
         longer, faster = (1 + FORWARD_COST, 1.0) if engine.model.drawings else (0.5, 0.5)
         start, lesson = engine.model.initialize(rng), self.lessons(engine, classes).matching
         return taught(engine, start, lesson, round(longer * self.length), faster * self.rate, rng)
+
+    def alone_once(
+        self, cache: WeightCache, engine: Engine, classes: Characters, rng: Rng
+    ) -> Floats:
+        """Train alone once for all shared models, and for `local_only` too."""
+        about = vars(self) | {"trust": None, "keep": None}, rng.bit_generator.state
+        return once(cache, key_of(about, classes), lambda: self.alone(engine, classes, rng))
 
     def lessons(self, engine: Engine, classes: Characters) -> Lessons:
         scale = self.scale or (25.0 if engine.model.drawings else 10.0)

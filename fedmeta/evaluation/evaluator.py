@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from fedmeta.adapters.base import Adapter
+from fedmeta.adapters.cache import WeightCache
 from fedmeta.adapters.predictors import Predictor
-from fedmeta.adapters.prepared import Preparation, WeightCache
+from fedmeta.adapters.prepared import Preparation
 from fedmeta.arrays import Floats
 from fedmeta.attacks.triggers.base import Stamp
 from fedmeta.data.split import Split

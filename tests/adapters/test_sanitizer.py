@@ -133,7 +133,7 @@ def test_a_client_distils_once_for_each_model_and_settings(
 
     def steps_for(model, *probes, seed=0, **changes):
         steps.clear()
-        settings = replace(EvalConfig(sanitize=Sanitizer(steps=1)), **changes)
+        settings = replace(EvalConfig(sanitize=Sanitizer(steps=1, trust=1)), **changes)
         shelf = PreparedCache("cpu", engine.model, on_disk=True)
         evaluator = Evaluator(engine, workers, split, Dots(), settings, seed, shelf)
         for kind, name, shots in probes or [("b", "sanitize", 1)]:
@@ -151,3 +151,21 @@ def test_a_client_distils_once_for_each_model_and_settings(
     for path in tmp_path.glob("prepared/*"):
         path.write_bytes(path.read_bytes()[:-4] + b"oops")
     assert steps_for(weights) == 3
+
+
+def test_a_client_trains_alone_once_for_all_poor_models(engine, weights, few, monkeypatch):
+    settings, cache = EvalConfig(sanitize=Sanitizer(steps=100)), {}
+    first = settings.sanitize.prepare_with(cache, engine, weights, few, rng())
+    monkeypatch.setattr(engine, "gradient", None)  # any further step would fail
+    for adapter in (settings.sanitize, LocalOnly.configured(settings)):
+        assert np.array_equal(adapter.prepare_with(cache, engine, -weights, few, rng()), first)
+    monkeypatch.undo()
+    brief = Sanitizer(steps=1, trust=0)
+    others = [
+        (brief, few, 1),
+        (brief, few, 2),
+        (brief, few[1:], 1),
+        (replace(brief, shift=1), few, 1),
+    ]
+    models = [a.prepare_with(cache, engine, weights, own, rng(seed)) for a, own, seed in others]
+    assert len({each.tobytes() for each in models}) == 4
