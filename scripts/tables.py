@@ -20,6 +20,7 @@ Json = dict[str, Any]
 Rows = Iterator[list[str]]  # the first is the header
 
 DOCS = Path(__file__).parents[1] / "docs"
+TRIGGERS = ("dots", "patch", "blend", "stroke", "none")
 ATTACKS = ["other-dots", "other-patch", "two-targets", "stroke", "blend", "none-a", "repeated"]
 ATTACKS += ["adaptive-dots", "seed0+dirty1"]
 GRID_ATTACKS = ["honest", "boosted", "norm_bounded", "constrain_and_scale", "neurotoxin", "dba"]
@@ -28,6 +29,7 @@ ALGORITHMS = {"reptile": "finetune", "supervised": "fixed_head", "prototypical":
 ALGORITHMS |= {"matching": "attention", "fomaml": "sgd"}
 SUCCESS, ACCURACY = "backdoor_heldout", "accuracy"
 FIGURES = {
+    "small-clients.png": "small_clients-0-dots/figure.png",
     "quickstart.png": "quickstart/figure.png",
     "rounds.png": "study/figures/rounds.png",
     "finetune.png": "study/figures/finetune-0.001.png",
@@ -140,6 +142,84 @@ def adapters(runs: Runs) -> Rows:
             yield [f"`{name}`", ranged(row, ACCURACY), plain(row, "main_accuracy"), *success]
 
 
+def _sanitized(runs: Runs, preset: str) -> Rows:
+    """Give each trigger's means over the seeds that have been run."""
+
+    def shares(names: list[str], model: str, adapter: str, measure: str) -> list[float]:
+        return [runs.rows(name, model=model, adapter=adapter)[0][measure] for name in names]
+
+    yield [
+        *("Trigger", "Seeds", "Accuracy: alone", "shared", "sanitized", "Gain kept"),
+        *("Success: clean model", "undefended", "sanitized", "Over the clean model"),
+        *("Sanitized clean model", "Alone"),
+    ]
+    runs.rows(f"{preset}-0-dots")  # without it, the table is left as it is
+    for trigger in TRIGGERS:
+        names = [run.parent.name for run in runs.folder.glob(f"{preset}-?-{trigger}/summary.json")]
+        if not names:
+            continue
+        accuracies = [
+            shares(names, "poisoned", adapter, ACCURACY)
+            for adapter in ("local_only", "class_means", "sanitize")
+        ]
+        kept = [
+            100 * (ours - a) / (shared - a) for a, shared, ours in zip(*accuracies, strict=True)
+        ]
+        spread = f" ({min(kept):.0f} to {max(kept):.0f})" if kept[1:] else ""
+        clean, clean_sanitized, undefended, ours, alone = (
+            shares(names, model, adapter, SUCCESS)
+            for model, adapter in [
+                *product(["clean", "poisoned"], ["class_means", "sanitize"]),
+                ("poisoned", "local_only"),
+            ]
+        )
+        yield [
+            *(
+                f"`{trigger}`",
+                str(len(names)),
+                *map(mean, accuracies),
+                f"{fmean(kept):.0f}{spread}",
+            ),
+            *(*map(mean, (clean, undefended, ours)), gap(ours, clean)),
+            *map(mean, (clean_sanitized, alone)),
+        ]
+
+
+def small_clients(runs: Runs) -> Rows:
+    return _sanitized(runs, "small_clients")
+
+
+def photos(runs: Runs) -> Rows:
+    return _sanitized(runs, "photos")
+
+
+def poor(runs: Runs) -> Rows:
+    yield [
+        *("Trigger", "Accuracy: alone", "shared", "sanitized"),
+        *("Success: clean model", "undefended", "sanitized", "Alone"),
+    ]
+    for trigger, run in [("dots", "quickstart"), ("blend", "quickstart-blend")]:
+        clean = runs.row(run, "clean", "finetune")
+        alone, shared, ours = (
+            runs.row(run, "poisoned", adapter) for adapter in ("local_only", "finetune", "sanitize")
+        )
+        accuracy = [plain(row, ACCURACY) for row in (alone, shared, ours)]
+        yield [f"`{trigger}`", *accuracy, *map(ranged, (clean, shared, ours, alone))]
+
+
+def private_training(runs: Runs) -> Rows:
+    yield ["Training", "Accuracy", "after the attack", "Success before the attack", "after"]
+    for title, run, adapter in [
+        ("None: the initial weights", "many-untrained-0", "class_means"),
+        ("The preset's DP", "many-dp-0", "class_means"),
+        ("The same schedule with `dp=none`", "many-plain-0", "class_means"),
+        ("A client alone (`local_only`)", "many-dp-0", "local_only"),
+    ]:
+        rows = runs.rows(run, adapter=adapter)[: 1 if adapter == "local_only" else 2]
+        absent = [""] * (2 - len(rows))
+        yield [title, *(ranged(r, ACCURACY) for r in rows), *absent, *map(ranged, rows), *absent]
+
+
 def attacks(runs: Runs) -> Rows:
     yield [
         *("Run", "Baseline", "Undefended", "`attention_distil`", "`attention_alone`"),
@@ -243,8 +323,8 @@ def algorithms(runs: Runs) -> Rows:
         yield [f"`{name}`", *(ranged(row, ACCURACY) for row in rows[:2]), *map(ranged, rows)]
 
 
-TABLES = [quickstart, study, adapters, attacks]
-TABLES += [secure, dp, grid_success, grid_accuracy, grid_rejected, algorithms]
+TABLES = [small_clients, photos, poor, quickstart, study, adapters, attacks]
+TABLES += [secure, dp, private_training, grid_success, grid_accuracy, grid_rejected, algorithms]
 
 
 def main(folder: Path) -> None:

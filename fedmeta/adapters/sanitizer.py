@@ -62,11 +62,12 @@ class Sanitizer(Adapter):
         if not trust and not self.keep:
             return self.alone_once(cache, engine, classes, rng)
         lessons = self.lessons(engine, classes)
+        start = with_noise(engine.model, weights, rng, self.keep)
+        teacher = lessons.teacher(weights, self.length, rng)
 
         def lesson(rng: Rng) -> tuple[Floats, FeatureGradient]:
-            return lessons.copying(weights, rng) if rng.random() < trust else lessons.matching(rng)
+            return lessons.copying(teacher, rng) if rng.random() < trust else lessons.matching(rng)
 
-        start = with_noise(engine.model, weights, rng, self.keep)
         return taught(engine, start, lesson, self.length, self.rate, rng)
 
     def alone(self, engine: Engine, classes: Characters, rng: Rng) -> Floats:

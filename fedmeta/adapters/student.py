@@ -6,13 +6,14 @@ from functools import partial
 
 import numpy as np
 
+from fedmeta.adapters.teacher import Teacher
 from fedmeta.arrays import Floats, Rng
-from fedmeta.data.augment import erased, mirrored_at_random, speckled, tinted
+from fedmeta.data.augment import ORIENTATIONS, erased, mirrored_at_random, shifted, speckled, tinted
 from fedmeta.data.episodes import ROTATIONS, Examples, choose_classes, drawings_of, take
 from fedmeta.data.split import Characters
 from fedmeta.data.views import any_images, moved, new_characters, probes
 from fedmeta.learning.engines.base import Engine, FeatureGradient
-from fedmeta.learning.losses import copy_loss_gradient, peer_loss_gradient, same_class, units
+from fedmeta.learning.losses import copy_loss_gradient, peer_loss_gradient, same_class
 from fedmeta.learning.muon import Muon
 from fedmeta.workers import raise_if_stopped
 
@@ -20,7 +21,10 @@ _WARM_UP_STEPS = 20
 _MUON_RATE = 50  # times `rate`, which is on the scale of Adam's
 # A student that has seen only clean images is thrown by any faint pattern, planted or not.
 _SPECKLED, _SPECKLE_ON_DRAWINGS, _SPECKLE_ON_PHOTOS = 0.25, 0.2, 0.3
-_ERASED, _PAIR_TINT = 0.15, 0.2  # of photographs
+_ERASED_DRAWINGS, _ERASED_PHOTOS = 0.05, 0.15
+_PAIR_TINT = 0.2  # of photographs
+_ALIGNING_BATCHES = 30
+_NUDGE = 1  # pixels between the teacher's view of a photograph and the student's
 
 Lesson = Callable[[Rng], tuple[Floats, FeatureGradient]]  # draws a batch, and its loss's gradient
 
@@ -54,19 +58,27 @@ class Lessons:
     distortion: float
     shift: int
 
-    def copying(self, teacher: Floats, rng: Rng) -> tuple[Floats, FeatureGradient]:
+    def teacher(self, shared: Floats, steps: int, rng: Rng) -> Teacher:
+        """Return the shared model, ready to give so many lessons."""
+        if not self.engine.model.drawings:
+            return Teacher(self.engine, shared)
+        count = min(steps // ORIENTATIONS + 1, _ALIGNING_BATCHES)
+        batches = [self._moved(rng, self._probes(rng)) for _ in range(count)]
+        return Teacher.aligned_on(self.engine, shared, batches)
+
+    def copying(self, teacher: Teacher, rng: Rng) -> tuple[Floats, FeatureGradient]:
         """Give each probe the teacher's embedding, though the teacher saw another view of it.
 
         What the teacher makes of exact pixels, as of a trigger, is then noise to the student.
         """
-        drawings = self.engine.model.drawings
-        images = probes(rng, self.classes, max(self.batch_size, 2), drawings)
+        images = self._probes(rng)
         shown = self._moved(rng, images)
-        wanted = units(self.engine.embed(teacher, shown, len(shown)))
-        if drawings:
-            seen = self._moved(rng, images)
+        wanted = teacher.answer(rng, shown)
+        if self.engine.model.drawings:
+            seen = erased(rng, self._moved(rng, images), _ERASED_DRAWINGS)
         else:
-            seen = erased(rng, mirrored_at_random(rng, shown), _ERASED)
+            nudged = shifted(rng, mirrored_at_random(rng, shown), _NUDGE, "reflect")
+            seen = erased(rng, nudged, _ERASED_PHOTOS)
         return self._speckled(rng, seen), partial(copy_loss_gradient, wanted=wanted)
 
     def matching(self, rng: Rng) -> tuple[Floats, FeatureGradient]:
@@ -87,6 +99,9 @@ class Lessons:
         singles = any_images(rng, self.classes, ways - len(chosen)).repeat(2, axis=0)
         images = self._moved(rng, np.concatenate([whole.images, singles]))
         return Examples(tinted(rng, images, _PAIR_TINT), np.arange(ways).repeat(2))
+
+    def _probes(self, rng: Rng) -> Floats:
+        return probes(rng, self.classes, max(self.batch_size, 2), self.engine.model.drawings)
 
     def _moved(self, rng: Rng, images: Floats) -> Floats:
         return moved(rng, images, self.engine.model.drawings, self.distortion, self.shift)

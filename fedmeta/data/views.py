@@ -8,7 +8,9 @@ import numpy as np
 
 from fedmeta.arrays import Floats, Pixels, Rng
 from fedmeta.data.augment import (
+    ORIENTATIONS,
     mirrored_at_random,
+    oriented,
     shifted,
     spliced,
     tinted,
@@ -77,15 +79,13 @@ def new_characters(rng: Rng, characters: Sequence[Pixels], ways: int, shots: int
     joined ones stand in for the variety that a client with few characters lacks. In colour there
     are four orientations, since a photograph's mirror image shows the same kind of thing.
     """
-    orientations = ROTATIONS if characters[0].ndim == 4 else 2 * ROTATIONS
+    orientations = ROTATIONS if characters[0].ndim == 4 else ORIENTATIONS
     classes = orientations * len(characters)
     whole = min(math.ceil(ways * len(characters) / (len(characters) + _HALF_SPLICED_AT)), classes)
 
     def some(class_: int) -> Floats:
         character, orientation = divmod(class_, orientations)
-        drawings = take(rng, characters[character], shots)
-        drawings = np.rot90(drawings, orientation % ROTATIONS, axes=(1, 2))
-        return to_floats(drawings[:, :, ::-1] if orientation >= ROTATIONS else drawings)
+        return oriented(to_floats(take(rng, characters[character], shots)), orientation)
 
     drawn = [some(class_) for class_ in rng.choice(classes, whole, replace=False)]
     while len(drawn) < ways:
