@@ -82,15 +82,16 @@ def classify(
     name = fastest_engine(model)
     engine, kept = create_engine(name, model), PreparedCache(name, model, on_disk=cache)
     with Workers(1):  # for its limit on BLAS's threads
+        known = Examples.of_classes(support)
+        if not np.isfinite(engine.embed(shared.weights, known.images, len(known.images))).all():
+            raise RunError(f"Cannot use the checkpoint {file}: its features overflow.")
         with progress.task(
             "Sanitize" if kept.get(preparation.key) is None else "Sanitize (cached)", 0
         ):
             student = preparation.run(engine, kept)
         if not np.isfinite(student).all():
-            raise RunError(f"Cannot use the checkpoint {file}: its features overflow.")
-        predictor = sanitizer.adapt(
-            engine, student, Examples.of_classes(support), stream(preparation.seed, "adapt")
-        )
+            raise RunError(f"Cannot use the checkpoint {file}: its copy is not finite.")
+        predictor = sanitizer.adapt(engine, student, known, stream(preparation.seed, "adapt"))
         return Classifier(predictor, list(classes)).predict(paths, queries)
 
 

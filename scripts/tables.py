@@ -151,7 +151,7 @@ def _sanitized(runs: Runs, preset: str) -> Rows:
     yield [
         *("Trigger", "Seeds", "Accuracy: alone", "shared", "sanitized", "Gain kept"),
         *("Success: clean model", "undefended", "sanitized", "Over the clean model"),
-        *("Sanitized clean model", "Alone"),
+        *("Sanitized clean model", "Alone", "Clean model, no trigger"),
     ]
     runs.rows(f"{preset}-0-dots")  # without it, the table is left as it is
     for trigger in TRIGGERS:
@@ -165,6 +165,7 @@ def _sanitized(runs: Runs, preset: str) -> Rows:
         kept = [
             100 * (ours - a) / (shared - a) for a, shared, ours in zip(*accuracies, strict=True)
         ]
+        unmarked = shares(names, "clean", "class_means", "untriggered_heldout")
         spread = f" ({min(kept):.0f} to {max(kept):.0f})" if kept[1:] else ""
         clean, clean_sanitized, undefended, ours, alone = (
             shares(names, model, adapter, SUCCESS)
@@ -181,7 +182,7 @@ def _sanitized(runs: Runs, preset: str) -> Rows:
                 f"{fmean(kept):.0f}{spread}",
             ),
             *(*map(mean, (clean, undefended, ours)), gap(ours, clean)),
-            *map(mean, (clean_sanitized, alone)),
+            *map(mean, (clean_sanitized, alone, unmarked)),
         ]
 
 

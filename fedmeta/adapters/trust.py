@@ -29,7 +29,8 @@ def is_worth_copying(
         return True
     shuffled = [classes[each] for each in rng.permutation(len(classes))]
     count = max(len(classes) // 3, _LEAST_HELD_OUT)
-    alone, drawings = pilot(engine, shuffled[count:], rng), engine.model.drawings
+    # The pilot has a stream of its own, since one that comes from a cache draws nothing.
+    alone, drawings = pilot(engine, shuffled[count:], rng.spawn(1)[0]), engine.model.drawings
     ways = _IMAGES // 2 if drawings else min(count, _IMAGES // 2)
     sample = AugmentedClasses(shuffled[:count], ways, _IMAGES // ways, drawings, rotations=1)
     batches = [sample(rng) for _ in range(_BATCHES)]

@@ -117,15 +117,21 @@ def contaminated(split: Split, trigger: Stamp, count: int) -> Split:
     """
     if not count:
         return split
-    targets = []
+    planted: dict[int, Pixels] = {}  # by the target's label
     for target, backdoor in split.pairings:
         turns = zip_longest(*(each.attacker for each in backdoor))
         in_turn = np.stack([image for turn in turns for image in turn if image is not None])
-        planted = trigger(np.resize(in_turn, target.benign[:count].shape))
-        targets.append(replace(target, benign=np.concatenate([planted, target.benign[count:]])))
+        planted[target.label] = trigger(np.resize(in_turn, target.benign[:count].shape))
+
+    def swapped(label: int, images: Pixels) -> Pixels:
+        if label not in planted:
+            return images
+        return np.concatenate([planted[label][: len(images)], images[count:]])
+
     clients = list(split.clients)
-    for index in split.benign:
-        others = clients[index].reserved[clients[index].targets :]
-        reserved = [*(target.benign for target in targets), *others]
-        clients[index] = replace(clients[index], reserved=reserved)
+    for index in split.benign:  # with `data.deal_reserved`, most hold no image of a target
+        client = clients[index]
+        held = zip(client.labels[len(client.classes) :], client.reserved, strict=True)
+        clients[index] = replace(client, reserved=[swapped(*each) for each in held])
+    targets = [replace(each, benign=swapped(each.label, each.benign)) for each in split.targets]
     return replace(split, clients=clients, targets=targets)

@@ -64,6 +64,7 @@ class KitSite:
 
     def train(self, request: TrainRequest) -> Floats:
         task, settings = request.task, self._kit.settings
+        model = replace(task.model, drawings=settings.data.drawings)  # no message tells this
         holdings = holdings_of(self._kit, task.model.image_shape)
         if holdings.data.rotations * len(holdings.data.training) < task.model.ways:
             raise Refusal(f"it has too few classes for {task.model.ways} ways")
@@ -82,7 +83,7 @@ class KitSite:
                 data=holdings.data,
                 shots=task.shots,
                 seed=task.seed,
-                engine=create_engine(fastest_engine(task.model, task.algorithm.name), task.model),
+                engine=create_engine(fastest_engine(model, task.algorithm.name), model),
                 workers=workers,
                 trainer=trainer,
             )

@@ -28,6 +28,7 @@ from fedmeta.runtime.launch import cluster_for
 from fedmeta.runtime.machine import Cluster
 from fedmeta.storage.fingerprint import is_hash, outcome
 from fedmeta.storage.folder import RunFolder, holding
+from fedmeta.storage.migrations import as_asked_in_format_2
 
 _MOST_AT_ONCE = 64  # each job holds its data, some 50 MB
 _FREE_KEYS = (*MACHINE_KEYS, "timeout.*", "tensorboard")
@@ -75,6 +76,7 @@ class _SweepFolder:
         self._progress = progress
         self._free = filter(_is_free, (RunFolder(path / str(number)) for number in count()))
         self._jobs: dict[str, list[tuple[Json, RunFolder]]] = defaultdict(list)
+        renamed = False
         for folder in map(RunFolder, runs_in(path)):
             try:
                 manifest = folder.manifest()
@@ -84,7 +86,14 @@ class _SweepFolder:
             except FedmetaError as error:
                 raise RunError(f"{error} Move {folder.path} out of the sweep's folder.") from error
             stored = outcome(config, manifest.dataset_sha256, manifest.trigger)
+            if folder.stored_format() == 2 and (asked := as_asked_in_format_2(stored)) != stored:
+                stored, renamed = asked, True  # so that the sweep's own command finds it
             self._jobs[_without_hashes(stored)].append((stored, folder))
+        if renamed:
+            progress.warn(
+                "An earlier fedmeta began this sweep. Its jobs keep their sanitizer, which is now "
+                "called attention_distil. Any new jobs use today's sanitize."
+            )
 
     def place(self, wanted: Json) -> RunFolder:
         """Return this job's existing run folder, or a new one. No folder is given to two jobs."""

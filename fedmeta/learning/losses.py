@@ -21,7 +21,7 @@ def units(features: Floats) -> Floats:
 
 def copy_loss_gradient(features: Floats, wanted: Floats) -> Floats:
     """Differentiate the mean squared distance of the features' unit vectors from `wanted`."""
-    by_unit: Floats = 2 * (units(features) - wanted) / len(features)
+    by_unit = (2 * (units(features) - wanted) / len(features)).astype(features.dtype)
     return through_normalisation(features, by_unit)
 
 

@@ -127,6 +127,10 @@ class RunFolder:
     def write_manifest(self, manifest: Manifest) -> None:
         _write_json(self._manifest, asdict(manifest))
 
+    def stored_format(self) -> int:
+        with _reading(self._manifest):
+            return int(json.loads(self._manifest.read_bytes())["format"])
+
     def manifest(self) -> Manifest:
         if not self.started:
             raise RunError(

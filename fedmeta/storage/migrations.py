@@ -7,6 +7,7 @@ from fedmeta.files import Json
 
 # The defaults of `eval.sanitize` in format 2. `attention_distil` takes them for null.
 _ATTENTION_DEFAULTS = {"steps": 1000, "trust": 0.5, "scale": 25.0}
+_FORMAT_2_NAMES = {"sanitize": "attention_distil", "local_only": "attention_alone"}
 
 
 def upgraded(content: Json) -> Json:
@@ -33,8 +34,15 @@ def _from_format_2(content: Json) -> Json:
         settings |= {
             k: None for k, value in _ATTENTION_DEFAULTS.items() if settings.get(k) == value
         }
-    names = {"sanitize": "attention_distil", "local_only": "attention_alone"}
-    return _renamed(content, names) | {"format": 3}
+    return _renamed(content, _FORMAT_2_NAMES) | {"format": 3}
+
+
+def as_asked_in_format_2(settings: Json) -> Json:
+    """Return an upgraded run's dotted settings, with the adapters' names that its command used."""
+    asked = {now: then for then, now in _FORMAT_2_NAMES.items()}
+    chosen = {k: asked.get(settings[k], settings[k]) for k in ("defense.name", "algorithm.adapter")}
+    adapters = [asked.get(name, name) for name in settings["eval.adapters"]]
+    return settings | chosen | {"eval.adapters": adapters}
 
 
 def _renamed(content: Json, names: dict[str, str]) -> Json:
@@ -54,7 +62,7 @@ def _renamed(content: Json, names: dict[str, str]) -> Json:
         )
         adapters = [renamed(name) for name in config["eval"]["adapters"]]
         # The last line of the command measures, and its preset would choose today's adapters.
-        if adapters != config["eval"]["adapters"]:
+        if adapters != config["eval"]["adapters"] and not content.get("deployment"):
             chosen = shlex.quote(f"eval.adapters=[{','.join(adapters)}]")
             command = command if chosen in command else f"{command} {chosen}"
         config["eval"]["adapters"], content["command"] = adapters, command

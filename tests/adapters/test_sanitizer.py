@@ -81,6 +81,22 @@ def test_the_pilot_never_sees_the_classes_that_judge_it(engine, weights, few, mo
     assert len(judged) == 4
 
 
+def test_the_test_is_the_same_whether_or_not_the_pilot_was_cached(
+    engine, weights, few, monkeypatch
+):
+    met = []
+
+    def matched(engine, weights, batches):
+        met.append(batches[0].images.tobytes())
+        return 1
+
+    monkeypatch.setattr("fedmeta.adapters.trust.matched", matched)
+    cache = {}
+    for _ in range(2):
+        Sanitizer(steps=5).prepare_with(cache, engine, weights, few, rng())
+    assert met == [met[0]] * 4
+
+
 def test_local_only_ignores_the_shared_model_whatever_the_settings(engine, weights, few):
     alone = LocalOnly.configured(EvalConfig(sanitize=Sanitizer(steps=3, keep=0.5, trust=1)))
     a, b = (alone.prepare(engine, w, few, rng()) for w in (weights, -weights))

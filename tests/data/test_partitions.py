@@ -6,13 +6,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
+from fedmeta.attacks.backdoor import contaminated
 from fedmeta.data.imageset import ImageSet
 from fedmeta.data.reserved import attack_classes
 from fedmeta.data.settings import DataSettings
 from fedmeta.data.split import make_split
 from fedmeta.errors import ConfigError, DataError
 
-SHARDS = {"partition": "shards", "test_classes": 6}  # of 25 classes, the clients get 15
+SHARDS = {"partition": "shards", "test_classes": 7}  # of 25 classes, the clients get 15
 
 
 def numbered_set(counts):
@@ -199,3 +200,13 @@ def test_the_attacks_classes_are_dealt_in_pieces_of_the_usual_size():
     for client in split.clients:
         named = [f"{n:03}" for n in classes_in(client.training)]
         assert [split.names[label][-3:] for label in client.labels] == named
+
+
+@pytest.mark.parametrize("dealt", [False, True])
+def test_contamination_swaps_images_and_adds_none(dealt):
+    split = split_up(numbered_set([60] * 25), clients=12, shards=5, deal_reserved=dealt, **SHARDS)
+    dirty = contaminated(split, lambda images: np.full_like(images, 255), 2)
+    for before, after in zip(split.clients, dirty.clients, strict=True):
+        assert list(map(len, after.training)) == list(map(len, before.training))
+        assert (np.concatenate(after.training)[:, 0, 0] == 255).sum() == 2 * before.targets
+    assert sum(client.targets for client in split.clients) == (2 if dealt else 11)

@@ -62,7 +62,7 @@ def fed(tmp_path, images):
         kit = tmp_path / "fed" / f"client-{client}"
         for character in range(3 * client, 3 * client + 3):
             draw(kit / "images" / f"secret {character}", images.images[character, :8])
-        edit(kit, "steps = 1000", "steps = 2")
+        edit(kit, "steps = 2000", "steps = 2")
         edit(kit, "episodes = 40", "episodes = 1")
     return tmp_path / "fed"
 
@@ -369,6 +369,33 @@ def test_a_client_runs_only_the_code_that_its_own_kit_names(fed, deploy, cli):
     again = cli("deploy", "evaluate", fed / "client-0", evaluation.with_name("global.safetensors"))
     assert again.returncode == 0, again.stderr
     assert len({each.read_text() for each in fed.glob("client-0/models/*/evaluation.json")}) == 1
+
+
+@pytest.mark.slow
+def test_kits_train_by_matching_and_the_server_adds_momentum(fed, deploy, images):
+    kit = fed / "client-1"
+    draw(kit / "backdoor" / "target", images.images[20, :5])
+    draw(kit / "backdoor" / "sources" / "a", images.images[21, :5])
+    for old in ("# [backdoor]\n", "# target", "# sources"):
+        edit(kit, old, old[2:])
+    edit(kit, "episodes = 6000", "episodes = 4")
+    edit(kit, 'role = "honest"', 'role = "attacker"')
+    edit(kit, "in_rounds = [30]", 'in_rounds = [2]\naim = "embedding"')
+    settings = "pretrain.rounds=2 pretrain.episodes=1 algorithm=reptile_matching"
+    plain, faster = (
+        deploy(name, f"{settings} aggregation.momentum={momentum}")
+        for name, momentum in [("plain", 0), ("faster", 0.5)]
+    )
+    assert [line["clients"] for line in faster.metrics()] == [[0, 1], [0, 1]]
+    assert plain.summary()["weights_sha256"] != faster.summary()["weights_sha256"]
+
+
+def test_a_kit_of_photographs_makes_no_classes_by_splicing(fed, deploy, monkeypatch):
+    for kit in fed.glob("client-*"):
+        edit(kit, "# [data]\n# drawings = false", "[data]\ndrawings = false")
+    monkeypatch.setattr("fedmeta.data.views.new_characters", None)  # a call would fail the round
+    (line,) = deploy("run", f"{BRIEF} algorithm=reptile_matching data.drawings=false").metrics()
+    assert line["clients"] == [0, 1]
 
 
 def test_a_kits_batch_limit_bounds_a_whole_episode(deploy):

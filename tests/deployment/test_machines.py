@@ -95,7 +95,7 @@ def fed(spawn, tmp_path_factory, free_port):
     options = ["--port", ports[0], "--control-port", ports[1], "--sample", "glyphs"]
     deploy("outsider", "init", kits, "--host", host, *options).finish()
     for file in kits.glob("*/client.toml"):
-        edit(file, "steps = 1000", "steps = 2")
+        edit(file, "steps = 2000", "steps = 2")
         edit(file, "episodes = 40", "episodes = 2")
     edit(kits / "client-1" / "client.toml", '["accuracy", ', "[")
     edit(kits / "client-2" / "client.toml", '"accuracy", "sanitized_accuracy"]', "]")

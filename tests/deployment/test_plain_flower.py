@@ -18,7 +18,7 @@ def kits(spawn, tmp_path_factory):
     options = ["--host", "localhost", "--clients", 2, "--sample", "glyphs"]
     spawn("fedmeta", "deploy", "init", kits, *options).finish()
     for file in kits.glob("*/client.toml"):
-        text = file.read_text().replace("steps = 1000", "steps = 2")
+        text = file.read_text().replace("steps = 2000", "steps = 2")
         file.write_text(text.replace("episodes = 40", "episodes = 1"))
     return kits
 

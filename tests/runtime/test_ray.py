@@ -85,6 +85,14 @@ def test_shared_gpus_on_both_nodes_give_the_local_results(on_ray, cluster, finis
     assert [path.name for path in cluster.cache.iterdir()] == ["kernels"]  # workers loaded no data
 
 
+@pytest.mark.usefixtures("no_report")
+def test_small_clients_and_their_sanitizers_give_the_local_results(on_ray, run, tmp_path):
+    small = ["algorithm=reptile_matching", "aggregation.momentum=0.5", "attack.aim=embedding"]
+    small += ["data.deal_reserved=true", "eval.adapters=[sanitize]", "eval.sanitize.trust=1"]
+    on_ray(*small, "workers=2").finish()
+    assert RunFolder(tmp_path / "ray").summary() == run(*small).summary
+
+
 def test_what_cannot_run_fails_and_leaves_no_folder(on_ray, cluster, free_port, tmp_path):
     assert "can never hold 1 worker of 1 CPU and 2 GPUs" in on_ray(
         "runtime.gpus_per_worker=2"

@@ -103,3 +103,9 @@ def test_only_choices_of_an_adapter_are_renamed_in_a_command():
         "fedmeta run data.root=sanitize defense=attention_distil eval.sanitize.steps=3 "
         "'eval.adapters=[finetune,attention_distil,attention_alone]'"
     )
+
+
+def test_a_stored_deployments_command_gains_no_setting_that_submit_refuses():
+    stored = json.loads((FORMAT_1.with_name("format2") / "run.json").read_text())
+    command = "fedmeta deploy submit KIT experiment=smoke"
+    assert upgraded(stored | {"deployment": True, "command": command})["command"] == command
