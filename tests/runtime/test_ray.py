@@ -89,6 +89,7 @@ def test_shared_gpus_on_both_nodes_give_the_local_results(on_ray, cluster, finis
 def test_small_clients_and_their_sanitizers_give_the_local_results(on_ray, run, tmp_path):
     small = ["algorithm=reptile_matching", "aggregation.momentum=0.5", "attack.aim=embedding"]
     small += ["data.deal_reserved=true", "eval.adapters=[sanitize]", "eval.sanitize.trust=1"]
+    small += ["eval.episodes=3", "eval.every=0"]
     on_ray(*small, "workers=2").finish()
     assert RunFolder(tmp_path / "ray").summary() == run(*small).summary
 

@@ -3,17 +3,19 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 from fedmeta.arrays import Rng
 from fedmeta.components import Component, Registry
 from fedmeta.data.episodes import CleanEpisodes, Episodes, LabelledDraws, Sampler
 from fedmeta.data.settings import DataSettings
-from fedmeta.data.split import ClientData
 from fedmeta.learning.engines.base import Engine, ResidentEngine
 from fedmeta.learning.models.base import Model
 from fedmeta.learning.state import MetaBatch, ReptileConfig, ReptileState, meta_batches
 from fedmeta.workers import Workers
+
+if TYPE_CHECKING:  # the batched engine's check imports this with only NumPy and PyTorch
+    from fedmeta.data.split import ClientData
 
 
 @dataclass(frozen=True)
@@ -55,7 +57,7 @@ class Trainer(Component, ABC):
             state.episodes += len(batch.rngs)
             yield len(batch.rngs)
 
-    def sampler(self, data: ClientData, model: Model, shots: int, batch_size: int) -> Sampler:
+    def sampler(self, data: "ClientData", model: Model, shots: int, batch_size: int) -> Sampler:
         """Return what draws an honest client's episodes."""
         if self.global_labels:
             return LabelledDraws(data.training, data.labels, model.ways * shots)

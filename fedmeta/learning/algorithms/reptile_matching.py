@@ -7,10 +7,10 @@ no head, so every step can meet new classes, most of them made by augmentation.
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
+from typing import TYPE_CHECKING
 
 from fedmeta.arrays import Rng
 from fedmeta.data.episodes import Sampler
-from fedmeta.data.split import ClientData
 from fedmeta.data.views import AugmentedClasses
 from fedmeta.learning.algorithms.base import LocalTraining
 from fedmeta.learning.algorithms.reptile import Reptile
@@ -18,6 +18,9 @@ from fedmeta.learning.losses import peer_loss_gradient, same_class
 from fedmeta.learning.models.base import Model
 from fedmeta.learning.state import Learner
 from fedmeta.settings import positive, setting
+
+if TYPE_CHECKING:
+    from fedmeta.data.split import ClientData
 
 
 @dataclass
@@ -30,7 +33,7 @@ class ReptileMatching(Reptile):
     inner_scale: float = setting(25.0, "What the inner loss multiplies cosines by.", positive(80))
     inner_shots: int = setting(2, "The images of each class in an inner step.", (2, 100))
 
-    def sampler(self, data: ClientData, model: Model, shots: int, batch_size: int) -> Sampler:
+    def sampler(self, data: "ClientData", model: Model, shots: int, batch_size: int) -> Sampler:
         ways, shots = max(batch_size // self.inner_shots, 2), self.inner_shots
         return AugmentedClasses(data.training, ways, shots, model.drawings, data.rotations)
 
