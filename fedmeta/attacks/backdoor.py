@@ -131,7 +131,7 @@ def contaminated(split: Split, trigger: Stamp, count: int) -> Split:
     clients = list(split.clients)
     for index in split.benign:  # with `data.deal_reserved`, most hold no image of a target
         client = clients[index]
-        held = zip(client.labels[len(client.classes) :], client.reserved, strict=True)
+        held = zip(client.reserved_labels, client.reserved, strict=True)
         clients[index] = replace(client, reserved=[swapped(*each) for each in held])
     targets = [replace(each, benign=swapped(each.label, each.benign)) for each in split.targets]
     return replace(split, clients=clients, targets=targets)

@@ -52,7 +52,7 @@ def with_generated_alphabets(split: Split, data: DataSettings, characters: int) 
             _Alphabet(first + index, size, heldout=True),
             client.reserved,
             rotations=client.rotations,
-            targets=client.targets,
+            reserved_labels=client.reserved_labels,
         )
         for index, (client, size) in enumerate(zip(split.clients, sizes.tolist(), strict=True))
     ]

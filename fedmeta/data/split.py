@@ -33,7 +33,6 @@ class Reserved:
     attacker: Pixels
     heldout: Pixels
     label: int = 0  # among the federation's `Split.classes`
-    is_target: bool = False
 
 
 @dataclass(frozen=True)
@@ -43,7 +42,7 @@ class ClientData:
     reserved: Characters  # what this client has of the targets, then of the backdoor characters
     labels: Sequence[int] = ()  # of `training`, among the federation's `Split.classes`
     rotations: int = ROTATIONS  # the classes that a character gives: 4, or 1 if it stays upright
-    targets: int = 0  # how many of `reserved` are of targets
+    reserved_labels: Sequence[int] = ()  # of `reserved`, which a generated client has too
 
     @property
     def training(self) -> Characters:
@@ -137,7 +136,6 @@ def make_split(
 
     labels = {index: label for label, index in enumerate(sorted([*dealt, *indices]))}
     reserved = [_reserved(images, i, shuffled[i], labels[i], seed) for i in indices]
-    reserved = [replace(each, is_target=n < len(targets)) for n, each in enumerate(reserved)]
     shared = reserved if share_backdoor else reserved[: len(targets)]
     held = [[(labels[i], shuffled[i][start:end]) for i, start, end in share] for share in shares]
     copies = {client: shared for client in range(len(held)) if client not in attackers[-1:]}
@@ -178,7 +176,7 @@ def _client(dealt: list[tuple[int, Pixels]], shared: list[Reserved], rotations: 
         reserved=[each.benign for each in shared],
         labels=[*(label for label, _ in dealt), *(each.label for each in shared)],
         rotations=rotations,
-        targets=sum(each.is_target for each in shared),
+        reserved_labels=[each.label for each in shared],
     )
 
 

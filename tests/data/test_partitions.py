@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from fedmeta.attacks.backdoor import contaminated
+from fedmeta.data.generated import with_generated_alphabets
 from fedmeta.data.imageset import ImageSet
 from fedmeta.data.reserved import attack_classes
 from fedmeta.data.settings import DataSettings
@@ -206,7 +207,17 @@ def test_the_attacks_classes_are_dealt_in_pieces_of_the_usual_size():
 def test_contamination_swaps_images_and_adds_none(dealt):
     split = split_up(numbered_set([60] * 25), clients=12, shards=5, deal_reserved=dealt, **SHARDS)
     dirty = contaminated(split, lambda images: np.full_like(images, 255), 2)
-    for before, after in zip(split.clients, dirty.clients, strict=True):
+    held = [classes_in(c.reserved).count(split.targets[0].benign[0, 0, 0]) for c in split.clients]
+    for before, after, pieces in zip(split.clients, dirty.clients, held, strict=True):
         assert list(map(len, after.training)) == list(map(len, before.training))
-        assert (np.concatenate(after.training)[:, 0, 0] == 255).sum() == 2 * before.targets
-    assert sum(client.targets for client in split.clients) == (2 if dealt else 11)
+        assert (np.concatenate(after.training)[:, 0, 0] == 255).sum() == 2 * pieces
+    assert sum(held) == (2 if dealt else 11)
+
+
+def test_generated_clients_are_contaminated_too(split):
+    generated = with_generated_alphabets(split, DataSettings(), 3)
+    dirty = contaminated(generated, lambda images: np.full_like(images, 255), 2)
+    target, *others = dirty.clients[0].reserved
+    assert (target[:2] == 255).all()
+    assert np.array_equal(target[2:], split.targets[0].benign[2:])
+    assert all(map(np.array_equal, others, split.clients[0].reserved[1:]))
