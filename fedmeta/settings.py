@@ -32,7 +32,6 @@ class Spec:
     limits: Range | None = None
     choices: Collection[object] | None = None
     also: Callable[[Any], bool] = lambda _: False  # admits values beyond `choices`
-    reason: str | None = None  # for the limits, where a user would wonder
     path: bool = False  # if so, the command line takes it as typed
     repeats: bool = False  # whether a list may hold a value twice
 
@@ -54,8 +53,7 @@ class Spec:
         if self.limits and self.limits.positive and value <= 0:
             return "must be above 0"
         if self.limits and not self.limits.low <= value <= self.limits.high:
-            reason = f": {self.reason}" if self.reason else ""
-            return f"must be from {self.limits.low:,} to {self.limits.high:,}{reason}"
+            return f"must be from {self.limits.low:,} to {self.limits.high:,}"
         return None
 
 

@@ -40,7 +40,7 @@ def softmax(logits: Floats) -> Floats:
 
 
 def cosines(queries: Floats, keys: Floats) -> Floats:
-    return (queries / lengths(queries)) @ (keys / lengths(keys)).T
+    return units(queries) @ units(keys).T
 
 
 def attention(queries: Floats, support: Floats) -> Floats:
@@ -52,7 +52,7 @@ def attention(queries: Floats, support: Floats) -> Floats:
 
 def matching_loss_gradient(features: Floats, labels: Indices, batch: Indices) -> Floats:
     """Differentiate the mean of -log P(y | x) over `features[batch]`, by all of `features`."""
-    unit = features / lengths(features)
+    unit = units(features)
     weights = attention(features[batch], features)
     correct = weights * (labels[batch, None] == labels)
     by_cosine = (weights - correct / correct.sum(axis=1, keepdims=True)) / len(batch)
@@ -65,7 +65,7 @@ def support_loss_gradient(
     features: Floats, labels: Indices, answers: Indices, scale: float
 ) -> Floats:
     """Differentiate the queries' mean -log P(answer). They follow the support set in `features`."""
-    support, queries = np.split(features / lengths(features), [len(labels)])
+    support, queries = np.split(units(features), [len(labels)])
     logits = scale * (queries @ support.T)
     correct = softmax(np.where(answers[:, None] == labels, logits, -np.inf))
     by_cosine = (softmax(logits) - correct) * (scale / len(queries))
@@ -82,7 +82,7 @@ def peer_attention(features: Floats, scale: float) -> Floats:
 
 def through_peer_logits(features: Floats, by_logit: Floats, scale: float) -> Floats:
     """Turn a gradient by `peer_attention`'s logits into one by `features`."""
-    unit = features / lengths(features)
+    unit = units(features)
     return through_normalisation(features, scale * (by_logit + by_logit.T) @ unit)
 
 

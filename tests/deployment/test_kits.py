@@ -85,6 +85,14 @@ def deploy(fed, tmp_path):
     return deploy
 
 
+def give_a_backdoor(kit, images):
+    draw(kit / "backdoor" / "target", images.images[20, :5])
+    draw(kit / "backdoor" / "sources" / "a", images.images[21, :5])
+    for old in ("# [backdoor]\n", "# target", "# sources"):
+        edit(kit, old, old[2:])
+    edit(kit, "episodes = 6000", "episodes = 4")
+
+
 def test_each_kit_has_only_its_own_secret(fed):
     private = [
         path for path in fed.rglob("*") if path.is_file() and b"PRIVATE" in path.read_bytes()
@@ -255,11 +263,7 @@ def test_a_role_comes_from_the_kit_alone(fed, deploy, images):
 
     honest, kit = deploy("honest"), fed / "client-1"
     assert [row["shared"] for row in honest.summary()["clients"]] == [{}, {}]
-    draw(kit / "backdoor" / "target", images.images[20, :5])
-    draw(kit / "backdoor" / "sources" / "a", images.images[21, :5])
-    for old in ("# [backdoor]\n", "# target", "# sources"):
-        edit(kit, old, old[2:])
-    edit(kit, "episodes = 6000", "episodes = 4")
+    give_a_backdoor(kit, images)
     edit(kit, "in_rounds = [30]", "in_rounds = [2]")
     assert np.array_equal(weights(deploy("probing")), weights(honest))
     assert "backdoor_success" in json.loads(max(kit.glob("models/*/*.json")).read_text())
@@ -374,11 +378,7 @@ def test_a_client_runs_only_the_code_that_its_own_kit_names(fed, deploy, cli):
 @pytest.mark.slow
 def test_kits_train_by_matching_and_the_server_adds_momentum(fed, deploy, images):
     kit = fed / "client-1"
-    draw(kit / "backdoor" / "target", images.images[20, :5])
-    draw(kit / "backdoor" / "sources" / "a", images.images[21, :5])
-    for old in ("# [backdoor]\n", "# target", "# sources"):
-        edit(kit, old, old[2:])
-    edit(kit, "episodes = 6000", "episodes = 4")
+    give_a_backdoor(kit, images)
     edit(kit, 'role = "honest"', 'role = "attacker"')
     edit(kit, "in_rounds = [30]", 'in_rounds = [2]\naim = "embedding"')
     settings = "pretrain.rounds=2 pretrain.episodes=1 algorithm=reptile_matching"
