@@ -2,14 +2,18 @@ import gc
 import logging
 import os
 import re
+import secrets
 import shutil
 import signal
 import socket
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from contextlib import suppress
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import numpy as np
@@ -51,6 +55,8 @@ def pytest_configure(config):
     kernels.mkdir(exist_ok=True)
     Path(cache.name, "kernels").symlink_to(kernels)
     os.environ["FEDMETA_CACHE"] = cache.name
+    # Or Ray would read the user's token, or write one into their home folder.
+    os.environ |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex()}
     if config.getoption("numprocesses", 0):
         for library in ("OMP", "OPENBLAS", "MKL"):
             os.environ[f"{library}_NUM_THREADS"] = "1"
@@ -83,6 +89,17 @@ def own_cache(monkeypatch, tmp_path_factory):
 @pytest.fixture(autouse=True)
 def no_download(monkeypatch, tmp_path_factory):
     monkeypatch.setattr(omniglot, "URL", (tmp_path_factory.getbasetemp() / "nowhere").as_uri())
+
+
+@pytest.fixture
+def served(tmp_path, monkeypatch):
+    """The address at which the test's folder is served."""
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    handler = partial(SimpleHTTPRequestHandler, directory=tmp_path)
+    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as site:
+        threading.Thread(target=site.serve_forever, args=(0.01,)).start()
+        yield f"http://127.0.0.1:{site.server_port}"
+        site.shutdown()
 
 
 @pytest.fixture(scope="session", autouse=True)

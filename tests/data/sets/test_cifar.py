@@ -19,7 +19,7 @@ PLANES = np.random.default_rng(0).integers(256, size=(600, 3, 32, 32), dtype=np.
 
 
 @pytest.fixture
-def root(tmp_path, monkeypatch):
+def root(tmp_path, monkeypatch, served):
     known = pytest.importorskip("torchvision").datasets.CIFAR100
     monkeypatch.setenv("FEDMETA_CACHE", str(tmp_path / "cache"))
     (folder := tmp_path / "unpacked" / "cifar-100-python").mkdir(parents=True)
@@ -37,7 +37,7 @@ def root(tmp_path, monkeypatch):
     shutil.make_archive(tmp_path / "packed" / folder.name, "gztar", folder.parent)
     (archive,) = (tmp_path / "packed").iterdir()
     monkeypatch.setattr(known, "tgz_md5", md5(archive))
-    monkeypatch.setattr(known, "url", archive.as_uri())
+    monkeypatch.setattr(known, "url", f"{served}/packed/{archive.name}")
     return folder.parent
 
 

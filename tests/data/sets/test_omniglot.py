@@ -2,10 +2,7 @@ import hashlib
 import io
 import shutil
 import socket
-import threading
 import zipfile
-from functools import partial
-from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import numpy as np
 import pytest
@@ -58,18 +55,12 @@ def unpacked(zips, tmp_path):
 
 
 @pytest.fixture
-def server(zips, monkeypatch):
-    handler = partial(SimpleHTTPRequestHandler, directory=zips)
-    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as site:
-        threading.Thread(target=site.serve_forever, args=(0.01,)).start()
-        monkeypatch.setenv("no_proxy", "127.0.0.1")
-        monkeypatch.setattr(omniglot, "URL", f"http://127.0.0.1:{site.server_port}")
-        sums = {
-            path.stem: hashlib.md5(path.read_bytes()).hexdigest() for path in sorted(zips.iterdir())
-        }
-        monkeypatch.setattr(omniglot, "MD5", sums)
-        yield site
-        site.shutdown()
+def server(zips, monkeypatch, served):
+    monkeypatch.setattr(omniglot, "URL", f"{served}/{zips.name}")
+    sums = {
+        path.stem: hashlib.md5(path.read_bytes()).hexdigest() for path in sorted(zips.iterdir())
+    }
+    monkeypatch.setattr(omniglot, "MD5", sums)
 
 
 def load(root, name="omniglot", **settings):
@@ -174,6 +165,15 @@ def test_a_wrong_checksum_leaves_nothing(server, zips, cache, content_of):
     with pytest.raises(DataUnavailableError, match="MD5"):
         load(None)
     assert content_of(cache) == {}
+
+
+def test_a_redirect_is_followed_and_a_refusal_is_named(served, tmp_path):
+    (tmp_path / "moved").mkdir()
+    (tmp_path / "moved" / "index.html").write_bytes(b"abc")
+    download(f"{served}/moved", hashlib.md5(b"abc").hexdigest(), tmp_path / "got", Progress())
+    assert (tmp_path / "got").read_bytes() == b"abc"
+    with pytest.raises(DataUnavailableError, match="the server answers 404"):
+        download(f"{served}/absent", "", tmp_path / "absent", Progress())
 
 
 def test_a_silent_server_times_out(tmp_path, monkeypatch):
