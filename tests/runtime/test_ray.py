@@ -113,6 +113,21 @@ def test_what_cannot_run_fails_and_leaves_no_folder(on_ray, cluster, free_port, 
     assert not (tmp_path / "ray").exists()
 
 
+def test_the_cluster_takes_its_token_from_a_file_and_no_other(on_ray, tmp_path, monkeypatch):
+    token, file = os.environ["RAY_AUTH_TOKEN"], tmp_path / "home" / ".ray" / "auth_token"
+    file.parent.mkdir(parents=True)
+    monkeypatch.delenv("RAY_AUTH_TOKEN")
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    for _ in ("absent", "wrong"):
+        said = on_ray().finish(1)
+        assert re.search("Cannot use Ray at .*token", said)
+        assert "Traceback" not in said
+        file.write_text("0" * 64)
+    assert not (tmp_path / "ray").exists()
+    file.write_text(token)
+    on_ray(*BRIEF, "attack=none", "workers=1").finish()
+
+
 @pytest.mark.usefixtures("no_report")
 def test_killed_workers_and_a_killed_node_cost_only_a_retry(on_ray, cluster, run, tmp_path):
     longer = ["pretrain.rounds=20", "pretrain.episodes=20", "attack.episodes=600"]
