@@ -189,6 +189,7 @@ def classify(
     model_args: Mapping[str, Any] | None = None,
     adapter: str | None = None,
     adapter_args: Mapping[str, Any] | None = None,
+    as_is: bool = False,
     cache: bool = True,
     quiet: bool = False,
 ) -> list[Prediction]:
@@ -208,6 +209,7 @@ def classify(
         model_args: The arguments of that code.
         adapter: Your own `Adapter` as FILE.py:Name, in the sanitizer's place.
         adapter_args: The arguments of that code.
+        as_is: Do not sanitize, so any backdoor stays. It is for a model that you have sanitized.
         cache: Keep the sanitized model, so that a later call with the same data skips training.
         quiet: Show no progress. Warnings still go to the `fedmeta` logger.
 
@@ -216,7 +218,7 @@ def classify(
     """
     from fedmeta import classifier
 
-    recipe = classifier.Recipe(steps, model, model_args or {}, adapter, adapter_args or {})
+    recipe = classifier.Recipe(steps, model, model_args or {}, adapter, adapter_args or {}, as_is)
     return classifier.classify(checkpoint, examples, images, own, recipe, cache, _progress(quiet))
 
 

@@ -14,6 +14,7 @@ from fedmeta.adapters.custom import CustomAdapter
 from fedmeta.adapters.predictors import Classifier
 from fedmeta.adapters.prepared import Preparation, secret_seed
 from fedmeta.adapters.sanitizer import Sanitizer
+from fedmeta.adapters.untrained import ClassMeans
 from fedmeta.arrays import Floats, Pixels
 from fedmeta.data.augment import MIRRORED, ORIENTATIONS, oriented
 from fedmeta.data.depths import on_one_scale, warn_if_dark
@@ -55,8 +56,13 @@ class Recipe:
     model_args: Mapping[str, Any] = field(default_factory=dict)
     adapter: str | None = None
     adapter_args: Mapping[str, Any] = field(default_factory=dict)
+    as_is: bool = False
 
     def defence(self) -> Adapter:
+        if self.as_is:
+            if self.steps is not None or self.adapter or self.adapter_args:
+                raise ConfigError("A model that is used as it is takes no steps and no adapter.")
+            return ClassMeans()
         if plugin := _plugin("adapter", self.adapter, self.adapter_args):
             if self.steps is not None:
                 raise ConfigError("steps is the sanitizer's, and your adapter takes its place.")
@@ -130,6 +136,8 @@ def classify(
 ) -> list[Prediction]:
     """See `fedmeta.classify`. Every file is read before the slow part begins."""
     sanitizer, file = recipe.defence(), _path(checkpoint)
+    if recipe.as_is and own is not None:
+        raise ConfigError("A model that is used as it is learns nothing from more of your images.")
     model, shared = recipe.load(file)
     form = Form.of(model.image_shape, model.drawings)
 
@@ -160,10 +168,11 @@ def classify(
         known = Examples.of_classes(support)
         if not np.isfinite(engine.embed(shared.weights, known.images, len(known.images))).all():
             raise RunError(f"Cannot use the checkpoint {file}: its features overflow.")
-        with progress.task(
-            "Sanitize" if kept.get(preparation.key) is None else "Sanitize (cached)", 0
-        ):
-            student = preparation.run(engine, kept) if sanitizer.prepares else shared.weights
+        student = shared.weights
+        if sanitizer.prepares:
+            is_new = kept.get(preparation.key) is None
+            with progress.task("Sanitize" if is_new else "Sanitize (cached)", 0):
+                student = preparation.run(engine, kept)
         if not np.isfinite(student).all():
             raise RunError(f"Cannot use the checkpoint {file}: its copy is not finite.")
         rng = stream(preparation.seed, "adapt")

@@ -3,10 +3,12 @@
 Each `read_*` function takes content from a party that is not trusted, and raises `ValueError`.
 """
 
+import math
+import re
 import threading
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, fields
-from functools import cache
+from functools import cache, lru_cache
 from importlib.metadata import version
 from typing import Any, TypeGuard
 
@@ -25,7 +27,7 @@ from fedmeta.plugins import CUSTOM, Plugin
 from fedmeta.settings import SEEDS, limits_in
 from fedmeta.version import __version__
 
-PROTOCOL = 3  # raise it with any change to a message
+PROTOCOL = 3  # raise it with any change that an older peer could not ignore
 
 IDENTIFY = "identify"  # the query that asks a node which client it is
 PARTITION_ID = "partition-id"
@@ -88,15 +90,14 @@ class Update:
 
 
 def pack(model: Model, weights: Floats) -> ArrayRecord:
-    tensors = model.tensors(weights).items()
-    return ArrayRecord({name: Array(np.ascontiguousarray(view)) for name, view in tensors})
+    tensors = model.contiguous(weights).items()
+    return ArrayRecord({name: _encoded(tensor) for name, tensor in tensors})
 
 
 def unpack(model: Model, arrays: ArrayRecord) -> Floats:
     """Raises `ValueError` unless `arrays` are exactly the model's tensors, and finite."""
     try:
-        with DECODING:
-            tensors = {name: np.asarray(array.numpy()) for name, array in arrays.items()}
+        tensors = {name: _decoded(array, model.shapes.get(name)) for name, array in arrays.items()}
     except Exception as error:  # NumPy has many ways to fail on a false header
         raise ValueError(f"an array cannot be decoded ({error})") from error
     weights = model.flatten(tensors)
@@ -105,18 +106,66 @@ def unpack(model: Model, arrays: ArrayRecord) -> Floats:
     return weights
 
 
+@lru_cache(1024)
+def _form(shape: tuple[int, ...], dtype: np.dtype[Any]) -> tuple[str, str, bytes]:
+    """Return the dtype, the format and the header that Flower gives such an array.
+
+    To write and parse each header anew took a fifth of the time of a short round.
+    """
+    zeros = np.zeros(shape, dtype)
+    array = Array(zeros)
+    return array.dtype, array.stype, array.data[: len(array.data) - zeros.nbytes]
+
+
+def _encoded(tensor: Floats) -> Array:
+    dtype, stype, header = _form(tensor.shape, tensor.dtype)
+    return Array(dtype, tensor.shape, stype, header + tensor.tobytes())
+
+
+def _decoded(array: Array, shape: tuple[int, ...] | None) -> Floats:
+    """Read an array that ought to have `shape`. Any other is read too, to say what is wrong."""
+    if shape:
+        _, stype, header = _form(shape, np.dtype(np.float32))
+        if array.stype == stype and array.data.startswith(header):
+            return np.frombuffer(array.data, np.float32, math.prod(shape), len(header)).reshape(
+                shape
+            )
+    with DECODING:
+        return np.asarray(array.numpy())
+
+
 @cache
 def software() -> str:
     return f"fedmeta {__version__} (protocol {PROTOCOL}, flwr {version('flwr')})"
 
 
-def identify_request() -> RecordDict:
-    return RecordDict({"config": ConfigRecord({"software": software()})})
+@dataclass(frozen=True)
+class Greeting:
+    """What a server tells each client that joins its run. Older ones tell only their software."""
+
+    software: str = field(default_factory=software)
+    run: str | None = None  # its folder's name
+    drawings: bool | None = None  # whether its images are ink on paper
+
+
+def identify_request(greeting: Greeting) -> RecordDict:
+    said = {name: value for name, value in asdict(greeting).items() if value is not None}
+    return RecordDict({"config": ConfigRecord(said)})
+
+
+def read_identify_request(content: RecordDict) -> Greeting:
+    given = _record(content.config_records, "config")
+    run, drawings = given.get("run"), given.get("drawings")
+    return Greeting(
+        read_software(content),
+        run if isinstance(run, str) else None,
+        drawings if isinstance(drawings, bool) else None,
+    )
 
 
 def identify_reply(client: int, examples: int) -> RecordDict:
     metrics = MetricRecord({PARTITION_ID: client, EXAMPLES: examples})
-    return RecordDict({**identify_request(), "metrics": metrics})
+    return RecordDict({"config": ConfigRecord({"software": software()}), "metrics": metrics})
 
 
 def read_software(content: RecordDict) -> str:
@@ -125,16 +174,20 @@ def read_software(content: RecordDict) -> str:
 
 def read_identify_reply(content: RecordDict) -> tuple[int, int]:
     """Return which client a node says that it is, and its example count."""
-    if (theirs := read_software(content)) != software():
-        raise ValueError(mismatch(server=software(), client=theirs))
+    if problem := mismatch(server=software(), client=read_software(content)):
+        raise ValueError(problem)
     client = _record(content.metric_records, "metrics").get(PARTITION_ID)
     if not isinstance(client, int):
         raise ValueError(f"its {PARTITION_ID} is not an integer")
     return client, _examples(content)
 
 
-def mismatch(*, server: str, client: str) -> str:
-    return f"version mismatch: the server runs {server} and the client {client}; install the same"
+def mismatch(*, server: str, client: str) -> str | None:
+    """Any two releases that speak one protocol work together."""
+    ours, theirs = (re.findall(r"\(protocol ([0-9]+),", each) for each in (server, client))
+    if ours == theirs:
+        return None
+    return f"version mismatch: the server runs {server} and the client {client}; upgrade the older"
 
 
 def settings_record(task: Task, settings: ReptileConfig) -> ConfigRecord:

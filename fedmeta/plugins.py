@@ -20,7 +20,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, Self, TypeVar, cast
 
-from fedmeta.errors import ConfigError, FedmetaError, PluginError
+from fedmeta.errors import ConfigError, FedmetaError, PluginError, machine_fault
 from fedmeta.files import user_path
 
 Part = TypeVar("Part")
@@ -135,6 +135,8 @@ class Plugin:
         except FedmetaError:
             raise
         except Exception as error:
+            if fault := machine_fault(error):
+                raise fault from error
             frames = traceback.extract_tb(error.__traceback__)
             inside = [frame for frame in frames if Path(frame.filename) in self.sources]
             where = f" at {inside[-1].filename}, line {inside[-1].lineno}" if inside else ""

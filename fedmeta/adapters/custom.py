@@ -17,6 +17,7 @@ from fedmeta.learning.algorithms.autograd import Batch
 from fedmeta.learning.choice import device_of
 from fedmeta.learning.engines.base import Engine
 from fedmeta.learning.models.base import Model
+from fedmeta.learning.precision import FLOAT32
 from fedmeta.plugins import CUSTOM, Plugin, label_of
 
 if TYPE_CHECKING:
@@ -33,19 +34,29 @@ class Local:
     rng: Rng
     _model: Model = field(repr=False)
     _device: str = field(repr=False)
+    _precision: str = field(default=FLOAT32, repr=False)
 
     @classmethod
-    def _of(cls, classes: Characters, rng: Rng, model: Model, device: str = "cpu") -> Self:
+    def _of(
+        cls,
+        classes: Characters,
+        rng: Rng,
+        model: Model,
+        device: str = "cpu",
+        precision: str = FLOAT32,
+    ) -> Self:
         from fedmeta.learning.network import as_tensor
 
-        return cls([as_tensor(to_floats(each), device) for each in classes], rng, model, device)
+        tensors = [as_tensor(to_floats(each), device) for each in classes]
+        return cls(tensors, rng, model, device, precision)
 
     def fresh(self) -> "Network":
         """Return a randomly initialised network of the shared one's architecture."""
-        from fedmeta.learning.network import network_of
+        from fedmeta.learning.network import network_of, sped_up
 
         blank = self._model.blank
-        return network_of(blank, blank.initialize(self.rng), self._device)
+        network = network_of(blank, blank.initialize(self.rng), self._device)
+        return sped_up(network, blank, self._precision)
 
 
 class Adapter:
@@ -95,16 +106,17 @@ class CustomAdapter(base.Adapter):
         return self._prepares
 
     def prepare(self, engine: Engine, weights: Floats, classes: Characters, rng: Rng) -> Floats:
-        from fedmeta.learning.network import network_of
+        from fedmeta.learning.network import network_of, sped_up
         from fedmeta.learning.packing import packed
 
         model, device = engine.model, device_of(engine)
-        local = Local._of(classes, rng, model, device)
+        local = Local._of(classes, rng, model, device, engine.precision)
         sample = Local._of([each[:4] for each in classes[:2]], rng, model, device).classes
         with self._running(_seed(rng)):
             adapter = self._plugin.build(Adapter)
             before = {key: _snapshot(value) for key, value in vars(adapter).items()}
-            network = adapter.prepare(network_of(model, weights, device).eval(), local)
+            shared = sped_up(network_of(model, weights, device), model, engine.precision)
+            network = adapter.prepare(shared.eval(), local)
             changed = [
                 key for key, now in vars(adapter).items() if before.get(key) != _snapshot(now)
             ]
@@ -123,7 +135,7 @@ class CustomAdapter(base.Adapter):
     def adapt(self, engine: Engine, weights: Floats, support: Examples, rng: Rng) -> Classifier:
         import torch
 
-        from fedmeta.learning.network import as_tensor, network_of
+        from fedmeta.learning.network import as_tensor, network_of, sped_up
         from fedmeta.learning.norms import EpisodeStatistics
         from fedmeta.learning.packing import restored_network
 
@@ -134,6 +146,7 @@ class CustomAdapter(base.Adapter):
             network = network_of(engine.model, weights, device).eval()
         known = as_tensor(support.images, device)
         statistics = EpisodeStatistics(network.embedding, known)
+        sped_up(network, engine.model, engine.precision)
         examples = Batch(known.clone(), torch.tensor(support.labels, device=device))
         with self._running(seed):
             predict = self._plugin.build(Adapter).adapt(network, examples)

@@ -19,6 +19,7 @@ from fedmeta.errors import ConfigError
 from fedmeta.learning.choice import device_of
 from fedmeta.learning.engines.base import Engine
 from fedmeta.learning.models.base import Model
+from fedmeta.learning.models.conv4 import Conv4
 from fedmeta.learning.state import IMAGES_PER_STEP
 from fedmeta.settings import positive, setting
 
@@ -49,6 +50,8 @@ class Repairing(Adapter, ABC):
 
         lesson = Sanitizer().lessons(engine, classes).mixed(Teacher(engine, weights), self.trust)
         network = network_of(engine.model, weights, device_of(engine))
+        if isinstance(engine.model, Conv4):  # a user's code may rely on the usual layout
+            network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
         with torch.enable_grad():
             torch.set_num_threads(1)  # its sums vary with the thread count
             # In evaluation mode no dropout draws from PyTorch's generator, which threads share.

@@ -10,7 +10,7 @@ from functools import partial
 from fedmeta.adapters.base import FORWARD_COST, Role
 from fedmeta.adapters.cache import WeightCache, key_of, once
 from fedmeta.adapters.fresh import PRETRAINED, RANDOM, Retraining
-from fedmeta.adapters.student import Lessons, taught
+from fedmeta.adapters.student import Course, Lessons, taught
 from fedmeta.adapters.trust import is_worth_copying
 from fedmeta.arrays import Floats, Rng
 from fedmeta.data.split import Characters
@@ -52,6 +52,9 @@ class Sanitizer(Retraining):
         "Where the student starts. `pretrained` trusts `init=` or the constructor's weights.",
         choices=(RANDOM, PRETRAINED),
     )
+    whiten: float = setting(
+        0.0, "How far the teacher's answers about drawings are whitened.", (0, 0.99)
+    )
     warp_teacher: bool = setting(
         False, "Whether the teacher's drawings are warped too, as in a run folder of format 3."
     )
@@ -72,30 +75,29 @@ class Sanitizer(Retraining):
             return self.alone_once(cache, student, classes, rng)
         lessons = self.lessons(engine, classes)
         start = self.first_weights(student.model, rng, weights)
-        lesson = lessons.mixed(lessons.teacher(weights, self.length, rng), trust)
-        return taught(student, start, lesson, self.length, self.rate, rng)
+        course = lessons.mixed(lessons.teacher(weights, self.length, rng), trust)
+        return taught(student, start, course, self.length, self.rate, rng)
 
     def alone(self, engine: Engine, classes: Characters, rng: Rng) -> Floats:
         """Return what the client learns from its own labels, with no shared model."""
         # On drawings the teacher's time buys more steps. Photographs are overfitted by then.
         longer, faster = (1 + FORWARD_COST, 1.0) if engine.model.drawings else (0.5, 0.5)
-        start, lesson = (
-            self.first_weights(engine.model, rng),
-            self.lessons(engine, classes).matching,
-        )
-        return taught(engine, start, lesson, round(longer * self.length), faster * self.rate, rng)
+        start = self.first_weights(engine.model, rng)
+        course = Course(self.lessons(engine, classes).matching)
+        return taught(engine, start, course, round(longer * self.length), faster * self.rate, rng)
 
     def alone_once(
         self, cache: WeightCache, engine: Engine, classes: Characters, rng: Rng
     ) -> Floats:
         """Train alone once for all shared models, and for `local_only` too."""
         settings = vars(self) | {"trust": None, "keep": None}
+        del settings["whiten"]  # there is no teacher
         about = settings, engine.model.is_blank, rng.bit_generator.state
         return once(cache, key_of(about, classes), lambda: self.alone(engine, classes, rng))
 
     def lessons(self, engine: Engine, classes: Characters) -> Lessons:
         scale = self.scale or (25.0 if engine.model.drawings else 10.0)
-        views = self.distortion, self.shift, self.warp_teacher
+        views = self.distortion, self.shift, self.warp_teacher, self.whiten
         return Lessons(engine, classes, self.batch_size, scale, *views)
 
     @property

@@ -2,19 +2,19 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 
 import numpy as np
 
-from fedmeta.adapters.teacher import Teacher
+from fedmeta.adapters.teacher import Question, Teacher
 from fedmeta.arrays import Floats, Rng
 from fedmeta.data.augment import ORIENTATIONS, erased, mirrored_at_random, shifted, speckled, tinted
 from fedmeta.data.episodes import ROTATIONS, Examples, choose_classes, drawings_of, take
 from fedmeta.data.split import Characters
 from fedmeta.data.views import any_images, moved, new_characters, probes
-from fedmeta.learning.engines.base import Engine, FeatureGradient
-from fedmeta.learning.losses import copy_loss_gradient, peer_loss_gradient, same_class
-from fedmeta.learning.muon import Muon
+from fedmeta.learning import muon
+from fedmeta.learning.engines.base import Engine
+from fedmeta.learning.lessons import CopyLoss, Lesson, LessonEngine, PeerLoss
+from fedmeta.learning.losses import same_class
 from fedmeta.workers import raise_if_stopped
 
 _WARM_UP_STEPS = 20
@@ -23,22 +23,49 @@ _MUON_RATE = 50  # times `rate`, which is on the scale of Adam's
 _SPECKLED, _SPECKLE_ON_DRAWINGS, _SPECKLE_ON_PHOTOS = 0.25, 0.35, 0.3
 _ERASED_DRAWINGS, _ERASED_PHOTOS = 0.05, 0.15
 _PAIR_TINT = 0.2  # of photographs
-_ALIGNING_BATCHES = 30
+_ALIGNING_BATCHES, _WHITENING_BATCHES = 30, 60
 _NUDGE = 1  # pixels between the teacher's view of a photograph and the student's
+_LESSONS_AT_ONCE = 25  # on a GPU
 
-Lesson = Callable[[Rng], tuple[Floats, FeatureGradient]]  # draws a batch, and its loss's gradient
+Draft = tuple[Floats, Question | PeerLoss]  # a lesson, but for the teacher's answer
+
+
+@dataclass(frozen=True)
+class Course:
+    """Where a student's lessons come from."""
+
+    draft: Callable[[Rng], Draft]
+    teacher: Teacher | None = None
+
+    def __call__(self, rng: Rng) -> Lesson:
+        return self.lessons(rng, 1)[0]
+
+    def lessons(self, rng: Rng, count: int) -> list[Lesson]:
+        raise_if_stopped()
+        drafts = [self.draft(rng) for _ in range(count)]
+        questions = [task for _, task in drafts if isinstance(task, Question)]
+        answers = iter(self.teacher.answers(questions) if self.teacher and questions else [])
+        return [
+            (images, CopyLoss(next(answers)) if isinstance(task, Question) else task)
+            for images, task in drafts
+        ]
 
 
 def taught(
-    engine: Engine, start: Floats, lesson: Lesson, steps: int, rate: float, rng: Rng
+    engine: Engine, start: Floats, course: Course, steps: int, rate: float, rng: Rng
 ) -> Floats:
     """Return the weights after so many lessons."""
+    rates = [_MUON_RATE * rate * warmed_and_decayed(step, steps) for step in range(steps)]
+    if isinstance(engine, LessonEngine):
+        learner = muon.starting_from(start)
+        for first in range(0, steps, _LESSONS_AT_ONCE):
+            some = rates[first : first + _LESSONS_AT_ONCE]
+            engine.fit_lessons(learner, course.lessons(rng, len(some)), some, muon=True)
+        return learner.weights
     weights = start.copy()
-    optimiser = Muon(engine.model, weights)
-    for step in range(steps):
-        raise_if_stopped()
-        gradient = engine.gradient(weights, *lesson(rng))
-        optimiser.step(gradient, _MUON_RATE * rate * warmed_and_decayed(step, steps))
+    optimiser = muon.Muon(engine.model, weights)
+    for each in rates:
+        optimiser.step(engine.gradient(weights, *course(rng)), each)
     return weights
 
 
@@ -58,6 +85,7 @@ class Lessons:
     distortion: float
     shift: int
     warp_teacher: bool = False
+    whiten: float = 0.0
 
     def teacher(self, shared: Floats, steps: int, rng: Rng) -> Teacher:
         """Return the shared model, ready to give so many lessons."""
@@ -65,34 +93,39 @@ class Lessons:
             return Teacher(self.engine, shared)
         count = min(steps // ORIENTATIONS + 1, _ALIGNING_BATCHES)
         batches = [self._asked(rng, self._probes(rng)) for _ in range(count)]
-        return Teacher.aligned_on(self.engine, shared, batches)
+        teacher = Teacher.aligned_on(self.engine, shared, batches)
+        if not self.whiten:
+            return teacher
+        pairs = [self.pairs(rng).images for _ in range(min(steps + 1, _WHITENING_BATCHES))]
+        return teacher.whitened_on(rng, pairs, self.whiten)
 
-    def mixed(self, teacher: Teacher, trust: float) -> Lesson:
+    def mixed(self, teacher: Teacher, trust: float) -> Course:
         """Return lessons of which the share `trust` copy, and the rest use the labels."""
-        return lambda rng: (
-            self.copying(teacher, rng) if rng.random() < trust else self.matching(rng)
+        return Course(
+            lambda rng: self.copying(teacher, rng) if rng.random() < trust else self.matching(rng),
+            teacher,
         )
 
-    def copying(self, teacher: Teacher, rng: Rng) -> tuple[Floats, FeatureGradient]:
+    def copying(self, teacher: Teacher, rng: Rng) -> Draft:
         """Give each probe the teacher's embedding, though the teacher saw another view of it.
 
         What the teacher makes of exact pixels, as of a trigger, is then noise to the student.
         """
         images = self._probes(rng)
         if self.engine.model.drawings:
-            wanted = teacher.answer(rng, self._asked(rng, images))
+            question = teacher.question(rng, self._asked(rng, images))
             seen = erased(rng, self._moved(rng, images), _ERASED_DRAWINGS)
         else:
             shown = self._moved(rng, images)
-            wanted = teacher.answer(rng, shown)
+            question = teacher.question(rng, shown)
             nudged = shifted(rng, mirrored_at_random(rng, shown), _NUDGE, "reflect")
             seen = erased(rng, nudged, _ERASED_PHOTOS)
-        return self._speckled(rng, seen), partial(copy_loss_gradient, wanted=wanted)
+        return self._speckled(rng, seen), question
 
-    def matching(self, rng: Rng) -> tuple[Floats, FeatureGradient]:
+    def matching(self, rng: Rng) -> tuple[Floats, PeerLoss]:
         """Let each image find the others of its class, as in a matching network."""
         pairs = self.pairs(rng)
-        loss = partial(peer_loss_gradient, wanted=same_class(pairs.labels), scale=self.scale)
+        loss = PeerLoss(same_class(pairs.labels), self.scale)
         return self._speckled(rng, pairs.images), loss
 
     def pairs(self, rng: Rng) -> Examples:

@@ -3,18 +3,28 @@
 A drawing's likeness to another is the same when both are turned or mirrored, but a backdoor is
 planted in one orientation. So the teacher is shown each drawing in a random orientation, and its
 answer is mapped back. A student learns the mean of such answers, in which a backdoor is faint.
+
+A student does copy a linear map of the embedding. One that pulls triggered drawings toward a target
+stretches some directions, along which a character's own drawings then differ too. So the answers
+can be whitened by how the drawings of one character differ.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Self
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
 
 import numpy as np
 
-from fedmeta.arrays import Floats, Rng
-from fedmeta.data.augment import ORIENTATIONS, oriented
+from fedmeta.arrays import Floats, Indices, Rng
+from fedmeta.data.augment import ORIENTATIONS, each_oriented, oriented
 from fedmeta.learning.engines.base import Engine
+from fedmeta.learning.lessons import LessonEngine
 from fedmeta.learning.losses import units
+
+
+class Question(NamedTuple):
+    shown: Floats
+    orientations: Indices | None
 
 
 @dataclass(frozen=True)
@@ -22,6 +32,7 @@ class Teacher:
     engine: Engine
     weights: Floats
     to_upright: Sequence[Callable[[Floats], Floats]] = ()  # by orientation. Photographs have none.
+    whiten: Callable[[Floats], Floats] | None = None
 
     @classmethod
     def aligned_on(cls, engine: Engine, weights: Floats, batches: Sequence[Floats]) -> Self:
@@ -31,31 +42,72 @@ class Teacher:
             np.concatenate([plain.embed(oriented(batch, each)) for batch in batches])
             for each in range(ORIENTATIONS)
         ]
-        return cls(engine, weights, [best_rotation(view, views[0]) for view in views])
+        return cls(engine, weights, best_rotations(views))
+
+    def whitened_on(self, rng: Rng, pairs: Sequence[Floats], share: float) -> Self:
+        """Whiten by batches in which each image is followed by another of its class."""
+        answers = np.concatenate([self.answer(rng, batch) for batch in pairs])
+        return replace(self, whiten=whitening(answers[::2], answers[1::2], share))
 
     def embed(self, images: Floats) -> Floats:
         return units(self.engine.embed(self.weights, images, len(images)))
 
     def answer(self, rng: Rng, images: Floats) -> Floats:
         """Return the embedding that a student should give each of `images`."""
+        return self.answers([self.question(rng, images)])[0]
+
+    def question(self, rng: Rng, images: Floats) -> Question:
         if not self.to_upright:
-            return self.embed(images)
-        chosen, shown = rng.integers(ORIENTATIONS, size=len(images)), images.copy()
-        for each in range(ORIENTATIONS):
-            shown[chosen == each] = oriented(images[chosen == each], each)
-        answers = self.embed(shown)
+            return Question(images, None)
+        chosen = rng.integers(ORIENTATIONS, size=len(images))
+        return Question(each_oriented(images, chosen), chosen)
+
+    def answers(self, questions: Sequence[Question]) -> list[Floats]:
+        """Answer questions of one size. No answer depends on a student, so they can come early."""
+        shown = [each.shown for each in questions]
+        if isinstance(self.engine, LessonEngine):
+            embedded = list(units(self.engine.embed_each(self.weights, np.stack(shown))))
+        else:
+            embedded = list(map(self.embed, shown))
+        return list(map(self._upright, embedded, (each.orientations for each in questions)))
+
+    def _upright(self, answers: Floats, chosen: Indices | None) -> Floats:
+        if chosen is None:
+            return answers
         for each, to_upright in enumerate(self.to_upright):
             answers[chosen == each] = to_upright(answers[chosen == each])
-        return answers
+        return units(self.whiten(answers)) if self.whiten else answers
 
 
-def best_rotation(source: Floats, target: Floats) -> Callable[[Floats], Floats]:
-    """Return the orthogonal map that takes the rows of `source` nearest to those of `target`.
+def whitening(first: Floats, second: Floats, share: float) -> Callable[[Floats], Floats]:
+    """Return the map, about the rows' mean, that shrinks the directions in which partners differ.
+
+    It whitens a mix of their covariance, which has the weight `share`, and the identity. A client
+    has too few classes to trust the covariance alone.
+    """
+    _, spreads, axes = np.linalg.svd(first - second, full_matrices=False)
+    variances, centre = np.square(spreads), (first + second).mean(axis=0) / 2
+    relative = variances / (variances.mean() or 1)
+    elsewhere = (1 - share) ** -0.5  # in the directions that no pair has shown
+    extra = (1 - share + share * relative) ** -0.5 - elsewhere
+    return lambda rows: (
+        centre + elsewhere * (rows - centre) + (rows - centre) @ axes.T * extra @ axes
+    )
+
+
+def best_rotations(views: Sequence[Floats]) -> list[Callable[[Floats], Floats]]:
+    """Return the orthogonal maps that take the rows of each view nearest to those of the first.
 
     A freer map could learn the backdoor again. This is Procrustes' problem, solved within the
     span of the rows, which keeps it small however wide the embedding is.
     """
-    (inward, first), (outward, second) = np.linalg.qr(source.T), np.linalg.qr(target.T)
-    left, _, right = np.linalg.svd(first @ second.T)
-    before, after = inward @ left, right @ outward.T
-    return lambda rows: rows @ before @ after
+    spans = [np.linalg.qr(view.T) for view in views]
+    outward, target = spans[0]
+
+    def rotation(inward: Floats, source: Floats) -> Callable[[Floats], Floats]:
+        # A copy, or NumPy would multiply the first view by itself with other rounding.
+        left, _, right = np.linalg.svd(source.copy(order="K") @ target.T)
+        before, after = inward @ left, right @ outward.T
+        return lambda rows: rows @ before @ after
+
+    return [rotation(*span) for span in spans]

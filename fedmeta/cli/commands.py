@@ -172,6 +172,9 @@ def classify(
         typer.Option(help="More trusted classes, laid out like EXAMPLES, for the sanitizer."),
     ] = None,
     steps: Annotated[int | None, typer.Option(help="The sanitizer's training steps.")] = None,
+    as_is: Annotated[
+        bool, typer.Option("--as-is", help="Do not sanitize: for a model that you have sanitized.")
+    ] = False,
     cache: Annotated[bool, typer.Option(help="Keep the sanitized model, and reuse it.")] = True,
     model: Annotated[
         str | None, typer.Option(metavar="FILE.py:Name", help="Your own model's code.")
@@ -200,7 +203,7 @@ def classify(
     if out and out.exists():
         raise RunError(f"{out} exists, and is never overwritten. Give --out another name.")
     recipe = classifier.Recipe(
-        steps, model, arguments_of(model_arg or []), adapter, arguments_of(adapter_arg or [])
+        steps, model, arguments_of(model_arg or []), adapter, arguments_of(adapter_arg or []), as_is
     )
     predictions = classifier.classify(checkpoint, examples, images, own, recipe, cache, progress)
     rows = ([str(each.image), each.label, f"{each.confidence:.4f}"] for each in predictions)

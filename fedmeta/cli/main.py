@@ -11,7 +11,7 @@ import threading
 from types import FrameType
 from typing import TYPE_CHECKING, NoReturn
 
-from fedmeta.errors import FedmetaError
+from fedmeta.errors import FedmetaError, machine_fault
 
 if TYPE_CHECKING:
     from fedmeta.cli.terminal import TerminalProgress
@@ -38,15 +38,16 @@ class _Stop:
         threading.Timer(_GRACE_SECONDS, self.leave).start()
         raise KeyboardInterrupt
 
+    def hint(self) -> str:
+        if not (self.progress and self.progress.continuation):
+            return ""
+        return f" Continue with: {shlex.join([*_program(), *self.progress.continuation])}"
+
     def leave(self) -> NoReturn:
         with self._leaving:
-            hint = ""
-            if self.progress and self.progress.continuation:
-                words = [*_program(), *self.progress.continuation]
-                hint = f" Continue with: {shlex.join(words)}"
             show_cursor = "\x1b[?25h" if os.isatty(2) else ""
             try:
-                os.write(2, os.fsencode(f"{show_cursor}\nStopped.{hint}\n"))
+                os.write(2, os.fsencode(f"{show_cursor}\nStopped.{self.hint()}\n"))
             finally:
                 os._exit(128 + (self.signal or 0))
 
@@ -73,6 +74,8 @@ def main() -> None:
     except BaseException as error:
         if stop.signal is not None:
             stop.leave()
+        if fault := machine_fault(error):
+            sys.exit(f"Error: {fault}{stop.hint()}")
         if isinstance(error, FedmetaError):
             sys.exit(f"Error: {error}")
         if isinstance(error, OSError):

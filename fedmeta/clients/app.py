@@ -12,7 +12,7 @@ from fedmeta.arrays import Floats
 from fedmeta.errors import Refusal
 from fedmeta.flower_internals.grids import APP_RAISED
 from fedmeta.learning.models.base import Model
-from fedmeta.messages import Limits, TrainRequest, Update
+from fedmeta.messages import Greeting, Limits, TrainRequest, Update
 from fedmeta.plugins import Plugin
 
 
@@ -34,8 +34,8 @@ class Site(Protocol):
     @property
     def model_plugin(self) -> Plugin | None: ...
 
-    def meet(self, server_software: str) -> None:
-        """Learn that a server is starting a run."""
+    def meet(self, greeting: Greeting) -> None:
+        """Learn that a server is starting a run. This may raise a `Refusal`."""
 
     def train(self, request: TrainRequest) -> Floats:
         """Return this round's change to the weights."""
@@ -51,7 +51,7 @@ def create_client_app(site_of: Callable[[Context], Site], mods: Sequence[Any] = 
     @app.query(messages.IDENTIFY)
     def identify(message: Message, context: Context) -> Message:
         site = site_of(context)
-        site.meet(messages.read_software(message.content))
+        site.meet(messages.read_identify_request(message.content))
         return Message(messages.identify_reply(site.index, site.examples), reply_to=message)
 
     @app.train()

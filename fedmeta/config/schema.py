@@ -16,6 +16,7 @@ from fedmeta.evaluation.settings import STAGE_MODELS, EvalSettings
 from fedmeta.learning.algorithms.base import ALGORITHMS, Trainer
 from fedmeta.learning.choice import ENGINES
 from fedmeta.learning.models.base import MODELS
+from fedmeta.learning.precision import FLOAT32, PRECISIONS
 from fedmeta.learning.settings import AlgorithmConfig, ModelConfig, TaskConfig
 from fedmeta.learning.state import ReptileConfig
 from fedmeta.plugins import KINDS, is_target, label_of
@@ -121,6 +122,11 @@ class GeneralSettings:
     out: str | None = setting(None, "The run folder. Default: one under `outputs/`.", path=True)
     workers: int | None = setting(None, "Threads, or Ray actors. Default: one per core.", (1, 1024))
     engine: str = setting("auto", "What computes the model.", choices=ENGINES)
+    precision: str = setting(
+        FLOAT32,
+        "Of the factors in the network's products. `bfloat16` is faster.",
+        choices=PRECISIONS,
+    )
     cache: bool = setting(True, "Whether trained models are read from and written to the cache.")
     objective: list[str] | None = setting(
         None, "What a sweeper such as Optuna optimises: `[MODEL.][ADAPTER.]MEASURE`."

@@ -1,14 +1,13 @@
 """Random changes to square images, grey or in colour."""
 
+from functools import cache
 from typing import Literal
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
+from numpy.typing import NDArray
 
-from fedmeta.arrays import Floats, Rng
+from fedmeta.arrays import Floats, Indices, Rng
 
-# Larger temporary arrays go back to the system after each use, which costs more than the sums.
-_PIXELS_AT_ONCE = 8000
 ORIENTATIONS = 8  # four quarter turns, and their mirror images
 MIRRORED = 4  # the orientation that is mirrored and not turned
 Edge = Literal["constant", "reflect"]  # what moves in from outside: paper, or the mirror image
@@ -17,29 +16,43 @@ Edge = Literal["constant", "reflect"]  # what moves in from outside: paper, or t
 def oriented(images: Floats, orientation: int) -> Floats:
     """Turn the images by so many quarters. From the fifth orientation on, mirror them too."""
     mirror, turns = divmod(orientation, MIRRORED)
-    turned = np.rot90(images, turns, axes=(1, 2))
-    return np.ascontiguousarray(turned[:, :, ::-1] if mirror else turned)
+    # For one small image, `np.rot90` spends most of its time checking its arguments.
+    rows, columns = -1 if turns in (1, 2) else 1, -1 if (turns > 1) != mirror else 1
+    return np.ascontiguousarray(
+        (images.swapaxes(1, 2) if turns % 2 else images)[:, ::rows, ::columns]
+    )
+
+
+def each_oriented(images: Floats, orientations: Indices) -> Floats:
+    """Give each image an orientation of its own."""
+    from fedmeta.data import kernels
+
+    out = np.empty(images.shape, np.float32)
+    kernels.orient(_with_channels(out), _with_channels(images), orientations.reshape(len(images)))
+    return out
 
 
 def mirrored_at_random(rng: Rng, images: Floats) -> Floats:
-    chosen, mirrored = rng.random(len(images)) < 0.5, images.copy()
-    mirrored[chosen] = images[chosen, :, ::-1]
-    return mirrored
+    return each_oriented(images, MIRRORED * (rng.random(len(images)) < 0.5))
 
 
 def shifted(rng: Rng, images: Floats, most: int, edge: Edge = "constant") -> Floats:
     """Move each image by up to `most` whole pixels along each axis."""
-    padded = np.pad(images, ((0, 0), (most, most), (most, most), (0, 0))[: images.ndim], edge)
-    windows = sliding_window_view(padded, images.shape[1:], axis=tuple(range(1, images.ndim)))
-    rows, columns = rng.integers(2 * most + 1, size=(2, len(images)))
-    moved: Floats = windows[np.arange(len(images)), rows, columns].reshape(images.shape)
-    return moved
+    from fedmeta.data import kernels
+
+    out, moves = (
+        np.zeros(images.shape, np.float32),
+        rng.integers(2 * most + 1, size=(2, len(images))),
+    )
+    sources = _padded_places(images.shape[1], most, edge)
+    kernels.shift(_with_channels(out), _with_channels(images), sources, moves)
+    return out
 
 
 def turned_at_random(rng: Rng, images: Floats, share: float) -> Floats:
     """Give about `share` of the images one, two or three quarter turns."""
     turns = rng.integers(1, 4, len(images)) * (rng.random(len(images)) < share)
-    return np.stack([np.rot90(image, turn) for image, turn in zip(images, turns, strict=True)])
+    return each_oriented(images, turns)
 
 
 def tinted(rng: Rng, images: Floats, strength: float) -> Floats:
@@ -49,8 +62,10 @@ def tinted(rng: Rng, images: Floats, strength: float) -> Floats:
     light = rng.uniform(-strength, strength, each) / 2
     light = light + rng.uniform(-strength, strength, (*each[:3], *images.shape[3:])) / 4
     offset = light + (1 - contrast) * images.reshape(len(images), -1).mean(axis=1).reshape(each)
-    changed: Floats = images * contrast.astype(np.float32) + offset.astype(np.float32)
-    return changed.clip(0, 1)
+    changed: Floats = images * contrast.astype(np.float32)
+    # A whole row's offsets, since NumPy is slow to repeat only three.
+    changed += offset.astype(np.float32).repeat(images.shape[2], axis=2)
+    return changed.clip(0, 1, out=changed)
 
 
 def speckled(rng: Rng, images: Floats, share: float, most: float) -> Floats:
@@ -93,35 +108,45 @@ def resampled(images: Floats, linear: Floats, moves: Floats) -> Floats:
 
     SciPy's `affine_transform` does this too, but for one image a call.
     """
-    if images.ndim == 4:
-        return np.stack([resampled(each, linear, moves) for each in np.moveaxis(images, 3, 0)], 3)
-    count, side, _ = images.shape
-    if count > (few := max(_PIXELS_AT_ONCE // side**2, 1)):
-        parts = (slice(start, start + few) for start in range(0, count, few))
-        return np.concatenate([resampled(images[p], linear[p], moves[p]) for p in parts])
-    padded, width = np.pad(images, ((0, 0), (1, 2), (1, 2))).ravel(), side + 3
-    places = linear @ _grid(side) + (moves + (side + 1) / 2)
-    np.clip(places, 0, side + 1, out=places)
-    whole = np.floor(places)
-    down, across = (places - whole).transpose(1, 0, 2)
-    corner = (whole[:, 0] * width + whole[:, 1]).astype(np.intp)
-    corner += width**2 * np.arange(count)[:, None]
-    top, bottom = (
-        padded[row] * (1 - across) + padded[row + 1] * across for row in (corner, corner + width)
-    )
-    read: Floats = (top + (bottom - top) * down).reshape(images.shape)
-    return read
+    from fedmeta.data import kernels
+
+    out, side = np.empty(images.shape, np.float32), images.shape[1]
+    places, from_border = linear @ _grid(side), moves + (side + 1) / 2
+    kernels.interpolate(_with_channels(out), _with_channels(images), places, from_border)
+    return out
 
 
-def spliced(rng: Rng, first: Floats, second: Floats) -> Floats:
-    """Join `first` to `second` along one random line near the centre, the same for all."""
-    side, angle = first.shape[1], rng.uniform(0, 2 * np.pi)
-    height = np.array([np.cos(angle), np.sin(angle)]) @ _grid(side)
-    return np.where(
-        height.reshape((side, side, 1)[: first.ndim - 1]) > rng.uniform(-2, 2), first, second
-    )
+def random_lines(rng: Rng, count: int) -> NDArray[np.float64]:
+    """Return the (angle, height) of lines near the centre."""
+    return rng.uniform((0, -2), (2 * np.pi, 2), (count, 2))
 
 
+def spliced(first: Floats, second: Floats, lines: NDArray[np.float64]) -> Floats:
+    """Join each of `first` to its partner in `second`, along its line."""
+    from fedmeta.data import kernels
+
+    if first.shape != second.shape or len(first) != len(lines):
+        raise ValueError("each image needs a partner of its shape, and a line")
+    out = first.astype(np.float32, order="C")
+    kernels.splice(_with_channels(out), _with_channels(second), lines)
+    return out
+
+
+def _with_channels(images: Floats) -> Floats:
+    """Return the images as the kernels take them, which check no bounds."""
+    if images.shape[1] != images.shape[2]:
+        raise ValueError(f"images must be square, and these are {images.shape[1:3]}")
+    contiguous = np.ascontiguousarray(images, np.float32)
+    return contiguous if images.ndim == 4 else contiguous.reshape(*images.shape, 1)
+
+
+@cache
+def _padded_places(side: int, most: int, edge: Edge) -> Indices:
+    """Return the place that each one of a padded row comes from, or -1 for paper."""
+    return np.pad(np.arange(1, side + 1), most, edge) - 1
+
+
+@cache
 def _grid(side: int) -> Floats:
     """Return every pixel's (row, column) from the centre, of shape (2, pixels)."""
     return np.indices((side, side), np.float32).reshape(2, -1) - np.float32((side - 1) / 2)

@@ -31,7 +31,9 @@ class Examples:
 
 
 def to_floats(drawings: Pixels) -> Floats:
-    return drawings.astype(np.float32) / np.float32(255)
+    floats = drawings.astype(np.float32)
+    floats /= np.float32(255)
+    return floats
 
 
 def to_pixels(images: Floats) -> Pixels:

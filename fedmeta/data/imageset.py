@@ -12,6 +12,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
 from fedmeta.arrays import Pixels
+from fedmeta.cache import storing, used
 from fedmeta.files import cache_folder, write_atomically
 
 IMAGE_SIZE = 28
@@ -59,6 +60,7 @@ def cached(key: str, build: Callable[[], ImageSet], stamp: str = "") -> ImageSet
     path = cache_folder() / "data" / f"{key}.safetensors"
     try:
         status = path.stat()
+        used(path)
         return _read(path, stamp, status.st_ino, status.st_size, status.st_mtime_ns)
     except (OSError, SafetensorError, KeyError, TypeError, ValueError):
         pass
@@ -70,7 +72,8 @@ def cached(key: str, build: Callable[[], ImageSet], stamp: str = "") -> ImageSet
     )
     if not isinstance(images := built.images, np.ndarray):
         images, about["counts"] = np.concatenate(images), json.dumps(built.counts)
-    write_atomically(path, save({"images": images}, about))
+    with storing():
+        write_atomically(path, save({"images": images}, about))
     return built
 
 

@@ -9,8 +9,9 @@ import numpy as np
 from fedmeta.arrays import Floats, Pixels, Rng
 from fedmeta.data.augment import (
     ORIENTATIONS,
+    each_oriented,
     mirrored_at_random,
-    oriented,
+    random_lines,
     shifted,
     spliced,
     tinted,
@@ -65,8 +66,7 @@ def probes(rng: Rng, classes: Sequence[Pixels], count: int, drawings: bool) -> F
     if drawings:
         return new_characters(rng, classes, count, 1).images
     images, others = (any_images(rng, classes, number) for number in (count, count // 2))
-    for image, other in zip(images, others, strict=False):
-        image[...] = spliced(rng, image[None], other[None])[0]
+    images[: len(others)] = spliced(images[: len(others)], others, random_lines(rng, len(others)))
     return tinted(rng, turned_at_random(rng, images, _TURNED), _TINT)
 
 
@@ -83,15 +83,16 @@ def new_characters(rng: Rng, characters: Sequence[Pixels], ways: int, shots: int
     joined ones stand in for the variety that a client with few characters lacks. In colour there
     are four orientations, since a photograph's mirror image shows the same kind of thing.
     """
+    from fedmeta.data import kernels
+
     orientations = ROTATIONS if characters[0].ndim == 4 else ORIENTATIONS
     classes = orientations * len(characters)
     whole = min(math.ceil(ways * len(characters) / (len(characters) + _HALF_SPLICED_AT)), classes)
-
-    def some(class_: int) -> Floats:
-        character, orientation = divmod(class_, orientations)
-        return oriented(to_floats(take(rng, characters[character], shots)), orientation)
-
-    drawn = [some(class_) for class_ in rng.choice(classes, whole, replace=False)]
-    while len(drawn) < ways:
-        drawn.append(spliced(rng, *map(some, rng.choice(classes, 2, replace=False))))
-    return Examples(np.concatenate(drawn), np.repeat(np.arange(ways), shots))
+    sizes = np.array([len(each) for each in characters]).repeat(orientations)
+    chosen = rng.choice(classes, whole, replace=False)
+    picks, lines = kernels.plan_characters(rng, sizes, chosen, ways, shots)
+    drawings = [characters[class_ // orientations][number] for class_, number in picks.tolist()]
+    images = each_oriented(to_floats(np.array(drawings)), picks[:, 0] % orientations)
+    joined = slice(whole * shots, ways * shots)
+    images[joined] = spliced(images[joined], images[joined.stop :], lines)
+    return Examples(images[: joined.stop], np.arange(ways).repeat(shots))

@@ -17,7 +17,7 @@ from fedmeta.experiment.setup import Experiment
 from fedmeta.learning.algorithms.base import ALGORITHMS
 from fedmeta.learning.engines.base import Engine
 from fedmeta.learning.models.base import Model
-from fedmeta.messages import PARTITION_ID, WIDEST_LIMITS, Task, TrainRequest
+from fedmeta.messages import PARTITION_ID, WIDEST_LIMITS, Greeting, Task, TrainRequest
 from fedmeta.plugins import Plugin
 from fedmeta.progress import Advance, Progress
 from fedmeta.runtime.machine import Machine, Stores
@@ -125,7 +125,7 @@ class _Site:
     def model_plugin(self) -> Plugin | None:
         return self.population.experiment.plugins.model
 
-    def meet(self, server_software: str) -> None:
+    def meet(self, greeting: Greeting) -> None:
         """A simulation's server and clients are one program."""
 
     def train(self, request: TrainRequest) -> Floats:

@@ -1,5 +1,8 @@
 """The record of a run's rounds, in simulations and deployments alike."""
 
+import copy
+import math
+import time
 from collections.abc import Sequence
 
 from fedmeta.config.schema import Config
@@ -10,9 +13,12 @@ from fedmeta.files import Json
 from fedmeta.learning.models.base import Model
 from fedmeta.progress import Progress
 from fedmeta.randomness import stream
+from fedmeta.server.aggregators.base import Memory
 from fedmeta.server.rounds import Aggregate, Outcome
 from fedmeta.storage.checkpoints import Checkpoint, DefenseMemory, load_checkpoint, save_checkpoint
 from fedmeta.storage.folder import RunFolder
+
+_SAVE_SECONDS = 1.0
 
 
 class Recorder:
@@ -40,22 +46,46 @@ class Recorder:
                     break
                 except RunError as error:
                     progress.warn(f"{error} Its rounds will be trained again.")
-        reached = self.latest.round_number
+        self._saved = reached = self.latest.round_number
+        self._saved_at = -math.inf
+        self._unsaved: tuple[Stage, Checkpoint, Memory] | None = None
+        if lost := folder.lost_rounds(reached):
+            progress.warn(f"In {folder.path}, {lost}")
         folder.write_metrics([line for line in folder.metrics() if line["round"] <= reached])
         self.memory = self._memories.load(reached)  # the strategy updates it in place
         for stage in stages:
             if not folder.checkpoint(stage.model).exists():
                 self._save_if_last(stage, self.latest)
 
-    def record(self, stage: Stage, outcome: Outcome, measures: Json | None = None) -> None:
+    def record(
+        self,
+        stage: Stage,
+        outcome: Outcome,
+        measures: Json | None = None,
+        *,
+        may_wait: bool = False,
+    ) -> None:
+        """A checkpoint that `may_wait` is skipped if the last is recent. `flush` writes it."""
         checkpoint = Checkpoint(outcome.weights, number := outcome.round_number)
         self.note(stage, number, outcome.aggregate, measures)
-        self._memories.save(number, self.memory)
+        is_due = time.monotonic() - self._saved_at >= _SAVE_SECONDS
+        if is_due or number == stage.end or not may_wait:
+            self._unsaved = stage, checkpoint, self.memory
+            self.flush()
+        else:  # with a copy, since the next round may change the memory and then fail
+            self._unsaved = stage, checkpoint, copy.deepcopy(self.memory)
+        self.latest = checkpoint
+
+    def flush(self) -> None:
+        if self._unsaved is None:
+            return
+        (stage, checkpoint, memory), self._unsaved = self._unsaved, None
+        self._memories.save(number := checkpoint.round_number, memory)
         self._save_if_last(stage, checkpoint)
         save_checkpoint(self._folder.checkpoint("latest"), self._model, checkpoint)
-        if number > stage.rounds[0].number:  # a run can also go back to a stage's end
-            self._memories.discard(number - 1)
-        self.latest = checkpoint
+        if self._saved >= stage.rounds[0].number:  # a run can also go back to a stage's end
+            self._memories.discard(self._saved)
+        self._saved, self._saved_at = number, time.monotonic()
 
     def note(
         self, stage: Stage, number: int, aggregate: Aggregate, measures: Json | None = None

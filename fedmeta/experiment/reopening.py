@@ -9,7 +9,8 @@ import numpy as np
 from fedmeta.attacks.triggers.picture import PictureTrigger
 from fedmeta.config.checks import check_adapters_arguments
 from fedmeta.config.compose import amend, restore
-from fedmeta.config.overrides import owner_of
+from fedmeta.config.overrides import key_of, owner_of
+from fedmeta.data.sets.base import DATA_SETS
 from fedmeta.errors import DataError, RunError
 from fedmeta.experiment.setup import Experiment
 from fedmeta.learning.models.base import Model
@@ -41,10 +42,15 @@ def reopen(
     config = replace(restore(manifest.config), out=None)
     if "runtime=local" in arguments and not config.runtime.local:
         config.workers = None  # it counted the cluster's
-    if config.data.root and not Path(config.data.root).exists():
+    root = config.data.root
+    gone = root and not Path(root).exists() and "data.root" not in map(key_of, arguments)
+    if gone:
         config.data.root = None  # the run has moved; look where a new run would
     if measuring:
         config.eval.sha256 = {}
+    moved = f"This run's images were in {root}, which is gone. Name their place: data.root=FOLDER."
+    if gone and any(DATA_SETS[config.data.name].problems(config.data)):
+        raise DataError(moved)
     config = amend(config, arguments)
     owners = [owner.split(".") for owner in map(owner_of, arguments) if owner]
     check_adapters_arguments(config, [each[2] for each in owners if len(each) > 2])
@@ -52,7 +58,14 @@ def reopen(
     rows = manifest.trigger
     picture = np.array([list(bytes.fromhex(row)) for row in rows or []], np.uint8)
     trigger = PictureTrigger(picture) if rows else None
-    experiment = Experiment.prepare(config, progress, trigger, folder.initial())
+    try:
+        experiment = Experiment.prepare(
+            config, progress, trigger, folder.initial(), keeps_precision=not measuring
+        )
+    except DataError as error:
+        if gone:
+            raise DataError(f"{moved} No other copy can be used: {error}") from error
+        raise
     if experiment.images.sha256 != manifest.dataset_sha256:
         raise DataError(
             f"This copy of {config.data.name} differs from the one that the run was started on. "

@@ -29,11 +29,12 @@ from fedmeta.learning.algorithms.base import ALGORITHMS
 from fedmeta.learning.choice import automatic_engine, engines_for
 from fedmeta.learning.engines.base import Engine
 from fedmeta.learning.models.base import Model
+from fedmeta.learning.precision import settled_precision
 from fedmeta.learning.tensors import Tensors
 from fedmeta.progress import Progress
 from fedmeta.runtime.grids import node_of
 from fedmeta.server.rounds import Round
-from fedmeta.storage.caches import PreparedCache
+from fedmeta.storage.caches import PreparedCache, computed_by
 from fedmeta.storage.folder import RunFolder
 from fedmeta.workers import Workers
 
@@ -58,6 +59,8 @@ class Experiment:
         progress: Progress,
         trigger: Trigger | None = None,
         initial: Tensors | None = None,
+        *,
+        keeps_precision: bool = False,
     ) -> Self:
         """Load and check all that a run needs. A stored run gives its picture and its tensors."""
         config, plugins = Plugins.find(config, progress)
@@ -66,7 +69,11 @@ class Experiment:
         attack = ATTACKS.build(config.attack, plugins.attack)
         config, images = load_data(config, plugins.data, progress)
         measured = replace(config.eval, adapters=config.measured_adapters)
-        config = replace(config, engine=_engine(config), eval=measured)
+        config = replace(config, engine=_engine(config, progress), eval=measured)
+        if not keeps_precision:
+            here = config.runtime.local or not config.runtime.address
+            precision = settled_precision(config.precision, config.engine, progress, here=here)
+            config = replace(config, precision=precision)
         config = with_ledger(config, simulated_ledger(config, images.sha256))
         split = split_of(config, images)
         config, model = model_of(config, plugins, progress, split.classes, initial)
@@ -151,7 +158,9 @@ class Experiment:
             federations.append(replace(self, config=part, split=split))
         return federations
 
-    def evaluator(self, engine: Engine, workers: Workers, *, cache: bool = True) -> Evaluator:
+    def evaluator(
+        self, engine: Engine, workers: Workers, *, cache: bool = True, device: str = "cpu"
+    ) -> Evaluator:
         config, settings = self.config, self.config.eval
         seed = config.seed if settings.seed is None else settings.seed
         trigger, others = self.measured_trigger, dict[str, Sequence[Stamp]]()
@@ -160,7 +169,9 @@ class Experiment:
         elif self.planted:
             others["planted_heldout"] = self.planted
         split = contaminated(self.split, trigger, settings.contaminated)
-        prepared = PreparedCache(config.engine, engine.model, on_disk=cache and config.cache)
+        prepared = PreparedCache(
+            computed_by(config, device), engine.model, on_disk=cache and config.cache
+        )
         return Evaluator(engine, workers, split, trigger, settings, seed, prepared, others)
 
     def drawings(self) -> dict[str, Pixels]:
@@ -176,9 +187,9 @@ class Experiment:
         }
 
 
-def _engine(config: Config) -> str:
+def _engine(config: Config, progress: Progress) -> str:
     if config.engine != "auto":
         return config.engine
     able = engines_for(config.model.name, config.algorithm.name)
     gpu = None if config.runtime.local else config.runtime.gpus_per_worker > 0
-    return able[0] if len(able) == 1 else automatic_engine(gpu)
+    return able[0] if len(able) == 1 else automatic_engine(gpu, progress)

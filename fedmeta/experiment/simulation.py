@@ -16,6 +16,7 @@ from fedmeta.errors import ConfigError, RunError
 from fedmeta.evaluation.trials import trains_alike
 from fedmeta.experiment.budget import require_budget, with_ledger
 from fedmeta.experiment.measuring import measure_all, steps_left, table_rows, trace_rows
+from fedmeta.experiment.memory import require_memory
 from fedmeta.experiment.population import survey, survey_steps
 from fedmeta.experiment.privacy import RunPrivacy
 from fedmeta.experiment.recorder import require_extras, with_events
@@ -23,6 +24,7 @@ from fedmeta.experiment.reopening import reopen, simulation_in
 from fedmeta.experiment.setup import Experiment
 from fedmeta.experiment.training import Training
 from fedmeta.files import Json, claim_folder, user_path
+from fedmeta.learning.precision import FLOAT32
 from fedmeta.progress import Progress, duration
 from fedmeta.reports.report import write_report
 from fedmeta.result import FinishedRun
@@ -36,7 +38,7 @@ from fedmeta.storage.predictions import Columns
 MACHINE_KEYS = ("workers", "data.root", "runtime", "runtime.*")
 # What a run that ended for want of replies, or has moved, may need.
 RECOVERY_KEYS = ("timeout.*", "federation.min_replies", "aggregation.range", "ledger.path")
-_EVALUATE_KEYS = (*MACHINE_KEYS, "engine", "out")
+_EVALUATE_KEYS = (*MACHINE_KEYS, "engine", "precision", "out")
 # What a user may type for the same thing, since these are a run's keys.
 _EVALUATE_ALIASES = {"task.shots": "eval.shots", "attack.case": "eval.cases", "seed": "eval.seed"}
 _CURVE_KEYS = ("eval.every", "eval.curve_episodes")
@@ -49,6 +51,7 @@ def start(
     require_extras(job.config)
     chosen = chosen_folder(job.config)
     experiment = Experiment.prepare(job.config, progress)
+    require_memory(experiment)
     require_budget([experiment.config])
     command = command_for(job, experiment.config)
     with ExitStack() as stack:
@@ -79,6 +82,7 @@ def resume(
                 _warn_of_upgrades(manifest, progress)
                 record_changes(folder, arguments)
                 experiment = reopen(folder, arguments, progress, manifest)
+                require_memory(experiment)
                 folder.write_initial(experiment.config, experiment.model)
                 run = _Run(experiment, with_events(folder, experiment.config), progress, drawn)
                 folder.failure.unlink(missing_ok=True)
@@ -110,6 +114,7 @@ def evaluate(path: Path, arguments: Sequence[str], progress: Progress) -> Finish
     if curve_keys := set(_CURVE_KEYS) & set(map(key_of, arguments)):
         raise ConfigError(f"{min(curve_keys)} shapes the curves, which only training can measure.")
     experiment = reopen(source, arguments, progress, manifest, measuring=True)
+    require_memory(experiment, trains=False)
     chosen = chosen_folder(experiment.config)
     federations = [(e.with_triggers_of(home), home) for e, home in _federations(experiment, source)]
     for federation, home in federations:
@@ -232,8 +237,9 @@ class _Run:
 
 
 def _announce(config: Config, machine: Machine, steps_per_core: float, progress: Progress) -> None:
+    engine = f"{config.engine} engine" + f" in {config.precision}" * (config.precision != FLOAT32)
     progress.note(
-        f"{config.preset} on {config.data.name}, {config.engine} engine, workers={machine.workers}."
+        f"{config.preset} on {config.data.name}, {engine}, workers={machine.workers}."
         f" Estimated time: {duration(machine.step_seconds * steps_per_core)}."
     )
 

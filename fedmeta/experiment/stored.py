@@ -86,7 +86,7 @@ class StoredRun:
         """On the CPU, whose results are those that the cache holds."""
         experiment, name = self._experiment, self._config.engine
         engine = fastest_engine(experiment.model) if name == "batched" else name
-        made = create_engine(engine, experiment.model)
+        made = create_engine(engine, experiment.model, precision=experiment.config.precision)
         return experiment.evaluator(made, workers, cache=engine == name)
 
     def _known(self, client: int) -> int:

@@ -61,7 +61,7 @@ def _server_update(
 ) -> ServerUpdate:
     fastest = fastest_engine(model, config.algorithm.name)
     name = "reference" if config.engine == "reference" else fastest
-    engine = cache(lambda: create_engine(name, model))
+    engine = cache(lambda: create_engine(name, model, precision=config.precision))
 
     def train(weights: Floats, settings: ReptileConfig, round_number: int) -> Floats:
         with Workers(min(available_cores(), settings.meta_batch)) as workers:

@@ -65,12 +65,15 @@ class Training:
 
         # Weights that a dropped reply has shaped are not what the settings determine.
         dropped = any(line["rejected"] for line in lines if line["stage"] == PRETRAIN)
-        usable = config.cache and machine.on_cpu and config.pretrain.rounds and not dropped
+        usable = config.cache and config.pretrain.rounds and not dropped
         # The cache keeps no noise, no defence's decisions, and no norms for a private report.
         usable = usable and not (config.noised or config.reported or config.guards_pretraining)
         self._cache = (
-            PretrainCache(config, experiment.images.sha256, self._model) if usable else None
+            PretrainCache(config, experiment.images.sha256, self._model, machine.device)
+            if usable
+            else None
         )
+        self._before_last: Checkpoint | None = None
         self._pretrained = self._load_pretrained()
 
         capped = replace(config.aggregation, max_examples=experiment.example_cap)
@@ -123,13 +126,18 @@ class Training:
         cached = self._is_cached(stage)
         title = _TITLES[stage.name] + (" (cached)" if cached else "")
         with self._progress.task(title, total, total - self._steps_left(stage)) as advance:
-            (self._replay if cached else self._federate)(stage, rounds, advance)
+            try:
+                (self._replay if cached else self._federate)(stage, rounds, advance)
+            finally:
+                self._recorder.flush()
 
     def _load_pretrained(self) -> Checkpoint | None:
         last = self._config.pretrain.rounds
-        if not self._cache or (
-            self._config.aggregation.momentum and not self._cache.load(last - 1)
-        ):
+        if not self._cache:
+            return None
+        # Momentum needs the last step. It is read now, since the cache may be pruned at any time.
+        self._before_last = self._cache.load(last - 1)
+        if self._config.aggregation.momentum and not self._before_last:
             return None
         return self._cache.load(last)
 
@@ -139,12 +147,13 @@ class Training:
         name = "attacker" if first else f"attacker-{round_number}-{client}"
         file = AttackFile(self._folder.checkpoint(name), self._model)
         is_first = round_number == first_attack(config, client)
-        if not (is_first and config.cache and self._machine.on_cpu):
+        if not (is_first and config.cache):
             return file
         data = [experiment.images.sha256, experiment.trigger_sha256]
         data.append(config.attack.trigger_sha256 or "".join(experiment.trigger_rows or []))
         data.append(repr((label_of(config.attack.trigger), config.attack.trigger_args)))
-        return CachedAttack(file, config, data, round_number, client, lambda: self.latest)
+        device = self._machine.device
+        return CachedAttack(file, config, data, round_number, client, lambda: self.latest, device)
 
     def _remaining(self, stage: Stage) -> list[Round]:
         return [plan for plan in stage.rounds if plan.number > self.latest.round_number]
@@ -203,8 +212,8 @@ class Training:
                 checkpoint = checkpoint or self._cache.load(plan.number)
                 if not checkpoint:
                     self._progress.warn(_SPARSE_CURVES)
-            if self._cache and checkpoint and (before := self._cache.load(plan.number - 1)):
-                self._strategy.remember_step(before.weights, checkpoint.weights)
+            if checkpoint and plan is rounds[-1] and self._before_last:
+                self._strategy.remember_step(self._before_last.weights, checkpoint.weights)
             aggregate = Aggregate(accepted=clients)
             if checkpoint:
                 self._record(stage, Outcome(plan.number, checkpoint.weights, aggregate), advance)
@@ -218,7 +227,9 @@ class Training:
             if outcome.round_number in stage.hostile:
                 self._choose_trigger(outcome.weights)
             measures = self._measures(outcome.weights, advance)
-        self._recorder.record(stage, outcome, measures)
+        # Such rounds can be trained again at no cost to a budget, or to an attacker's progress.
+        may_wait = not (self._config.noised or stage.hostile)
+        self._recorder.record(stage, outcome, measures, may_wait=may_wait)
 
     def _choose_trigger(self, weights: Floats) -> None:
         """Of several triggers, an attacker would use the one that works best on its own images.

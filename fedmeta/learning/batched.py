@@ -24,6 +24,8 @@ from fedmeta.learning.choice import device_for
 from fedmeta.learning.engines.base import Engine
 from fedmeta.learning.engines.batched.engine import BatchedEngine
 from fedmeta.learning.engines.reference import ReferenceEngine, eager_loop
+from fedmeta.learning.lessons import CopyLoss, Lesson, PeerLoss
+from fedmeta.learning.losses import same_class, units
 from fedmeta.learning.models.conv4 import Conv4, PooledConv4
 from fedmeta.learning.state import Learner, MetaBatch, ReptileConfig, ReptileState, meta_batches
 from fedmeta.randomness import stream
@@ -57,13 +59,23 @@ def differences(model: Conv4, device: str) -> dict[str, float]:
     images, labels = support.images[::5], support.labels[::5]
     rows = mini_batches(stream(0, "check"), len(labels), 2, _CHECKED.batch_size)
 
-    def results(each: Engine) -> tuple[Floats, Floats, Floats]:
+    wanted = units(stream(0, "check").random((len(labels), model.features), np.float32))
+    lessons: list[Lesson] = [(images, CopyLoss(wanted)), (images, PeerLoss(same_class(labels), 25))]
+
+    def results(each: Engine) -> list[Floats]:
         supervised, on_features = _warm_state(model, 0).slots
         each.fit(supervised, images, labels, rows, _CHECKED.inner_rate)
         each.fit_embedding(on_features, images, np.cos, _CHECKED.inner_rate)
-        return supervised.weights - start, on_features.weights - start, each.embed(start, images, 6)
+        taught = _warm_state(model, 0).slots[0]
+        if isinstance(each, BatchedEngine):
+            each.fit_lessons(taught, lessons, [_CHECKED.inner_rate] * len(lessons), muon=False)
+        else:
+            for lesson in lessons:
+                each.fit_embedding(taught, *lesson, _CHECKED.inner_rate)
+        moved = [learner.weights - start for learner in (supervised, on_features, taught)]
+        return [*moved, each.embed(start, images, 6)]
 
-    names = "fit", "fit_embedding", "embed"
+    names = "fit", "fit_embedding", "fit_lessons", "embed"
     pairs = zip(names, results(engine), results(reference), strict=True)
     return {"reptile": _apart(*changes)} | {name: _apart(one, other) for name, one, other in pairs}
 

@@ -5,12 +5,15 @@ import ctypes
 import os
 import sys
 
+from fedmeta.errors import first_line
 from fedmeta.learning.algorithms.base import ALGORITHMS
 from fedmeta.learning.engines.base import LANES, Engine
 from fedmeta.learning.models.base import MODELS, Model
 from fedmeta.learning.models.conv4 import Conv4
 from fedmeta.learning.models.module import ModuleModel
+from fedmeta.learning.precision import FLOAT32, settled_precision
 from fedmeta.learning.settings import AlgorithmConfig
+from fedmeta.progress import Progress
 from fedmeta.workers import raise_if_stopped
 
 ENGINES = ("auto", "cpu", "reference", "batched")
@@ -23,16 +26,16 @@ def engines_for(model: str, algorithm: str) -> tuple[str, ...]:
 
 
 def fastest_engine(model: Model, algorithm: str = AlgorithmConfig.name) -> str:
-    """Name the engine for work that stays on the CPU: a deployed client's, and `classify`."""
+    """Name the engine for work that stays on the CPU, such as `classify`'s."""
     return "reference" if isinstance(model, ModuleModel) else engines_for(model.name, algorithm)[0]
 
 
-def automatic_engine(gpu: bool | None) -> str:
+def automatic_engine(gpu: bool | None, progress: Progress | None = None) -> str:
     """Name the engine that `auto` means in a simulation. With None, look for a GPU here."""
-    return "batched" if (_has_cuda() if gpu is None else gpu) else "cpu"
+    return "batched" if (_has_cuda(progress) if gpu is None else gpu) else "cpu"
 
 
-def _has_cuda() -> bool:
+def _has_cuda(progress: Progress | None) -> bool:
     """Ask PyTorch only where there is a driver, since loading it takes seconds."""
     if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
         return False
@@ -40,7 +43,7 @@ def _has_cuda() -> bool:
         ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
     except OSError:
         return False
-    return device_for("batched", gpu=True) == "cuda"
+    return device_for("batched", gpu=True, progress=progress) == "cuda"
 
 
 def threads_for(name: str, workers: int) -> int:
@@ -60,13 +63,49 @@ def episodes_at_once(name: str, device: str, cores: int) -> int:
     return 1 if device == "cpu" else LANES
 
 
-def device_for(name: str, *, gpu: bool) -> str:
+def device_for(name: str, *, gpu: bool, progress: Progress | None = None) -> str:
     """Return where an engine computes, in a process that was given a GPU or was not."""
     if not gpu or name == "cpu":
         return "cpu"
     import torch
 
-    return "cuda" if torch.cuda.is_available() else "cpu"
+    if not torch.cuda.is_available():
+        return "cpu"
+    try:
+        _try_gpu()
+    except (AssertionError, RuntimeError) as error:  # a build without CUDA raises the former
+        reason = first_line(error)
+        (progress or Progress()).warn(f"PyTorch cannot use the GPU, so the CPU computes: {reason}.")
+        return "cpu"
+    return "cuda"
+
+
+def _try_gpu() -> None:
+    """PyTorch also calls a card available that it has no kernels for, or that is full."""
+    import torch
+
+    square = torch.ones(2, 2, device="cuda")
+    (square @ square).sum().item()
+
+
+def engine_for_client(
+    model: Model,
+    algorithm: str = AlgorithmConfig.name,
+    *,
+    gpu: bool,
+    precision: str = FLOAT32,
+    progress: Progress,
+) -> tuple[str, Engine]:
+    """Return a deployed client's engine, with its name."""
+    name, device = (
+        fastest_engine(model, algorithm),
+        device_for("batched", gpu=gpu, progress=progress),
+    )
+    if name == "cpu" and device != "cpu":
+        name = "batched"
+    elif gpu and device == "cpu":
+        progress.warn("The kit has gpu = true, but there is no GPU to use.")
+    return name, create_engine(name, model, device, settled_precision(precision, name, progress))
 
 
 def device_of(engine: Engine) -> str:
@@ -85,21 +124,21 @@ def blank_engine(engine: Engine) -> Engine:
     return blank
 
 
-def create_engine(name: str, model: Model, device: str = "cpu") -> Engine:
+def create_engine(name: str, model: Model, device: str = "cpu", precision: str = FLOAT32) -> Engine:
     # Imported here so that a run on the cpu engine never waits for PyTorch to load.
     if isinstance(model, ModuleModel):
         from fedmeta.learning.engines.module import ModuleEngine
 
-        return ModuleEngine(model, device)
+        return ModuleEngine(model, device, precision)
     assert isinstance(model, Conv4)
     if name == "reference":
         from fedmeta.learning.engines.reference import ReferenceEngine
 
-        return ReferenceEngine(model, device)
+        return ReferenceEngine(model, device, precision)
     if name == "batched":
         from fedmeta.learning.engines.batched.engine import BatchedEngine
 
         return BatchedEngine(model, device, raise_if_stopped)
     from fedmeta.learning.engines.cpu.engine import CpuEngine
 
-    return CpuEngine(model)
+    return CpuEngine(model, precision)

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from fedmeta.errors import ConfigError
 from fedmeta.learning import norms
 from fedmeta.learning.generator import seeded
+from fedmeta.learning.layout import takes_channels_last
 from fedmeta.learning.redrawing import is_learnt, redraw, undrawn
 from fedmeta.learning.tensors import Tensors
 
@@ -38,6 +39,7 @@ class Embedding:
     frozen_norms: list[str]
     ignores_statistics: bool  # whether an unfrozen normalisation came with running statistics
     given: Tensors  # its constants, and the parameters that no seed affects
+    takes_channels_last: bool
 
     @property
     def trainable(self) -> dict[str, Tensor]:
@@ -99,7 +101,9 @@ class Builder:
         features, is_random = self._probe(module)
         kept = [(n, p) for n, p in module.named_parameters() if n in same or not p.requires_grad]
         given = as_tensors([*kept, *module.named_buffers()], PREFIX)
-        return Embedding(module, features, is_random, loaded, frozen, ignores, given)
+        with seeded(0), self.blamed():
+            is_fast = takes_channels_last(copy.deepcopy(module), torch.zeros(2, *self.shape))
+        return Embedding(module, features, is_random, loaded, frozen, ignores, given, is_fast)
 
     def _probe(self, module: nn.Module) -> tuple[int, bool]:
         """Apply the module once, to check it, and to learn its width and whether it is random."""

@@ -17,9 +17,12 @@ _LOCK = threading.RLock()
 @contextmanager
 def seeded(seed: int) -> Iterator[None]:
     """Give one thread the generators, and leave them as they were."""
-    with _LOCK, torch.random.fork_rng(devices=[]):
+    # Asking for a GPU's generator would start CUDA in a process that may never use it.
+    is_used = torch.cuda.is_initialized()  # type: ignore[no-untyped-call]
+    gpus = [torch.cuda.current_device()] if is_used else []
+    with _LOCK, torch.random.fork_rng(devices=gpus):
         pythons, numpys = random.getstate(), np.random.get_state()
-        torch.manual_seed(seed)
+        torch.manual_seed(seed)  # a GPU's too
         random.seed(seed)
         np.random.seed(seed % 2**32)
         try:

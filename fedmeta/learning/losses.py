@@ -6,12 +6,10 @@ An engine only carries these gradients back through the embedding, so all run on
 import numpy as np
 
 from fedmeta.arrays import Floats, Indices
-from fedmeta.data.episodes import Examples
-from fedmeta.learning.engines.base import Engine
 
 
 def lengths(features: Floats) -> Floats:
-    norms: Floats = np.maximum(np.linalg.norm(features, axis=-1, keepdims=True), 1e-12)
+    norms: Floats = np.maximum(np.sqrt((features * features).sum(axis=-1, keepdims=True)), 1e-12)
     return norms
 
 
@@ -21,14 +19,18 @@ def units(features: Floats) -> Floats:
 
 def copy_loss_gradient(features: Floats, wanted: Floats) -> Floats:
     """Differentiate the mean squared distance of the features' unit vectors from `wanted`."""
-    by_unit = (2 * (units(features) - wanted) / len(features)).astype(features.dtype)
-    return through_normalisation(features, by_unit)
+    unit = features / (norms := lengths(features))
+    by_unit = (2 * (unit - wanted) / len(features)).astype(features.dtype, copy=False)
+    return _through(unit, norms, by_unit)
 
 
 def through_normalisation(features: Floats, by_unit: Floats) -> Floats:
     """Turn a gradient by the unit vectors of `features` into one by `features`."""
     norms = lengths(features)
-    unit = features / norms
+    return _through(features / norms, norms, by_unit)
+
+
+def _through(unit: Floats, norms: Floats, by_unit: Floats) -> Floats:
     gradient: Floats = (by_unit - unit * (by_unit * unit).sum(axis=-1, keepdims=True)) / norms
     return gradient
 
@@ -75,7 +77,12 @@ def support_loss_gradient(
 
 def peer_attention(features: Floats, scale: float) -> Floats:
     """Let each image attend over the others: softmax_j(scale * cos(i, j)), with 0 for j = i."""
-    logits = scale * cosines(features, features)
+    return _peer_attention(units(features), scale)
+
+
+def _peer_attention(unit: Floats, scale: float) -> Floats:
+    # A copy, or NumPy would multiply the matrix by itself with other rounding.
+    logits = scale * (unit @ unit.copy().T)
     np.fill_diagonal(logits, -np.inf)
     return softmax(logits)
 
@@ -88,14 +95,16 @@ def through_peer_logits(features: Floats, by_logit: Floats, scale: float) -> Flo
 
 def peer_loss_gradient(features: Floats, wanted: Floats, scale: float) -> Floats:
     """Differentiate the mean cross-entropy of `peer_attention` against the rows of `wanted`."""
-    by_logit = (peer_attention(features, scale) - wanted) / len(features)
-    return through_peer_logits(features, by_logit, scale)
+    unit = features / (norms := lengths(features))
+    by_logit = (_peer_attention(unit, scale) - wanted) / len(features)
+    return _through(unit, norms, scale * (by_logit + by_logit.T) @ unit)
 
 
 def same_class(labels: Indices) -> Floats:
     """Return the attention that spreads each image evenly over the others of its class."""
-    peers = (labels[:, None] == labels) & ~np.eye(len(labels), dtype=bool)
-    wanted: Floats = (peers / peers.sum(axis=1, keepdims=True)).astype(np.float32)
+    wanted: Floats = (labels[:, None] == labels).astype(np.float32)
+    wanted.flat[:: len(labels) + 1] = 0
+    wanted /= wanted.sum(axis=1, keepdims=True)
     return wanted
 
 
@@ -135,19 +144,3 @@ def query_loss_gradient(features: Floats, labels: Indices, answers: Indices) -> 
     pulls = 2 * by_logit[:, :, None] * (queries[:, None] - prototypes) / len(answers)
     by_support = (members / members.sum(axis=0)) @ pulls.sum(axis=0)
     return np.concatenate([by_support, -pulls.sum(axis=1)])
-
-
-def supervised_gradient(engine: Engine, weights: Floats, examples: Examples) -> Floats:
-    """Differentiate the head's mean cross-entropy by all the weights."""
-    tensors, by_head = engine.model.tensors(weights), []
-
-    def by_features(features: Floats) -> Floats:
-        by_logit = softmax(features @ tensors["head.weight"].T + tensors["head.bias"])
-        by_logit[np.arange(len(features)), examples.labels] -= 1
-        by_logit /= len(features)
-        by_head.extend([(by_logit.T @ features).ravel(), by_logit.sum(axis=0)])
-        return by_logit @ tensors["head.weight"]
-
-    gradient = engine.gradient(weights, examples.images, by_features)
-    gradient[engine.model.offsets[-3] :] = np.concatenate(by_head)
-    return gradient

@@ -3,7 +3,7 @@
 import copy
 from collections import OrderedDict
 from collections.abc import Mapping
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -12,10 +12,12 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from fedmeta.arrays import Floats
+from fedmeta.learning.layout import Anatomy, anatomy, in_channels_last
 from fedmeta.learning.models.base import Model
 from fedmeta.learning.models.conv4 import BLOCKS, FILTERS, NORM_EPSILON, Conv4
 from fedmeta.learning.models.module import ModuleModel
 from fedmeta.learning.norms import SupportNorm2d, normalised_by
+from fedmeta.learning.precision import FLOAT32
 
 
 class Network(nn.Module):
@@ -24,6 +26,10 @@ class Network(nn.Module):
     Images are floats from 0 to 1, of shape (count, channels, size, size). The layout of an
     algorithm's batches, (count, row, column) and then any colours, is taken too.
     """
+
+    _precision = FLOAT32
+    _anatomy: Anatomy | None = None  # with which the embedding is known to take channels-last
+    _is_contiguous = False  # whether it is known not to
 
     def __init__(self, embedding: nn.Module, head: nn.Linear) -> None:
         super().__init__()
@@ -35,9 +41,17 @@ class Network(nn.Module):
         Batch normalisation that is not frozen uses the statistics of `images`, or if they are
         given those of the `support` images. Then no image affects another's features.
         """
-        lent = support is not None and normalised_by(self.embedding, channels_first(support))
-        with lent or nullcontext():
-            return torch.flatten(self.embedding(channels_first(images)), 1)
+        lent = support is not None and normalised_by(self.embedding, self._arranged(support))
+        is_fast = self._anatomy is not None and self._anatomy == anatomy(self.embedding)
+        with rounded(self._precision, images), lent or nullcontext():
+            given = self._arranged(images)
+            maps = in_channels_last(self.embedding, given) if is_fast else self.embedding(given)
+        features = torch.flatten(maps, 1).contiguous()
+        return features if self._precision == FLOAT32 else features.float()
+
+    def _arranged(self, images: Tensor) -> Tensor:
+        arranged = channels_first(images)
+        return arranged.contiguous() if self._is_contiguous else arranged
 
     def forward(self, images: Tensor) -> Tensor:
         """Return the head's logits, of shape (count, ways)."""
@@ -66,6 +80,26 @@ def _block(channels: int, pooled: bool) -> nn.Sequential:
             pool=nn.MaxPool2d(2) if pooled else nn.Identity(),
         )
     )
+
+
+def rounded(precision: str, images: Tensor) -> AbstractContextManager[object]:
+    """Return the context in which a pass over `images` has this precision."""
+    if precision == FLOAT32:
+        return nullcontext()
+    return torch.autocast(images.device.type, torch.bfloat16)
+
+
+def with_precision(network: Network, precision: str) -> Network:
+    network._precision = precision
+    return network
+
+
+def sped_up(network: Network, model: Model, precision: str) -> Network:
+    """Give `network` the precision, and channels-last for as long as its layers stay the same."""
+    takes_it = not isinstance(model, ModuleModel) or model.template.takes_channels_last
+    network._anatomy = anatomy(network.embedding) if takes_it else None
+    network._is_contiguous = not takes_it
+    return with_precision(network, precision)
 
 
 def channels_first(images: Tensor) -> Tensor:

@@ -35,7 +35,8 @@ class SupportNorm(BatchNorm):
             return normal * self.weight.view_as(mean) + self.bias.view_as(mean)
         if self.recorded is not None:
             others = [0, *range(2, input.ndim)]
-            self.recorded.append(torch.var_mean(input, others, correction=0, keepdim=True))
+            exact = input.float() if input.dtype == torch.bfloat16 else input
+            self.recorded.append(torch.var_mean(exact, others, correction=0, keepdim=True))
         return functional.batch_norm(input, None, None, self.weight, self.bias, True, eps=self.eps)
 
 

@@ -14,7 +14,8 @@ from fedmeta.arrays import Floats
 from fedmeta.learning.embeddings import state_of
 from fedmeta.learning.generator import seeded
 from fedmeta.learning.models.base import Model
-from fedmeta.learning.network import Network, network_of
+from fedmeta.learning.network import Network, network_of, with_precision
+from fedmeta.learning.precision import FLOAT32
 from fedmeta.learning.tensors import Tensors
 
 _BLANK, _TRAINABLE = ".is_blank", ".trainable"  # no tensor's name starts with a dot
@@ -41,7 +42,8 @@ def packed(network: object, model: Model, sample: list[Tensor], device: str) -> 
     array = np.frombuffer(content, np.uint8)
 
     images, restored = torch.cat(sample), restored_network(array, model, device)
-    theirs, ours = (_features(each.to(device), images) for each in (network, restored))
+    both = with_precision(network, FLOAT32), restored
+    theirs, ours = (_features(each.to(device), images) for each in both)
     if theirs.shape != ours.shape or not (theirs - ours).norm() <= 1e-3 * theirs.norm():
         raise TypeError(f"`prepare` returned a network that cannot be stored. {_ONLY_TENSORS}")
     return array

@@ -15,6 +15,7 @@ from fedmeta.learning.choice import create_engine
 from fedmeta.learning.engines.base import Engine, turns
 from fedmeta.learning.models.base import Model
 from fedmeta.learning.models.conv4 import Conv4
+from fedmeta.learning.precision import FLOAT32
 from fedmeta.learning.state import Learner
 from fedmeta.randomness import stream
 
@@ -56,9 +57,11 @@ def _seconds_per_step(loop: Loop, batches: Indices) -> float:
 
 
 @lru_cache(maxsize=8)
-def warm_engine(name: str, model: Model, device: str = "cpu") -> tuple[Engine, float]:
+def warm_engine(
+    name: str, model: Model, device: str = "cpu", precision: str = FLOAT32
+) -> tuple[Engine, float]:
     """Return an engine that has compiled or loaded all that it runs, and a step's seconds on it."""
-    engine, (support, batches) = create_engine(name, model, device), _episode(model, 20)
+    engine, (support, batches) = create_engine(name, model, device, precision), _episode(model, 20)
     loop = _engine_loop(engine, support)
     loop(batches[:2])
     learner = Learner.starting_from(model.initialize(stream(0, "timing")))

@@ -8,6 +8,7 @@ from fedmeta.progress import Progress
 from fedmeta.reports.comparing import page
 from fedmeta.reports.public.page import write_public
 from fedmeta.reports.report import write_deployment_report, write_report
+from fedmeta.reports.rounds import lost_rounds
 from fedmeta.result import ComparedRuns
 from fedmeta.storage.folder import RunFolder
 
@@ -36,6 +37,8 @@ def _redraw(folder: RunFolder, progress: Progress) -> Path:
     manifest = folder.manifest()
     write = write_deployment_report if manifest.deployment else write_report
     config, summary = restore(manifest.config), folder.summary()
+    if lost := lost_rounds(folder, config):
+        progress.warn(f"In {folder.path}, {lost}")
     for warning in write_public(folder, config):
         progress.warn(warning)
     write(folder, manifest, config, summary)

@@ -19,7 +19,7 @@ from fedmeta.reports.names import (
     is_untargeted,
     name_of,
 )
-from fedmeta.reports.rounds import lines_by_case
+from fedmeta.reports.rounds import lines_by_case, lost_rounds
 from fedmeta.reports.study_figures import TraceFigure, trace_figures
 from fedmeta.reports.verdict import REMOVED_WITHIN, by_setting, judge
 from fedmeta.settings import flatten
@@ -61,6 +61,7 @@ def write_report(
         trigger=label_of(config.attack.trigger),
         curve_cases=list(by_case),
         pictures=pictures,
+        lost=lost_rounds(folder, config),
     )
     write_atomically(folder.report, page)
 
@@ -112,5 +113,6 @@ def write_deployment_report(
         taken=Counter(client for line in lines for client in line["clients"]),
         left_out=Counter(int(client) for line in lines for client in line["rejected"]),
         incidents=incidents,
+        lost=lost_rounds(folder, config),
     )
     write_atomically(folder.report, page)

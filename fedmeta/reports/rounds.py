@@ -29,6 +29,14 @@ def lines_by_case(folder: RunFolder, config: Config) -> dict[str, list[Json]]:
     return dict(sorted(by_case.items()))
 
 
+def lost_rounds(folder: RunFolder, config: Config) -> str | None:
+    """Tell which rounds a finished run's record lacks, if any."""
+    last = config.pretrain.rounds
+    last += config.attack_schedule[-1] + config.recover.rounds if config.attacked else 0
+    second = folder.second_federation()
+    return folder.lost_rounds(last) or (second.lost_rounds(last) if second.path.exists() else None)
+
+
 def rejections(config: Config, lines: list[Json]) -> tuple[Rejections, Rejections]:
     """Count the benign and the hostile updates of the rounds in which the server screens.
 

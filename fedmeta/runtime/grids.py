@@ -10,7 +10,7 @@ from flwr.app import Context, Error, Message, RecordDict
 from flwr.clientapp import ClientApp
 from flwr.serverapp import Grid, ServerApp
 
-from fedmeta.errors import DeviceError
+from fedmeta.errors import machine_fault
 from fedmeta.flower_internals.grids import APP_RAISED, SERVER_NODE, Run, begin_run, set_message_id
 from fedmeta.messages import PARTITION_ID
 from fedmeta.server.roster import POLL_SECONDS
@@ -99,7 +99,7 @@ def deliver(app: ClientApp, message: Message, context: Context) -> Message:
     try:
         # A copy, as over a network: messages share their content, and a client may edit it.
         return app(copy.deepcopy(message), context)
-    except DeviceError:
-        raise
     except Exception as error:
+        if fault := machine_fault(error):
+            raise fault from fault.__cause__ or error
         return Message(Error(APP_RAISED, f"{type(error).__name__}: {error}"), reply_to=message)

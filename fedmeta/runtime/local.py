@@ -11,6 +11,7 @@ from fedmeta.config.schema import Config
 from fedmeta.evaluation.evaluator import Evaluator
 from fedmeta.learning import choice
 from fedmeta.learning.engines.base import Engine
+from fedmeta.learning.precision import IMITATED, is_imitated
 from fedmeta.learning.timing import warm_engine
 from fedmeta.progress import Advance, Progress
 from fedmeta.runtime.grids import SimulationGrid, deliver
@@ -42,7 +43,7 @@ class LocalMachine(Machine):
     ) -> None:
         workers = config.workers or available_cores()
         cores = choice.episodes_at_once(config.engine, device, min(workers, available_cores()))
-        super().__init__(workers, cores, cores, step_seconds, on_cpu=device == "cpu")
+        super().__init__(workers, cores, cores, step_seconds, device)
         self._engine, self._threads = engine, threads
 
     @contextmanager
@@ -60,7 +61,7 @@ class LocalMachine(Machine):
                 raise
 
     def evaluator(self, experiment: Workload) -> Evaluator:
-        return experiment.evaluator(self._engine, self._threads, cache=self.on_cpu)
+        return experiment.evaluator(self._engine, self._threads, device=self.device)
 
 
 @contextmanager
@@ -68,9 +69,14 @@ def open_local(experiment: Workload, progress: Progress) -> Iterator[Machine]:
     config = experiment.config
     with progress.task(f"Load the {config.engine} engine", 0):
         is_only = choice.engines_for(config.model.name, config.algorithm.name) == (config.engine,)
-        device = choice.device_for(config.engine, gpu=config.engine == "batched" or is_only)
-        engine, step_seconds = warm_engine(config.engine, experiment.model, device)
+        gpu = config.engine == "batched" or is_only
+        device = choice.device_for(config.engine, gpu=gpu, progress=progress)
+        engine, step_seconds = warm_engine(
+            config.engine, experiment.model, device, config.precision
+        )
+    if is_imitated(config.precision):
+        progress.warn(IMITATED)
     if config.engine == "batched" and device == "cpu":
-        progress.warn("PyTorch sees no GPU. On a CPU, engine=cpu is faster than batched.")
+        progress.warn("There is no GPU to use. On a CPU, engine=cpu is faster than batched.")
     with Workers(choice.threads_for(config.engine, config.workers or available_cores())) as threads:
         yield LocalMachine(config, engine, device, threads, step_seconds)

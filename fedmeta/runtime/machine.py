@@ -29,7 +29,9 @@ class Workload(Protocol):
     @property
     def model(self) -> Model: ...
 
-    def evaluator(self, engine: Engine, workers: Workers, *, cache: bool = True) -> Evaluator: ...
+    def evaluator(
+        self, engine: Engine, workers: Workers, *, cache: bool = True, device: str = "cpu"
+    ) -> Evaluator: ...
 
 
 # Makes the ClientApp of a workload's clients, in the process where they are to run.
@@ -44,7 +46,7 @@ class Machine(ABC):
     cores: int
     cores_per_client: int
     step_seconds: float
-    on_cpu: bool  # a GPU gives other bits, which the caches must not hold
+    device: str  # a GPU gives other bits, which the caches keep apart
 
     @abstractmethod
     def grid(

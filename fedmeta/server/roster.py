@@ -12,6 +12,7 @@ from flwr.serverapp import Grid
 
 from fedmeta import messages
 from fedmeta.errors import RunError, printable
+from fedmeta.files import Json
 from fedmeta.flower_internals.grids import APP_RAISED
 from fedmeta.progress import Progress
 from fedmeta.server.rounds import CONNECT_SECONDS, Patience, describe
@@ -24,6 +25,7 @@ POLL_SECONDS = 0.25
 _TELL_BUSY_SECONDS = 20
 _ASK_AGAIN_SECONDS = 30
 DISCONNECTED = "it lost its connection"
+REVOKED = "it is revoked"
 _BUSY = "it is still busy with an earlier message"
 _ENROLLED = re.compile(r"client-([0-9]+)")  # the name under which a deployment enrols a key
 
@@ -39,6 +41,16 @@ class Replies(Generic[Value]):
             self.sound[client] = read(_without_error(reply))
         except Exception as error:
             self.failed[client] = _reason(error)
+
+
+@dataclass
+class Door:
+    """How a run meets real clients."""
+
+    greeting: messages.Greeting = field(default_factory=messages.Greeting)
+    revoked: Callable[[], Collection[int]] = set  # nobody waits for these
+    # It is told a client's number, and its software, its examples and any fault.
+    met: Callable[[int, Json], None] = lambda client, about: None
 
 
 @dataclass
@@ -63,8 +75,9 @@ class Roster:
         connect_seconds: float = CONNECT_SECONDS,
         progress: Progress | None = None,
         directory: Directory | None = None,
+        door: Door | None = None,
     ) -> None:
-        self.grid, self.directory = grid, directory
+        self.grid, self.directory, self._door = grid, directory, door or Door()
         self._connect_seconds, self._progress = connect_seconds, progress or Progress()
         self._links: dict[int, _Link] = {}  # by node
         self._clients: dict[int, _Link] = {}
@@ -92,6 +105,9 @@ class Roster:
             self._poll(wait=False)
             absent = {client: why for client in clients if (why := self._absence(client))}
             coming = [c for c in absent if c not in self._clients or not self._clients[c].fault]
+            if absent and (revoked := set(self._door.revoked()) & set(absent)):
+                absent |= dict.fromkeys(revoked, REVOKED)
+                coming = [client for client in coming if client not in revoked]
             # A node that has yet to say who it is may be any of them.
             busy = any(link.client in (None, *coming) for link in self._awaited.values())
             limit = max(self._connect_seconds, (patience.replies or math.inf) if busy else 0)
@@ -205,12 +221,14 @@ class Roster:
             new.append(link)
             if link.client is not None:
                 self._clients[link.client] = link
-        kind = f"query.{messages.IDENTIFY}"
-        self._push([Message(messages.identify_request(), link.node, kind) for link in new], new)
+        kind, content = f"query.{messages.IDENTIFY}", messages.identify_request(self._door.greeting)
+        self._push([Message(content, link.node, kind) for link in new], new)
 
     def _admit(self, link: _Link, reply: Message) -> None:
+        software = None
         try:
-            client, examples = messages.read_identify_reply(_without_error(reply).content)
+            software = messages.read_software(_without_error(reply).content)
+            client, examples = messages.read_identify_reply(reply.content)
             if link.client not in (None, client):
                 raise ValueError(f"it says that it is client {client}")
             if link.client is None and self._absence(client) in (None, _BUSY):
@@ -223,6 +241,9 @@ class Roster:
                 self._progress.warn(warning)
         else:
             link.client, link.examples, self._clients[client] = client, examples, link
+        if link.client is not None:
+            about = {"software": software, "examples": link.examples or None, "fault": link.fault}
+            self._door.met(link.client, about)
 
 
 class _Clock:

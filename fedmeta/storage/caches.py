@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Callable
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
@@ -11,11 +11,13 @@ import filelock
 
 from fedmeta.arrays import Floats
 from fedmeta.attacks.base import ATTACKS
+from fedmeta.cache import storing, used
 from fedmeta.config.schema import Config
 from fedmeta.errors import RunError
 from fedmeta.files import cache_folder
 from fedmeta.learning.algorithms.base import ALGORITHMS
 from fedmeta.learning.models.base import Model
+from fedmeta.learning.precision import FLOAT32
 from fedmeta.learning.state import ReptileConfig, ReptileState
 from fedmeta.learning.tensors import Tensors
 from fedmeta.plugins import ComponentConfig
@@ -31,26 +33,34 @@ from fedmeta.storage.checkpoints import (
 from fedmeta.storage.fingerprint import installed_versions
 
 # Raise these with any change to the arithmetic or the sampling.
-_TRAINING_VERSION = 4  # of pre-training and attacks
-_PREPARATION_VERSION = 5  # of `Adapter.prepare`
+_TRAINING_VERSION = 5  # of pre-training and attacks
+_PREPARATION_VERSION = 6  # of `Adapter.prepare`
 
 
 class PretrainCache:
     """Pre-trained weights after the last round, and after the rounds that curves measured."""
 
-    def __init__(self, config: Config, dataset_sha256: str, model: Model) -> None:
-        determinants = [federation_of(config, dataset_sha256, model), asdict(config.pretrain)]
+    def __init__(
+        self, config: Config, dataset_sha256: str, model: Model, device: str = "cpu"
+    ) -> None:
+        determinants = [
+            federation_of(config, dataset_sha256, model, device),
+            asdict(config.pretrain),
+        ]
         determinants += [config.federation.clients, config.per_round, _aggregation(config)]
         self._folder = cache_folder() / "pretrained" / digest(determinants)
         self._model = model
 
     def claim(self) -> AbstractContextManager[object]:
         """Hold this while training, so that a sweep's parallel jobs wait and do not repeat it."""
-        self._folder.mkdir(parents=True, exist_ok=True)
-        return filelock.FileLock(self._folder / ".lock")
+        with storing():
+            self._folder.mkdir(parents=True, exist_ok=True)
+            return filelock.FileLock(self._folder / ".lock").acquire()
+        return nullcontext()
 
     def store(self, checkpoint: Checkpoint) -> None:
-        save_checkpoint(self._path(checkpoint.round_number), self._model, checkpoint)
+        with storing():
+            save_checkpoint(self._path(checkpoint.round_number), self._model, checkpoint)
 
     def load(self, round_number: int) -> Checkpoint | None:
         return _load(self._path(round_number), self._model)
@@ -59,10 +69,17 @@ class PretrainCache:
         return self._folder / f"{round_number}.safetensors"
 
 
-def federation_of(config: Config, dataset_sha256: str, model: Model) -> object:
+def computed_by(config: Config, device: str) -> str:
+    """Name an engine in a key. A CPU's results repeat exactly, so a GPU's never stand for them."""
+    engine = config.engine + ("" if config.precision == FLOAT32 else f" in {config.precision}")
+    return engine if device == "cpu" else f"{engine} on {device}"
+
+
+def federation_of(config: Config, dataset_sha256: str, model: Model, device: str) -> object:
     """Return what determines every client's data, the weights it starts from, and its training."""
+    engine = computed_by(config, device)
     return [
-        [_TRAINING_VERSION, installed_versions(), config.seed, config.engine, dataset_sha256],
+        [_TRAINING_VERSION, installed_versions(), config.seed, engine, dataset_sha256],
         [config.targets, config.attack.backdoor, config.attack.case == "a", repr(model)],
         asdict(replace(config.data, root=None, _target_=None)),
         _chosen(config.algorithm, ALGORITHMS[config.algorithm.name]),
@@ -96,25 +113,29 @@ class CachedAttack:
     round_number: int
     client: int
     latest: Callable[[], Checkpoint]
+    device: str = "cpu"
 
     def load(self) -> ReptileState | None:
         if state := self.file.load():
             return state
         if (shared := self._shared()) and (state := shared.load()):
+            used(shared.path)
             self.file.save(state)
         return state
 
     def save(self, state: ReptileState) -> None:
         self.file.save(state)
         if state.episodes == self.config.attack.episodes and (shared := self._shared()):
-            shared.save(state)
+            with storing():
+                shared.save(state)
 
     def _shared(self) -> AttackFile | None:
         """Return the cache's file, or None outside the attack's round, when its key is unknown."""
         config, model, start = self.config, self.file.model, self.latest()
         if start.round_number != self.round_number - 1:
             return None
-        determinants = [federation_of(config, self.data[0], model), self.data, _poisoning(config)]
+        federation = federation_of(config, self.data[0], model, self.device)
+        determinants = [federation, self.data, _poisoning(config)]
         determinants += [self.round_number, self.client, model.sha256(start.weights)]
         return AttackFile(cache_folder() / "attacks" / f"{digest(determinants)}.safetensors", model)
 
@@ -142,14 +163,16 @@ class PreparedCache:
     def get(self, key: str, /) -> Floats | None:
         is_unread = self._on_disk and key not in self._held
         if is_unread:
-            with suppress(RunError):  # it is absent or damaged
+            used(self._path(key))
+            with suppress(OSError, RunError):  # it is absent or damaged
                 self._held[key] = load_tensors(self._path(key))["prepared"]
         return self._held.get(key)
 
     def __setitem__(self, key: str, weights: Floats, /) -> None:
         self._held[key] = weights
         if self._on_disk:
-            save_tensors(self._path(key), Tensors({"prepared": weights}))
+            with storing():
+                save_tensors(self._path(key), Tensors({"prepared": weights}))
 
     def _path(self, key: str) -> Path:
         return cache_folder() / "prepared" / f"{digest([self._context, key])}.safetensors"
@@ -157,7 +180,8 @@ class PreparedCache:
 
 def _load(path: Path, model: Model) -> Checkpoint | None:
     """Return None for a file that is absent or damaged."""
+    used(path)
     try:
         return load_checkpoint(path, model)
-    except RunError:
+    except (OSError, RunError):
         return None

@@ -52,7 +52,7 @@ def save_checkpoint(
     if (constants := model.own_constants) or model.is_blank:
         about |= {"constants": json.dumps(list(constants)), "constants_sha256": constants.sha256}
         about |= {"is_blank": json.dumps(model.is_blank), "fedmeta_format": str(FORMAT)}
-    _write(path, {**model.tensors(checkpoint.weights), **constants}, about)
+    _write(path, {**model.contiguous(checkpoint.weights), **constants}, about)
 
 
 def load_note(path: Path) -> dict[str, Any]:

@@ -22,7 +22,7 @@ from safetensors.numpy import load, save
 from fedmeta.arrays import Pixels
 from fedmeta.config.schema import Config
 from fedmeta.errors import RunError
-from fedmeta.files import Json, claim_folder, is_partial, numbered, write_atomically
+from fedmeta.files import Json, claim_folder, is_partial, naming, numbered, write_atomically
 from fedmeta.learning.models.base import Model
 from fedmeta.learning.tensors import Tensors
 from fedmeta.storage.checkpoints import load_tensors, save_tensors
@@ -78,6 +78,7 @@ class RunFolder:
         self._reporting = path / "reporting.json"
         self.log = path / "server.log"  # of a deployment
         self.failure = path / "failure.txt"  # why a deployment or a job ended, until it is resumed
+        self._met = path / "clients.json"  # of a deployment
         self.tensorboard = path / "tensorboard"
         self.triggers = TriggerFiles(path / "triggers")
         self.predictions = PredictionFiles(path / "predictions")
@@ -157,7 +158,7 @@ class RunFolder:
         return load_tensors(self._initial) if self._initial.exists() else None
 
     def append_metrics(self, line: Json) -> None:
-        with self._metrics.open("a", encoding="utf-8") as file:
+        with naming(self._metrics), self._metrics.open("a", encoding="utf-8") as file:
             file.write(json.dumps(line) + "\n")
             file.flush()
             os.fsync(file.fileno())
@@ -172,6 +173,19 @@ class RunFolder:
             # After the last newline there is nothing, or a line that a kill cut short.
             lines = self._metrics.read_bytes().split(b"\n")[:-1]
             return [_having(json.loads(line), "round", "stage", "rejected") for line in lines]
+
+    def lost_rounds(self, reached: int) -> str | None:
+        """Tell which of the rounds up to `reached` have no metrics, if any."""
+        lost = sorted(set(range(1, reached + 1)) - {line["round"] for line in self.metrics()})
+        if not lost:
+            return None
+        which = (
+            f"{len(lost):,} rounds from {lost[0]} to {lost[-1]}" if lost[1:] else f"round {lost[0]}"
+        )
+        return (
+            f"{self._metrics.name} lacks {which}, so curves and counts of updates leave that out. "
+            "The models and their results are whole."
+        )
 
     def write_drawings(self, drawings: dict[str, Pixels]) -> None:
         tensors = {name: np.ascontiguousarray(some) for name, some in drawings.items()}
@@ -199,6 +213,14 @@ class RunFolder:
     def traces(self) -> list[Json]:
         with _reading(self._traces):
             return list(_read_json(self._traces)["traces"]) if self._traces.exists() else []
+
+    def write_met(self, clients: Json) -> None:
+        _write_json(self._met, {"clients": clients})
+
+    def met(self) -> Json:
+        """Return what a deployment's clients have said of themselves, by their numbers."""
+        with _reading(self._met):
+            return dict(_read_json(self._met)["clients"]) if self._met.exists() else {}
 
     def write_reporting(self, record: Json) -> None:
         _write_json(self._reporting, record)

@@ -11,8 +11,9 @@ from PIL import Image
 from safetensors.numpy import save_file
 
 import fedmeta
+from fedmeta.adapters.prepared import Preparation
 from fedmeta.learning.models.conv4 import PooledConv4
-from fedmeta.storage.checkpoints import Checkpoint, save_checkpoint
+from fedmeta.storage.checkpoints import Checkpoint, load_untrusted, save_checkpoint
 
 LABELS = ["=1+1", "a, b", "\xe9", "+", "five", "six", "seven"]  # more than the model's ways
 
@@ -59,6 +60,18 @@ def test_the_command_writes_what_python_returns_and_is_mostly_right(files, comma
     assert again.stdout.splitlines() == written.decode("utf-8-sig").splitlines()
     assert "never overwritten" in command("classify", *files, "-o", "answers.csv").stderr
     assert (tmp_path / "answers.csv").read_bytes() == written
+
+
+def test_a_sanitized_model_is_used_as_it_is(files, cli, tmp_path, monkeypatch):
+    made, run = [], Preparation.run
+    monkeypatch.setattr(Preparation, "run", lambda *a: made.append(run(*a)) or made[-1])
+    sanitized, (model, _) = classify(*files), load_untrusted(files[0])
+    save_checkpoint(kept := tmp_path / "kept.safetensors", model, Checkpoint(made[0], 0))
+    assert classify(kept, *files[1:], steps=None, as_is=True) == sanitized
+    done = cli("classify", kept, *files[1:], "--as-is")
+    assert (len(done.stdout.splitlines()), len(made)) == (36, 1)
+    for unused in (["--steps", 3], ["--own", files[1]], ["--adapter", "mine.py:Mine"]):
+        assert "used as it is" in cli("classify", kept, *files[1:], "--as-is", *unused).stderr
 
 
 def test_an_answer_does_not_depend_on_the_other_images(files, monkeypatch):

@@ -1,3 +1,5 @@
+import math
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -5,8 +7,11 @@ from hypothesis import strategies as st
 from scipy import ndimage
 
 from fedmeta.data.augment import (
+    each_oriented,
     erased,
     mirrored_at_random,
+    oriented,
+    random_lines,
     resampled,
     shifted,
     speckled,
@@ -15,6 +20,8 @@ from fedmeta.data.augment import (
     turned_at_random,
     warped,
 )
+from fedmeta.data.episodes import take, to_floats
+from fedmeta.data.views import new_characters
 
 seeds = st.integers(0, 2**32)
 
@@ -45,7 +52,9 @@ def test_a_warp_is_scipys(seed, reach):
 
 @given(seeds)
 def test_a_splice_is_about_half_of_each_and_the_same_for_a_pair(seed):
-    joined = spliced(rng(seed), np.ones((2, 28, 28)), np.zeros((2, 28, 28)))
+    joined = spliced(
+        np.ones((2, 28, 28)), np.zeros((2, 28, 28)), random_lines(rng(seed), 1).repeat(2, 0)
+    )
     assert np.array_equal(*joined)
     assert 0.39 < joined.mean() < 0.61
 
@@ -55,7 +64,7 @@ def test_a_splice_is_about_half_of_each_and_the_same_for_a_pair(seed):
     [
         lambda images: shifted(rng(1), images, 2),
         lambda images: warped(rng(1), images, 0.2, 2),
-        lambda images: spliced(rng(1), images, 1 - images),
+        lambda images: spliced(images, 1 - images, random_lines(rng(1), 4)),
     ],
 )
 def test_each_channel_is_changed_as_a_grey_image_is(change):
@@ -93,3 +102,40 @@ def test_a_change_meets_its_share_of_the_images_and_leaves_them_images(change, s
 
 def test_speckle_moves_no_pixel_further_than_its_opacity():
     assert 0.19 < speckled(rng(), np.zeros((200, 9, 9), np.float32), 1, 0.2).max() <= 0.2
+
+
+@pytest.mark.parametrize("shape", [(8, 5, 5), (8, 6, 6, 3)])
+def test_each_image_gets_its_own_orientation(shape):
+    images = rng().random(shape, np.float32)
+    turned = [np.rot90(image, n % 4) for n, image in enumerate(images)]
+    expected = [*turned[:4], *(image[:, ::-1] for image in turned[4:])]
+    assert np.array_equal(each_oriented(images, np.arange(8)), expected)
+
+
+@pytest.mark.parametrize("edge", ["constant", "reflect"])
+def test_a_shift_is_a_window_of_numpys_padding(edge):
+    images, corners = rng().random((9, 6, 6, 3), np.float32), rng(1).integers(15, size=(2, 9))
+    padded = np.pad(images, ((0, 0), (7, 7), (7, 7), (0, 0)), edge)
+    expected = [image[y : y + 6, x : x + 6] for image, y, x in zip(padded, *corners, strict=True)]
+    assert np.array_equal(shifted(rng(1), images, 7, edge), expected)
+
+
+@given(seeds, st.integers(1, 30), st.integers(2, 25), st.integers(1, 5))
+def test_new_characters_are_those_of_numpys_draws(seed, characters, ways, shots):
+    """Stored runs are measured again from their seeds, so the compiled draws must not differ."""
+    held = [rng(n).integers(256, size=(1 + n % 7, 9, 9), dtype=np.uint8) for n in range(characters)]
+    random, classes = rng(seed), 8 * characters
+
+    def some(class_):
+        return oriented(to_floats(take(random, held[class_ // 8], shots)), class_ % 8)
+
+    whole = min(math.ceil(ways * characters / (characters + 25)), classes)
+    expected = [some(class_) for class_ in random.choice(classes, whole, replace=False)]
+    while len(expected) < ways:
+        pair = [some(class_) for class_ in random.choice(classes, 2, replace=False)]
+        angle, (down, across) = random.uniform(0, 2 * np.pi), np.indices((9, 9)) - 4
+        is_first = np.cos(angle) * down + np.sin(angle) * across > random.uniform(-2, 2)
+        expected.append(np.where(is_first, *pair))
+    ours = new_characters(compiled := rng(seed), held, ways, shots)
+    assert np.array_equal(ours.images, np.concatenate(expected))
+    assert compiled.random() == random.random()

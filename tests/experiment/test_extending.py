@@ -198,10 +198,10 @@ def test_a_defence_guards_from_the_attack_on_and_resumes_with_its_memory(
     assert [line.get("screened") for line in lines] == [None, None, [0], [0], [0]]
     assert "left its update out" not in caplog.text
 
-    def stop_in_the_last_round(self, stage, outcome, *rest):
+    def stop_in_the_last_round(self, stage, outcome, *rest, **options):
         if outcome.round_number == 5:
             raise KeyboardInterrupt
-        record(self, stage, outcome, *rest)
+        record(self, stage, outcome, *rest, **options)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):  # noqa: PT012
         patch.setattr(Recorder, "record", stop_in_the_last_round)

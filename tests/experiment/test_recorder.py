@@ -98,3 +98,23 @@ def test_only_the_memories_that_a_run_can_go_back_to_are_kept(reopen, record, tm
     record(reopen(tmp_path))
     kept = sorted(path.stem for path in tmp_path.glob("checkpoints/defense-*"))
     assert kept == [f"defense-{number}" for number in ENDS.values()]
+
+
+def test_quick_rounds_skip_checkpoints_until_the_run_stops(reopen, tmp_path, monkeypatch):
+    config = compose_run(["experiment=smoke", "data=glyphs", "pretrain.rounds=9"]).config
+    stage, live = make_schedule(config)[0], tmp_path / "live"
+    monkeypatch.setattr("fedmeta.experiment.recorder._SAVE_SECONDS", 1e9)
+    recorder = Recorder(RunFolder(live), [stage], config, MODEL, Progress())
+    recorder.memory["rounds"] = np.zeros(1)
+    for number in (1, 2, 3):
+        recorder.memory["rounds"] += 1
+        weights = np.full(MODEL.parameters, number, np.float32)
+        recorder.record(stage, Outcome(number, weights, Aggregate(accepted=[0])), may_wait=True)
+    killed = shutil.copytree(live, tmp_path / "killed")
+    assert_at(reopen(killed), killed, 1)
+
+    recorder.memory["rounds"] += 1  # by a round that then fails
+    recorder.flush()
+    resumed = Recorder(RunFolder(live), [stage], config, MODEL, Progress())
+    assert (resumed.latest.round_number, resumed.memory["rounds"].tolist()) == (3, [3])
+    assert [path.stem for path in live.glob("checkpoints/defense-*")] == ["defense-3"]

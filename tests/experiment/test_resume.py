@@ -45,6 +45,7 @@ def test_a_stop_before_any_write_resumes_to_the_same_record(run, tmp_path, monke
         run(*settings)
     else:
         monkeypatch.setattr("fedmeta.clients.poisoning._SAVE_SECONDS", 0)
+    monkeypatch.setattr("fedmeta.experiment.recorder._SAVE_SECONDS", 0)
     live = tmp_path / "live"
 
     def copy_then_replace(source, target):

@@ -3,17 +3,21 @@
 import json
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 
+from fedmeta.clients.benign import BenignClient
 from fedmeta.config.compose import compose_run
+from fedmeta.errors import DeviceError
 from fedmeta.experiment.setup import Experiment
 from fedmeta.learning import choice
 from fedmeta.learning.models.conv4 import Conv4
 from fedmeta.progress import Progress
 from fedmeta.randomness import stream
+from fedmeta.runtime.local import LocalMachine
 from fedmeta.storage.checkpoints import load_checkpoint
 from fedmeta.storage.folder import RunFolder
 
@@ -65,7 +69,75 @@ def test_auto_means_batched_on_a_gpu(smoke, monkeypatch, settings, driver, usabl
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     monkeypatch.setattr(choice.ctypes, "CDLL", load)
     monkeypatch.setattr(torch.cuda, "is_available", is_available)
+    monkeypatch.setattr(choice, "_try_gpu", lambda: None)
     assert Experiment.prepare(config, Progress()).config.engine == expected
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine with no GPU")
+def test_a_card_that_is_seen_but_cannot_compute_is_left_alone(smoke, monkeypatch, caplog):
+    config = compose_run([*smoke, "engine=auto"]).config
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.setattr(choice, "ctypes", SimpleNamespace(CDLL=str))
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    assert Experiment.prepare(config, Progress()).config.engine == "cpu"
+    assert "PyTorch cannot use the GPU, so the CPU computes: " in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("device", "algorithm", "expected"),
+    [("cpu", "reptile", "cpu"), ("meta", "reptile", "batched"), ("meta", "maml", "reference")],
+)
+def test_a_deployed_client_computes_on_the_device_that_it_has(
+    monkeypatch, caplog, device, algorithm, expected
+):
+    monkeypatch.setattr(choice, "device_for", lambda *_, **__: device)
+    for flag, value in {"allow_tf32": True, "deterministic": False}.items():
+        monkeypatch.setattr(torch.backends.cudnn, flag, value)
+    name, engine = choice.engine_for_client(Conv4(2), algorithm, gpu=True, progress=Progress())
+    assert (name, choice.device_of(engine)) == (expected, device)
+    assert ("no GPU to use" in caplog.text) == (device == "cpu")
+    exact = torch.backends.cudnn.deterministic and not torch.backends.cudnn.allow_tf32
+    assert exact == (name == "reference")
+
+
+@pytest.mark.usefixtures("no_report")
+@pytest.mark.parametrize(
+    ("fault", "said"),
+    [
+        ("raise torch.OutOfMemoryError('CUDA out of memory.')", "The GPU failed: CUDA out of mem"),
+        ("torch.empty(2**60, dtype=torch.uint8)", "Memory ran out: "),
+        ("bytearray(2**60)", r"Memory ran out\. "),
+    ],
+)
+def test_a_lack_of_memory_in_one_client_ends_the_run_and_blames_none(run, monkeypatch, fault, said):
+    train = BenignClient.train
+
+    def failing(client, *arguments):
+        if client.index == 0:
+            exec(fault)
+        return train(client, *arguments)
+
+    monkeypatch.setattr(BenignClient, "train", failing)
+    with pytest.raises(DeviceError, match=said):
+        run("federation.min_replies=1", "cache=false")
+
+
+@pytest.mark.usefixtures("no_report")
+def test_a_sweep_on_a_gpu_shares_its_models_and_never_with_the_cpu(run, monkeypatch):
+    trained, train, build = [], BenignClient.train, LocalMachine.__init__
+    monkeypatch.setattr(BenignClient, "train", lambda *a: trained.append(1) or train(*a))
+
+    def clients_trained(device):
+        monkeypatch.setattr(
+            LocalMachine, "__init__", lambda self, c, e, _, *rest: build(self, c, e, device, *rest)
+        )
+        trained.clear()
+        run("cache=true", "attack=none", "seed=7431")
+        return len(trained)
+
+    first = clients_trained("cuda")
+    assert [clients_trained("cuda"), clients_trained("cpu")] == [0, first]
+    assert first
 
 
 def test_hidden_gpus_cost_no_import():

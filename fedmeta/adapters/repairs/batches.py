@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedmeta.adapters.student import Lesson
 from fedmeta.arrays import Rng
+from fedmeta.learning.lessons import Lesson
 from fedmeta.learning.network import as_tensor
 from fedmeta.workers import raise_if_stopped
 
@@ -19,7 +19,7 @@ Loss = Callable[[Tensor], Tensor]  # of features. Only its first derivative has 
 class Batches:
     """Draws all that is random, from the client's generator, so that clients can work at once."""
 
-    lesson: Lesson
+    lesson: Callable[[Rng], Lesson]
     rng: Rng
     device: str
 

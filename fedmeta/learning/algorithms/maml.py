@@ -10,7 +10,7 @@ from fedmeta.data.episodes import Examples
 from fedmeta.learning.algorithms.autograd import Autograd, Batch
 from fedmeta.learning.algorithms.episodic import Episodic
 from fedmeta.learning.engines.base import Engine
-from fedmeta.learning.losses import supervised_gradient
+from fedmeta.learning.head import supervised_gradient
 from fedmeta.settings import positive, setting
 
 if TYPE_CHECKING:

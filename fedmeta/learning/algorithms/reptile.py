@@ -3,8 +3,6 @@
 from collections.abc import Iterator
 from functools import partial
 
-import numpy as np
-
 from fedmeta.arrays import Rng
 from fedmeta.data.episodes import mini_batches
 from fedmeta.learning.algorithms.base import LocalTraining, Trainer
@@ -23,8 +21,11 @@ class Reptile(Trainer):
         for slot in slots:
             slot.weights[:] = state.weights
         local.workers.interleave(map(partial(self.inner_loop, local), slots, batch.rngs))
-        adapted = np.stack([slot.weights for slot in slots])
-        state.weights += batch.beta / len(adapted) * (adapted - state.weights).sum(0)
+        change = slots[0].weights - state.weights
+        for slot in slots[1:]:
+            change += slot.weights - state.weights
+        change *= batch.beta / len(slots)
+        state.weights += change
 
     def inner_loop(self, local: LocalTraining, learner: Learner, rng: Rng) -> Iterator[None]:
         """Train `learner` on one episode. Each yield lets another episode have the core."""

@@ -6,19 +6,20 @@ no head, so every step can meet new classes, most of them made by augmentation.
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
 from typing import TYPE_CHECKING
 
-from fedmeta.arrays import Floats, Rng
-from fedmeta.data.episodes import Sampler
+from fedmeta.arrays import Rng
+from fedmeta.data.episodes import Examples, Sampler
 from fedmeta.data.views import AugmentedClasses
 from fedmeta.learning.algorithms.base import LocalTraining
 from fedmeta.learning.algorithms.reptile import Reptile
-from fedmeta.learning.engines.base import FeatureGradient
-from fedmeta.learning.losses import peer_loss_gradient, same_class
+from fedmeta.learning.engines.base import STEPS_PER_TURN
+from fedmeta.learning.lessons import Lesson, LessonEngine, PeerLoss
+from fedmeta.learning.losses import same_class
 from fedmeta.learning.models.base import Model
 from fedmeta.learning.state import Learner
 from fedmeta.settings import positive, setting
+from fedmeta.workers import raise_if_stopped
 
 if TYPE_CHECKING:
     from fedmeta.data.split import ClientData
@@ -40,15 +41,22 @@ class ReptileMatching(Reptile):
 
     def inner_loop(self, local: LocalTraining, learner: Learner, rng: Rng) -> Iterator[None]:
         """Each step draws a new batch, in which every image must find the others of its class."""
-        for _ in range(local.settings.inner_steps):
-            batch = local.sample(rng)
-            loss = partial(
-                peer_loss_gradient, wanted=same_class(batch.labels), scale=self.inner_scale
-            )
-            self.descend(local, learner, batch.images, loss)
-            yield
+        steps = local.settings.inner_steps
+        for first in range(0, steps, STEPS_PER_TURN):
+            if first:
+                yield
+            batches = (local.sample(rng) for _ in range(min(STEPS_PER_TURN, steps - first)))
+            self.descend(local, learner, map(self._lesson, batches))
 
-    def descend(
-        self, local: LocalTraining, learner: Learner, images: Floats, loss: FeatureGradient
-    ) -> None:
-        local.engine.fit_embedding(learner, images, loss, local.settings.inner_rate)
+    def descend(self, local: LocalTraining, learner: Learner, lessons: Iterator[Lesson]) -> None:
+        engine, rate = local.engine, local.settings.inner_rate
+        if isinstance(engine, LessonEngine):
+            drawn = list(lessons)
+            engine.fit_lessons(learner, drawn, [rate] * len(drawn), muon=False)
+        else:
+            for images, loss in lessons:
+                engine.fit_embedding(learner, images, loss, rate)
+
+    def _lesson(self, batch: Examples) -> Lesson:
+        raise_if_stopped()
+        return batch.images, PeerLoss(same_class(batch.labels), self.inner_scale)

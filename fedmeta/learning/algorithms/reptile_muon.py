@@ -5,6 +5,7 @@ the last layer's features at zero. Orthogonal steps keep them, and learn faster.
 """
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,7 +13,7 @@ import numpy as np
 from fedmeta.arrays import Floats
 from fedmeta.learning.algorithms.base import LocalTraining
 from fedmeta.learning.algorithms.reptile_matching import ReptileMatching
-from fedmeta.learning.engines.base import FeatureGradient
+from fedmeta.learning.lessons import Lesson
 from fedmeta.learning.muon import orthogonalised
 from fedmeta.learning.state import Learner
 
@@ -22,14 +23,13 @@ class ReptileMuon(ReptileMatching):
     name = "reptile_muon"
     about = "is `reptile_matching` with orthogonal inner steps in the place of Adam's"
 
-    def descend(
-        self, local: LocalTraining, learner: Learner, images: Floats, loss: FeatureGradient
-    ) -> None:
+    def descend(self, local: LocalTraining, learner: Learner, lessons: Iterator[Lesson]) -> None:
         model = local.engine.model
-        slopes = model.tensors(local.engine.gradient(learner.weights, images, loss))
         weights = model.tensors(learner.weights)
-        for name in model.embedding_shapes:
-            weights[name] -= local.settings.inner_rate * direction(slopes[name])
+        for images, loss in lessons:
+            slopes = model.contiguous(local.engine.gradient(learner.weights, images, loss))
+            for name in model.embedding_shapes:
+                weights[name] -= local.settings.inner_rate * direction(slopes[name])
 
 
 def direction(slope: Floats) -> Floats:

@@ -12,7 +12,7 @@ from fedmeta.workers import raise_if_stopped
 # The most episodes that the batched engine trains at once. Each has a lane of the batch.
 LANES = 64
 
-_STEPS_PER_TURN = 10
+STEPS_PER_TURN = 10
 
 # From a batch's features to a loss's gradient by them. It must not call the engine.
 FeatureGradient = Callable[[Floats], Floats]
@@ -26,6 +26,9 @@ class Engine(Protocol):
 
     @property
     def model(self) -> Model: ...
+
+    @property
+    def precision(self) -> str: ...
 
     def fit(
         self, learner: Learner, images: Floats, labels: Indices, batches: Indices, rate: float
@@ -60,9 +63,9 @@ class ResidentEngine(Protocol):
 
 def turns(batches: Indices) -> Iterator[Indices]:
     """Cut an inner loop into short runs, between which a worker can stop or change task."""
-    for start in range(0, len(batches), _STEPS_PER_TURN):
+    for start in range(0, len(batches), STEPS_PER_TURN):
         raise_if_stopped()
-        yield batches[start : start + _STEPS_PER_TURN]
+        yield batches[start : start + STEPS_PER_TURN]
 
 
 def check_shapes(model: Model, images: Floats | Pixels, *vectors: Floats) -> None:

@@ -9,10 +9,15 @@ from fedmeta.arrays import Floats
 from fedmeta.learning.engines.reference import ReferenceEngine
 from fedmeta.learning.generator import seed_of, seeded
 from fedmeta.learning.models.module import ModuleModel
+from fedmeta.learning.network import Network, sped_up
 
 
 class ModuleEngine(ReferenceEngine):
     model: ModuleModel
+    fuses_adam = True
+
+    def module(self, weights: Floats) -> Network:
+        return sped_up(super().module(weights), self.model, self.precision)
 
     @torch.no_grad()
     def embed(self, weights: Floats, images: Floats, support: int) -> Floats:

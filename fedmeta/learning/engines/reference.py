@@ -12,7 +12,8 @@ from fedmeta.arrays import Floats, Indices
 from fedmeta.learning.engines.base import FeatureGradient
 from fedmeta.learning.models.base import Model
 from fedmeta.learning.models.conv4 import NORM_EPSILON
-from fedmeta.learning.network import Network, channels_first, network_of
+from fedmeta.learning.network import Network, channels_first, network_of, rounded, with_precision
+from fedmeta.learning.precision import FLOAT32
 from fedmeta.learning.state import ADAM_BETA2, ADAM_EPSILON, Learner
 
 Loss = Callable[[Network], Tensor]
@@ -38,15 +39,21 @@ def eager_loop(
 
 
 class ReferenceEngine:
-    def __init__(self, model: Model, device: str = "cpu") -> None:
-        self.model, self.device = model, device
+    fuses_adam = False
+
+    def __init__(self, model: Model, device: str = "cpu", precision: str = FLOAT32) -> None:
+        self.model, self.device, self.precision = model, device, precision
         self.tensor = partial(torch.tensor, device=device)
         # Episodes are the unit of parallel work, and PyTorch's sums vary with its thread count.
         torch.set_num_threads(1)
+        if device != "cpu":
+            # By default cuDNN rounds to TF32, and picks kernels whose sums vary from run to run.
+            cudnn = torch.backends.cudnn
+            cudnn.allow_tf32, cudnn.benchmark, cudnn.deterministic = False, False, True
 
     def module(self, weights: Floats) -> Network:
         """Return a module that holds a copy of `weights`."""
-        return network_of(self.model, weights, self.device)
+        return with_precision(network_of(self.model, weights, self.device), self.precision)
 
     def computing(self, weights: Floats, images: Floats) -> AbstractContextManager[None]:
         """Return the context in which a module is applied."""
@@ -84,7 +91,8 @@ class ReferenceEngine:
         x = channels_first(self.tensor(images))
         for block in self.module(weights).embedding.children():
             conv, norm, relu, pool = block.children()
-            x = conv(x)
+            with rounded(self.precision, x):
+                x = conv(x).float()
             variance, mean = torch.var_mean(x[:support], dim=(0, 2, 3), correction=0)
             scale, shift = norm.parameters()
             x = pool(relu(functional.batch_norm(x, mean, variance, scale, shift, eps=NORM_EPSILON)))
@@ -99,10 +107,13 @@ class ReferenceEngine:
     def _descend(self, learner: Learner, losses: Sequence[Loss], rate: float) -> None:
         module, moments = self.module(learner.weights), self._tensors(learner.moment)
         named = module.trainable()
-        adam = torch.optim.Adam(named.values(), rate, (0.0, ADAM_BETA2), ADAM_EPSILON)
+        fused = self.fuses_adam
+        adam = torch.optim.Adam(
+            named.values(), rate, (0.0, ADAM_BETA2), ADAM_EPSILON, fused=fused or None
+        )
         for name, parameter in named.items():
             adam.state[parameter] = {
-                "step": torch.tensor(float(learner.steps)),
+                "step": torch.tensor(float(learner.steps), device=self.device if fused else "cpu"),
                 "exp_avg": torch.zeros_like(parameter),
                 "exp_avg_sq": moments[name],
             }

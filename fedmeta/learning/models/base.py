@@ -3,14 +3,15 @@
 import hashlib
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import cached_property
+from itertools import pairwise
 from typing import Any, Self
 
 import numpy as np
 
-from fedmeta.arrays import Floats
+from fedmeta.arrays import Floats, Indices
 from fedmeta.components import Component, Registry
 from fedmeta.learning.tensors import Tensors
 from fedmeta.plugins import CUSTOM, Plugin
@@ -124,8 +125,16 @@ class Model(Component, ABC):
 
     def tensors(self, weights: Floats) -> dict[str, Floats]:
         """Return views of `weights` under PyTorch's names and shapes, after any leading axes."""
-        parts = zip(self.shapes.items(), np.split(weights, self.offsets[1:-1], -1), strict=True)
-        return {name: self._view(part, shape) for (name, shape), part in parts}
+        return {name: self._view(part, shape) for name, shape, part in self._parts(weights)}
+
+    def contiguous(self, weights: Floats) -> dict[str, Floats]:
+        """Return `tensors`, each laid out as PyTorch does. Only those that differ are copied."""
+        return {
+            name: part.reshape(shape)
+            if (order := self._order(shape)) is None
+            else part.take(order[0])
+            for name, shape, part in self._parts(weights)
+        }
 
     def flatten(self, tensors: Mapping[str, Floats]) -> Floats:
         """Invert `tensors`. Raises `ValueError` unless names, shapes and types are this model's."""
@@ -135,12 +144,25 @@ class Model(Component, ABC):
             if (given := tensors[name]).shape != shape or given.dtype != np.float32:
                 raise ValueError(f"{name} is {given.dtype}{given.shape}, not float32{shape}")
         weights = np.empty(self.parameters, np.float32)
-        for name, view in self.tensors(weights).items():
-            view[...] = tensors[name]
+        for name, shape, part in self._parts(weights):
+            order = self._order(shape)
+            part[:] = tensors[name].ravel() if order is None else tensors[name].take(order[1])
         return weights
 
     def sha256(self, weights: Floats) -> str:
-        return weights_sha256(self.tensors(weights))
+        return weights_sha256(self.contiguous(weights))
+
+    def _parts(self, weights: Floats) -> Iterator[tuple[str, tuple[int, ...], Floats]]:
+        if weights.shape[-1] != self.parameters:
+            raise ValueError(f"the model has {self.parameters} weights, not {weights.shape[-1]}")
+        for (name, shape), (start, end) in zip(
+            self.shapes.items(), pairwise(self.offsets), strict=True
+        ):
+            yield name, shape, weights[..., start:end]
+
+    def _order(self, shape: tuple[int, ...]) -> tuple[Indices, Indices] | None:
+        """Return the places that take a stored tensor to PyTorch's layout and back, if needed."""
+        return None
 
     def _view(self, part: Floats, shape: tuple[int, ...]) -> Floats:
         return part.reshape(part.shape[:-1] + shape)

@@ -2,12 +2,13 @@
 
 import math
 from dataclasses import dataclass
-from functools import cached_property
-from typing import ClassVar
+from functools import cache, cached_property
+from typing import Any, ClassVar
 
 import numpy as np
+from numpy.typing import NDArray
 
-from fedmeta.arrays import Floats
+from fedmeta.arrays import Floats, Indices
 from fedmeta.learning.models.base import Model, Shapes, draw_glorot
 
 BLOCKS = 4
@@ -59,11 +60,23 @@ class Conv4(Model):
         return weights
 
     def _view(self, part: Floats, shape: tuple[int, ...]) -> Floats:
-        if len(shape) < 4:
-            return super()._view(part, shape)
-        # Stored as (row, column, input, output): the order the cpu engine multiplies in.
-        stored = part.reshape(*part.shape[:-1], 3, 3, shape[1], shape[0])
-        return stored.transpose(*range(part.ndim - 1), -1, -2, -4, -3)
+        return super()._view(part, shape) if len(shape) < 4 else _filters(part, shape)
+
+    def _order(self, shape: tuple[int, ...]) -> tuple[Indices, Indices] | None:
+        return None if len(shape) < 4 else _filter_order(shape)
+
+
+def _filters(part: NDArray[Any], shape: tuple[int, ...]) -> NDArray[Any]:
+    """Filters are stored as (row, column, input, output), which the cpu engine multiplies in."""
+    stored = part.reshape(*part.shape[:-1], 3, 3, shape[1], shape[0])
+    return stored.transpose(*range(part.ndim - 1), -1, -2, -4, -3)
+
+
+@cache
+def _filter_order(shape: tuple[int, ...]) -> tuple[Indices, Indices]:
+    """NumPy takes by these several times as fast as it copies so jumbled a view."""
+    places = np.ascontiguousarray(_filters(np.arange(math.prod(shape)), shape))
+    return places, places.ravel().argsort()
 
 
 class PooledConv4(Conv4):

@@ -15,6 +15,7 @@ from fedmeta.adapters.prepared import Preparation
 from fedmeta.arrays import Floats
 from fedmeta.evaluation.evaluator import Evaluator, Probe, Scores
 from fedmeta.learning.choice import create_engine, episodes_at_once, threads_for
+from fedmeta.learning.precision import IMITATED
 from fedmeta.progress import Advance, Progress, ignore
 from fedmeta.runtime.grids import SimulationGrid
 from fedmeta.runtime.machine import ClientFactory, Machine, Stores, Workload
@@ -53,12 +54,15 @@ class RayMachine(Machine):
         self._pool, size, name = pool, pool.placement, experiment.config.engine
         self._remotes: list[tuple[Workload, _Remote]] = []
         with progress.task(f"Load the {name} engine", 0):
-            seconds, device = self._remote(experiment).submit(worker.time_step, ignore).result()
+            timed = self._remote(experiment).submit(worker.time_step, ignore)
+            seconds, device, is_imitated = timed.result()
+        if is_imitated:
+            progress.warn(IMITATED)
         if size.gpus and device == "cpu":
-            why = "engine=cpu uses none" if name == "cpu" else "PyTorch sees none"
+            why = "engine=cpu uses none" if name == "cpu" else "PyTorch can use none"
             progress.warn(f"The workers hold GPUs but compute on their CPUs: {why}.")
         each = episodes_at_once(name, device, size.cpus)
-        super().__init__(size.workers, size.workers * each, each, seconds, on_cpu=device == "cpu")
+        super().__init__(size.workers, size.workers * each, each, seconds, device)
 
     @contextmanager
     def grid(
@@ -71,7 +75,7 @@ class RayMachine(Machine):
     def evaluator(self, experiment: Workload) -> Evaluator:
         # This engine only names the model, and these threads never start.
         engine = create_engine(experiment.config.engine, experiment.model)
-        local = experiment.evaluator(engine, Workers(1), cache=self.on_cpu)
+        local = experiment.evaluator(engine, Workers(1), device=self.device)
         return RayEvaluator(**vars(local), remote=self._remote(experiment))
 
     def _remote(self, experiment: Workload) -> _Remote:

@@ -20,6 +20,7 @@ from fedmeta.evaluation.evaluator import Evaluator, Probe, Scores
 from fedmeta.flower_internals.grids import begin_run
 from fedmeta.learning.choice import clients_at_once, device_for, threads_for
 from fedmeta.learning.engines.base import Engine
+from fedmeta.learning.precision import is_imitated
 from fedmeta.learning.state import ReptileState
 from fedmeta.learning.timing import warm_engine
 from fedmeta.runtime.grids import deliver
@@ -93,8 +94,9 @@ class Worker:
 
     def engine(self, experiment: Workload) -> tuple[Engine, float, str]:
         """Return a warm engine, a step's seconds on it, and its device."""
-        device = device_for(experiment.config.engine, gpu=bool(ray.get_gpu_ids()))
-        return *warm_engine(experiment.config.engine, experiment.model, device), device
+        config = experiment.config
+        device = device_for(config.engine, gpu=bool(ray.get_gpu_ids()))
+        return *warm_engine(config.engine, experiment.model, device, config.precision), device
 
     def threads(self, experiment: Workload) -> Workers:
         return self._threads(threads_for(experiment.config.engine, self.cpus))
@@ -122,8 +124,9 @@ class _RelayedStore:
         self.worker.report_triggers(self.key, triggers)
 
 
-def time_step(worker: Worker, experiment: Workload) -> tuple[float, str]:
-    return worker.engine(experiment)[1:]
+def time_step(worker: Worker, experiment: Workload) -> tuple[float, str, bool]:
+    """Return a step's seconds, the device, and whether this CPU only imitates the precision."""
+    return *worker.engine(experiment)[1:], is_imitated(experiment.config.precision)
 
 
 def serve(

@@ -176,12 +176,18 @@ def test_a_meta_batch_too_large_for_memory_is_cut_and_few_stacks_are_kept(
 ):
     whole, cut, lane = warm(0), warm(0), stack.lane_bytes(MODEL, SETTINGS.batch_size)
     sum(training("batched", whole, clean, workers))
-    for name, value in {"BATCH_BYTES": 2 * lane, "KEPT_BYTES": 2 * lane, "_kept": {}}.items():
+    for name, value in {"batch_bytes": lambda _: 2 * lane, "_KEPT_BATCHES": 1, "_kept": {}}.items():
         monkeypatch.setattr(stack, name, value)
     sum(training("batched", cut, clean, workers))
     assert widths == [3, 2, 2, 1, 2]
     assert len(stack._kept) == 1
     assert apart(cut.weights, whole.weights, warm(0).weights) < check.TOLERANCE
+
+
+def test_a_larger_card_gets_more_lanes_and_a_full_one_still_gets_one(monkeypatch):
+    lane, free = stack.lane_bytes(MODEL, 10), {"cuda:1": 0.5, "cuda:2": 80, "cuda:3": 160}
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda card: (free[card] * lane, 0))
+    assert [stack.room(MODEL, card, 10) for card in free] == [1, 10, 20]
 
 
 def test_a_client_that_fails_leaves_the_other_to_finish(clean, workers):

@@ -5,7 +5,8 @@ others, and on a GPU a bad index ends every later computation of the process.
 """
 
 import time
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
@@ -19,9 +20,12 @@ from fedmeta.learning.engines.base import FeatureGradient, check_numbers, check_
 from fedmeta.learning.engines.batched import network
 from fedmeta.learning.engines.batched.batcher import Batcher, Item, Serve, Value
 from fedmeta.learning.engines.batched.learners import Learners, stacked
+from fedmeta.learning.engines.batched.lessons import AdamLessons, MuonLessons, Targets
 from fedmeta.learning.engines.batched.residents import PlannedBatch, Resident, train_meta_batches
-from fedmeta.learning.engines.batched.stack import inner_loops, room
+from fedmeta.learning.engines.batched.stack import batch_bytes, inner_loops, room, stack_for
+from fedmeta.learning.lessons import Lesson
 from fedmeta.learning.models.conv4 import BLOCKS, Conv4
+from fedmeta.learning.precision import FLOAT32
 from fedmeta.learning.state import Learner, MetaBatch, ReptileConfig, ReptileState
 
 _WRITE_BACK_SECONDS = 1.0
@@ -48,6 +52,12 @@ class _FitEmbedding(NamedTuple):
     gradient: Floats  # by the features
 
 
+class _FitLessons(NamedTuple):
+    learner: Learner
+    kind: type[AdamLessons]
+    targets: Targets
+
+
 class _Gradient(NamedTuple):
     weights: Floats
     images: Floats
@@ -63,10 +73,13 @@ class _Embed(NamedTuple):
 class BatchedEngine:
     """`meanwhile` is called on a caller's thread while it waits, and may raise to stop it."""
 
+    precision = FLOAT32
+
     def __init__(self, model: Conv4, device: str, meanwhile: Proceed = lambda: None) -> None:
         if not model.features:
             raise ValueError(f"pooling leaves nothing of images of side {model.image_size}")
         self.model, self.device, self._meanwhile = model, device, meanwhile
+        batch_bytes(device)  # asked now, so that no caller's thread does so during a capture
 
     def meta_train(
         self,
@@ -122,6 +135,27 @@ class BatchedEngine:
         learner.weights[:], learner.moment[:] = trained
         learner.steps += 1
 
+    def fit_lessons(
+        self, learner: Learner, lessons: Sequence[Lesson], rates: Sequence[float], *, muon: bool
+    ) -> None:
+        kind, steps = MuonLessons if muon else AdamLessons, zip(lessons, rates, strict=True)
+        moments = np.array_split(learner.moment, kind.moments)
+        for count, run in groupby(steps, lambda step: len(step[0][0])):
+            targets = Targets.of(self.model, *zip(*run, strict=True))
+            check_shapes(self.model, targets.images[0], learner.weights, *moments)
+            job, shape = _FitLessons(learner, kind, targets), (kind, targets.images.shape)
+            learner.weights[:], learner.moment[:] = self._call(self._fit_lessons, job, shape, count)
+            learner.steps += len(targets.images)
+
+    def embed_each(self, weights: Floats, batches: Floats) -> Floats:
+        check_shapes(self.model, batches[0], weights)
+        count, parts = batches.shape[1], []
+        for start in range(0, len(batches), most := room(self.model, self.device, count)):
+            some = batches[start : start + most]
+            job = _Embed(weights, some, count)
+            parts.append(self._call(self._embed_each, job, count, count, lanes=len(some)))
+        return np.concatenate(parts)
+
     def gradient(self, weights: Floats, images: Floats, gradient: FeatureGradient) -> Floats:
         features = self.embed(weights, images, len(images))
         job = _Gradient(weights, images, np.broadcast_to(gradient(features), features.shape))
@@ -137,8 +171,8 @@ class BatchedEngine:
     def _call(
         self, serve: Serve[Item, Value], job: Item, shape: Hashable, images: int, lanes: int = 1
     ) -> Value:
-        most = room(self.model, images)
         try:
+            most = room(self.model, self.device, images)
             return _batcher.call(
                 serve, job, shape=shape, lanes=lanes, room=most, meanwhile=self._meanwhile
             )
@@ -170,6 +204,23 @@ class BatchedEngine:
 
         learners.descend(self.model, linearised_loss, 3 * BLOCKS)
         return _trained(learners)
+
+    def _fit_lessons(self, jobs: list[_FitLessons], proceed: Proceed) -> list[Trained]:
+        each, (kind, *_), targets = zip(*jobs, strict=True)
+        learners, count = (
+            Learners.of(each, [0] * len(jobs), self.device),
+            targets[0].images.shape[1],
+        )
+        stack_for(kind, self.model, self.device, len(jobs), count).train(learners, targets, proceed)
+        return _trained(learners)
+
+    def _embed_each(self, jobs: list[_Embed], proceed: Proceed) -> list[Floats]:
+        weights, images, (support, *_) = zip(*jobs, strict=True)
+        sizes, held = list(map(len, images)), stacked(weights, self.device)
+        lanes = torch.cat([row.expand(size, -1) for row, size in zip(held, sizes, strict=True)])
+        x = stacked([batch for batches in images for batch in batches], self.device)
+        features = network.embed(self.model, network.parts_of(self.model, lanes), x, support)
+        return np.split(features.contiguous().numpy(force=True), np.cumsum(sizes[:-1], dtype=int))
 
     def _gradient(self, jobs: list[_Gradient], proceed: Proceed) -> list[Floats]:
         weights, x, gradients = (stacked(each, self.device) for each in zip(*jobs, strict=True))

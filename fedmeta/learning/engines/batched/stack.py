@@ -1,7 +1,8 @@
 """The supervised step on buffers that never move, and inner loops made of it."""
 
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Hashable
+from functools import cache, partial
+from typing import Any, TypeVar, cast
 
 import numpy as np
 import torch
@@ -14,8 +15,11 @@ from fedmeta.learning.engines.batched.learners import Learners
 from fedmeta.learning.engines.batched.network import lane_bytes, supervised_loss
 from fedmeta.learning.models.conv4 import Conv4
 
-BATCH_BYTES = 2**30
-KEPT_BYTES = 4 * BATCH_BYTES  # of all stacks together
+Built = TypeVar("Built")
+
+_HOST_BATCH_BYTES = 2**30
+_KEPT_BATCHES = 4  # in all stacks together
+_KEPT_SHARE = 0.5  # of a GPU's free memory
 
 # A graph has one shape. With these few widths, under a fifth of the lanes are ever idle.
 _WIDTHS = [n for n in range(1, LANES + 1) if n % 2 ** max(n.bit_length() - 3, 0) == 0]
@@ -62,27 +66,38 @@ class Stack:
 
 
 # For the whole process, so that the bound holds and a sweep's runs share their graphs.
-_kept: dict[tuple[Conv4, str, int, int], Stack] = {}
+_kept: dict[Hashable, Any] = {}
 
 
-def _stack_for(model: Conv4, device: str, lanes: int, batch: int) -> Stack:
+def stack_for(
+    kind: Callable[[Conv4, str, int, int], Built], model: Conv4, device: str, lanes: int, batch: int
+) -> Built:
+    """Return a stack of that kind with at least so many lanes."""
     width = min(width for width in _WIDTHS if width >= lanes)
-    if (key := (model, device, width, batch)) not in _kept:
+    if (key := (kind, model, device, width, batch)) not in _kept:
         held = sum(stack.bytes for stack in _kept.values())
-        if held + width * lane_bytes(model, batch) > KEPT_BYTES:
+        if held + width * lane_bytes(model, batch) > _KEPT_BATCHES * batch_bytes(device):
             # All together: freeing one graph can free a cuBLAS workspace that the others use.
             _kept.clear()
         try:
-            _kept[key] = Stack(*key)
+            _kept[key] = kind(*key[1:])
         except BaseException:
             _kept.clear()  # a failed capture frees its graph too
             raise
-    return _kept[key]
+    return cast(Built, _kept[key])
 
 
-def room(model: Conv4, images: int) -> int:
+@cache
+def batch_bytes(device: str) -> int:
+    """Return the memory that one batch may take. Other workers may hold part of the card."""
+    if torch.device(device).type != "cuda":
+        return _HOST_BATCH_BYTES
+    return int(torch.cuda.mem_get_info(device)[0] * _KEPT_SHARE / _KEPT_BATCHES)
+
+
+def room(model: Conv4, device: str, images: int) -> int:
     """Return the most lanes that a batch may have, with so many images in each."""
-    fitting = max(BATCH_BYTES // lane_bytes(model, images), 1)
+    fitting = max(batch_bytes(device) // lane_bytes(model, images), 1)
     return max(width for width in _WIDTHS if width <= fitting)
 
 
@@ -99,11 +114,11 @@ def inner_loops(
     `images` and `labels` are (lane, example, ...), and `batches` (lane, step, batch) index each
     lane's examples. `proceed` is called before each step, and may raise.
     """
-    count, batch = len(batches), batches.shape[2]
-    most = room(model, batch)
+    count, batch, device = len(batches), batches.shape[2], images.device.type
+    most = room(model, device, batch)
     for first in range(0, count, most):
         end = min(first + most, count)
         task = images[first:end], labels[first:end], batches[first:end]
-        _stack_for(model, str(images.device), end - first, batch).train(
+        stack_for(Stack, model, device, end - first, batch).train(
             learners.lanes(first, end), *task, proceed
         )

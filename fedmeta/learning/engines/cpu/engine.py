@@ -1,24 +1,40 @@
 """The `Engine` over the compiled kernels. They check no bounds, so every input is checked here."""
 
 import threading
+from types import ModuleType
 
 import numpy as np
 
 from fedmeta.arrays import Floats, Indices
-from fedmeta.learning.engines.base import FeatureGradient, check_numbers, check_shapes
+from fedmeta.learning.engines.base import (
+    FeatureGradient,
+    check_numbers,
+    check_shapes,
+)
+from fedmeta.learning.engines.cpu import network, plan
+from fedmeta.learning.engines.cpu.bfloat16 import network as bfloat16_network
+from fedmeta.learning.engines.cpu.bfloat16 import plan as bfloat16_plan
 from fedmeta.learning.engines.cpu.layers import adam
-from fedmeta.learning.engines.cpu.network import backward, descend, forward
-from fedmeta.learning.engines.cpu.plan import Scratch, make_plan, make_scratch
 from fedmeta.learning.models.conv4 import BLOCKS, Conv4
+from fedmeta.learning.precision import BFLOAT16, FLOAT32
 from fedmeta.learning.state import Learner
+
+Scratch = plan.Scratch | bfloat16_plan.Scratch
+
+# Each precision has its own layout in memory, and its own passes under the same names.
+_KERNELS: dict[str, tuple[ModuleType, ModuleType]] = {
+    FLOAT32: (plan, network),
+    BFLOAT16: (bfloat16_plan, bfloat16_network),
+}
 
 
 class CpuEngine:
-    def __init__(self, model: Conv4) -> None:
+    def __init__(self, model: Conv4, precision: str = FLOAT32) -> None:
         if not model.features:
             raise ValueError(f"images of side {model.image_size} are too small to pool four times")
-        self.model = model
-        self._plan = make_plan(model)
+        self.model, self.precision = model, precision
+        self._layout, self._passes = _KERNELS[precision]
+        self._plan = self._layout.make_plan(model)
         self._thread = threading.local()
 
     def fit(
@@ -30,7 +46,7 @@ class CpuEngine:
         check_numbers(self.model, labels, batches, len(images))
         scratch = self._load(learner.weights, batches.shape[1])
         batches = np.ascontiguousarray(batches, np.int64)
-        descend(
+        self._passes.descend(
             self._plan,
             scratch,
             learner.moment,
@@ -55,8 +71,8 @@ class CpuEngine:
         learner.weights[:] = scratch.weights
 
     def gradient(self, weights: Floats, images: Floats, gradient: FeatureGradient) -> Floats:
-        whole, embedding = np.zeros_like(weights), slice(self.model.offsets[3 * BLOCKS])
-        whole[embedding] = self._differentiate(weights, images, gradient).gradient[embedding]
+        whole = self._differentiate(weights, images, gradient).gradient.copy()
+        whole[self.model.offsets[3 * BLOCKS] :] = 0
         return whole
 
     def embed(self, weights: Floats, images: Floats, support: int) -> Floats:
@@ -64,22 +80,24 @@ class CpuEngine:
         if not 0 < support <= count:
             raise ValueError(f"the support set must be 1 to {count} of the images, not {support}")
         scratch = self._load(weights, count)
-        forward(self._plan, scratch, self._pixels(images), np.arange(count), support)
+        self._passes.forward(self._plan, scratch, self._pixels(images), np.arange(count), support)
         return scratch.features[:count].copy()
 
     def _differentiate(self, weights: Floats, images: Floats, gradient: FeatureGradient) -> Scratch:
         count = len(images)
         scratch = self._load(weights, count)
-        forward(self._plan, scratch, self._pixels(images), np.arange(count), count)
+        self._passes.forward(self._plan, scratch, self._pixels(images), np.arange(count), count)
         scratch.feature_gradient[:count] = gradient(scratch.features[:count])
-        backward(self._plan, scratch, count)
+        self._passes.backward(self._plan, scratch, count)
         return scratch
 
     def _load(self, weights: Floats, images: int) -> Scratch:
         """Return this thread's scratch memory, holding `weights` and with room for `images`."""
         scratch: Scratch | None = getattr(self._thread, "scratch", None)
         if scratch is None or len(scratch.features) < images:
-            scratch = self._thread.scratch = make_scratch(self.model, self._plan, images)
+            scratch = self._thread.scratch = self._layout.make_scratch(
+                self.model, self._plan, images
+            )
         scratch.weights[:] = weights
         return scratch
 

@@ -1,9 +1,10 @@
 """What the kernels need besides weights: Conv4's geometry as tables, and scratch memory."""
 
 from itertools import product
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import DTypeLike, NDArray
 
 from fedmeta.arrays import Floats, Indices
 from fedmeta.learning.engines.cpu.products import schedule
@@ -46,7 +47,7 @@ def _connections(side: int, out_side: int, stride: int) -> list[tuple[int, int, 
     return found
 
 
-def _windows(side: int) -> list[list[int]]:
+def pooling_windows(side: int) -> list[list[int]]:
     """List each 2x2 window's positions. An odd side's last row and column are in none."""
     corners = product(range(0, side - 1, 2), repeat=2)
     return [[y * side + x + offset for offset in (0, 1, side, side + 1)] for y, x in corners]
@@ -72,7 +73,7 @@ def make_plan(model: Conv4) -> Plan:
         forward.append(schedule(links, 9))
         filter_gradient.append(schedule(((tap, src, out) for out, src, tap in links), 7))
         input_gradient.append(schedule(((src, out, tap) for out, src, tap in links), 4))
-    windows = [window for side in convolved if model.pooled for window in _windows(side)]
+    windows = [window for side in convolved if model.pooled for window in pooling_windows(side)]
     return Plan(
         offsets=np.array(model.offsets, np.int64),
         starts=_starts(convolved),
@@ -85,11 +86,11 @@ def make_plan(model: Conv4) -> Plan:
     )
 
 
-def _aligned(*shape: int) -> Floats:
+def aligned(*shape: int, kind: DTypeLike = np.float32) -> NDArray[Any]:
     """Allocate on a cache line, so that no vector load straddles two."""
     size = int(np.prod(shape))
-    memory = np.zeros(size + 16, np.float32)
-    start = -memory.ctypes.data % 64 // 4
+    memory = np.zeros(size + 64, kind)
+    start = -memory.ctypes.data % 64 // memory.itemsize
     return memory[start : start + size].reshape(shape)
 
 
@@ -97,18 +98,18 @@ def make_scratch(model: Conv4, plan: Plan, images: int) -> Scratch:
     """Allocate for batches of up to `images` images."""
     activations = int(plan.starts[-1]) * images * FILTERS
     outputs = int(plan.outputs[-1]) * images * FILTERS
-    activated, errors = _aligned(activations), _aligned(activations)
+    activated, errors = aligned(activations), aligned(activations)
     return Scratch(
-        patches=_aligned(plan.patch_pixels.size * images),
-        convolved=_aligned(activations),
+        patches=aligned(plan.patch_pixels.size * images),
+        convolved=aligned(activations),
         activated=activated,
         errors=errors,
-        outputs=_aligned(outputs) if model.pooled else activated,
-        output_errors=_aligned(outputs) if model.pooled else errors,
-        statistics=_aligned(BLOCKS, 2 * FILTERS),
-        transposed=_aligned(9 * FILTERS * FILTERS),
-        features=_aligned(images, model.features),
-        feature_gradient=_aligned(images, model.features),
-        weights=_aligned(model.parameters),
-        gradient=_aligned(model.parameters),
+        outputs=aligned(outputs) if model.pooled else activated,
+        output_errors=aligned(outputs) if model.pooled else errors,
+        statistics=aligned(BLOCKS, 2 * FILTERS),
+        transposed=aligned(9 * FILTERS * FILTERS),
+        features=aligned(images, model.features),
+        feature_gradient=aligned(images, model.features),
+        weights=aligned(model.parameters),
+        gradient=aligned(model.parameters),
     )

@@ -6,14 +6,15 @@ element offset into a contiguous array and check no bounds.
 """
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils, config
-from numba.core.codegen import get_host_cpu_features
+from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+
+from fedmeta.learning.instructions import has_feature
 
 _FLOAT = ir.FloatType()
 
@@ -31,12 +32,12 @@ class _VectorModel(models.PrimitiveModel):
         super().__init__(manager, vector, vector.ir)
 
 
-def _address(context: Any, builder: Any, signature: Any, arguments: Any, pointee: Any) -> Any:
+def address(context: Any, builder: Any, signature: Any, arguments: Any, pointee: Any) -> Any:
     data = context.make_array(signature.args[0])(context, builder, arguments[0]).data
     return builder.bitcast(builder.gep(data, [arguments[1]]), pointee.as_pointer())
 
 
-def _repeat(builder: Any, scalar: Any, vector: Vector) -> Any:
+def repeat(builder: Any, scalar: Any, vector: Vector) -> Any:
     index = ir.IntType(32)
     first = builder.insert_element(vector.ir(ir.Undefined), scalar, index(0))
     return builder.shuffle_vector(first, first, ir.VectorType(index, vector.lanes)(None))
@@ -52,23 +53,23 @@ def _constructors(lanes: int) -> tuple[Any, Any, Any]:
     @intrinsic
     def load(_: Any, array: Any, offset: Any) -> Any:
         def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-            address = _address(context, builder, signature, arguments, vector.ir)
-            return builder.load(address, align=4)
+            pointer = address(context, builder, signature, arguments, vector.ir)
+            return builder.load(pointer, align=4)
 
         return (vector(array, types.intp), emit) if _is_floats(array) else None
 
     @intrinsic
     def broadcast(_: Any, array: Any, offset: Any) -> Any:
         def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-            address = _address(context, builder, signature, arguments, _FLOAT)
-            return _repeat(builder, builder.load(address), vector)
+            pointer = address(context, builder, signature, arguments, _FLOAT)
+            return repeat(builder, builder.load(pointer), vector)
 
         return (vector(array, types.intp), emit) if _is_floats(array) else None
 
     @intrinsic
     def full(_: Any, value: Any) -> Any:
         def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-            return _repeat(builder, arguments[0], vector)
+            return repeat(builder, arguments[0], vector)
 
         return vector(types.float32), emit
 
@@ -76,27 +77,31 @@ def _constructors(lanes: int) -> tuple[Any, Any, Any]:
 
 
 # A row of a tile of sums: two of AVX2's 16 registers, or four of AVX-512's 32 wider ones.
-TILE_WIDTH = 64 if "+avx512f" in (config.CPU_FEATURES or get_host_cpu_features()) else 16
+TILE_WIDTH = 64 if has_feature("avx512f") else 16
 
 load16, _, full16 = _constructors(16)
+load32, _, full32 = _constructors(32)
 load64, _, full64 = _constructors(64)
 load_row, broadcast_row, full_row = _constructors(TILE_WIDTH)
 
 
 def _store(_: Any, array: Any, offset: Any, value: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        address = _address(context, builder, signature, arguments, value.ir)
-        builder.store(arguments[2], address, align=4)
+        pointer = address(context, builder, signature, arguments, value.ir)
+        builder.store(arguments[2], pointer, align=4)
 
     return (types.void(array, types.intp, value), emit) if _is_floats(array) else None
 
 
+def call(builder: Any, name: str, result: Any, arguments: Sequence[Any]) -> Any:
+    """Call one of LLVM's intrinsics."""
+    kind = ir.FunctionType(result, [each.type for each in arguments])
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), arguments)
+
+
 def _call_llvm(name: str, vector: Vector) -> Callable[..., Any]:
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        kind = ir.FunctionType(vector.ir, [vector.ir] * len(arguments))
-        full_name = f"llvm.{name}.v{vector.lanes}f32"
-        function = cgutils.get_or_insert_function(builder.module, kind, full_name)
-        return builder.call(function, arguments)
+        return call(builder, f"llvm.{name}.v{vector.lanes}f32", vector.ir, arguments)
 
     return emit
 
@@ -132,6 +137,27 @@ def _maximum(_: Any, a: Any, b: Any) -> Any:
     return a(a, a), emit
 
 
+def _greater(_: Any, a: Any, b: Any) -> Any:
+    """The greater in each lane, in one instruction. A NaN in `a` alone is lost."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.select(builder.fcmp_ordered(">", *arguments), *arguments)
+
+    return a(a, a), emit
+
+
+def _where_equal(_: Any, a: Any, b: Any, value: Any) -> Any:
+    """`value` where `a` equals `b`, and zero elsewhere."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        equal = builder.fcmp_ordered("==", *arguments[:2])
+        return builder.select(equal, arguments[2], value.ir(None))
+
+    return a(a, a, a), emit
+
+
+greater: Any = intrinsic(_greater)
+where_equal: Any = intrinsic(_where_equal)
 store: Any = intrinsic(_store)
 fma: Any = intrinsic(_fma)
 maximum: Any = intrinsic(_maximum)

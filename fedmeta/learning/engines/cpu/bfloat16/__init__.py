@@ -1,0 +1,1 @@
+"""The `cpu` engine under `precision=bfloat16`. Weights, sums and Adam stay in float32."""

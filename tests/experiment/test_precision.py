@@ -1,0 +1,84 @@
+"""`precision=bfloat16` in whole runs."""
+
+import shutil
+
+import pytest
+
+from fedmeta.config.compose import compose_run
+from fedmeta.experiment import simulation
+from fedmeta.experiment.setup import Experiment
+from fedmeta.learning import instructions
+from fedmeta.progress import Progress
+from fedmeta.storage.folder import RunFolder
+
+HALF = "precision=bfloat16"
+
+
+class Warnings(Progress):
+    def __init__(self):
+        super().__init__()
+        self.said = []
+
+    def warn(self, text):
+        self.said.append(text)
+
+
+@pytest.fixture
+def cpu(monkeypatch):
+    """Say whether the CPU has the instructions. The kernels run on any."""
+    return lambda has: monkeypatch.setattr(instructions, "has_fast_bfloat16", lambda: has)
+
+
+@pytest.mark.parametrize(
+    ("settings", "has", "expected", "cause"),
+    [
+        ([], True, "bfloat16", None),
+        ([], False, "float32", "neither Intel's AMX"),
+        (["engine=batched"], True, "float32", "batched engine"),
+        (["runtime=ray", "runtime.address=auto"], False, "bfloat16", None),
+    ],
+)
+def test_it_falls_back_and_says_so(smoke, cpu, settings, has, expected, cause):
+    cpu(has)
+    config, progress = compose_run([*smoke, HALF, *settings]).config, Warnings()
+    assert Experiment.prepare(config, progress).config.precision == expected
+    assert [cause in each for each in progress.said] == ([True] if cause else [])
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("no_report", "own_cache")
+def test_a_run_repeats_on_any_workers_and_after_a_resume_elsewhere(run, cpu, tmp_path):
+    cpu(True)
+    settings = ["algorithm=reptile_matching", "eval.adapters=[class_means,sanitize]"]
+    plain = run(*settings)
+    first = run(*settings, HALF, "workers=1")
+    second = run(*settings, HALF, "workers=3", "cache=false")
+    assert first.weights_sha256 == second.weights_sha256 != plain.weights_sha256
+    assert first.results == second.results
+
+    cut = RunFolder(shutil.copytree(first.folder, tmp_path / "cut"))
+    cut.checkpoint("recovered").unlink()
+    (cut.path / "summary.json").unlink()
+    cpu(False)
+    resumed = simulation.resume(cut.path, [], progress := Warnings())
+    assert resumed.weights_sha256 == first.weights_sha256
+    assert any("keeps precision=bfloat16" in each for each in progress.said)
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("no_report")
+def test_a_users_adapter_has_it_too(run, cpu, tmp_path):
+    cpu(True)
+    (tmp_path / "mine.py").write_text(
+        "import torch\n"
+        "from fedmeta.extend import Adapter\n"
+        "class Mine(Adapter):\n"
+        "    def prepare(self, network, local):\n"
+        "        for each in (network, local.fresh()):\n"
+        "            features = each.embed(local.classes[0])\n"
+        "            assert features.dtype == torch.float32\n"
+        "            assert torch.equal(features, features.bfloat16().float())\n"
+        "        return network\n"
+    )
+    finished = run(HALF, "attack=none", f"eval.adapters=[{tmp_path / 'mine.py'}:Mine]")
+    assert "Mine" in {row["adapter"] for row in finished.results}
