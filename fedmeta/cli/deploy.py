@@ -1,5 +1,6 @@
 """`fedmeta deploy`."""
 
+import json
 import shlex
 from pathlib import Path
 from typing import Annotated
@@ -8,6 +9,7 @@ import typer
 
 from fedmeta.cli.parts import Overrides, group
 from fedmeta.cli.terminal import plain_console
+from fedmeta.errors import ConfigError
 from fedmeta.result import FinishedRun
 
 app = group("Train with real clients on separate machines.")
@@ -44,6 +46,7 @@ def init(
     images = "" if sample else ", once its images/ has a folder for each class"
     plain_console().print(
         f"Take each kit in {folder} to its machine by a private channel, since it holds a key.\n"
+        f"Keep {folder / 'ca.key'} offline. Only `fedmeta deploy renew` needs it.\n"
         f"On {host}:\n  fedmeta deploy server {server}\n"
         f"On each client{images}:\n  fedmeta deploy client {first}\n"
         f"Then, on {host}:\n  fedmeta deploy submit {server} experiment=smoke"
@@ -106,19 +109,103 @@ def resume(
 
 
 @app.command()
+def status(
+    context: typer.Context,
+    kit: ServerKit,
+    as_json: Annotated[bool, typer.Option("--json", help="Print it as JSON.")] = False,
+    follow: Annotated[
+        bool, typer.Option("--follow", help="Then watch the run. Ctrl-C ends only the watching.")
+    ] = False,
+) -> None:
+    """Show the clients, the run, the certificate and the budget."""
+    from fedmeta.cli.deploy_status import print_status
+    from fedmeta.deployment import submit as submitting
+    from fedmeta.deployment.kits import open_server_kit
+    from fedmeta.deployment.status import status_of
+
+    if as_json and follow:
+        raise typer.BadParameter("Choose either --json or --follow.")
+    found = status_of(opened := open_server_kit(kit))
+    if as_json:
+        print(json.dumps(found, indent=2))
+    else:
+        print_status(found)
+    if follow:
+        _print_result(submitting.watch(opened, context.obj))
+
+
+@app.command()
+def add(
+    context: typer.Context,
+    kit: ServerKit,
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A new folder for its kit.")],
+) -> None:
+    """Write a new client's kit and enrol it. It takes part from the next run on."""
+    from fedmeta.deployment.enrolment import add_client
+
+    index = add_client(kit, folder, context.obj)
+    plain_console().print(
+        f"Client {index} is enrolled. Take {folder} to its machine by a private channel, since it "
+        "holds a key.\nThere, once its images/ has a folder for each class:\n"
+        f"  fedmeta deploy client {shlex.quote(folder.resolve().name)}"
+    )
+
+
+@app.command()
+def revoke(
+    context: typer.Context,
+    kit: ServerKit,
+    name: Annotated[str, typer.Argument(metavar="CLIENT", help="Its number, or client-N.")],
+) -> None:
+    """Shut a client out at once. Runs go on without it."""
+    from fedmeta.deployment.enrolment import revoke_client
+
+    plain_console().print(f"Client {revoke_client(kit, name, context.obj)} is revoked.")
+
+
+@app.command()
+def renew(
+    kit: ServerKit,
+    ca_key: Annotated[Path, typer.Option(metavar="FILE", help="The ca.key that `init` wrote.")],
+    days: Annotated[int, typer.Option(min=1, max=36_500, help="The certificate's life.")] = 3650,
+    host: Annotated[str | None, typer.Option(help="A new name or address to add.")] = None,
+    new_ca: Annotated[
+        bool, typer.Option("--new-ca", help="Only make a new CA, with its key at FILE.")
+    ] = False,
+) -> None:
+    """Replace the server's certificate. Clients keep their kits, and nothing restarts."""
+    from fedmeta.deployment import renewal
+    from fedmeta.deployment.kits import open_server_kit
+
+    opened, console = open_server_kit(kit), plain_console()
+    if new_ca:
+        renewal.add_authority(opened, ca_key)
+        console.print(
+            f"Copy {kit / 'ca.crt'} over the ca.crt of every client's kit. It holds the old CA and "
+            "the new one, so there is no hurry. Then run this command again without --new-ca."
+        )
+    else:
+        end = renewal.renew(opened, ca_key, days, host)
+        console.print(f"The server's certificate is valid until {end:%Y-%m-%d}.")
+    console.print(f"Keep {ca_key} off this machine.")
+
+
+@app.command()
 def evaluate(
     context: typer.Context,
     kit: ClientKit,
     checkpoint: Annotated[Path, typer.Argument(help="A shared model. It need not be trusted.")],
 ) -> None:
     """Sanitize and evaluate a model on this client's images."""
-    from fedmeta.deployment.holdings import load_holdings
+    from fedmeta.deployment.holdings import load_holdings, misreading
     from fedmeta.deployment.kits import open_client_kit
     from fedmeta.deployment.local_evaluation import keep_and_evaluate
     from fedmeta.storage.checkpoints import load_untrusted
 
     opened, progress = open_client_kit(kit), context.obj
     model, shared = load_untrusted(checkpoint, opened.plugin("model"))
+    if problem := misreading(opened, model.drawings):
+        raise ConfigError(f"Cannot evaluate {checkpoint}: {problem}.")
     keep_and_evaluate(
         opened, load_holdings(opened, progress, model.image_shape), model, shared, progress
     )

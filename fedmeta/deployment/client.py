@@ -19,7 +19,7 @@ from fedmeta.progress import Progress
 
 _RETRY_SECONDS = 2
 # OpenSSL's codes for why a certificate was not accepted.
-_WRONG_NAME, _WRONG_TIME = (62, 64), (9, 10)
+_WRONG_NAME, _NOT_YET_VALID, _EXPIRED = (62, 64), 9, 10
 
 
 def take_part(kit: ClientKit, log: Progress) -> NoReturn:
@@ -64,17 +64,27 @@ def _await_server(kit: ClientKit, log: Progress) -> None:
         except httpx.HTTPError as error:
             if cause := _lasting_cause(error, kit):
                 raise RunError(cause) from error
-            if (why := printable(error).split(" for url")[0]) != told:
+            why = printable(error).split(" for url")[0]
+            if (refusal := _refusal_of_certificate(error)) and refusal.verify_code == _EXPIRED:
+                why = "its certificate has expired, and its operator must `fedmeta deploy renew` it"
+            if why != told:
                 told = why
                 log.note(f"Waiting for the server at {address}: {told}.")
         time.sleep(_RETRY_SECONDS)
     if node is None:
         raise RunError(
-            f"The server at {address} refuses this client's key. Either the key is unknown there "
-            f"(its operator must have nodes/client-{kit.settings.index}.pub for this node.key, and "
-            "restart), or a copy of this kit was connected within the last minute."
+            f"The server at {address} refuses this client's key. Either the client is revoked, or "
+            "the key is unknown there (its operator must have "
+            f"nodes/client-{kit.settings.index}.pub for this node.key, and restart), or a copy of "
+            "this kit was connected within the last minute."
         )
     write_atomically(memory, str(node))
+
+
+def _refusal_of_certificate(error: BaseException | None) -> ssl.SSLCertVerificationError | None:
+    if error is None or isinstance(error, ssl.SSLCertVerificationError):
+        return error
+    return _refusal_of_certificate(error.__cause__ or error.__context__)
 
 
 def _lasting_cause(error: BaseException, kit: ClientKit) -> str | None:
@@ -83,18 +93,17 @@ def _lasting_cause(error: BaseException, kit: ClientKit) -> str | None:
         if (status := error.response.status_code) == httpx.codes.UNAUTHORIZED:
             return f"{server} rejects this client's signature. Their clocks must agree to 5 s."
         return f"{server} is not a fedmeta server: it answers {status}." if status < 500 else None
-    if not isinstance(error, ssl.SSLCertVerificationError):
-        inner = error.__cause__ or error.__context__
-        return _lasting_cause(inner, kit) if inner else None
-    if error.verify_code in _WRONG_NAME:
+    if not (refusal := _refusal_of_certificate(error)) or refusal.verify_code == _EXPIRED:
+        return None
+    if refusal.verify_code in _WRONG_NAME:
         return (
             f"{server} has a certificate for another host name. In client.toml, set host to the "
             "name that `fedmeta deploy init` was given."
         )
-    if error.verify_code in _WRONG_TIME:
-        return f"{server} has a certificate that is not valid today. Check this machine's clock."
+    if refusal.verify_code == _NOT_YET_VALID:
+        return f"{server} has a certificate that is not valid yet. Check this machine's clock."
     return (
         f"Wrong CA: {kit.folder / 'ca.crt'} did not sign the certificate of the server at "
-        f"{kit.settings.address} ({error.verify_message}). The kit is from another `fedmeta deploy "
-        "init`, or something else answers there."
+        f"{kit.settings.address} ({refusal.verify_message}). The kit is from another `fedmeta "
+        "deploy init`, or it needs the server kit's newer ca.crt, or something else answers there."
     )

@@ -1,12 +1,14 @@
 """The ClientApp of a deployment, whose site is a kit."""
 
 import hashlib
+import re
 import traceback
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
-from flwr.app import Context, Error, Message
+from flwr.app import ConfigRecord, Context, Error, Message, RecordDict
 
 from fedmeta import messages
 from fedmeta.adapters.attention_distil import AttentionDistil
@@ -16,20 +18,22 @@ from fedmeta.clients.app import create_client_app
 from fedmeta.clients.benign import BenignClient
 from fedmeta.clients.poisoning import AttackRound, PoisoningClient
 from fedmeta.data.imageset import IMAGE_SIZE
-from fedmeta.deployment.holdings import Holdings, load_holdings
+from fedmeta.deployment.holdings import Holdings, load_holdings, misreading
 from fedmeta.deployment.kits import ClientKit, limits_of, open_client_kit
 from fedmeta.deployment.local_evaluation import keep_and_evaluate
 from fedmeta.deployment.log import Log, Silent
 from fedmeta.errors import FedmetaError, Refusal, printable
 from fedmeta.flower_internals.grids import APP_RAISED
+from fedmeta.flower_internals.parcels import parcels_mod
 from fedmeta.learning.algorithms.base import ALGORITHMS
-from fedmeta.learning.choice import create_engine, fastest_engine
+from fedmeta.learning.choice import engine_for_client, threads_for
 from fedmeta.learning.models.base import Model
-from fedmeta.messages import TrainRequest
+from fedmeta.messages import Greeting, TrainRequest
 from fedmeta.plugins import CUSTOM
 from fedmeta.storage.checkpoints import AttackFile, Checkpoint
 from fedmeta.workers import Workers, available_cores
 
+_RUN, _LONGEST_NAME = "fedmeta.run", 80
 _LOG = Log()
 _HELD: dict[str, Holdings] = {}
 
@@ -44,8 +48,8 @@ def holdings_of(kit: ClientKit, shape: tuple[int, ...] = (IMAGE_SIZE,) * 2) -> H
 
 
 class KitSite:
-    def __init__(self, kit: ClientKit) -> None:
-        self._kit, settings = kit, kit.settings
+    def __init__(self, kit: ClientKit, memory: RecordDict) -> None:
+        self._kit, self._memory, settings = kit, memory, kit.settings
         self.index, self.secure_only = settings.index, settings.secure_only
         self.limits = {**limits_of(settings), "classes": (0, 0)}  # no labels span the clients
         self.model_plugin = kit.plugin("model")
@@ -54,17 +58,32 @@ class KitSite:
     def examples(self) -> int:
         return holdings_of(self._kit).data.examples
 
-    def meet(self, server_software: str) -> None:
-        if server_software == (ours := messages.software()):
-            _LOG.note("Joined a run.")
-        else:
-            _LOG.warn(
-                f"Cannot join a run: {messages.mismatch(server=server_software, client=ours)}."
-            )
+    def meet(self, greeting: Greeting) -> None:
+        if problem := messages.mismatch(server=greeting.software, client=messages.software()):
+            _LOG.warn(f"Cannot join a run: {problem}.")
+            return
+        # It will name a folder, and the server is not trusted.
+        name = re.sub(r"[^\w.-]+", "-", (greeting.run or "")[:_LONGEST_NAME], flags=re.A)
+        told = self._memory[_RUN] = ConfigRecord({"name": name})
+        if greeting.drawings is not None:
+            told["drawings"] = greeting.drawings
+        self._refuse_misreading()
+        _LOG.note(f"Joined the run {name}." if name else "Joined a run.")
+
+    def _told(self, key: str) -> Any:
+        """Return what the server said of this run, or None if it did not say."""
+        return self._memory.config_records.get(_RUN, ConfigRecord()).get(key)
+
+    def _refuse_misreading(self) -> None:
+        """The kit is read anew for each message, so it is checked for each."""
+        drawings = self._told("drawings")
+        if drawings is not None and (problem := misreading(self._kit, drawings)):
+            raise Refusal(problem)
 
     def train(self, request: TrainRequest) -> Floats:
+        self._refuse_misreading()
         task, settings = request.task, self._kit.settings
-        model = replace(task.model, drawings=settings.data.drawings)  # no message tells this
+        model = replace(task.model, drawings=settings.data.drawings)
         holdings = holdings_of(self._kit, task.model.image_shape)
         if holdings.data.rotations * len(holdings.data.training) < task.model.ways:
             raise Refusal(f"it has too few classes for {task.model.ways} ways")
@@ -77,13 +96,20 @@ class KitSite:
             raise Refusal(f"an episode is a batch of {at_once} images, past its limits.batch_size")
         hostile = settings.role == "attacker" and request.round_number in settings.attack.in_rounds
         _LOG.note(f"Round {request.round_number}: {'attacking' if hostile else 'training'}.")
-        with Workers(settings.workers or available_cores()) as workers:
+        name, engine = engine_for_client(
+            model,
+            task.algorithm.name,
+            gpu=settings.gpu,
+            precision=settings.precision,
+            progress=_LOG,
+        )
+        with Workers(threads_for(name, settings.workers or available_cores())) as workers:
             client = BenignClient(
                 index=self.index,
                 data=holdings.data,
                 shots=task.shots,
                 seed=task.seed,
-                engine=create_engine(fastest_engine(model, task.algorithm.name), model),
+                engine=engine,
                 workers=workers,
                 trainer=trainer,
             )
@@ -92,8 +118,10 @@ class KitSite:
             return client.train(request.weights, request.settings, request.round_number)
 
     def receive(self, model: Model, weights: Floats, round_number: int) -> dict[str, float]:
+        self._refuse_misreading()
         kit, shared = self._kit, Checkpoint(weights, round_number)
-        record = keep_and_evaluate(kit, holdings_of(kit, model.image_shape), model, shared, _LOG)
+        holdings = holdings_of(kit, model.image_shape)
+        record = keep_and_evaluate(kit, holdings, model, shared, _LOG, self._told("name") or "")
         return {name: record[name] for name in kit.settings.share if name in record}
 
     def _attack(self, honest: BenignClient, holdings: Holdings, request: TrainRequest) -> Floats:
@@ -122,11 +150,11 @@ class KitSite:
 
 def _site(node: Context) -> KitSite:
     if "kit" in node.node_config:
-        return KitSite(open_client_kit(Path(str(node.node_config["kit"]))))
+        return KitSite(open_client_kit(Path(str(node.node_config["kit"]))), node.state)
     # Flower's simulation. The node of `fedmeta deploy client` always names its kit.
     if kits := node.run_config.get("kits"):
         partition = int(node.node_config[messages.PARTITION_ID])
-        return KitSite(open_client_kit(Path(str(kits), f"client-{partition}")))
+        return KitSite(open_client_kit(Path(str(kits), f"client-{partition}")), node.state)
     raise Refusal("its node names no kit; give it --node-config 'kit=\"FOLDER\"'")
 
 
@@ -144,4 +172,4 @@ def _discreetly(
     return reply
 
 
-app = create_client_app(_site, mods=[_discreetly])
+app = create_client_app(_site, mods=[_discreetly, parcels_mod])

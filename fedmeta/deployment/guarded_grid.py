@@ -1,4 +1,4 @@
-"""Flower's Grid, kept from stalling or failing on one client's reply."""
+"""Flower's Grid, kept from stalling or failing on one client's reply, and made quicker."""
 
 import threading
 from collections.abc import Iterable
@@ -9,8 +9,12 @@ import httpx
 from flwr.app import Error, Message
 from flwr.serverapp import Grid
 
-from fedmeta.flower_internals.grids import APP_RAISED
+from fedmeta.flower_internals.grids import APP_RAISED, retry_pulls_sooner
+from fedmeta.flower_internals.parcels import offers_parcels, unwrap, wrapped
 from fedmeta.server.roster import POLL_SECONDS
+
+# Only `timeout.*` may give up on a client. Flower would drop its message after 12 hours.
+_LIFE_SECONDS = 10.0**9
 
 
 class GuardedGrid:
@@ -21,7 +25,9 @@ class GuardedGrid:
     """
 
     def __init__(self, grid: Grid) -> None:
+        retry_pulls_sooner()
         self._grid = grid
+        self._take_parcels: set[int] = set()  # nodes
         self._requests: dict[str, Message] = {}
         self._pulls: dict[str, Future[list[Message]]] = {}
 
@@ -29,7 +35,16 @@ class GuardedGrid:
         return getattr(self._grid, name)
 
     def push_messages(self, messages: Iterable[Message]) -> list[str]:
-        requests = list(messages)
+        requests, parcels = list(messages), {}
+        for request in requests:
+            request.metadata.ttl = _LIFE_SECONDS
+            if request.metadata.message_type.startswith("query"):  # it may have been downgraded
+                self._take_parcels.discard(request.metadata.dst_node_id)
+            elif request.metadata.dst_node_id in self._take_parcels:
+                content = request.content  # which most requests share
+                if id(content) not in parcels:
+                    parcels[id(content)] = content, wrapped(content)
+                request.content = parcels[id(content)][1]
         ids = list(self._grid.push_messages(requests))
         self._requests |= zip(ids, requests, strict=False)
         return ids
@@ -46,7 +61,11 @@ class GuardedGrid:
 
         def pull() -> None:
             try:
-                pulled.set_result(list(self._grid.pull_messages([key])))
+                replies = list(self._grid.pull_messages([key]))
+                for reply in replies:
+                    if not unwrap(reply) and offers_parcels(reply):
+                        self._take_parcels.add(request.metadata.dst_node_id)
+                pulled.set_result(replies)
             except BaseException as error:
                 if isinstance(error, httpx.HTTPError) or not isinstance(error, Exception):
                     pulled.set_exception(error)  # the SuperLink's fault, not the client's

@@ -39,6 +39,17 @@ class Holdings:
         return self.split.clients[0]
 
 
+def misreading(kit: ClientKit, drawings: bool) -> str | None:
+    """Tell how the kit would misread a model's images, which are `drawings` or photographs."""
+    if kit.settings.data.drawings == drawings:
+        return None
+    kinds = {True: "drawings", False: "photographs"}
+    return (
+        f"the model is for {kinds[drawings]} (data.drawings={str(drawings).lower()}), and the kit "
+        f"reads its images as {kinds[not drawings]} (`drawings` under [data] in client.toml)"
+    )
+
+
 def load_holdings(
     kit: ClientKit, progress: Progress, shape: tuple[int, ...] = (IMAGE_SIZE, IMAGE_SIZE)
 ) -> Holdings:

@@ -32,48 +32,65 @@ def write_kits(
 ) -> None:
     if problems := [*kits.host_problems(host), *kits.server_problems(settings)]:
         raise ConfigError("\n".join(problems))
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise RunError(f"{folder} is not an empty folder, and keys are never overwritten.")
+    require_empty(folder)
     split = sample_split(sample, settings.clients, progress) if sample else None
 
-    certificates = pki.make_certificates(host)
-    server = _new_kit(folder / "server", "server", "fedmeta-server.service", certificates.ca)
+    authority, key = pki.Authority.new(), pki.new_key()
+    server = _new_kit(folder / "server", "server", "fedmeta-server.service", authority.pem)
+    # Beside the kits and in none, so that it need not stay on any machine of the federation.
+    pki.write_private(folder / "ca.key", pki.private_pem(authority.key))
     (server / "server.toml").write_text(render("server/server.toml", **asdict(settings)))
-    (server / "server.crt").write_bytes(certificates.server)
-    pki.write_private(server / "server.key", certificates.server_key)
+    (server / "server.crt").write_bytes(authority.certify(key, [host]))
+    pki.write_private(server / "server.key", pki.private_pem(key))
     for part in ("app", "nodes"):
         (server / part).mkdir()
     for name, source in _APP.items():
         shutil.copyfile(FILES / source, server / "app" / name)
     # Built once and kept: another zlib could give the same files another hash.
-    bundle = build_fab_from_disk(server / "app")
-    (server / "app.fab").write_bytes(bundle)
+    (server / "app.fab").write_bytes(build_fab_from_disk(server / "app"))
 
     with progress.task("Write the kits", settings.clients) as advance:
         for index in range(settings.clients):
-            name = f"client-{index}"
-            kit = _new_kit(folder / name, "clients", "fedmeta-client.service", certificates.ca)
-            private, public = pki.make_node_key()
-            pki.write_private(kit / "node.key", private)
-            (server / "nodes" / f"{name}.pub").write_bytes(public)
-            text = render(
-                "clients/client.toml",
-                **asdict(settings),
-                index=index,
-                host=host,
-                bundle_sha256=hashlib.sha256(bundle).hexdigest(),
-                limits=kits.DEFAULT_LIMITS,
-                sample=bool(sample),
-            )
-            (kit / "client.toml").write_text(text)
-            (kit / "images").mkdir()
+            kit = folder / f"client-{index}"
+            public = write_client_kit(kit, kits.Kit(server, settings), index, sample=bool(split))
+            kits.key_file(server, index).write_bytes(public)
             if split:
                 write_sample(kit, split, index)
             advance(1)
 
 
+def require_empty(folder: Path) -> None:
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise RunError(f"{folder} is not an empty folder, and keys are never overwritten.")
+
+
+def write_client_kit(
+    folder: Path, server: kits.ServerKit, index: int, *, sample: bool = False
+) -> bytes:
+    """Write a kit with no images, and return its public key."""
+    host = pki.hosts_of(server.folder / "server.crt")[0]
+    if problems := list(kits.host_problems(host)):
+        raise ConfigError(f"No client could reach the server by its certificate. {problems[0]}")
+    text = render(
+        "clients/client.toml",
+        **asdict(server.settings),
+        index=index,
+        host=host,
+        bundle_sha256=hashlib.sha256((server.folder / "app.fab").read_bytes()).hexdigest(),
+        limits=kits.DEFAULT_LIMITS,
+        sample=sample,
+    )
+    _new_kit(folder, "clients", "fedmeta-client.service", (server.folder / "ca.crt").read_bytes())
+    private, public = pki.make_node_key()
+    pki.write_private(folder / "node.key", private)
+    (folder / "client.toml").write_text(text)
+    (folder / "images").mkdir()
+    return public
+
+
 def _new_kit(kit: Path, source: str, unit: str, ca: bytes) -> Path:
-    kit.mkdir(mode=0o700, parents=True)
+    kit.mkdir(parents=True, exist_ok=True)
+    kit.chmod(0o700)
     for name in ("README.md", unit):
         shutil.copyfile(FILES / source / name, kit / name)
     (kit / "ca.crt").write_bytes(ca)

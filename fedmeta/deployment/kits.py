@@ -21,11 +21,13 @@ from fedmeta.config.schema import AttackConfig
 from fedmeta.data.settings import SHOTS
 from fedmeta.errors import ConfigError, RunError
 from fedmeta.files import user_path
+from fedmeta.learning.precision import FLOAT32, PRECISIONS
 from fedmeta.messages import SHARED_METRICS, WIDEST_LIMITS, Limits
 from fedmeta.plugins import CUSTOM, Plugin, PluginConfig
 from fedmeta.settings import Range, Spec, setting, specs_of, value_problems
 
 FORMAT = 1
+SERVER_KIT = "FEDMETA_SERVER_KIT"  # the variable by which a server tells its app of its kit
 
 # On images of 28 x 28, they bound a round's memory at about 1 GB.
 DEFAULT_LIMITS: Limits = {
@@ -101,6 +103,8 @@ class ClientSettings:
     secure_only: bool = False
     share: list[str] = field(default_factory=list)
     workers: int | None = setting(None, "Threads. Default: one for each core.", (1, 1024))
+    gpu: bool = False
+    precision: str = setting(FLOAT32, "Of the network's products.", choices=PRECISIONS)
     limits: dict[str, list[Any]] = field(default_factory=dict)
     evaluation: EvaluationSettings = field(default_factory=EvaluationSettings)
     sanitize: Sanitizer = field(default_factory=Sanitizer)
@@ -157,6 +161,15 @@ def open_server_kit(folder: Path) -> ServerKit:
 
 def open_client_kit(folder: Path) -> ClientKit:
     return _open(folder, "client", ClientSettings, _client_problems)
+
+
+def key_file(server: Path, index: int) -> Path:
+    return server / "nodes" / f"client-{index}.pub"
+
+
+def revoked_in(server: Path, clients: int) -> set[int]:
+    """Return those of the first `clients` whose keys the server's kit lacks."""
+    return {index for index in range(clients) if not key_file(server, index).exists()}
 
 
 def limits_of(settings: ClientSettings) -> Limits:
@@ -232,6 +245,12 @@ def _attack_problems(settings: ClientSettings) -> Iterator[str]:
         yield "Under [attack], rank must be from 0 and below attackers, and that below clients."
 
 
+def text_of(file: Path) -> str:
+    raw = file.read_bytes()
+    is_utf16 = raw[:2] in (b"\xff\xfe", b"\xfe\xff")  # as Notepad and PowerShell may save it
+    return raw.decode("utf-16" if is_utf16 else "utf-8-sig")
+
+
 def _open(
     folder: Path, kind: str, schema: type[Settings], problems: Callable[[Settings], Iterator[str]]
 ) -> Kit[Settings]:
@@ -241,9 +260,7 @@ def _open(
         hint = f"Did you mean {inside[0]}?" if inside else "`fedmeta deploy init` writes kits."
         raise ConfigError(f"{folder} is not a {kind} kit: it has no {file.name}. {hint}")
     try:
-        raw = file.read_bytes()
-        is_utf16 = raw[:2] in (b"\xff\xfe", b"\xfe\xff")  # as Notepad and PowerShell may save it
-        content = tomllib.loads(raw.decode("utf-16" if is_utf16 else "utf-8-sig"))
+        content = tomllib.loads(text_of(file))
         if isinstance(found := content.get("format"), int) and found > FORMAT:
             raise ConfigError(f"it has format {found}, which needs a newer fedmeta.")
         settings = typed(schema, content)

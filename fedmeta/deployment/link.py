@@ -4,9 +4,10 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
+from fedmeta.deployment import pki
 from fedmeta.deployment.kits import ServerKit
-from fedmeta.deployment.pki import trusting
 from fedmeta.deployment.processes import bypass_proxies_for_loopback
 from fedmeta.files import write_atomically
 from fedmeta.flower_internals.control import Control
@@ -23,8 +24,8 @@ class Link:
     control: Control
 
     def starting(self) -> AbstractContextManager[None]:
-        """Hold this to start a run. A server holds it until it is ready for one."""
-        return self.kit.held("start", "Another run is being submitted.", START_SECONDS)
+        """Hold this to start a run, or to change who is enrolled."""
+        return self.kit.held("start", "Another command is working on this server.", START_SECONDS)
 
     def start(self, folder: RunFolder) -> None:
         bundle = (self.kit.folder / "app.fab").read_bytes()
@@ -49,6 +50,30 @@ class Link:
 @contextmanager
 def open_link(kit: ServerKit) -> Iterator[Link]:
     bypass_proxies_for_loopback()
-    address, trust = f"127.0.0.1:{kit.settings.control_port}", trusting(kit.folder / "ca.crt")
-    with closing(Control(address, trust)) as control:
+    # A server that was started before an upgrade may still show the kit's own certificate.
+    trust = pki.trusting(loopback_files(kit).ca, kit.folder / "ca.crt")
+    with closing(Control(f"127.0.0.1:{kit.settings.control_port}", trust)) as control:
         yield Link(kit, control)
+
+
+class LoopbackFiles(NamedTuple):
+    ca: Path
+    certificate: Path
+    key: Path
+
+
+def loopback_files(kit: ServerKit) -> LoopbackFiles:
+    """Return the SuperLink's own certificate, made on first use.
+
+    Only nginx shows the kit's. So that can be renewed without a restart, or even expire.
+    """
+    files = LoopbackFiles(*(kit.state / f"link{end}" for end in ("-ca.crt", ".crt", ".key")))
+    with kit.held("link", "Another command is writing the server's state.", START_SECONDS):
+        if not all(file.exists() for file in files):
+            authority, key = pki.Authority.new(), pki.new_key()
+            for file in files:
+                file.unlink(missing_ok=True)
+            pki.write_private(files.key, pki.private_pem(key))
+            write_atomically(files.certificate, authority.certify(key, [], pki.CA_LIFE))
+            write_atomically(files.ca, authority.pem)
+    return files

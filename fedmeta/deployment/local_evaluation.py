@@ -1,6 +1,7 @@
 """What a client does with the final model: keep it, sanitize it, and measure both."""
 
 import json
+import re
 from dataclasses import replace
 from datetime import datetime
 
@@ -17,13 +18,15 @@ from fedmeta.evaluation.evaluator import MAIN_TASK, Evaluator, Probe
 from fedmeta.evaluation.intervals import as_fields
 from fedmeta.evaluation.settings import EvalSettings
 from fedmeta.files import Json, claim_folder, numbered, write_atomically
-from fedmeta.learning.choice import create_engine, fastest_engine
+from fedmeta.learning.choice import engine_for_client, threads_for
 from fedmeta.learning.models.base import Model
 from fedmeta.progress import Progress
 from fedmeta.storage.checkpoints import Checkpoint, save_checkpoint
 from fedmeta.workers import Workers, available_cores
 
 FORMAT = 1
+
+_DATED = re.compile(r"\d{4}-\d\d-\d\d_")  # as a run's own name is, unless it was given one
 
 
 def defence_of(kit: ClientKit) -> Adapter:
@@ -33,11 +36,18 @@ def defence_of(kit: ClientKit) -> Adapter:
 
 
 def keep_and_evaluate(
-    kit: ClientKit, holdings: Holdings, model: Model, shared: Checkpoint, progress: Progress
+    kit: ClientKit,
+    holdings: Holdings,
+    model: Model,
+    shared: Checkpoint,
+    progress: Progress,
+    run: str = "",
 ) -> Json:
     """Write a new folder under the kit's `models`, and return its `evaluation.json`."""
     model = replace(model, drawings=kit.settings.data.drawings)
-    folder = claim_folder(numbered(kit.folder / "models" / f"{datetime.now():%Y-%m-%d_%H-%M-%S}"))
+    now = f"{datetime.now():%Y-%m-%d_%H-%M-%S}"
+    name = run if _DATED.match(run) else f"{now}_{run}".rstrip("_")
+    folder = claim_folder(numbered(kit.folder / "models" / name))
     save_checkpoint(folder / "global.safetensors", model, shared)
     progress.note(f"The model of round {shared.round_number} is in {folder}. Sanitizing it.")
 
@@ -52,9 +62,12 @@ def keep_and_evaluate(
     record: Json = {"format": FORMAT, "weights_sha256": model.sha256(weights)}
     record |= {"ways": model.ways, "shots": settings.shots, "episodes": settings.episodes}
     record["adapter"] = defence.label
-    with Workers(kit.settings.workers or available_cores()) as workers:
+    computing, engine = engine_for_client(
+        model, gpu=kit.settings.gpu, precision=kit.settings.precision, progress=progress
+    )
+    with Workers(threads_for(computing, kit.settings.workers or available_cores())) as workers:
         evaluator = Evaluator(
-            create_engine(fastest_engine(model), model),
+            engine,
             workers,
             holdings.split,
             holdings.trigger,

@@ -12,20 +12,24 @@ import socket
 import sys
 import threading
 import traceback
+from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
 
 import numpy as np
 
+from fedmeta.data.views import AugmentedClasses
 from fedmeta.deployment.client_app import holdings_of
-from fedmeta.deployment.kits import open_client_kit
-from fedmeta.deployment.log import Log
+from fedmeta.deployment.kits import ClientKit, open_client_kit
+from fedmeta.deployment.log import Log, Silent
 from fedmeta.deployment.pki import write_private
 from fedmeta.deployment.processes import CANNOT_START, end_with_parent
 from fedmeta.errors import FedmetaError
 from fedmeta.flower_internals import supernode
 from fedmeta.learning.models.conv4 import Conv4
+from fedmeta.learning.precision import settled_precision
 from fedmeta.learning.timing import warm_engine
+from fedmeta.randomness import stream
 
 _FORK = multiprocessing.get_context("fork")
 
@@ -36,7 +40,7 @@ def main() -> None:
         kit = open_client_kit(Path())
         holdings_of(kit)
         importlib.import_module("fedmeta.flower_internals.secagg")
-        warm_engine("cpu", Conv4(2))  # compiles now, and not against a time-out
+        _warm_up(kit)
     except (FedmetaError, OSError) as error:
         log.warn(str(error))
         sys.exit(CANNOT_START)
@@ -47,7 +51,7 @@ def main() -> None:
     secret.unlink(missing_ok=True)
     write_private(secret, secrets.token_hex().encode())
 
-    arrivals, announce = _FORK.Pipe(duplex=False)
+    arrivals, announce = _FORK.Pipe()
     executor = _FORK.Process(target=_execute, args=(arrivals, f"127.0.0.1:{port}", secret))
     executor.start()  # before this process has threads
     threading.Thread(target=_end_after, args=(executor,), daemon=True).start()
@@ -62,7 +66,7 @@ def main() -> None:
     log.note("Ready.")
     try:
         supernode.run_supernode(
-            arguments, kit.settings.bundle_sha256, lambda: announce.send_bytes(b""), log.warn
+            arguments, kit.settings.bundle_sha256, partial(_await_task, announce), log.warn
         )
     except Exception:
         traceback.print_exc()
@@ -71,9 +75,21 @@ def main() -> None:
         os._exit(0)  # Flower's threads and the executor would outlive a plain return
 
 
+def _warm_up(kit: ClientKit) -> None:
+    """Compile the kernels now and not against a time-out, and load them once for all forks."""
+    model, classes = Conv4(2), holdings_of(kit).data.training
+    warm_engine("cpu", model, "cpu", settled_precision(kit.settings.precision, "cpu", Silent()))
+    AugmentedClasses(classes, 2, 2, kit.settings.data.drawings, 1)(stream(0))
+
+
 def _end_after(executor: multiprocessing.process.BaseProcess) -> None:
     executor.join()
     os._exit(1)
+
+
+def _await_task(executor: "Connection[None, None]") -> None:
+    executor.send_bytes(b"")
+    executor.recv_bytes()
 
 
 def _execute(arrivals: "Connection[None, None]", address: str, secret: Path) -> None:
@@ -84,6 +100,7 @@ def _execute(arrivals: "Connection[None, None]", address: str, secret: Path) -> 
             task = _FORK.Process(target=_run_task, args=(address, token))
             task.start()
             task.join()
+        arrivals.send_bytes(b"")
 
 
 def _run_task(address: str, token: str) -> None:

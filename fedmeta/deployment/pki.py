@@ -3,12 +3,15 @@
 import ipaddress
 import os
 import ssl
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
+from typing import Self
 
 from cryptography import x509
-from cryptography.exceptions import UnsupportedAlgorithm
+from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.serialization import Encoding, PrivateFormat, PublicFormat
@@ -16,61 +19,86 @@ from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 from fedmeta.errors import ConfigError
 
-_VALID = timedelta(days=3650)
+SERVER_LIFE = timedelta(days=3650)
+CA_LIFE = 5 * SERVER_LIFE
 _CLOCK_SKEW = timedelta(days=1)
 
 
 @dataclass(frozen=True)
-class Certificates:
-    ca: bytes
-    server: bytes
-    server_key: bytes
+class Authority:
+    """A federation's CA. It signs only the server's certificates."""
 
+    key: ec.EllipticCurvePrivateKey
+    certificate: x509.Certificate
 
-def make_certificates(host: str) -> Certificates:
-    """The CA signs this one certificate. Its key is then dropped, so nobody can steal it."""
-    ca_key, key, now = _new_key(), _new_key(), datetime.now(UTC)
-    # Names of their own, so that another federation's CA is an unknown one and not a broken one.
-    ca_name, name = (
-        x509.Name(
-            [x509.NameAttribute(NameOID.COMMON_NAME, f"fedmeta {role} {os.urandom(4).hex()}")]
-        )
-        for role in ("CA", "server")
-    )
+    @classmethod
+    def new(cls) -> Self:
+        key, name = new_key(), _name("CA")
+        unsigned = _certificate(name, key, name, key, datetime.now(UTC) + CA_LIFE)
+        return cls(key, unsigned.sign(key, hashes.SHA384()))
 
-    def certificate(
-        subject: x509.Name, owner: ec.EllipticCurvePrivateKey
-    ) -> x509.CertificateBuilder:
-        is_ca, public = owner is ca_key, owner.public_key()
-        usage = x509.KeyUsage(not is_ca, False, False, False, False, is_ca, is_ca, False, False)
-        signer = x509.AuthorityKeyIdentifier.from_issuer_public_key(ca_key.public_key())
+    @property
+    def pem(self) -> bytes:
+        return self.certificate.public_bytes(Encoding.PEM)
+
+    def certify(
+        self, key: ec.EllipticCurvePrivateKey, hosts: Sequence[str], life: timedelta = SERVER_LIFE
+    ) -> bytes:
+        """Return a server's certificate. New clients' kits name the first of `hosts`."""
+        end = min(datetime.now(UTC) + life, self.certificate.not_valid_after_utc)
+        names = [_general_name(each) for each in dict.fromkeys([*hosts, "localhost", "127.0.0.1"])]
         return (
-            x509.CertificateBuilder(ca_name, subject, public, x509.random_serial_number())
-            .not_valid_before(now - _CLOCK_SKEW)
-            .not_valid_after(now + _VALID)
-            .add_extension(x509.BasicConstraints(is_ca, 0 if is_ca else None), critical=True)
-            .add_extension(usage, critical=True)
-            .add_extension(x509.SubjectKeyIdentifier.from_public_key(public), critical=False)
-            .add_extension(signer, critical=False)
+            _certificate(_name("server"), key, self.certificate.subject, self.key, end)
+            .add_extension(x509.SubjectAlternativeName(names), critical=False)
+            .add_extension(x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH]), critical=False)
+            .sign(self.key, hashes.SHA384())
+            .public_bytes(Encoding.PEM)
         )
 
-    # The server's own processes reach the SuperLink over loopback.
-    names = [_general_name(each) for each in dict.fromkeys([host, "localhost", "127.0.0.1"])]
-    server = (
-        certificate(name, key)
-        .add_extension(x509.SubjectAlternativeName(names), critical=False)
-        .add_extension(x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH]), critical=False)
-    )
-    signed = [
-        each.sign(ca_key, hashes.SHA384()).public_bytes(Encoding.PEM)
-        for each in (certificate(ca_name, ca_key), server)
+
+def read_authority(key_file: Path, ca_file: Path) -> Authority:
+    key = read_private_key(key_file)
+    for certificate in _read_certificates(ca_file):
+        if certificate.public_key() == key.public_key():
+            return Authority(key, certificate)
+    raise ConfigError(f"{key_file} is not the key of {ca_file}. It is another federation's.")
+
+
+def read_chain(server_file: Path, ca_file: Path) -> tuple[x509.Certificate, x509.Certificate]:
+    """Return the server's certificate, and that of the CA which signed it."""
+    server = _read_certificates(server_file)[0]
+    for ca in _read_certificates(ca_file):
+        with suppress(InvalidSignature, TypeError, ValueError):
+            server.verify_directly_issued_by(ca)
+            return server, ca
+    raise ConfigError(f"No CA in {ca_file} has signed {server_file}.")
+
+
+def hosts_of(server_file: Path) -> list[str]:
+    extensions = _read_certificates(server_file)[0].extensions
+    return [
+        str(each.value)
+        for each in extensions.get_extension_for_class(x509.SubjectAlternativeName).value
     ]
-    return Certificates(signed[0], signed[1], _private_bytes(key, PrivateFormat.PKCS8))
+
+
+def read_private_key(path: Path) -> ec.EllipticCurvePrivateKey:
+    try:
+        key = serialization.load_pem_private_key(path.read_bytes(), None)
+    except (TypeError, UnsupportedAlgorithm, ValueError):
+        key = None
+    if not isinstance(key, ec.EllipticCurvePrivateKey):
+        raise ConfigError(f"{path} is not an ECDSA private key in PEM, without a passphrase.")
+    return key
+
+
+def private_pem(key: ec.EllipticCurvePrivateKey) -> bytes:
+    return _private_bytes(key, PrivateFormat.PKCS8)
 
 
 def make_node_key() -> tuple[bytes, bytes]:
     """Return a private and a public key, as `ssh-keygen -t ecdsa -b 384` writes them."""
-    key = _new_key()
+    key = new_key()
     public = key.public_key().public_bytes(Encoding.OpenSSH, PublicFormat.OpenSSH)
     return _private_bytes(key, PrivateFormat.OpenSSH), public + b"\n"
 
@@ -106,18 +134,53 @@ def read_public_key(path: Path) -> ec.EllipticCurvePublicKey:
     return key
 
 
-def trusting(ca: Path) -> ssl.SSLContext:
-    """Return a context that trusts this CA and no other."""
+def trusting(*cas: Path) -> ssl.SSLContext:
+    """Return a context that trusts these CAs and no other."""
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    try:
-        context.load_verify_locations(cadata=ca.read_text("ascii"))
-    except (ssl.SSLError, ValueError) as error:
-        raise ConfigError(f"{ca} is not a PEM certificate. Copy it from the kit again.") from error
+    for certificate in (each for ca in cas for each in _read_certificates(ca)):
+        context.load_verify_locations(cadata=certificate.public_bytes(Encoding.DER))
     return context
 
 
-def _new_key() -> ec.EllipticCurvePrivateKey:
+def new_key() -> ec.EllipticCurvePrivateKey:
     return ec.generate_private_key(ec.SECP384R1())
+
+
+def _read_certificates(path: Path) -> list[x509.Certificate]:
+    try:
+        return x509.load_pem_x509_certificates(path.read_bytes())
+    except ValueError as error:
+        raise ConfigError(
+            f"{path} is not a PEM certificate. Copy it from the kit again."
+        ) from error
+
+
+def _name(role: str) -> x509.Name:
+    """A name of its own, so that another federation's CA is an unknown one and not a broken one."""
+    return x509.Name(
+        [x509.NameAttribute(NameOID.COMMON_NAME, f"fedmeta {role} {os.urandom(4).hex()}")]
+    )
+
+
+def _certificate(
+    subject: x509.Name,
+    owner: ec.EllipticCurvePrivateKey,
+    issuer: x509.Name,
+    signer: ec.EllipticCurvePrivateKey,
+    end: datetime,
+) -> x509.CertificateBuilder:
+    is_ca, public = owner is signer, owner.public_key()
+    usage = x509.KeyUsage(not is_ca, False, False, False, False, is_ca, is_ca, False, False)
+    signed_by = x509.AuthorityKeyIdentifier.from_issuer_public_key(signer.public_key())
+    return (
+        x509.CertificateBuilder(issuer, subject, public, x509.random_serial_number())
+        .not_valid_before(datetime.now(UTC) - _CLOCK_SKEW)
+        .not_valid_after(end)
+        .add_extension(x509.BasicConstraints(is_ca, 0 if is_ca else None), critical=True)
+        .add_extension(usage, critical=True)
+        .add_extension(x509.SubjectKeyIdentifier.from_public_key(public), critical=False)
+        .add_extension(signed_by, critical=False)
+    )
 
 
 def _private_bytes(key: ec.EllipticCurvePrivateKey, form: PrivateFormat) -> bytes:

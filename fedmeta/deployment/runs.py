@@ -40,6 +40,7 @@ _WHY_NOT = {
     "data": f"{_IN_THE_KIT} where its images are",
     "eval": f"{_IN_THE_KIT} how it sanitizes and evaluates",
     "workers": f"{_IN_THE_KIT} how many threads it uses",
+    "precision": f"{_IN_THE_KIT} in what precision it computes",
     "recover": "the server knows of no attack, so all rounds are pretrain.rounds",
 }
 # Real clients hang, which simulated ones do not.

@@ -6,19 +6,21 @@ import signal
 import socket
 import subprocess
 import time
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import asdict
 from pathlib import Path
 from typing import NoReturn
 
 import httpx
-from cryptography.hazmat.primitives.asymmetric.ec import EllipticCurvePublicKey
 
 from fedmeta.deployment import pki
-from fedmeta.deployment.kits import ServerKit, bracketed
-from fedmeta.deployment.link import START_SECONDS, Link, open_link
+from fedmeta.deployment.enrolment import node_keys
+from fedmeta.deployment.kits import SERVER_KIT, ServerKit, bracketed, open_server_kit
+from fedmeta.deployment.link import START_SECONDS, Link, loopback_files, open_link
 from fedmeta.deployment.processes import child
+from fedmeta.deployment.renewal import expiry_of
 from fedmeta.deployment.templates import render
+from fedmeta.deployment.watch import Watch
 from fedmeta.errors import ConfigError, RunError
 from fedmeta.flower_internals.control import NODE_ROUTES
 from fedmeta.progress import Progress
@@ -29,8 +31,9 @@ Children = dict[str, "subprocess.Popen[bytes]"]
 
 
 def serve(kit: ServerKit, log: Progress) -> NoReturn:
-    settings, nginx, keys = kit.settings, _find_nginx(), _node_keys(kit, log)
+    settings, nginx = kit.settings, _find_nginx()
     pki.require_private(kit.folder / "server.key")
+    expiry_of(kit)  # which checks the certificate
     with ExitStack() as stack:
         stack.enter_context(kit.held("server", f"A server is already running from {kit.folder}."))
         _require_free("127.0.0.1", settings.control_port, "control_port")
@@ -38,13 +41,14 @@ def serve(kit: ServerKit, log: Progress) -> NoReturn:
         link, journal = stack.enter_context(open_link(kit)), kit.state / "daemons.log"
         output = stack.enter_context(journal.open("wb"))
         with link.starting():
+            keys = node_keys(open_server_kit(kit.folder), log)
+            os.environ[SERVER_KIT] = str(kit.folder)
             superlink = child(_superlink(kit), kit=kit.folder, output=output)
             children: Children = {"The SuperLink": stack.enter_context(superlink)}
             _await_superlink(link, children, journal)
 
             # Before the port opens, so that no client is told that its key is unknown.
-            for name, key in keys.items():
-                link.control.enrol(name, key)
+            link.control.enrol_only(keys)
             latest = link.latest()
             if latest and latest.started and not latest.ended:
                 log.note(f"Resuming {latest.path}.")
@@ -54,20 +58,25 @@ def serve(kit: ServerKit, log: Progress) -> NoReturn:
         (kit.state / "nginx.conf").write_text(render("server/nginx.conf", **values))
         command = [nginx, "-e", "stderr", "-p", "state/", "-c", "nginx.conf"]
         proxy = child(command, kit=kit.folder, output=output, orphaned=signal.SIGTERM)
+        watch = Watch(link, log, lambda: children["nginx"].send_signal(signal.SIGHUP))
         children["nginx"] = stack.enter_context(proxy)
         time.sleep(_WATCH_SECONDS)
         _require_alive(children, journal)
         log.note(f"Listening on port {settings.port}, for {len(keys)} enrolled clients.")
-        _watch(link, children, journal, log)
+        while True:
+            watch.look()
+            time.sleep(_WATCH_SECONDS)
+            _require_alive(children, journal)
 
 
 def _superlink(kit: ServerKit) -> list[str]:
+    files = loopback_files(kit)
     return [
         "flower-superlink",
         *("--host", "127.0.0.1", "--port", str(kit.settings.control_port)),
-        *("--ssl-ca-certfile", str(kit.folder / "ca.crt")),
-        *("--ssl-certfile", str(kit.folder / "server.crt")),
-        *("--ssl-keyfile", str(kit.folder / "server.key")),
+        *("--ssl-ca-certfile", str(files.ca)),
+        *("--ssl-certfile", str(files.certificate)),
+        *("--ssl-keyfile", str(files.key)),
         "--enable-supernode-auth",
         "--disable-runtime-dependency-installation",
     ]
@@ -81,19 +90,6 @@ def _find_nginx() -> str:
         "The server needs nginx, which keeps Flower's control API from the network. On Debian or "
         "Ubuntu: sudo apt-get install nginx-light"
     )
-
-
-def _node_keys(kit: ServerKit, log: Progress) -> dict[str, EllipticCurvePublicKey]:
-    names = [f"client-{index}" for index in range(kit.settings.clients)]
-    keys: dict[str, EllipticCurvePublicKey] = {}
-    for file in sorted((kit.folder / "nodes").glob("[!.]*.pub")):
-        if file.stem not in names:
-            log.warn(f"{file} is not enrolled: server.toml has {names[0]} to {names[-1]}.")
-        elif (key := pki.read_public_key(file)) in keys.values():
-            raise ConfigError(f"{file} is another client's key too. Each needs its own.")
-        else:
-            keys[file.stem] = key
-    return keys
 
 
 def _require_free(host: str, port: int, setting: str) -> None:
@@ -115,10 +111,6 @@ def _await_superlink(link: Link, children: Children, journal: Path) -> None:
             link.control.online()
             return
         except httpx.HTTPError as error:
-            if "CERTIFICATE_VERIFY_FAILED" in str(error):
-                raise ConfigError(
-                    f"The kit's ca.crt does not accept its server.crt: {error}"
-                ) from error
             if time.monotonic() > deadline:
                 raise RunError(f"The SuperLink does not answer: {error}. See {journal}.") from error
         time.sleep(0.2)
@@ -129,15 +121,3 @@ def _require_alive(children: Children, journal: Path) -> None:
         if process.poll() is not None:
             last = journal.read_text(errors="replace").strip().splitlines()[-3:]
             raise RunError("\n".join([f"{name} has ended. {journal} ends with:", *last]))
-
-
-def _watch(link: Link, children: Children, journal: Path, log: Progress) -> NoReturn:
-    known: set[str] = set()
-    while True:
-        _require_alive(children, journal)
-        with suppress(httpx.HTTPError):
-            online = link.control.online()
-            for name in sorted(online ^ known):
-                log.note(f"{name} {'is connected' if name in online else 'has left'}.")
-            known = online
-        time.sleep(_WATCH_SECONDS)

@@ -1,8 +1,12 @@
 """The ServerApp of a deployment: the rounds, the hand-over of the model, and the record."""
 
+import os
 import shlex
 import time
+from collections.abc import Collection, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import cast
 
@@ -13,19 +17,24 @@ from flwr.serverapp import Grid, ServerApp
 from fedmeta.config.schema import Config
 from fedmeta.deployment import runs
 from fedmeta.deployment.guarded_grid import GuardedGrid
+from fedmeta.deployment.kits import SERVER_KIT, revoked_in
 from fedmeta.deployment.log import Log
+from fedmeta.deployment.pulse import beating
 from fedmeta.errors import ConfigError, FedmetaError, RunError
 from fedmeta.experiment.privacy import RunPrivacy
 from fedmeta.experiment.recorder import Recorder, with_events
 from fedmeta.experiment.schedule import make_schedule
 from fedmeta.experiment.strategy import create_strategy
-from fedmeta.files import write_atomically
+from fedmeta.files import Json, write_atomically
 from fedmeta.learning.choice import fastest_engine
+from fedmeta.learning.models.base import Model
+from fedmeta.messages import Greeting
 from fedmeta.progress import duration
 from fedmeta.reports.report import write_deployment_report
 from fedmeta.server.app import Server
 from fedmeta.server.handover import disclosed, hand_over
-from fedmeta.server.rounds import Outcome, Patience, describe
+from fedmeta.server.roster import REVOKED, Door, Roster
+from fedmeta.server.rounds import Outcome, Patience, Round, describe
 from fedmeta.storage.folder import RunFolder
 
 _LOCK_SECONDS = 60  # a killed server's app takes a moment to notice
@@ -46,7 +55,9 @@ def main(grid: Grid, context: Context) -> None:
             raise ConfigError("Name the federation's ledger with ledger.path=FILE.")
         folder = runs.create_run(config, arguments, Path("outputs"))
     config, log = runs.config_of(folder), Log(folder.log)
-    with folder.writing(patience=_LOCK_SECONDS):
+    kit = os.environ.get(SERVER_KIT)
+    pulse = beating(Path(kit), context.run_id) if kit else nullcontext()
+    with pulse, folder.writing(patience=_LOCK_SECONDS):
         try:
             if not folder.finished:
                 _run(cast(Grid, GuardedGrid(grid)), config, folder, log)
@@ -77,21 +88,34 @@ def _run(grid: Grid, config: Config, folder: RunFolder, log: Log) -> None:
         took, began = duration(time.monotonic() - began), time.monotonic()
         log.note(
             f"Round {outcome.round_number} of {len(stage.rounds)}: "
-            f"{len(outcome.aggregate.accepted)} of {config.per_round} clients, {took}."
+            f"{len(outcome.aggregate.accepted)} of {strategy.rounds[-1].per_round} clients, {took}."
         )
 
-    images = (lambda: root) if root else None
+    images, door = (lambda: root) if root else None, _door(config, model, folder)
     strategy = create_strategy(config, plugins, model, privacy, recorder.memory, images, log)
+    strategy.connect = partial(
+        Roster, connect_seconds=config.timeout.connect, progress=log, door=door
+    )
     server = Server(strategy, after_round, log, privacy.release(model))
-    weights = server.train(grid, recorder.latest.weights, stage.rounds[reached:])
+    while True:
+        revoked, reached = door.revoked(), recorder.latest.round_number
+        strategy.rounds = _without(revoked, stage.rounds, config)
+        try:
+            weights = server.train(grid, recorder.latest.weights, strategy.rounds[reached:])
+            break
+        except RunError:
+            if door.revoked() == revoked:
+                raise
+            log.note("A client has been revoked. The run goes on without it.")
 
     log.note("Handing over the model. Each client sanitizes and evaluates it.")
     patience = Patience(config.timeout.evaluate, config.timeout.stragglers)
-    replies = hand_over(strategy.roster(grid), model, weights, stage.rounds[-1], patience)
-    if len(replies.sound) < config.min_replies:
+    (last,) = _without(revoked := door.revoked(), stage.rounds[-1:], config)
+    replies = hand_over(strategy.roster(grid), model, weights, last, patience)
+    if len(replies.sound) < last.min_replies:
         raise RunError(
             f"Training is done, but {len(replies.sound)} clients confirmed the model, and the run "
-            f"needs {config.min_replies} (federation.min_replies). {describe(replies.failed)}"
+            f"needs {last.min_replies} (federation.min_replies). {describe(replies.failed)}"
         )
     if replies.failed:
         log.warn(f"Not every client confirmed the model. {describe(replies.failed)}")
@@ -107,7 +131,7 @@ def _run(grid: Grid, config: Config, folder: RunFolder, log: Log) -> None:
             {
                 "client": each,
                 "shared": replies.sound.get(each, {}),
-                "fault": replies.failed.get(each),
+                "fault": REVOKED if each in revoked else replies.failed.get(each),
             }
             for each in range(config.federation.clients)
         ],
@@ -115,3 +139,28 @@ def _run(grid: Grid, config: Config, folder: RunFolder, log: Log) -> None:
     }
     write_deployment_report(folder, folder.manifest(), config, summary)
     folder.finish(summary)
+
+
+def _door(config: Config, model: Model, folder: RunFolder) -> Door:
+    met, kit = folder.met(), os.environ.get(SERVER_KIT)
+
+    def remember(client: int, about: Json) -> None:
+        met[str(client)] = about
+        folder.write_met(met)
+
+    def revoked() -> set[int]:
+        return revoked_in(Path(kit), config.federation.clients) if kit else set()
+
+    return Door(Greeting(run=folder.path.name, drawings=model.drawings), revoked, remember)
+
+
+def _without(revoked: Collection[int], rounds: Sequence[Round], config: Config) -> list[Round]:
+    """Plan for the clients that are left. A `min_replies` that the operator chose still holds."""
+    left = [client for client in range(config.federation.clients) if client not in revoked]
+    chosen = min(config.per_round, len(left))
+    if (needed := config.federation.min_replies or chosen or 1) > chosen:
+        raise RunError(
+            f"Only {len(left)} clients are not revoked, and a round needs {needed} "
+            "(federation.min_replies)."
+        )
+    return [replace(each, available=left, per_round=chosen, min_replies=needed) for each in rounds]

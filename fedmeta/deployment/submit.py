@@ -9,6 +9,7 @@ import httpx
 
 from fedmeta.deployment.kits import ServerKit
 from fedmeta.deployment.link import Link, open_link
+from fedmeta.deployment.renewal import expiry_warning
 from fedmeta.deployment.runs import compose_submission, config_of, create_run, reopen_run
 from fedmeta.errors import RunError
 from fedmeta.files import write_atomically
@@ -20,19 +21,25 @@ _POLL_SECONDS = 0.5
 _IDLE_SECONDS = 10  # a restarted SuperLink is up for a moment before its run is
 
 
+_WHILE_BUSY = (
+    "`fedmeta deploy status KIT --follow` watches it. To stop it, press Ctrl-C in `fedmeta deploy "
+    "resume KIT`."
+)
+
+
 def submit(kit: ServerKit, arguments: Sequence[str], progress: Progress) -> FinishedRun:
     config = compose_submission(arguments, kit.settings.clients)
+    if warning := expiry_warning(kit):
+        progress.warn(warning)
     with open_link(kit) as link:
         with _starting(link) as busy:
             if busy:
-                raise RunError(
-                    "The server is busy with another run. `fedmeta deploy resume` follows it, and "
-                    "Ctrl-C there stops it."
-                )
+                raise RunError(f"The server is busy with another run. {_WHILE_BUSY}")
             folder = create_run(config, arguments, kit.folder / "runs")
             link.remember(folder)
             link.start(folder)
-        return _follow(link, folder, 0, progress)
+        with _stopping_on_interrupt(link, folder):
+            return _follow(link, folder, 0, progress)
 
 
 def resume(
@@ -50,15 +57,34 @@ def resume(
         shown = folder.log.stat().st_size if folder.log.exists() else 0
         with _starting(link) as busy:
             if busy and (arguments or not latest or latest.path != folder.path):
-                raise RunError(
-                    "A run is under way. `fedmeta deploy resume KIT` follows it, and Ctrl-C there "
-                    "stops it."
-                )
+                raise RunError(f"A run is under way. {_WHILE_BUSY}")
             if not busy:
                 reopen_run(folder, arguments)
                 link.remember(folder)
                 link.start(folder)
-        return _follow(link, folder, 0 if busy else shown, progress)
+        with _stopping_on_interrupt(link, folder):
+            return _follow(link, folder, 0 if busy else shown, progress)
+
+
+def watch(kit: ServerKit, progress: Progress) -> FinishedRun:
+    """Follow the latest run to its end. Nothing that happens to the watcher affects the run."""
+    with open_link(kit) as link:
+        if (folder := link.latest()) is None:
+            raise RunError(f"Nothing has been submitted to {kit.folder}.")
+        return _follow(link, folder, 0, progress)
+
+
+@contextmanager
+def _stopping_on_interrupt(link: Link, folder: RunFolder) -> Iterator[None]:
+    try:
+        yield
+    except KeyboardInterrupt:
+        if not folder.ended:
+            write_atomically(folder.failure, "The run was stopped.")
+            with suppress(httpx.HTTPError):
+                for run in link.control.running():
+                    link.control.stop(run)
+        raise
 
 
 @contextmanager
@@ -101,35 +127,28 @@ def _follow(link: Link, folder: RunFolder, shown: int, progress: Progress) -> Fi
     """Read the run's own log: Flower's stream ends with a restart, and tells of no failure."""
     patience, seen, away = config_of(folder).timeout.connect, time.monotonic(), False
     go_on = "Go on with `fedmeta deploy resume`."
-    try:
-        while True:
-            ended = folder.ended
-            shown = _show(folder.log, shown, progress)
-            if folder.finished and ended:
-                return FinishedRun(folder.path, folder.summary())
-            if ended:
-                kept = f"{folder.path} has the checkpoint of the last round that ended."
-                raise RunError(f"{folder.failure.read_text('utf-8')}\n{kept} {go_on}")
-            try:
-                if link.control.running() or away:
-                    seen, away = time.monotonic(), False
-                elif time.monotonic() - seen > _IDLE_SECONDS:
-                    journal = link.kit.state / "daemons.log"
-                    raise RunError(f"The run ended with no result. {journal} may say why. {go_on}")
-            except httpx.HTTPError as error:
-                if not away:
-                    progress.note("The server is away. The run goes on when it is started again.")
-                away = True
-                if time.monotonic() - seen > patience:
-                    raise RunError(f"The server has been away for {patience:g} s.") from error
-            time.sleep(_POLL_SECONDS)
-    except KeyboardInterrupt:
-        if not folder.ended:
-            write_atomically(folder.failure, "The run was stopped.")
-            with suppress(httpx.HTTPError):
-                for run in link.control.running():
-                    link.control.stop(run)
-        raise
+    while True:
+        ended = folder.ended
+        shown = _show(folder.log, shown, progress)
+        if folder.finished and ended:
+            return FinishedRun(folder.path, folder.summary())
+        if ended:
+            kept = f"{folder.path} has the checkpoint of the last round that ended."
+            raise RunError(f"{folder.failure.read_text('utf-8')}\n{kept} {go_on}")
+        try:
+            if link.control.running() or away:
+                seen, away = time.monotonic(), False
+            elif time.monotonic() - seen > _IDLE_SECONDS:
+                journal = link.kit.state / "daemons.log"
+                hint = f"{journal} may say why" if journal.stat().st_size else "It was killed"
+                raise RunError(f"The run's process is gone. {hint}. {go_on}")
+        except httpx.HTTPError as error:
+            if not away:
+                progress.note("The server is away. The run goes on when it is started again.")
+            away = True
+            if time.monotonic() - seen > patience:
+                raise RunError(f"The server has been away for {patience:g} s.") from error
+        time.sleep(_POLL_SECONDS)
 
 
 def _show(log: Path, shown: int, progress: Progress) -> int:

@@ -14,6 +14,7 @@ from flwr.proto.control_pb2 import (
     RegisterNodeRequest,
     StartRunRequest,
     StopRunRequest,
+    UnregisterNodeRequest,
 )
 from flwr.proto.fab_pb2 import Fab
 from flwr.supercore.control import ControlHttpClient
@@ -48,9 +49,15 @@ class Control:
     def close(self) -> None:
         self._client.close()
 
-    def enrol(self, name: str, key: EllipticCurvePublicKey) -> None:
-        request = RegisterNodeRequest(public_key=public_key_to_bytes(key), name=name)
-        self._client.RegisterNode(request)
+    def enrol_only(self, keys: Mapping[str, EllipticCurvePublicKey]) -> None:
+        """Enrol these keys under their names, and shut out any other."""
+        wanted = {public_key_to_bytes(key): name for name, key in keys.items()}
+        for node in self._client.ListNodes(ListNodesRequest()).nodes_info:
+            # Flower never takes a key twice, so one that was shut out needs a restart to return.
+            if wanted.pop(node.public_key, None) is None and node.status != "unregistered":
+                self._client.UnregisterNode(UnregisterNodeRequest(node_id=node.node_id))
+        for key, name in wanted.items():
+            self._client.RegisterNode(RegisterNodeRequest(public_key=key, name=name))
 
     def online(self) -> set[str]:
         nodes = self._client.ListNodes(ListNodesRequest()).nodes_info

@@ -34,11 +34,13 @@ from flwr.supernode.fleet_http_client import FleetHttpClient
 from flwr.supernode.node_auth_http_interceptor import NodeAuthHttpInterceptor
 from flwr.supernode.runtime.run_clientapp import run_clientapp
 
-from fedmeta.flower_internals.grids import set_message_id
+from fedmeta.flower_internals.grids import retry_pulls_sooner, set_message_id
 
 __all__ = ["acquire_task", "knock", "run_clientapp", "run_supernode"]
 
-_POLL_SECONDS = 0.5  # Flower's own 3 s would be most of a short round
+# A node asks for work often while it is in demand. Flower's own 3 s would be most of a short round.
+_LEAST_POLL_SECONDS, _MOST_POLL_SECONDS = 0.1, 0.5
+_POLL_SHARE = 0.1  # of the time that it has waited
 _WATCH_SECONDS = 3
 
 
@@ -90,9 +92,13 @@ def run_supernode(
 ) -> None:
     """Be `flower-supernode ARGUMENTS`, refusing every message of any other bundle.
 
-    `arrived` is called when a message is whole, and its task can be run.
+    `arrived` is called when a message is whole, and returns when its task has been run. Flower then
+    finds the reply at once, where it would look for it twice a second.
     """
     logging.getLogger("uvicorn.error").addFilter(lambda record: record.levelno > logging.INFO)
+    logging.getLogger("flwr").addFilter(_is_news)
+    threading.excepthook = _ignore_lost_connections
+    retry_pulls_sooner()
     connect = start_client_internal._init_connection
 
     @contextmanager
@@ -105,6 +111,35 @@ def run_supernode(
     start_client_internal._init_connection = guarded  # type: ignore[assignment]
     sys.argv = ["flower-supernode", *arguments]
     flower_supernode()
+
+
+def _ignore_lost_connections(failure: threading.ExceptHookArgs) -> None:
+    if not isinstance(failure.exc_value, httpx.HTTPError):
+        threading.__excepthook__(failure)
+
+
+class _RunEndedError(Exception):
+    pass
+
+
+@contextmanager
+def _as_ordinary_failure() -> Iterator[None]:
+    """Make Flower drop a message whose run ends while it arrives.
+
+    Flower's own exception passes by that code. The task would stay, be run in the place of the next
+    run's first, and leave the node waiting for ever.
+    """
+    try:
+        yield
+    except RunNotRunningException as error:
+        raise _RunEndedError from error
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    """A server that has gone, or a run that has ended, is no fault. The client tells of those."""
+    if isinstance(record.msg, httpx.HTTPError):
+        return False
+    return not any(isinstance(each, _RunEndedError) for each in record.args or ())
 
 
 class PinnedConnection:
@@ -125,10 +160,15 @@ class PinnedConnection:
 
     def as_tuple(self) -> tuple[Any, ...]:
         vetted = self.get_run, self.get_fab
-        return self._node, self.receive, self._send, *vetted, self._pull, self._push, self.confirm
+        return self._node, self.receive, self._send, *vetted, self.pull, self._push, self.confirm
+
+    def pull(self, run_id: int, object_id: str) -> Any:
+        with _as_ordinary_failure():
+            return self._pull(run_id, object_id)
 
     def confirm(self, run_id: int, message_id: str) -> None:
-        self._confirm(run_id, message_id)
+        with _as_ordinary_failure():
+            self._confirm(run_id, message_id)
         self._arrived()
 
     def get_run(self, run_id: int) -> Run:
@@ -151,10 +191,11 @@ class PinnedConnection:
                         os._exit(0)
 
     def receive(self) -> tuple[Message, Any]:
-        self._training = None
+        self._training, since = None, time.monotonic()
         while True:
             if (received := self._receive()) is None:
-                time.sleep(_POLL_SECONDS)
+                pause = _LEAST_POLL_SECONDS + _POLL_SHARE * (time.monotonic() - since)
+                time.sleep(min(pause, _MOST_POLL_SECONDS))
             elif foreign := self._foreign_hash(received[0].metadata.run_id):
                 self._refuse(received[0], foreign)
             else:

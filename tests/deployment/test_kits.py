@@ -1,5 +1,6 @@
 import hashlib
 import json
+import re
 import shutil
 import stat
 import subprocess
@@ -15,24 +16,32 @@ import pytest
 from cryptography import x509
 from cryptography.x509.verification import PolicyBuilder, Store
 from flwr.app import Context, Message, RecordDict
+from flwr.supercore.inflatable.inflatable_object import get_all_nested_objects, get_object_tree
+from flwr.supercore.object_store import ObjectStoreFactory
+from flwr.supercore.run import RunNotRunningException
+from flwr.supernode.nodestate import NodeStateFactory
+from flwr.supernode.start_client_internal import _pull_and_store_message
 from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import fedmeta
 from fedmeta import messages
-from fedmeta.deployment import client_app, kits, pki, server_app
+from fedmeta.config.schema import TimeoutConfig
+from fedmeta.deployment import client_app, guarded_grid, kits, pki, server_app
 from fedmeta.deployment.holdings import load_holdings
 from fedmeta.deployment.init import write_kits
 from fedmeta.deployment.runs import compose_submission
-from fedmeta.errors import ConfigError, DataError, FedmetaError, RunError
+from fedmeta.errors import ConfigError, DataError, FedmetaError, Refusal, RunError
 from fedmeta.experiment import simulation
-from fedmeta.flower_internals.grids import begin_run
+from fedmeta.flower_internals.grids import begin_run, set_message_id
 from fedmeta.flower_internals.supernode import PinnedConnection
 from fedmeta.learning.models.conv4 import Conv4
 from fedmeta.learning.state import ReptileConfig
 from fedmeta.progress import Progress
+from fedmeta.runtime.grids import node_of
 from fedmeta.runtime.local import LocalGrid
-from fedmeta.storage.checkpoints import load_checkpoint, load_untrusted
+from fedmeta.settings import limits_in
+from fedmeta.storage.checkpoints import Checkpoint, load_checkpoint, load_untrusted, save_checkpoint
 from fedmeta.storage.folder import RunFolder
 
 MODEL = Conv4(5)
@@ -99,7 +108,7 @@ def test_each_kit_has_only_its_own_secret(fed):
         path for path in fed.rglob("*") if path.is_file() and b"PRIVATE" in path.read_bytes()
     ]
     names = sorted(path.relative_to(fed).as_posix() for path in private)
-    assert names == ["client-0/node.key", "client-1/node.key", "server/server.key"]
+    assert names == ["ca.key", "client-0/node.key", "client-1/node.key", "server/server.key"]
     assert {stat.S_IMODE(path.stat().st_mode) for path in private} == {0o600}
     for name in ("client-0", "client-1"):
         enrolled = pki.read_public_key(fed / "server" / "nodes" / f"{name}.pub")
@@ -326,6 +335,29 @@ def test_a_server_cannot_describe_the_pinned_bundle_into_another(fed):
     assert get_fab(pin, run.run_id).content == content
 
 
+@pytest.mark.parametrize("during", ["pull", "confirm"])
+def test_a_run_that_ends_while_a_message_arrives_leaves_no_task_on_the_node(fed, during):
+    content, run = (fed / "server" / "app.fab").read_bytes(), begin_run()
+    message = Message(RecordDict(), 5, "train")
+    set_message_id(message, message.object_id)
+    objects = {key: each.deflate() for key, each in get_all_nested_objects(message).items()}
+
+    def ended(*_):
+        raise RunNotRunningException
+
+    server = [5, lambda: (message, get_object_tree(message)), None, lambda _: run]
+    server.append(lambda *_: SimpleNamespace(content=content))
+    server += [ended if during == "pull" else lambda _, key: objects[key], None, ended]
+    pinned = PinnedConnection(server, hashlib.sha256(content).hexdigest(), None, None)
+    _, receive, _, get_run, get_fab, pull, _, confirm = pinned.as_tuple()
+    factory = NodeStateFactory(ObjectStoreFactory())
+    state, store = factory.state(), factory.objectstore_factory.store()
+    state.set_node_id(5)
+    _pull_and_store_message(state, store, {}, receive, get_run, get_fab, pull, confirm, None)
+    assert [task.status.status for task in state.get_tasks()] == ["finished"]
+    assert not state.get_messages_legacy()
+
+
 def test_a_node_with_a_kit_ignores_the_runs_config(fed):
     begin_run()
     node = Context(1, 5, {"kit": str(fed / "client-0")}, RecordDict(), {"kits": "/", "role": "x"})
@@ -441,3 +473,80 @@ def test_a_kit_has_its_own_adapter_and_trigger_and_the_server_its_start(
     assert "sanitized_backdoor_success" in records[0]
     model, student = load_untrusted(*kit.glob("models/*/sanitized.safetensors"))
     assert model.sha256(student.weights) != records[0]["weights_sha256"]
+
+
+@pytest.mark.parametrize("drawings", [True, False])
+def test_a_kit_that_reads_its_images_otherwise_is_refused_by_name(fed, deploy, cli, drawings):
+    edit(
+        fed / f"client-{int(drawings)}", "# [data]\n# drawings = false", "[data]\ndrawings = false"
+    )
+    cause = (
+        rf"cannot take part: it refused: the model is for .*data\.drawings={str(drawings).lower()}"
+    )
+    with pytest.raises(RunError, match="1 of 2 clients can take part"):
+        deploy("run", f"{BRIEF} data.drawings={drawings} timeout.connect=0.1")
+    assert re.search(cause + r".*client\.toml", (fed.parent / "run" / "server.log").read_text())
+    model, file = replace(MODEL, drawings=drawings), fed / "model.safetensors"
+    save_checkpoint(file, model, Checkpoint(model.initialize(np.random.default_rng(0)), 1))
+    assert (
+        "and the kit reads its images as"
+        in cli("deploy", "evaluate", fed / "client-1", file).stderr
+    )
+
+
+def test_a_kit_that_is_edited_during_a_run_is_refused_too(fed):
+    kit, memory = fed / "client-0", RecordDict()
+    client_app.KitSite(kits.open_client_kit(kit), memory).meet(messages.Greeting(drawings=True))
+    edit(kit, "# [data]\n# drawings = false", "[data]\ndrawings = false")
+    with pytest.raises(Refusal, match="the model is for drawings"):
+        client_app.KitSite(kits.open_client_kit(kit), memory).train(None)
+
+
+@pytest.mark.parametrize(
+    ("run", "folder"),
+    [
+        ("2030-01-02_03-04-05_smoke", "2030-01-02_03-04-05_smoke"),
+        ("my run", r"[-_0-9]{19}_my-run"),
+        ("2030-01-02_/../../x\0" + "y" * 300, r"2030-01-02_-\.\.-\.\.-x-y{60}"),
+        ("..", r"[-_0-9]{19}_\.\."),
+        (None, r"[-_0-9]{19}"),
+    ],
+)
+def test_a_model_folder_names_the_run_and_stays_in_the_kit(fed, run, folder):
+    site = client_app.KitSite(kits.open_client_kit(fed / "client-0"), RecordDict())
+    site.meet(messages.Greeting(run=run))
+    site.receive(MODEL, MODEL.initialize(np.random.default_rng(0)), 1)
+    (kept,) = fed.rglob("global.safetensors")
+    assert kept.parents[1] == fed / "client-0" / "models"
+    assert re.fullmatch(folder, kept.parent.name)
+
+
+def test_parcels_go_only_to_clients_that_take_them_and_no_message_expires(deploy, monkeypatch):
+    sent, dispatch, offer = [], LocalGrid.dispatch, guarded_grid.offers_parcels
+    expected = deploy("parcels", BRIEF).summary()["weights_sha256"]
+
+    def noting(grid, requests):
+        sent.extend(requests)
+        return dispatch(grid, requests)
+
+    def only_of_client_0(reply):
+        return offer(reply) and reply.metadata.src_node_id == node_of(0)
+
+    monkeypatch.setattr(LocalGrid, "dispatch", noting)
+    monkeypatch.setattr(guarded_grid, "offers_parcels", only_of_client_0)
+    assert deploy("mixed", BRIEF).summary()["weights_sha256"] == expected
+    trained = [each.content for each in sent if each.metadata.message_type == "train"]
+    assert [sum(map(len, each.array_records.values())) for each in trained] == [1, 14]
+    longest = max(high for _, high in limits_in(TimeoutConfig).values())
+    assert min(each.metadata.ttl for each in sent) > longest
+
+
+def test_a_revoked_client_costs_no_wait_and_a_chosen_minimum_holds(fed, deploy, cli, monkeypatch):
+    monkeypatch.setenv(kits.SERVER_KIT, str(fed / "server"))
+    assert cli("deploy", "revoke", fed / "server", "client-1").returncode == 0
+    run = deploy("run", BRIEF)
+    assert [line["clients"] for line in run.metrics()] == [[0]]
+    assert [row["fault"] for row in run.summary()["clients"]] == [None, "it is revoked"]
+    assert not (fed / "client-1" / "models").exists()
+    with pytest.raises(RunError, match="not revoked, and a round needs 2"):
+        deploy("strict", f"{BRIEF} federation.min_replies=2")

@@ -7,14 +7,20 @@ import signal
 import subprocess
 import sys
 import warnings
+from contextlib import contextmanager, suppress
+from datetime import timedelta
 from types import SimpleNamespace
 
 import numpy as np
+import psutil
 import pytest
 
 import fedmeta
+from fedmeta.deployment import pki
+from fedmeta.files import write_atomically
 from fedmeta.flower_internals.control import build_fab_from_disk
 from fedmeta.learning.models.conv4 import Conv4
+from fedmeta.messages import PROTOCOL, software
 from fedmeta.privacy import Ledger
 from fedmeta.storage.checkpoints import load_checkpoint
 from fedmeta.storage.folder import RunFolder
@@ -91,6 +97,7 @@ def fed(spawn, tmp_path_factory, free_port):
         return deploy("server", "submit", kits / "server", "experiment=smoke", out, *overrides)
 
     fed.deploy, fed.start, fed.submit = deploy, start, submit
+    fed.operate = lambda command, *words: deploy("server", command, kits / "server", *words)
     fed.run = lambda name: RunFolder(kits / "server" / "runs" / name)
     options = ["--port", ports[0], "--control-port", ports[1], "--sample", "glyphs"]
     deploy("outsider", "init", kits, "--host", host, *options).finish()
@@ -139,20 +146,35 @@ def test_it_ends_with_the_simulations_weights_on_every_client(fed, simulate):
     assert not list((fed.kits / "server").rglob("*.png"))
 
 
+@contextmanager
+def frozen(daemon):
+    """A run needs every client, so it stays where it is."""
+    family = psutil.Process(daemon.process.pid).children(recursive=True)
+    for each in family:
+        with suppress(psutil.NoSuchProcess):
+            each.suspend()
+    try:
+        yield
+    finally:
+        for each in family:
+            with suppress(psutil.NoSuchProcess):
+                each.resume()
+
+
 def test_a_killed_client_and_a_killed_server_cost_no_bit(fed, simulate):
-    following = fed.submit("killed", "pretrain.rounds=3")
+    following = fed.submit("killed", "pretrain.rounds=12")
     following.until("Round 1 of")
     fed.daemons["client-1"].kill()
-    fed.start("client-1")
-    following.until("Round 2 of")
-    assert "busy with another run" in fed.submit("second").finish(1)
-    fed.daemons["server"].kill()
+    fed.start("client-1").until(r"Round \d+: training")
+    with frozen(fed.daemons["client-0"]):
+        assert "busy with another run" in fed.submit("second").finish(1)
+        fed.daemons["server"].kill()
     following.until("The server is away")
     fed.start("server")
     said = following.finish()
-    assert re.search("Resuming after round [23]", said)
-    assert simulate("pretrain.rounds=3").weights_sha256 in said
-    assert [line["clients"] for line in fed.run("killed").metrics()] == [[0, 1, 2]] * 3
+    assert "Resuming after round" in said
+    assert simulate("pretrain.rounds=12").weights_sha256 in said
+    assert [line["clients"] for line in fed.run("killed").metrics()] == [[0, 1, 2]] * 12
 
 
 def test_secure_aggregation_gives_the_plain_average(fed, simulate):
@@ -163,7 +185,9 @@ def test_secure_aggregation_gives_the_plain_average(fed, simulate):
 
 
 def test_a_private_run_outlasts_its_server_and_is_charged_once_to_the_kits_ledger(fed):
-    following = fed.submit("private", "dp=gaussian", "dp.epsilon=6", "reporting=private")
+    following = fed.submit(
+        "private", "dp=gaussian", "dp.epsilon=6", "reporting=private", "pretrain.rounds=6"
+    )
     following.until("Round 1 of")
     fed.daemons["server"].kill()
     following.until("The server is away")
@@ -288,16 +312,79 @@ def test_a_kit_of_another_federation_is_told_why(fed, tmp_path, swapped, cause):
     assert "Traceback" not in said
 
 
-def test_another_version_is_named_on_both_sides(fed, tmp_path):
+def test_no_client_has_printed_a_traceback_for_a_restarted_server(fed):
+    for name in HOSTS[1:4]:
+        assert not re.search("Traceback|401", fed.daemons[name].said), fed.daemons[name].said
+
+
+def test_watching_cannot_stop_a_run_and_a_killed_app_is_told_as_such(fed):
+    following = fed.submit("watched", "pretrain.rounds=1000")
+    following.until("Round 1 of")
+    watcher = fed.operate("status", "--follow")
+    watcher.until("is under way(.|\n)*Round 1 of")
+    watcher.process.send_signal(signal.SIGINT)
+    watcher.finish(130)
+    following.until(r"Round \d+ of", after=len(following.said))
+    status = json.loads(fed.operate("status", "--json").finish())
+    assert (status["run"]["state"], status["run"]["rounds"]) == ("running", 1000)
+    assert status["run"]["round"] > 1
+    assert status["budget"]["remaining_epsilon"] == 3
+    told = [(row["connected"], row["software"]) for row in status["clients"]]
+    assert told == [(True, software())] * 3
+
+    family = psutil.Process(fed.daemons["server"].process.pid).children(recursive=True)
+    (app,) = (each for each in family if "flwr-serverapp" in " ".join(each.cmdline()))
+    app.kill()
+    assert "process on the server was killed" in following.finish(1)
+    assert "has stopped" in fed.operate("status").finish()
+
+
+def test_a_certificate_expires_and_is_renewed_under_a_running_server(fed):
+    server, kit = fed.daemons["server"], fed.kits / "server"
+    authority = pki.read_authority(fed.kits / "ca.key", kit / "ca.crt")
+    past = authority.certify(
+        pki.read_private_key(kit / "server.key"), [fed.host], -timedelta(hours=1)
+    )
+    write_atomically(kit / "server.crt", past)
+    server.until("certificate expired on(.|\n)*Serving the new certificate")
+    fed.daemons["client-2"].kill()
+    fed.start("client-2").until("its certificate has expired")
+    assert "so no client can join" in fed.operate("status").finish()
+    fed.operate("renew", "--ca-key", fed.kits / "ca.key").finish()
+    fed.daemons["client-2"].until("Ready")
+    assert "3 of 3 clients" in fed.submit("renewed", "pretrain.rounds=1").finish()
+
+
+def test_a_client_is_added_and_then_revoked_in_the_middle_of_a_run(fed):
+    kit = fed.kits / "client-3"
+    assert "Client 3 is enrolled" in fed.operate("add", kit).finish()
+    shutil.copytree(fed.kits / "client-0" / "images", kit / "images", dirs_exist_ok=True)
+    added = fed.deploy("outsider", "client", kit)
+    following = fed.submit("revoked", "pretrain.rounds=1000")
+    following.until("4 of 4 clients")
+    fed.operate("revoke", 3).finish()
+    following.until("3 of 3 clients")
+    assert "the client is revoked" in added.finish(1)
+    following.process.send_signal(signal.SIGINT)
+    following.finish(130)
+    said = fed.submit("later", "pretrain.rounds=1").finish()
+    assert "Client 3: it is revoked" in said
+    assert "Waiting for client 3" not in said
+
+
+@pytest.mark.parametrize(("protocol", "status"), [(PROTOCOL, 0), (PROTOCOL - 1, 1)])
+def test_another_release_is_admitted_if_it_speaks_the_protocol(fed, tmp_path, protocol, status):
     (tmp_path / "sitecustomize.py").write_text(
         "import fedmeta.version as v\nv.__version__ = '0.0.1'\n"
+        f"import fedmeta.messages as m\nm.PROTOCOL = {protocol}\n"
     )
     fed.daemons["client-2"].kill()
     older = fed.start("client-2", PYTHONPATH=tmp_path)
     older.until("Ready")
-    said = fed.submit("versions").finish(1)
+    said = fed.submit(f"protocol-{protocol}", "pretrain.rounds=1").finish(status)
     for text in (said, older.said):
-        assert re.search(r"version mismatch: .* the client fedmeta 0\.0\.1", text)
+        assert bool(re.search(r"version mismatch: .* the client fedmeta 0\.0\.1", text)) == status
+    assert "fedmeta 0.0.1" in fed.operate("status").finish()
 
 
 def test_a_client_whose_kit_broke_ends_with_the_reason(fed):
