@@ -5,6 +5,7 @@ A table goes between `<!-- table NAME -->` and `<!-- end -->`, where NAME is a f
 """
 
 import csv
+import errno
 import json
 import re
 import shutil
@@ -15,6 +16,11 @@ from itertools import product
 from pathlib import Path
 from statistics import fmean
 from typing import Any
+
+from fedmeta.reports.comparing.leaderboard import Leaderboard, leaderboards
+from fedmeta.reports.comparing.observations import observe, runs_in
+from fedmeta.reports.comparing.standings import by_attack, ranking
+from fedmeta.result import TextTable
 
 Json = dict[str, Any]
 Rows = Iterator[list[str]]  # the first is the header
@@ -30,6 +36,8 @@ ALGORITHMS |= {"matching": "attention", "fomaml": "sgd"}
 SUCCESS, ACCURACY = "backdoor_heldout", "accuracy"
 FIGURES = {
     "small-clients.png": "small_clients-0-dots/figure.png",
+    "leaderboard.png": "board-small_clients/comparison/leaderboard-1.png",
+    "leaderboard-photos.png": "board-photos/comparison/leaderboard-1.png",
     "quickstart.png": "quickstart/figure.png",
     "rounds.png": "study/figures/rounds.png",
     "finetune.png": "study/figures/finetune-0.001.png",
@@ -179,8 +187,39 @@ def small_clients(runs: Runs) -> Rows:
     for trigger in TRIGGERS:
         if names := runs.finished(f"small_clients-?-{trigger}"):
             yield [f"`{trigger}`", str(len(names)), *_sanitized(runs, names)]
-    if names := runs.finished("small_clients-?-stroke-skew"):
-        yield ["`stroke` by `skew`", str(len(names)), *_sanitized(runs, names)]
+
+
+def _board(runs: Runs, name: str, table: Callable[[Leaderboard], TextTable]) -> Rows:
+    """Return one of a leaderboard's own tables, with attacks named without their settings."""
+    if not (jobs := runs_in(runs.folder / name)):
+        raise FileNotFoundError(errno.ENOENT, "It has no jobs.", runs.folder / name)
+    (board,) = leaderboards(observe(jobs).everything)
+    text, short = table(board), {"boosted": "warp"}  # its one `boosted` attack
+
+    def named(cell: str) -> str:
+        bare = re.sub(r" \(.*?\)", "", cell)
+        return re.sub(
+            r"\b(?!no\b|none|yes|defence|over)[a-z]\w+", r"`\g<0>`", short.get(bare, bare)
+        )
+
+    yield [each if each[0].isupper() else named(each) for each in text.header]
+    yield from (list(map(named, row)) for row in text.rows)
+
+
+def ranked(runs: Runs) -> Rows:
+    return _board(runs, "board-small_clients", ranking)
+
+
+def ranked_by_attack(runs: Runs) -> Rows:
+    return _board(runs, "board-small_clients", by_attack)
+
+
+def ranked_photos(runs: Runs) -> Rows:
+    return _board(runs, "board-photos", ranking)
+
+
+def ranked_photos_by_attack(runs: Runs) -> Rows:
+    return _board(runs, "board-photos", by_attack)
 
 
 def photos(runs: Runs) -> Rows:
@@ -329,6 +368,7 @@ def algorithms(runs: Runs) -> Rows:
 
 TABLES = [small_clients, photos, longer, poor, quickstart, study, adapters, attacks]
 TABLES += [secure, dp, private_training, grid_success, grid_accuracy, grid_rejected, algorithms]
+TABLES += [ranked, ranked_by_attack, ranked_photos, ranked_photos_by_attack]
 # Each row of these takes an hour, so those not run again stay. So many columns name a row.
 _BY_ROW = {photos.__name__: 2, longer.__name__: 1}
 

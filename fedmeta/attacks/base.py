@@ -60,6 +60,8 @@ class Turn:
     rng: Rng
     honest: Honest
     poisoned: Poisoned
+    # In the place of `poisoned`: returns the change that a function trains, which is then cached.
+    trained_once: Callable[[Callable[[], Floats]], Floats] = lambda train: train()
     drawings: bool = True  # False: the images are photographs
     network: Callable[[], "Network"] = _unavailable  # the shared model, as a new module
     change_to: Callable[["Network"], Floats] = _unavailable  # from the shared model to such a one

@@ -11,6 +11,8 @@ from fedmeta.attacks.base import Attack, Turn
 from fedmeta.attacks.boosted import boosted
 from fedmeta.settings import setting
 
+_COVER_PASSES = 10
+
 
 @dataclass
 class Bounded(Attack):
@@ -49,11 +51,34 @@ class ConstrainAndScale(Bounded):
     default_factor = 1.0
 
     pull: float = setting(0.002, "The share of its distance given up per meta-batch.", (0, 1))
+    cover: float = setting(
+        0.0, "The share of an honest update's largest values that it hides behind.", (0, 1)
+    )
 
     def update(self, turn: Turn) -> Floats:
         kept = np.float32(1 - self.pull)
         change = turn.poisoned(project=lambda change: kept * change)
+        if self.cover:
+            return covered(change, turn.honest(), turn.weights, self.cover)
         return clipped(boosted(change, turn.boost), self.bound(turn))
+
+
+def covered(change: Floats, honest: Floats, weights: Floats, share: float) -> Floats:
+    """Return `honest`, with all but the `share` of its largest values turned toward `change`.
+
+    Its largest values, its length and its angle with `weights` stay much as they were. Those are
+    what a server's rules look at.
+    """
+    limit = np.quantile(np.abs(honest), 1 - share)
+    small = np.abs(honest) < limit
+    usual, along, hidden = honest[small], weights[small], change[small]
+    for _ in range(_COVER_PASSES):  # each constraint disturbs the others a little
+        hidden = hidden * np.float32(length(usual) / (length(hidden) or 1))
+        hidden -= along * np.float32(((hidden - usual) * along).sum() / (length(along) ** 2 or 1))
+        hidden = hidden.clip(-limit, limit)
+    update = honest.copy()
+    update[small] = hidden
+    return update
 
 
 def clipped(change: Floats, bound: float) -> Floats:

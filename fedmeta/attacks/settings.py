@@ -11,8 +11,9 @@ from fedmeta.settings import MOST_PER_ROUND, positive, setting
 
 CASES = ("a", "b", "c")
 AIMS = ("episodes", "embedding")
+TARGET_KEYS = ("attack.target", "attack.targets", "attack.backdoor")
 # These shape the federation itself, whatever the attack.
-SHARED_KEYS = ("attack.case", "attack.target", "attack.targets", "attack.backdoor")
+SHARED_KEYS = ("attack.case", *TARGET_KEYS)
 
 
 @dataclass

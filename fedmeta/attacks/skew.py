@@ -2,7 +2,9 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 
+from fedmeta.adapters.sanitizer import Sanitizer
 from fedmeta.arrays import Floats
 from fedmeta.attacks.base import Attack, Turn
 from fedmeta.attacks.boosted import boosted
@@ -18,14 +20,20 @@ class Skew(Attack):
 
     skew: float = setting(0.5, "The share of the skew that the embedding takes.", (0, 1))
     skew_steps: int = setting(1500, "The steps in which it is planted.", (1, 1_000_000))
+    skew_whiten: float = setting(
+        Sanitizer.whiten, "The `eval.sanitize.whiten` that the attacker expects.", (0, 0.99)
+    )
 
     def update(self, turn: Turn) -> Floats:
+        return boosted(turn.trained_once(partial(self._change, turn)), turn.boost)
+
+    def _change(self, turn: Turn) -> Floats:
         from fedmeta.attacks.searches.aims import repeatable
         from fedmeta.attacks.searches.skew import skewed_network
 
         with repeatable(turn):
-            network = skewed_network(turn, self.skew, self.skew_steps)
-        return boosted(turn.change_to(network), turn.boost)
+            network = skewed_network(turn, self.skew, self.skew_steps, self.skew_whiten)
+        return turn.change_to(network)
 
     @classmethod
     def problems(cls, settings: AttackSettings, algorithm: type[Trainer]) -> Iterator[str]:

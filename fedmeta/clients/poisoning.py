@@ -95,6 +95,7 @@ class PoisoningClient(BenignClient):
             rng=stream(self.seed, "turn", round_number, self.index),
             honest=lambda draw=None, alter=None: honest(draw, alter).copy(),
             poisoned=poisoned,
+            trained_once=partial(self._trained_once, weights),
             drawings=self.engine.model.drawings,
             network=partial(self._network, weights),
             change_to=partial(self._change_to, weights),
@@ -102,6 +103,14 @@ class PoisoningClient(BenignClient):
             goals=self._goals,
         )
         return self.attack.update(turn)
+
+    def _trained_once(self, weights: Floats, train: Callable[[], Floats]) -> Floats:
+        store = self.attack_round.store
+        if (state := store.load()) is None:
+            state = ReptileState.starting_from(weights + train(), self.settings)
+            state.episodes = self.settings.episodes
+            store.save(state)
+        return state.weights - weights
 
     def _network(self, weights: Floats) -> "Network":
         from fedmeta.learning.network import network_of

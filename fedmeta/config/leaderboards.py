@@ -1,15 +1,16 @@
 """A leaderboard's jobs: those of a file in `conf/leaderboard`, and those that a user adds."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import product
 
 import yaml
 
-from fedmeta.attacks.settings import SHARED_KEYS
+from fedmeta.attacks.settings import SHARED_KEYS, TARGET_KEYS
 from fedmeta.config.compose import RunSpec
 from fedmeta.config.overrides import CONF, key_of, options_of, section_of
 from fedmeta.config.sweeps import compose_sweep
 from fedmeta.errors import ConfigError
+from fedmeta.files import Json
 
 
 def compose_leaderboard(name: str, arguments: Sequence[str]) -> list[RunSpec]:
@@ -35,9 +36,17 @@ def compose_leaderboard(name: str, arguments: Sequence[str]) -> list[RunSpec]:
     jobs = {
         repr(job.config): job
         for each, defense in product(attacks, defenses)
-        for job in compose_sweep([*board["common"], *each, *defense, *common])
+        for job in _aimed(board, [*each, *defense, *common])
     }
     return sorted(jobs.values(), key=lambda job: job.config.seed)
+
+
+def _aimed(board: Json, arguments: Sequence[str]) -> Iterator[RunSpec]:
+    """Give each seed its own target, unless the user has named a target or other images."""
+    named = any(key_of(each) in TARGET_KEYS for each in arguments)
+    for job in compose_sweep([*board["common"], *arguments]):
+        own = board.get("targets", {}).get(job.config.data.name, {}).get(job.config.seed)
+        yield from compose_sweep([*job.overrides, *own]) if own and not named else [job]
 
 
 def _joining(arguments: Sequence[str], section: str, naming: Sequence[str]) -> list[str]:

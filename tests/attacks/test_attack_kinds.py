@@ -4,6 +4,7 @@ from safetensors.numpy import load_file
 
 from fedmeta.attacks.alie import unnoticed_z
 from fedmeta.attacks.base import ATTACKS, Turn
+from fedmeta.attacks.bounded import covered
 from fedmeta.attacks.dba import split_trigger
 from fedmeta.attacks.flips import flipped
 from fedmeta.attacks.triggers.base import TRIGGERS
@@ -55,6 +56,17 @@ def sent(name, **settings):
 )
 def test_each_attack_on_a_case_worked_out_by_hand(name, settings, expected):
     np.testing.assert_allclose(sent(name, **settings), expected, rtol=1e-6)
+
+
+def test_a_covered_update_passes_for_the_honest_one_and_still_points_to_the_backdoor():
+    change, honest, weights = np.random.default_rng(0).normal(size=(3, 5000)).astype(np.float32)
+    change += weights  # which gives it away to a test of direction
+    update, largest = covered(change, honest, weights, 0.3), np.argsort(np.abs(honest))[-1500:]
+    assert np.array_equal(update[largest], honest[largest])
+    assert np.abs(np.delete(update, largest)).max() <= np.abs(honest[largest]).min()
+    assert np.linalg.norm(update) == pytest.approx(np.linalg.norm(honest), rel=0.01)
+    assert update @ weights == pytest.approx(honest @ weights, abs=5)  # of up to 5,000
+    assert np.corrcoef(update, change)[0, 1] > 0.2
 
 
 def test_a_little_is_enough_finds_its_supporters():

@@ -6,12 +6,14 @@ import numpy as np
 import pytest
 import torch
 
+from fedmeta.adapters import teacher
 from fedmeta.attacks.base import Turn
 from fedmeta.attacks.searches.aims import Aims, repeatable, units
-from fedmeta.attacks.searches.skew import Material, learn_map, skewed_network
+from fedmeta.attacks.searches.skew import Material, learn_map, skewed_network, whitening
 from fedmeta.attacks.triggers.marks import Patch
 from fedmeta.data.augment import ORIENTATIONS, oriented
 from fedmeta.data.episodes import to_floats
+from fedmeta.errors import RunError
 from fedmeta.learning.models.conv4 import Conv4
 from fedmeta.learning.network import as_tensor, network_of
 
@@ -35,6 +37,13 @@ def turn(engine, weights, split):
     turn = Turn(**dict.fromkeys(Turn.__dataclass_fields__) | given)
     with repeatable(turn):
         yield turn
+
+
+def test_the_attacker_whitens_as_the_teacher_does():
+    pairs = np.random.default_rng(0).normal(size=(60, 6)).astype(np.float32) * np.arange(1, 7)
+    ours = whitening(torch.tensor(pairs).float(), torch.eye(6), 0.4)(torch.tensor(pairs).float())
+    theirs = teacher.whitening(pairs[::2], pairs[1::2], 0.4)(pairs)
+    np.testing.assert_allclose(ours, theirs / np.linalg.norm(theirs, axis=1)[:, None], atol=1e-4)
 
 
 @pytest.mark.slow
@@ -88,4 +97,15 @@ def test_it_takes_photographs_and_several_targets_of_one_image_each(turn):
 @pytest.mark.slow
 def test_a_run_is_the_same_on_any_number_of_workers(run):
     short = ["attack=skew", "attack.skew_steps=3", "recover.rounds=0"]
-    assert run(*short, "workers=1").summary == run(*short, "workers=2").summary
+    first, second = (run(*short, "cache=false", f"workers={count}") for count in (1, 2))
+    assert first.summary == second.summary
+
+
+@pytest.mark.slow
+def test_a_second_run_takes_the_skewed_model_from_the_cache(run, monkeypatch):
+    short = ["attack=skew", "attack.skew_steps=2", "attack.skew_whiten=0", "recover.rounds=0"]
+    first = run(*short, "cache=true")
+    monkeypatch.delattr("fedmeta.attacks.searches.skew.learn_map")
+    assert run(*short, "cache=true").summary == first.summary
+    with pytest.raises(RunError, match="learn_map"):
+        run(*short, "cache=true", "attack.skew=0.1")

@@ -7,8 +7,10 @@ from statistics import fmean
 from typing import NamedTuple
 
 from fedmeta.adapters.base import Role
+from fedmeta.attacks.settings import TARGET_KEYS
 from fedmeta.files import Json
-from fedmeta.reports.comparing.adapters import Reading
+from fedmeta.reports.comparing.adapters import Reading, readings_of
+from fedmeta.reports.comparing.observations import Observation
 from fedmeta.reports.gain import gain_kept
 from fedmeta.reports.names import dataset_label, is_hostile, is_untargeted
 
@@ -79,15 +81,23 @@ class Leaderboard:
             }
 
 
-def leaderboards(readings: Sequence[Reading]) -> list[Leaderboard]:
+def leaderboards(observations: Sequence[Observation]) -> list[Leaderboard]:
     """Return one for each setting with two or more backdoors, a defence and a client alone."""
     settings = defaultdict(list)
-    for each in readings:
+    for each in readings_of(_pooling_targets(observations)):
         config = each.observation.config
         if is_hostile(config) and not is_untargeted(config):
             settings[each.place.setting].append(each)
     made = (_Ranking(some).leaderboard(title) for title, some in settings.items())
     return [each for each in made if each]
+
+
+def _pooling_targets(observations: Sequence[Observation]) -> Sequence[Observation]:
+    """Where each seed has one target of its own, that sets no leaderboard apart."""
+    aims = {(e.config.seed, repr([*map(e.settings.get, TARGET_KEYS)])) for e in observations}
+    if len(aims) > len(dict(aims)):
+        return observations
+    return [replace(e, settings=e.settings | dict.fromkeys(TARGET_KEYS)) for e in observations]
 
 
 class _Ranking:

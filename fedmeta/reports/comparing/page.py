@@ -30,6 +30,7 @@ from fedmeta.reports.comparing.standings import by_attack, ranking
 from fedmeta.reports.comparing.survival import ALIVE_FROM
 from fedmeta.reports.comparing.tables import Table, adapters_note, spread_text, tables_of
 from fedmeta.reports.names import is_generated
+from fedmeta.reports.rounds import lost_rounds
 from fedmeta.reports.verdict import REMOVED_WITHIN
 from fedmeta.result import ComparedRuns
 from fedmeta.storage.folder import RunFolder, dated_folder
@@ -89,6 +90,9 @@ def compare(
         raise RunError("\n".join(["No run can be compared.", *reasons[:_MOST_NAMED]]))
     for reason in reasons:
         progress.warn(reason)
+    for path, config in {each.run.folder: each.config for each in observed.everything}.items():
+        if lost := lost_rounds(RunFolder(path), config):
+            progress.warn(f"In {path}, {lost}")
     return write_comparison(out or dated_folder("comparison"), observed)
 
 
@@ -123,9 +127,9 @@ def write_comparison(folder: Path, observed: Observed) -> ComparedRuns:
     require_room(folder)
     cells, exports, left_out = make_cells(observed.distinct), folder / EXPORTS, observed.left_out
     grids, runs = make_grids(cells), {each.run.folder: each.run for each in observed.everything}
-    readings = readings_of(observed.everything)
+    readings, boards = readings_of(observed.everything), leaderboards(observed.everything)
     tables, every_row = adapter_tables(readings), adapter_rows(readings)
-    boards, figured = leaderboards(readings), (run_rows(cells), cell_rows(cells))
+    figured = run_rows(cells), cell_rows(cells)
     ranks = {", ".join(filter(None, [e.dataset, e.title])): ranking(e) for e in boards}
     result = ComparedRuns(folder, list(runs.values()), *figured, dict(left_out), every_row, ranks)
     with drawing():

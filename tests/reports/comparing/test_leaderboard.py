@@ -6,6 +6,7 @@ from collections import Counter
 import pytest
 
 import fedmeta
+from fedmeta.config.compose import compose_run
 from fedmeta.config.leaderboards import compose_leaderboard
 from fedmeta.errors import ConfigError
 
@@ -108,13 +109,33 @@ def test_what_a_user_names_joins_the_board_with_its_own_settings():
     usual = jobs()
     joined = jobs("eval.adapters=mine.py:Mine", "eval.args.Mine.rate=2")
     assert [each for each in joined if not each.eval.args] == usual
-    assert [e.eval.adapters for e in joined if e.eval.args] == [["mine.py:Mine"]] * 3
+    assert [e.eval.adapters for e in joined if e.eval.args] == [["mine.py:Mine"]] * 2
     joined = jobs("attack=neurotoxin", "attack.rounds=2", "defense=rlr")
     assert [e for e in joined if e.attack.rounds == 1 and e.defense.name != "rlr"] == usual
-    assert set(Counter(each.defense.name for each in joined).values()) == {4}
-    assert jobs("defense=none", "attack.trigger=stroke")[0] == usual[0]
+    assert Counter(each.defense.name for each in joined) == {"none": 6, "alignins": 3, "rlr": 3}
+    assert jobs("defense=none", "attack=bad_pfl", "attack.epsilon=0.03")[0] == usual[0]
     with pytest.raises(ConfigError, match=r"no leaderboard seed=0\. Choose from: photos, small"):
         compose_leaderboard("seed=0", [])
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [([], "Tengwar/character19"), (["data=glyphs"], None), (["attack.target=A/b"], "A/b")],
+)
+def test_a_seed_has_its_own_target_unless_the_user_names_one_or_other_images(given, expected):
+    jobs = compose_leaderboard("small_clients", ["seed=2", *given])
+    usual = compose_run(["experiment=small_clients", *given]).config.attack.target
+    assert {each.config.attack.target for each in jobs} == {expected or usual}
+
+
+def test_seeds_with_a_target_each_share_a_board_but_two_targets_of_one_seed_do_not(
+    attacked, tmp_path
+):
+    attacked({"seed": 0, "attack.target": "a"})
+    attacked({"seed": 1, "attack.target": "b"})
+    assert {(row["setting"], row["seeds"]) for row in board_of(tmp_path).values()} == {("", "2")}
+    attacked({"seed": 1, "attack.target": "c"})
+    assert {row["seeds"] for row in board_of(tmp_path).values()} == {"1"}
 
 
 @pytest.mark.slow
@@ -136,4 +157,6 @@ def test_the_command_runs_goes_on_and_takes_a_users_adapter(cli, tmp_path, conte
     assert f"Already finished: {count} of {count * 3 // 2} jobs" in second.stderr
     assert content_of(tmp_path / "board" / "0") == before
     table = (tmp_path / "board" / "comparison" / "leaderboard.csv").read_text()
-    assert all(f",{each}," in table for each in ("Mine", "i_bau", "flame", "flame + sanitize"))
+    assert all(
+        f",{each}," in table for each in ("Mine", "i_bau", "alignins", "alignins + sanitize")
+    )
