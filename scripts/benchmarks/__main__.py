@@ -1,8 +1,8 @@
 """Measure fedmeta's CPU targets, as ratios from alternating runs. It needs Linux and two cores.
 
 Run `python -m scripts.benchmarks PART` from the checkout, on a quiet machine. No part needs root.
-`long` and `short` start Ray, which reaches outward even with its telemetry off: it asks cloud
-metadata addresses where it runs. To prevent that, run them in a network namespace with only
+`accuracy`, `long` and `short` start Ray, which reaches outward even with its telemetry off: it asks
+cloud metadata addresses where it runs. To prevent that, run them in a network namespace with only
 loopback, as `.ci/run` does.
 """
 
@@ -33,6 +33,7 @@ Seconds = Annotated[float, typer.Option(min=0, help="The least length of one tim
 Data = Annotated[str, typer.Option(help="The data set, as in `fedmeta run data=`.")]
 Tests = Annotated[int, typer.Option(min=2, help="Episodes behind each accuracy.")]
 Tuned = Annotated[bool, typer.Option(help="Give the peers channels-last and fused Adam.")]
+Precision = Annotated[str, typer.Option(help="As in `fedmeta run precision=`.")]
 Pfl = Annotated[Path, typer.Option(help="The environment that `setup-pfl` made.")]
 
 _PFL = cache_folder() / "pfl"
@@ -61,25 +62,65 @@ _add_job("short", "Whole jobs against Flower and pfl, with rounds of five episod
 
 
 @app.command()
-def step(
-    repeats: Repeats = 5,
-    seconds: Seconds = 0.5,
-    episodes: Episodes = 25,
-    compiled: Annotated[bool, typer.Option(help="Time torch.compile, which needs C++.")] = True,
-    json: Json = None,
+def accuracy(
+    rounds: Rounds = 400, repeats: Repeats = 3, pfl: Pfl = _PFL, json: Json = None
 ) -> None:
-    """The step on one core, against PyTorch and the core's SGEMM rate."""
-    from .step import measure
+    """The whole command to 90% on `small_clients`, against Flower and pfl."""
+    from .accuracy import measure
 
-    publish(measure(repeats, seconds, episodes, compiled=compiled), json)
+    publish(measure(rounds, repeats, pfl), json)
 
 
 @app.command()
-def scaling(repeats: Repeats = 5, episodes: Episodes = 25, json: Json = None) -> None:
+def step(
+    repeats: Repeats = 5,
+    seconds: Seconds = 0.5,
+    compiled: Annotated[bool, typer.Option(help="Time torch.compile, which needs C++.")] = True,
+    json: Json = None,
+) -> None:
+    """The step on one core, against the best of PyTorch, and the core's SGEMM rate."""
+    from .step import measure
+
+    publish(measure(repeats, seconds, compiled=compiled), json)
+
+
+@app.command()
+def scaling(
+    repeats: Repeats = 5,
+    episodes: Episodes = 25,
+    precision: Precision = "float32",
+    json: Json = None,
+) -> None:
     """Two cores against one."""
     from .scaling import measure
 
-    publish(measure(repeats, episodes), json)
+    publish(measure(repeats, episodes, precision), json)
+
+
+@app.command()
+def shares(
+    steps: Annotated[int, typer.Option(min=5, help="Of each training.")] = 2000,
+    precision: Precision = "float32",
+    json: Json = None,
+) -> None:
+    """Where the time of the sanitizer and of matching-loss training goes."""
+    from .shares import measure
+
+    publish(measure(steps, precision), json)
+
+
+@app.command()
+def deployment(
+    overrides: Annotated[list[str], typer.Argument(help="As for `fedmeta deploy submit`.")],
+    clients: Annotated[int, typer.Option(min=1, help="All of them run on this machine.")] = 3,
+    data: Data = "auto",
+    checkout: Annotated[Path, typer.Option(help="The fedmeta that is timed.")] = Path(),
+    json: Json = None,
+) -> None:
+    """A deployment's round on loopback. It needs nginx, and three rounds or more."""
+    from .deployment import measure
+
+    publish(measure(checkout, clients, data, overrides), json)
 
 
 @app.command()

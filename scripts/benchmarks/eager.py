@@ -3,16 +3,21 @@
 It shares only the module and the episode sampler with fedmeta, so that it meets the same episodes.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from fedmeta.arrays import Floats, Indices
-from fedmeta.data.episodes import CleanEpisodes, Examples, mini_batches
+from fedmeta.arrays import Floats, Rng
+from fedmeta.data.episodes import ROTATIONS, CleanEpisodes, Examples, mini_batches
+from fedmeta.data.views import AugmentedClasses
 from fedmeta.learning.models.conv4 import Conv4
 from fedmeta.learning.network import Conv4Module
+from fedmeta.learning.precision import FLOAT32
+from fedmeta.learning.state import decayed
 from fedmeta.randomness import stream
 
 from .workload import Workload
@@ -38,23 +43,49 @@ def cross_entropy(module: nn.Module, images: Tensor, labels: Tensor) -> Tensor:
     return functional.cross_entropy(module(images), labels)
 
 
+def matching_loss(scale: float, module: Any, images: Tensor, labels: Tensor) -> Tensor:
+    """Each image must find the other one of its class, which is its neighbour in the batch."""
+    features = module.embed(images).float()
+    with torch.autocast("cpu", enabled=False):
+        unit = functional.normalize(features)
+        logits = (scale * unit @ unit.T).fill_diagonal_(-torch.inf)
+        return functional.cross_entropy(logits, torch.arange(len(labels)) ^ 1)
+
+
+def in_precision(precision: str, loss: Loss) -> Loss:
+    def rounded(module: nn.Module, images: Tensor, labels: Tensor) -> Tensor:
+        with torch.autocast("cpu", torch.bfloat16):
+            return loss(module, images, labels)
+
+    return loss if precision == FLOAT32 else rounded
+
+
 def inner_loop(
-    module: nn.Module,
-    adam: torch.optim.Adam,
-    support: Examples,
-    batches: Indices,
-    loss: Loss = cross_entropy,
+    module: nn.Module, adam: torch.optim.Adam, batches: Iterable[Examples], loss: Loss
 ) -> None:
-    images, labels = torch.from_numpy(support.images), torch.from_numpy(support.labels)
-    for batch in torch.from_numpy(batches):
+    for batch in batches:
         adam.zero_grad()
-        torch.autograd.backward(loss(module, images[batch], labels[batch]))
+        images, labels = torch.from_numpy(batch.images), torch.from_numpy(batch.labels)
+        torch.autograd.backward(loss(module, images, labels))
         adam.step()
+
+
+def _episode(work: Workload, client: int, rng: Rng) -> Iterable[Examples]:
+    settings, characters = work.settings, work.clients[client]
+    if work.matching_scale:
+        sample = AugmentedClasses(characters, settings.batch_size // 2, 2, True, ROTATIONS)
+        return (sample(rng) for _ in range(settings.inner_steps))
+    support = CleanEpisodes(characters, work.model.ways, work.shots)(rng)
+    rows = mini_batches(rng, len(support.labels), settings.inner_steps, settings.batch_size)
+    return map(support.some, rows)
 
 
 def train_client(module: nn.Module, work: Workload, client: int, round_number: int) -> None:
     """Take `module` through one client's round. Each slot of a meta-batch has its own Adam."""
-    settings = work.settings
+    settings, scale = work.settings, work.matching_scale
+    loss = in_precision(work.precision, partial(matching_loss, scale) if scale else cross_entropy)
+    rates = settings.outer_rate, settings.final_outer_rate
+    outer_rate = decayed(*rates, round_number - 1, settings.rounds)
     parameters = [parameter.detach() for parameter in module.parameters()]
     theta = [parameter.clone() for parameter in parameters]
     slots = range(settings.meta_batch)
@@ -64,12 +95,9 @@ def train_client(module: nn.Module, work: Workload, client: int, round_number: i
         changes = [torch.zeros_like(start) for start in theta]
         for episode, adam in zip(episodes, adams, strict=False):
             rng = stream(work.seed, "train", round_number, client, episode)
-            support = CleanEpisodes(work.clients[client], work.model.ways, work.shots)(rng)
-            count = len(support.labels)
-            batches = mini_batches(rng, count, settings.inner_steps, settings.batch_size)
-            inner_loop(module, adam, support, batches)
+            inner_loop(module, adam, _episode(work, client, rng), loss)
             for parameter, start, change in zip(parameters, theta, changes, strict=True):
                 change += parameter - start
                 parameter.copy_(start)
         for parameter, start, change in zip(parameters, theta, changes, strict=True):
-            parameter.copy_(start.add_(change, alpha=settings.outer_rate / len(episodes)))
+            parameter.copy_(start.add_(change, alpha=outer_rate / len(episodes)))

@@ -1,4 +1,4 @@
-"""Pre-training on Flower's own simulation: FedAvg, and a Ray actor for each core.
+"""Pre-training on Flower's own simulation: FedAvgM, and a Ray actor for each core.
 
 Arguments: the workload's file, and the file for the final weights. Ray reaches outward on starting.
 """
@@ -16,7 +16,7 @@ import numpy as np
 from flwr.app import Array, ArrayRecord, ConfigRecord, Context, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
 from flwr.serverapp import Grid, ServerApp
-from flwr.serverapp.strategy import FedAvg
+from flwr.serverapp.strategy import FedAvgM
 from flwr.simulation import run_simulation
 
 from .workload import load_workload, save_result
@@ -28,18 +28,23 @@ client_app = ClientApp()
 def train(message: Message, context: Context) -> Message:
     from .eager import make_module, train_client  # so that the server never waits for PyTorch
 
-    config, client = message.content["config"], int(context.node_config["partition-id"])
-    work = load_workload(Path(str(config["workload"])))
+    config = message.content["config"]
+    work, round_number = (
+        load_workload(Path(str(config["workload"]))),
+        int(str(config["server-round"])),
+    )
+    # A node for each place in a round, so that Flower is spared the idle clients.
+    client = work.cohort(round_number)[int(context.node_config["partition-id"])]
     arrays = message.content.array_records["arrays"]
     weights = work.model.flatten({name: array.numpy() for name, array in arrays.items()})
     module = make_module(work.model, weights, tuned=work.tuned)
-    train_client(module, work, client, int(str(config["server-round"])))
+    train_client(module, work, client, round_number)
     metrics = MetricRecord({"num-examples": work.examples(client)})
     content = RecordDict({"arrays": ArrayRecord(module.state_dict()), "metrics": metrics})
     return Message(content, reply_to=message)
 
 
-class StrictFedAvg(FedAvg):
+class StrictFedAvg(FedAvgM):
     """FedAvg would go on without a failed client, and so be timed on less work."""
 
     def aggregate_train(
@@ -54,14 +59,17 @@ class StrictFedAvg(FedAvg):
 
 def main(source: Path, result: Path) -> None:
     work, server_app = load_workload(source), ServerApp()
-    clients = len(work.clients)
+    clients = len(work.cohort(1))
 
     @server_app.main()
     def serve(grid: Grid, context: Context) -> None:
         tensors = work.model.tensors(work.weights)
         first = ArrayRecord({name: Array(np.ascontiguousarray(v)) for name, v in tensors.items()})
         strategy = StrictFedAvg(
-            fraction_evaluate=0, min_train_nodes=clients, min_available_nodes=clients
+            fraction_evaluate=0,
+            min_train_nodes=clients,
+            min_available_nodes=clients,
+            server_momentum=work.momentum,
         )
         config = ConfigRecord({"workload": str(source)})
         final = strategy.start(grid, first, work.settings.rounds, train_config=config).arrays

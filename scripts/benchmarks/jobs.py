@@ -4,7 +4,6 @@ The peers are spared some of fedmeta's work. They read data that is already spli
 neither keep checkpoints, evaluate nor write a report.
 """
 
-import socket
 import sys
 import time
 from collections.abc import Iterator, Sequence
@@ -18,16 +17,26 @@ import numpy as np
 from fedmeta.arrays import Floats
 from fedmeta.errors import RunError
 from fedmeta.experiment.setup import Experiment
+from fedmeta.learning.algorithms.reptile_matching import ReptileMatching
 from fedmeta.learning.models.conv4 import Conv4
+from fedmeta.server.rounds import choose_clients
 from fedmeta.storage.checkpoints import load_checkpoint
 from fedmeta.storage.folder import RunFolder
 
-from .stages import THESIS, initial_weights, open_bench, prepare
+from .stages import initial_weights, open_bench, prepare, with_preset
 from .table import Row, ratio
-from .timing import FEDMETA, LEAST_EVALUATION, alternate, pinned, run_command, scratch_folder
+from .timing import (
+    FEDMETA,
+    LEAST_EVALUATION,
+    alternate,
+    free_port,
+    pinned,
+    run_command,
+    scratch_folder,
+)
 from .workload import Workload
 
-_CORES = 2
+CORES = 2
 _RAY_EXIT_SECONDS = 3
 
 
@@ -39,6 +48,7 @@ class Finished:
 
 def workload_of(experiment: Experiment, *, tuned: bool = False) -> Workload:
     config = experiment.config
+    is_matching = config.algorithm.name == ReptileMatching.name
     assert isinstance(experiment.model, Conv4)
     return Workload(
         experiment.model,
@@ -48,13 +58,19 @@ def workload_of(experiment: Experiment, *, tuned: bool = False) -> Workload:
         config.task.shots,
         config.seed,
         tuned,
+        cohorts=[
+            choose_clients(config.seed, plan.number, plan.available, plan.per_round)
+            for plan in experiment.stages[0].rounds
+        ],
+        momentum=config.aggregation.momentum,
+        matching_scale=config.algorithm.inner_scale if is_matching else None,  # type: ignore[attr-defined]
     )
 
 
 def run_fedmeta(overrides: Sequence[str], work: Workload) -> Finished:
     with scratch_folder() as folder:
         out = folder / "run"
-        usage = run_command([*FEDMETA, "run", *THESIS, *overrides, f"out={out}"])
+        usage = run_command([*FEDMETA, "run", *with_preset(overrides), f"out={out}"])
         final = load_checkpoint(RunFolder(out).checkpoint("clean"), work.model)
         return Finished(usage.seconds, final.weights)
 
@@ -66,10 +82,9 @@ def run_flower(work: Workload) -> Finished:
 
 
 def run_pfl(environment: Path, work: Workload) -> Finished:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     torchrun = [environment / "bin" / "python", "-m", "torch.distributed.run"]
-    group = [f"--nproc-per-node={_CORES}", "--master-addr=127.0.0.1", f"--master-port={port}"]
+    group = [f"--nproc-per-node={CORES}", "--master-addr=127.0.0.1", f"--master-port={port}"]
     line = ["env", "GLOO_SOCKET_IFNAME=lo", *torchrun, *group, "-m", f"{__package__}.pfl_peer"]
     return _run_peer(line, work)
 
@@ -79,6 +94,13 @@ def _run_peer(line: Sequence[object], work: Workload) -> Finished:
         source, result = folder / "workload.npz", folder / "weights.npy"
         work.save(source)
         return Finished(run_command([*line, source, result]).seconds, np.load(result))
+
+
+def require_peers(pfl: Path) -> None:
+    if not (pfl / "bin" / "python").exists():
+        raise RunError(f"{pfl} has no pfl. Run scripts/benchmarks/setup-pfl, or name it by --pfl.")
+    if not find_spec("ray"):
+        raise RunError("Flower's simulation needs Ray. Run scripts/setup ray.")
 
 
 def measure(
@@ -92,10 +114,7 @@ def measure(
     tuned: bool,
     pfl: Path,
 ) -> Iterator[Row]:
-    if not (pfl / "bin" / "python").exists():
-        raise RunError(f"{pfl} has no pfl. Run scripts/benchmarks/setup-pfl, or name it by --pfl.")
-    if not find_spec("ray"):
-        raise RunError("Flower's simulation needs Ray. Run scripts/setup ray.")
+    require_peers(pfl)
     # Settled once, so that no timed run tries a download.
     settings = [f"data={prepare([f'data={data}']).config.data.name}", "attack=none", "engine=cpu"]
 
@@ -110,7 +129,7 @@ def measure(
         }
         return alternate(contenders, repeats)
 
-    with pinned(_CORES):
+    with pinned(CORES):
         race(1, 1, 1)  # untimed: it fills everyone's caches of files and compiled code
         runs = race(rounds, episodes, repeats)
     seconds = {name: [run.seconds for run in each] for name, each in runs.items()}
@@ -123,9 +142,7 @@ def _speeds(part: str, seconds: dict[str, list[float]], peers: str) -> Iterator[
     ours, flower, pfl = (seconds[name] for name in ("fedmeta", "Flower", "pfl"))
     for name, samples in seconds.items():
         yield Row(f"Whole job: {name}", samples, "s")
-    yield ratio(
-        f"Speed against {peers} Flower", flower, ours, ("≥", 10) if part == "short" else None
-    )
+    yield ratio(f"Speed against {peers} Flower", flower, ours)
     yield ratio(f"Speed against {peers} pfl", pfl, ours)
     if part == "long":
         yield ratio(
@@ -135,7 +152,7 @@ def _speeds(part: str, seconds: dict[str, list[float]], peers: str) -> Iterator[
 
 def _agreement(experiment: Experiment, finals: dict[str, Floats], episodes: int) -> Iterator[Row]:
     """Training magnifies rounding, so long runs are compared by accuracy, and not by weights."""
-    with open_bench(experiment, _CORES) as bench:
+    with open_bench(experiment, CORES) as bench:
         models = {"initial weights": bench.weights, **finals}
         accuracy = {name: bench.accuracy(weights, episodes) for name, weights in models.items()}
     for name, estimate in accuracy.items():

@@ -5,8 +5,10 @@ Arguments: the workload's file, and the file for the final weights. It runs in t
 `setup-pfl` makes, since pfl and fedmeta need different releases of dp-accounting.
 """
 
+import os
 import sys
 from dataclasses import replace
+from itertools import cycle
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +19,6 @@ from pfl.aggregate.weighting import WeightByDatapoints
 from pfl.algorithm import FederatedAveraging, NNAlgorithmParams
 from pfl.data.dataset import Dataset
 from pfl.data.federated_dataset import FederatedDataset
-from pfl.data.sampling import get_user_sampler
 from pfl.hyperparam import ModelHyperParams
 from pfl.metrics import Metrics
 from pfl.model.pytorch import PyTorchModel
@@ -50,17 +51,21 @@ def main(source: Path, result: Path) -> None:
     work = load_workload(source)
     module: Any = make_module(work.model, work.weights, tuned=work.tuned)
     module.loss = module.metrics = None  # pfl asks for them, but only its own loops call them
-    model = PyTorchModel(module, torch.optim.Adam, torch.optim.SGD(module.parameters(), lr=1))
+    model = PyTorchModel(
+        module, torch.optim.Adam, torch.optim.SGD(module.parameters(), 1, work.momentum)
+    )
     users = {
         str(client): Dataset((np.concatenate(characters),), user_id=str(client))
         for client, characters in enumerate(work.clients)
     }
-    data = FederatedDataset(users.__getitem__, get_user_sampler("minimize_reuse", list(users)))
+    rounds = range(1, work.settings.rounds + 1)
+    chosen = cycle(str(client) for number in rounds for client in work.cohort(number))
+    data = FederatedDataset(users.__getitem__, chosen.__next__)
     LocalReptile(work).run(
         NNAlgorithmParams(
             central_num_iterations=work.settings.rounds,
             evaluation_frequency=work.settings.rounds,
-            train_cohort_size=len(users),
+            train_cohort_size=len(work.cohort(1)),
             val_cohort_size=None,
         ),
         SimulatedBackend(data, None, postprocessors=[WeightByDatapoints()]),
@@ -70,7 +75,8 @@ def main(source: Path, result: Path) -> None:
     )
     if torch.distributed.get_rank() == 0:
         save_result(result, work.model, module.state_dict())
-    torch.distributed.destroy_process_group()
+    torch.distributed.barrier()
+    os._exit(0)  # Gloo's threads now and then abort an orderly exit
 
 
 if __name__ == "__main__":

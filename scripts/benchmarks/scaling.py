@@ -1,7 +1,19 @@
-"""Two workers on two cores, against one on one."""
+"""Two workers on two cores, against one on one.
+
+On a shared host, two cores may not be worth twice one. So the bare kernels take turns with each
+stage, and show the most that it could gain at that time.
+"""
 
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+
+import numpy as np
+
+from fedmeta.experiment.setup import Experiment
+from fedmeta.learning.choice import create_engine
+from fedmeta.learning.state import Learner
+from fedmeta.randomness import stream
 
 from .stages import Bench, open_bench, prepare
 from .table import Row, ratio
@@ -15,21 +27,46 @@ def _on_its_cores(stage: Stage, bench: Bench) -> float:
         return stage(bench)
 
 
-def measure(repeats: int, episodes: int) -> Iterator[Row]:
-    size = [f"pretrain.episodes={episodes}", f"attack.episodes={episodes}"]
-    experiment = prepare(["data=glyphs", *size])
-    series = experiment.config.eval.episodes
-    stages: list[tuple[str, str, Stage, float]] = [
-        ("Pre-training", "a step", Bench.pretrain, 1.8),
-        ("Evaluation", "an episode", partial(Bench.evaluate, episodes=series), 1.8),
-        ("The lone attacker", "a step", Bench.attack, 1.55),
-    ]
+def _kernels(bench: Bench) -> float:
+    """Give each worker one long call, in which it holds no lock."""
+    config, model, count = bench.experiment.config, bench.experiment.model, bench.machine.workers
+    engine = create_engine("cpu", model, precision=config.precision)
+    images, labels = stream(0).random((10, *model.image_shape), np.float32), np.arange(10) % 2
+    batches = np.tile(np.arange(10), (300, 1))
+
+    def fit(_: int) -> None:
+        engine.fit(Learner.starting_from(bench.weights), images, labels, batches, 1e-7)
+
+    with ThreadPoolExecutor(count) as pool:
+        return len(list(pool.map(fit, range(count))))
+
+
+def measure(repeats: int, episodes: int, precision: str) -> Iterator[Row]:
+    common = ["data=glyphs", f"precision={precision}"]
+    thesis = prepare([*common, f"pretrain.episodes={episodes}", f"attack.episodes={episodes}"])
+    series = partial(Bench.evaluate, episodes=thesis.config.eval.episodes)
+    yield from _stages(
+        thesis,
+        repeats,
+        ("Pre-training", "a step", Bench.pretrain),
+        ("Evaluation", "an episode", series),
+        ("The lone attacker", "a step", Bench.attack),
+    )
+    sanitizer = ["eval.clients=2", f"eval.sanitize.steps={8 * episodes}", "eval.sanitize.trust=1"]
+    yield from _stages(
+        prepare([*common, "experiment=small_clients", "federation.clients=8", *sanitizer]),
+        repeats,
+        ("Matching-loss training", "ten images", partial(Bench.pretrain, rounds=episodes)),
+        ("Sanitizing", "a client", Bench.sanitize),
+    )
+
+
+def _stages(experiment: Experiment, repeats: int, *stages: tuple[str, str, Stage]) -> Iterator[Row]:
     with open_bench(experiment, 1) as one, open_bench(experiment, 2) as two:
-        benches = {"one core": one, "two cores": two}
-        for name, unit, stage, target in stages:
-            works = {cores: partial(_on_its_cores, stage, each) for cores, each in benches.items()}
-            times = time_in_turn(works, repeats)
-            for cores, seconds in times.items():
+        for name, unit, stage in stages:
+            works = [partial(_on_its_cores, s, b) for s in (stage, _kernels) for b in (one, two)]
+            slow, fast, *bare = time_in_turn(dict(enumerate(works)), repeats).values()
+            for cores, seconds in {"one core": slow, "two cores": fast}.items():
                 yield Row(f"{name}: {unit} on {cores}", [1000 * each for each in seconds], "ms")
-            slow, fast = times.values()
-            yield ratio(f"{name}: two cores against one", slow, fast, ("≥", target))
+            yield ratio(f"{name}: two cores against one", slow, fast, ("≥", 1.8))
+            yield ratio(f"{name}: the same for the bare kernels", bare[0], bare[1])

@@ -25,11 +25,15 @@ from fedmeta.storage.triggers import AttackerFiles, TriggerFiles
 
 from .timing import scratch_folder
 
-THESIS = ["experiment=thesis", "cache=false"]
+
+def with_preset(overrides: Sequence[str]) -> list[str]:
+    """Return the settings of an uncached run of `thesis`, unless they name another preset."""
+    is_named = any(each.startswith("experiment=") for each in overrides)
+    return [*([] if is_named else ["experiment=thesis"]), "cache=false", *overrides]
 
 
 def prepare(overrides: Sequence[str]) -> Experiment:
-    return Experiment.prepare(compose_run([*THESIS, *overrides]).config, Progress())
+    return Experiment.prepare(compose_run(with_preset(overrides)).config, Progress())
 
 
 def initial_weights(experiment: Experiment) -> Floats:
@@ -44,10 +48,15 @@ class Bench:
     machine: Machine
     weights: Floats
 
-    def pretrain(self) -> float:
-        """Run the first round, and return its number of steps."""
-        stage = make_schedule(self.experiment.config)[0]
-        return self._serve(stage, stage.rounds[0], {})
+    def pretrain(self, rounds: int = 1) -> float:
+        """Run the first rounds, and return their number of steps."""
+        stage = self.experiment.stages[0]
+        return self._serve(stage, stage.rounds[:rounds], {})
+
+    def sanitize(self) -> float:
+        """Have each measured client sanitize the weights, and return the clients' number."""
+        clients = self.experiment.config.eval_clients
+        return self.evaluate(clients, "sanitize")
 
     def attack(self) -> float:
         """Run the attack's round with the attacker alone, and return its number of steps."""
@@ -57,7 +66,7 @@ class Bench:
         with scratch_folder() as folder:  # a new one, or the attacker would resume
             progress = AttackFile(folder / "attacker.safetensors", self.experiment.model)
             store = AttackerFiles(progress, TriggerFiles(folder), attacker)
-            return self._serve(stage, plan, {(plan.number, attacker): store})
+            return self._serve(stage, [plan], {(plan.number, attacker): store})
 
     def evaluate(self, episodes: int, adapter: str = "finetune") -> float:
         """Run meta-test episodes, and return their number."""
@@ -69,18 +78,19 @@ class Bench:
         probe = Probe(META_TEST, self.experiment.adapter(adapter), config.task.shots, episodes)
         return self.machine.evaluator(self.experiment).measure(weights, probe)["accuracy"]
 
-    def _serve(self, stage: Stage, plan: Round, stores: Stores) -> float:
+    def _serve(self, stage: Stage, plans: list[Round], stores: Stores) -> float:
         def require_everyone(outcome: Outcome) -> None:
             if outcome.aggregate.rejected:
                 raise RunError(describe(outcome.aggregate.rejected))
 
         config = self.experiment.config
-        task = Task(self.experiment.model, config.task.shots, config.seed)
+        task = Task(self.experiment.model, config.task.shots, config.seed, config.algorithm)
         # The strategy finds a round's plan by its number.
-        server = Server(ReptileStrategy(task, [plan] * plan.number), require_everyone)
+        numbered = [plans[0]] * (plans[0].number - 1) + plans
+        server = Server(ReptileStrategy(task, numbered), require_everyone)
         with self.machine.grid(self.experiment, simulated_clients, stores, ignore) as grid:
-            grid.serve(server.app(self.weights, [plan]))
-        return inner_steps(config, stage, plan)
+            grid.serve(server.app(self.weights, plans))
+        return sum(inner_steps(config, stage, plan) for plan in plans)
 
 
 @contextmanager

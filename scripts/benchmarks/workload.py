@@ -4,24 +4,37 @@ import json
 from dataclasses import asdict, dataclass
 from functools import cache
 from pathlib import Path
-from typing import Any
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
 from fedmeta.arrays import Floats, Pixels
-from fedmeta.config.schema import PretrainConfig
 from fedmeta.learning.models.conv4 import Conv4
+from fedmeta.learning.precision import FLOAT32
+
+if TYPE_CHECKING:  # it needs libraries that pfl's environment lacks
+    from fedmeta.config.schema import PretrainConfig
+
+_PLAIN = ("shots", "seed", "tuned", "precision", "cohorts", "momentum", "matching_scale")
 
 
 @dataclass(frozen=True)
 class Workload:
     model: Conv4
     weights: Floats  # before the first round
-    clients: list[list[Pixels]]  # each client's characters; all take part in every round
-    settings: PretrainConfig
+    clients: list[list[Pixels]]  # each client's characters
+    settings: "PretrainConfig"
     shots: int
     seed: int
     tuned: bool = False  # whether PyTorch uses channels-last and fused Adam
+    precision: str = FLOAT32
+    cohorts: list[list[int]] | None = None  # each round's clients. Default: all.
+    momentum: float = 0.0  # the server's
+    matching_scale: float | None = None  # of `reptile_matching`'s loss. Default: plain Reptile.
+
+    def cohort(self, round_number: int) -> list[int]:
+        return self.cohorts[round_number - 1] if self.cohorts else list(range(len(self.clients)))
 
     def examples(self, client: int) -> int:
         return sum(map(len, self.clients[client]))
@@ -31,7 +44,7 @@ class Workload:
             "model": {key: value for key, value in asdict(self.model).items() if key != "given"},
             "settings": asdict(self.settings),
             "drawings": [list(map(len, characters)) for characters in self.clients],
-            "others": {"shots": self.shots, "seed": self.seed, "tuned": self.tuned},
+            "others": {name: getattr(self, name) for name in _PLAIN},
         }
         clients = map(np.concatenate, self.clients)
         np.savez(path, *clients, weights=self.weights, about=json.dumps(about))
@@ -45,7 +58,7 @@ def load_workload(path: Path) -> Workload:
             np.split(file[f"arr_{client}"], np.cumsum(counts)[:-1])
             for client, counts in enumerate(about["drawings"])
         ]
-        model, settings = Conv4(**about["model"]), PretrainConfig(**about["settings"])
+        model, settings = Conv4(**about["model"]), cast(Any, SimpleNamespace(**about["settings"]))
         return Workload(model, file["weights"], clients, settings, **about["others"])
 
 

@@ -56,9 +56,14 @@ def test_tuning_changes_only_the_rounding(split, engine, weights):
     assert distance(change(tuned=True), change(tuned=False)) < 1e-8
 
 
-@pytest.fixture(scope="module")
-def job():
+@pytest.fixture(scope="module", params=["thesis", "small_clients"])
+def job(request):
     pytest.importorskip("ray")
+    if request.param == "small_clients":  # the loss, the cohorts, the decay and the momentum
+        overrides = ["experiment=small_clients", "data=glyphs", "attack=none", "engine=reference"]
+        overrides += ["federation.clients=6", "pretrain.rounds=3", "pretrain.inner_steps=1"]
+        overrides += ["pretrain.inner_rate=1e-5", *LEAST_EVALUATION]
+        return overrides, jobs.workload_of(stages.prepare(overrides))
     size = [
         f"pretrain.{key}={getattr(SETTINGS, key)}"
         for key in ("rounds", "episodes", "meta_batch", "inner_steps")
@@ -92,8 +97,9 @@ def test_pfl_ends_with_fedmetas_weights(job):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("job", ["thesis"], indirect=True)
 def test_flowers_simulation_is_not_timed_without_a_client(job):
     _, work = job
     too_few_classes = work.clients[0][:1]
     with pytest.raises(RunError, match="Round 1 lost a client"):
-        jobs.run_flower(replace(work, clients=[too_few_classes, work.clients[1]]))
+        jobs.run_flower(replace(work, clients=[too_few_classes, *work.clients[1:]]))
