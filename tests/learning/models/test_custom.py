@@ -69,7 +69,8 @@ def custom(tmp_path):
 
 
 def fitted(engine, weights):
-    learner = Learner.starting_from(weights)
+    """From a moment of 0, Adam would magnify the rounding of the gradients that are near 0."""
+    learner = Learner(weights.copy(), np.full_like(weights, 1e-3))
     engine.fit(learner, IMAGES, LABELS, BATCHES, 0.01)
     return learner.weights
 
@@ -82,8 +83,9 @@ def test_a_users_conv4_trains_and_embeds_as_ours(custom):
         engine = create_engine("reference", model)
         weights = fitted(engine, model.flatten(ours.tensors(start)))
         found.append((ours.flatten(model.tensors(weights)), engine.embed(weights, IMAGES, 6)))
-    for one, other in zip(*found, strict=True):
-        np.testing.assert_allclose(one, other, atol=1e-5)
+    (weights, features), (our_weights, our_features) = found
+    np.testing.assert_allclose(weights, our_weights, atol=1e-6)
+    assert np.linalg.norm(features - our_features) < 1e-5 * np.linalg.norm(our_features)
 
 
 def test_only_trainable_parameters_are_shared_and_the_rest_never_changes(custom):
