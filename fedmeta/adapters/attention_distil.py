@@ -16,7 +16,7 @@ from fedmeta.arrays import Floats, Rng
 from fedmeta.data.augment import warped
 from fedmeta.data.episodes import Examples
 from fedmeta.data.split import Characters
-from fedmeta.data.views import DISTORTION, SHIFT, new_characters
+from fedmeta.data.views import DISTORTION, SHIFT, Packed, new_characters
 from fedmeta.learning.engines.base import Engine
 from fedmeta.learning.losses import peer_attention, peer_loss_gradient, same_class
 from fedmeta.learning.state import IMAGES_PER_STEP, Learner
@@ -48,7 +48,7 @@ class AttentionRecipe(Retraining):
 
     def prepare(self, engine: Engine, weights: Floats, classes: Characters, rng: Rng) -> Floats:
         """Distil the shared `weights` into a student, and return the student's."""
-        own = self.student(engine)
+        own, classes = self.student(engine), Packed.of(classes)
         student = Learner.starting_from(self.first_weights(own.model, rng, weights))
         for step in range(self.steps):
             raise_if_stopped()

@@ -14,7 +14,7 @@ from fedmeta.adapters.student import Course, Lessons, taught
 from fedmeta.adapters.trust import is_worth_copying
 from fedmeta.arrays import Floats, Rng
 from fedmeta.data.split import Characters
-from fedmeta.data.views import DISTORTION, SHIFT
+from fedmeta.data.views import DISTORTION, SHIFT, Packed
 from fedmeta.learning.engines.base import Engine
 from fedmeta.learning.state import IMAGES_PER_STEP
 from fedmeta.settings import positive, setting
@@ -98,7 +98,7 @@ class Sanitizer(Retraining):
     def lessons(self, engine: Engine, classes: Characters) -> Lessons:
         scale = self.scale or (25.0 if engine.model.drawings else 10.0)
         views = self.distortion, self.shift, self.warp_teacher, self.whiten
-        return Lessons(engine, classes, self.batch_size, scale, *views)
+        return Lessons(engine, Packed.of(classes), self.batch_size, scale, *views)
 
     @property
     def length(self) -> int:

@@ -13,7 +13,7 @@ from fedmeta.data.split import Characters
 from fedmeta.data.views import any_images, moved, new_characters, probes
 from fedmeta.learning import muon
 from fedmeta.learning.engines.base import Engine
-from fedmeta.learning.lessons import CopyLoss, Lesson, LessonEngine, PeerLoss
+from fedmeta.learning.lessons import CopyLoss, Lesson, LessonEngine, PeerLoss, lessons_at_once
 from fedmeta.learning.losses import same_class
 from fedmeta.workers import raise_if_stopped
 
@@ -25,7 +25,7 @@ _ERASED_DRAWINGS, _ERASED_PHOTOS = 0.05, 0.15
 _PAIR_TINT = 0.2  # of photographs
 _ALIGNING_BATCHES, _WHITENING_BATCHES = 30, 60
 _NUDGE = 1  # pixels between the teacher's view of a photograph and the student's
-_LESSONS_AT_ONCE = 25  # on a GPU
+_LESSONS_AT_ONCE = 25
 
 Draft = tuple[Floats, Question | PeerLoss]  # a lesson, but for the teacher's answer
 
@@ -40,9 +40,12 @@ class Course:
     def __call__(self, rng: Rng) -> Lesson:
         return self.lessons(rng, 1)[0]
 
-    def lessons(self, rng: Rng, count: int) -> list[Lesson]:
+    def lessons(self, rng: Rng, most: int) -> list[Lesson]:
+        """Return `most` lessons, or fewer if they are large."""
         raise_if_stopped()
-        drafts = [self.draft(rng) for _ in range(count)]
+        drafts = [self.draft(rng)]
+        count = min(most, lessons_at_once(drafts[0][0].size))
+        drafts += [self.draft(rng) for _ in range(count - 1)]
         questions = [task for _, task in drafts if isinstance(task, Question)]
         answers = iter(self.teacher.answers(questions) if self.teacher and questions else [])
         return [
@@ -58,9 +61,9 @@ def taught(
     rates = [_MUON_RATE * rate * warmed_and_decayed(step, steps) for step in range(steps)]
     if isinstance(engine, LessonEngine):
         learner = muon.starting_from(start)
-        for first in range(0, steps, _LESSONS_AT_ONCE):
-            some = rates[first : first + _LESSONS_AT_ONCE]
-            engine.fit_lessons(learner, course.lessons(rng, len(some)), some, muon=True)
+        while (done := learner.steps) < steps:
+            lessons = course.lessons(rng, min(steps - done, _LESSONS_AT_ONCE))
+            engine.fit_lessons(learner, lessons, rates[done : done + len(lessons)], muon=True)
         return learner.weights
     weights = start.copy()
     optimiser = muon.Muon(engine.model, weights)

@@ -24,7 +24,7 @@ from fedmeta.learning.losses import units
 
 class Question(NamedTuple):
     shown: Floats
-    orientations: Indices | None
+    orientations: Indices
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ class Teacher:
 
     def question(self, rng: Rng, images: Floats) -> Question:
         if not self.to_upright:
-            return Question(images, None)
+            return Question(images, np.zeros(len(images), np.int64))
         chosen = rng.integers(ORIENTATIONS, size=len(images))
         return Question(each_oriented(images, chosen), chosen)
 
@@ -66,14 +66,16 @@ class Teacher:
         """Answer questions of one size. No answer depends on a student, so they can come early."""
         shown = [each.shown for each in questions]
         if isinstance(self.engine, LessonEngine):
-            embedded = list(units(self.engine.embed_each(self.weights, np.stack(shown))))
+            embedded = units(self.engine.embed_each(self.weights, np.stack(shown)))
         else:
-            embedded = list(map(self.embed, shown))
-        return list(map(self._upright, embedded, (each.orientations for each in questions)))
+            embedded = np.stack(list(map(self.embed, shown)))
+        if not self.to_upright:
+            return list(embedded)
+        # All at once, since the maps are too large to stay in the CPU's cache.
+        chosen = np.concatenate([each.orientations for each in questions])
+        return np.split(self._upright(np.concatenate(embedded), chosen), len(questions))
 
-    def _upright(self, answers: Floats, chosen: Indices | None) -> Floats:
-        if chosen is None:
-            return answers
+    def _upright(self, answers: Floats, chosen: Indices) -> Floats:
         for each, to_upright in enumerate(self.to_upright):
             answers[chosen == each] = to_upright(answers[chosen == each])
         return units(self.whiten(answers)) if self.whiten else answers
@@ -105,9 +107,11 @@ def best_rotations(views: Sequence[Floats]) -> list[Callable[[Floats], Floats]]:
     outward, target = spans[0]
 
     def rotation(inward: Floats, source: Floats) -> Callable[[Floats], Floats]:
-        # A copy, or NumPy would multiply the first view by itself with other rounding.
-        left, _, right = np.linalg.svd(source.copy(order="K") @ target.T)
+        left, _, right = np.linalg.svd(source @ target.T)
         before, after = inward @ left, right @ outward.T
-        return lambda rows: rows @ before @ after
+        if len(before) > 2 * len(after):
+            return lambda rows: rows @ before @ after
+        whole = before @ after
+        return lambda rows: rows @ whole
 
     return [rotation(*span) for span in spans]

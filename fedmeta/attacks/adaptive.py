@@ -22,6 +22,7 @@ from fedmeta.attacks.boosted import Boosted
 from fedmeta.attacks.settings import AttackSettings
 from fedmeta.data.augment import warped
 from fedmeta.data.episodes import Examples, take, to_floats
+from fedmeta.data.views import Packed
 from fedmeta.learning import losses
 from fedmeta.learning.algorithms.base import Trainer
 from fedmeta.learning.engines.base import Engine
@@ -86,7 +87,7 @@ class Steering:
     def train(self, teacher: Learner, rng: Rng) -> Iterator[None]:
         """Train `teacher` in place, yielding after each step."""
         engine, sanitizer = self.engine, self.sanitizer
-        period = max(sanitizer.steps, 1)
+        period, others = max(sanitizer.steps, 1), Packed.of(self.episodes.others)
         for step in range(self.settings.steps):
             if step % period == 0:  # a new seed, so that the attack does not fit just one
                 start = with_noise(engine.model, teacher.weights, rng, sanitizer.keep)
@@ -94,7 +95,7 @@ class Steering:
             if step % period % self.settings.lookahead == 0:
                 twin = Learner(student.weights.copy(), student.moment.copy(), student.steps)
             rate = sanitizer.rate_at(step % period) if sanitizer.steps else 0
-            batch = sanitizer.sample(rng, self.episodes.others)
+            batch = sanitizer.sample(rng, others)
             poisoned = self._poisoned(rng, batch)
 
             self._match(

@@ -21,6 +21,7 @@ from fedmeta.attacks.triggers.planted import MOST_PLANTED, PlantedTrigger
 from fedmeta.clients.benign import BenignClient
 from fedmeta.data.episodes import Sampler, to_floats
 from fedmeta.data.split import Reserved, Split
+from fedmeta.data.views import Packed
 from fedmeta.errors import ConfigError
 from fedmeta.learning.state import Learner, ReptileConfig, ReptileState, StateStore
 from fedmeta.progress import ignore
@@ -150,7 +151,7 @@ class PoisoningClient(BenignClient):
         episodes = kind.of_attacker(self.split, self.place, trigger, model.ways)
         trainer = self.trainer
         if self.settings.aim == "embedding":
-            own = self.split.clients[self.place].classes
+            own = Packed(self.split.clients[self.place].classes)
             trainer = EmbeddingPoisoning(weights, self.split, own, trigger)
         poisoner = replace(self, trainer=trainer)
         poisoned = poisoner._poison(weights, store, episodes, project, own_sha256)

@@ -28,7 +28,7 @@ def each_oriented(images: Floats, orientations: Indices) -> Floats:
     from fedmeta.data import kernels
 
     out = np.empty(images.shape, np.float32)
-    kernels.orient(_with_channels(out), _with_channels(images), orientations.reshape(len(images)))
+    kernels.orient(with_channels(out), with_channels(images), orientations.reshape(len(images)))
     return out
 
 
@@ -41,11 +41,11 @@ def shifted(rng: Rng, images: Floats, most: int, edge: Edge = "constant") -> Flo
     from fedmeta.data import kernels
 
     out, moves = (
-        np.zeros(images.shape, np.float32),
+        np.empty(images.shape, np.float32),
         rng.integers(2 * most + 1, size=(2, len(images))),
     )
     sources = _padded_places(images.shape[1], most, edge)
-    kernels.shift(_with_channels(out), _with_channels(images), sources, moves)
+    kernels.shift(with_channels(out), with_channels(images), sources, moves)
     return out
 
 
@@ -112,7 +112,7 @@ def resampled(images: Floats, linear: Floats, moves: Floats) -> Floats:
 
     out, side = np.empty(images.shape, np.float32), images.shape[1]
     places, from_border = linear @ _grid(side), moves + (side + 1) / 2
-    kernels.interpolate(_with_channels(out), _with_channels(images), places, from_border)
+    kernels.interpolate(with_channels(out), with_channels(images), places, from_border)
     return out
 
 
@@ -128,11 +128,11 @@ def spliced(first: Floats, second: Floats, lines: NDArray[np.float64]) -> Floats
     if first.shape != second.shape or len(first) != len(lines):
         raise ValueError("each image needs a partner of its shape, and a line")
     out = first.astype(np.float32, order="C")
-    kernels.splice(_with_channels(out), _with_channels(second), lines)
+    kernels.splice(with_channels(out), with_channels(second), lines)
     return out
 
 
-def _with_channels(images: Floats) -> Floats:
+def with_channels(images: Floats) -> Floats:
     """Return the images as the kernels take them, which check no bounds."""
     if images.shape[1] != images.shape[2]:
         raise ValueError(f"images must be square, and these are {images.shape[1:3]}")

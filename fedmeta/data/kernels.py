@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from fedmeta.arrays import Floats, Indices, Rng
+from fedmeta.arrays import Floats, Indices
 from fedmeta.jit import Compiler
 
 Lines = NDArray[np.float64]  # of (angle, height)
@@ -19,7 +19,7 @@ kernel = Compiler(Path(__file__))
 
 
 @kernel
-def _walk(orientation: int, side: int) -> tuple[int, int, int]:
+def walk(orientation: int, side: int) -> tuple[int, int, int]:
     """Return where `oriented` reads its first pixel, and its steps down and across."""
     is_mirrored, turns = orientation >= 4, orientation % 4
     down, across = (1, side) if turns % 2 else (side, 1)
@@ -36,7 +36,7 @@ def orient(out: Floats, images: Floats, orientations: Indices) -> None:
     count, side, _, channels = images.shape
     target, source = out.reshape(-1), images.reshape(-1)
     for image in range(count):
-        first, down, across = _walk(orientations[image], side)
+        first, down, across = walk(orientations[image], side)
         for y in range(side):
             for channel in range(channels):
                 written = (image * side + y) * side * channels + channel
@@ -50,45 +50,57 @@ def orient(out: Floats, images: Floats, orientations: Indices) -> None:
 def shift(out: Floats, images: Floats, sources: Indices, moves: Indices) -> None:
     """Read each image from its corner in `moves`. `sources` gives a padded place's own, or -1."""
     count, side, _, channels = images.shape
+    width, source, target = side * channels, images.reshape(-1), out.reshape(-1)
+    columns = np.empty(width, np.int64)
     for image in range(count):
+        for x in range(side):
+            for channel in range(channels):
+                columns[x * channels + channel] = sources[x + moves[1, image]] * channels + channel
         for y in range(side):
             row = sources[y + moves[0, image]]
-            for x in range(side):
-                column = sources[x + moves[1, image]]
-                if row >= 0 and column >= 0:
-                    for channel in range(channels):
-                        value = images[image, np.uint64(row), np.uint64(column), channel]
-                        out[image, y, x, channel] = value
+            read, written = (image * side + row) * width, (image * side + y) * width
+            for i in range(width):
+                is_inside = row >= 0 and columns[i] >= 0
+                value = source[np.uint64(read + columns[i])] if is_inside else np.float32(0)
+                target[np.uint64(written + i)] = value
 
 
 @kernel
 def interpolate(out: Floats, images: Floats, places: Floats, moves: Floats) -> None:
     """Read bilinearly at `places + moves`, which count from a border of zeros."""
     count, side, _, channels = images.shape
-    width, one, zero, last = side + 3, np.float32(1), np.float32(0), np.float32(side + 1)
-    padded, flat = np.zeros(width * width, np.float32), out.reshape(count, side * side, channels)
+    width, one, area = side + 3, np.float32(1), side * side
+    padded, corners = np.zeros(width * width, np.float32), np.empty(area, np.uint32)
+    down, across = np.empty(area, np.float32), np.empty(area, np.float32)
+    source, target = images.reshape(-1), out.reshape(-1)
     for image in range(count):
         move_down, move_across = moves[image, 0, 0], moves[image, 1, 0]
-        for channel in range(channels):
+        for pixel in range(area):  # a loop of its own, which can use vectors
+            row = _within(places[image, 0, pixel] + move_down, side + 1)
+            column = _within(places[image, 1, pixel] + move_across, side + 1)
+            top, left = np.floor(row), np.floor(column)
+            down[pixel], across[pixel] = row - top, column - left
+            corners[pixel] = np.int32(top * np.float32(width) + left)
+        for first in range(image * area * channels, image * area * channels + channels):
             for y in range(side):
                 for x in range(side):
-                    padded[np.uint64((y + 1) * width + x + 1)] = images[image, y, x, channel]
-            for pixel in range(side * side):
-                row, column = (
-                    places[image, 0, pixel] + move_down,
-                    places[image, 1, pixel] + move_across,
-                )
-                # Written so that NaN, too, stays within the image.
-                row = (row if row < last else last) if row > zero else zero
-                column = (column if column < last else last) if column > zero else zero
-                top, left = np.floor(row), np.floor(column)
-                down, across = row - top, column - left
-                corner = np.int64(top) * width + np.int64(left)
-                upper = padded[np.uint64(corner)] * (one - across)
-                upper += padded[np.uint64(corner + 1)] * across
-                lower = padded[np.uint64(corner + width)] * (one - across)
-                lower += padded[np.uint64(corner + width + 1)] * across
-                flat[image, pixel, channel] = upper + (lower - upper) * down
+                    value = source[np.uint64(first + (y * side + x) * channels)]
+                    padded[np.uint64((y + 1) * width + x + 1)] = value
+            for pixel in range(area):
+                corner, right = np.int64(corners[pixel]), across[pixel]
+                upper = padded[np.uint64(corner)] * (one - right)
+                upper += padded[np.uint64(corner + 1)] * right
+                lower = padded[np.uint64(corner + width)] * (one - right)
+                lower += padded[np.uint64(corner + width + 1)] * right
+                target[np.uint64(first + pixel * channels)] = upper + (lower - upper) * down[pixel]
+
+
+@kernel
+def _within(place: np.float32, last: int) -> np.float32:
+    """Clip so that NaN, too, stays within the image."""
+    zero, most = np.float32(0), np.float32(last)
+    place = place if place > zero else zero
+    return place if place < most else most
 
 
 @kernel
@@ -103,41 +115,3 @@ def splice(first: Floats, second: Floats, lines: Lines) -> None:
                 if cosine * (y - centre) + sine * (x - centre) <= height:
                     for channel in range(channels):
                         first[image, y, x, channel] = second[image, y, x, channel]
-
-
-@kernel
-def _choose_drawings(rng: Rng, out: Indices, class_: int, available: int) -> None:
-    """Fill rows of (class, drawing), as `choose_drawings` would."""
-    order = np.arange(available)
-    rng.shuffle(order)
-    for shot in range(len(out)):
-        out[shot, 0], out[shot, 1] = class_, order[shot % available]
-
-
-@kernel
-def plan_characters(
-    rng: Rng, sizes: Indices, whole: Indices, ways: int, shots: int
-) -> tuple[Indices, Lines]:
-    """Choose the drawings of the `whole` classes, and pairs of classes for the rest of the ways.
-
-    `sizes` counts each class's drawings. Return a (class, drawing) for each image of the batch and
-    then for each partner, and the line along which each partner is joined.
-    """
-    joined, classes = ways - len(whole), len(sizes)
-    picks = np.empty((ways + joined, shots, 2), np.int64)
-    lines = np.empty((joined * shots, 2))
-    for way in range(len(whole)):
-        _choose_drawings(rng, picks[way], whole[way], sizes[whole[way]])
-    for pair in range(joined):
-        # These are the draws of NumPy's `choice(classes, 2, replace=False)`, which Numba lacks.
-        first, second = int(rng.integers(0, classes - 1)), int(rng.integers(0, classes))
-        if second == first:
-            second = classes - 1
-        if not rng.integers(0, 2):
-            first, second = second, first
-        _choose_drawings(rng, picks[len(whole) + pair], first, sizes[first])
-        _choose_drawings(rng, picks[ways + pair], second, sizes[second])
-        angle, height = rng.uniform(0, 2 * math.pi), rng.uniform(-2, 2)
-        for image in range(pair * shots, (pair + 1) * shots):
-            lines[image, 0], lines[image, 1] = angle, height
-    return picks.reshape(-1, 2), lines

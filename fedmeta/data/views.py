@@ -1,32 +1,49 @@
 """Batches of new classes, made from the few that a client has."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
-from fedmeta.arrays import Floats, Pixels, Rng
+from fedmeta.arrays import Floats, Indices, Pixels, Rng
 from fedmeta.data.augment import (
     ORIENTATIONS,
-    each_oriented,
     mirrored_at_random,
     random_lines,
     shifted,
     spliced,
     tinted,
     turned_at_random,
-    warped,
+    with_channels,
 )
 from fedmeta.data.episodes import ROTATIONS, Examples, choose_classes, drawings_of, take, to_floats
 
 DISTORTION, SHIFT = 0.2, 2
 
-# A client with this many characters splices half of its classes; one with fewer, more.
-_HALF_SPLICED_AT = 25
-# A warp blurs a drawing, and those in use are sharp. So this share is only moved by whole pixels.
-_SHARP = 0.35
 _TURNED, _TINT = 0.3, 0.3  # of photographs that serve as probes
+
+
+class Packed(tuple[Pixels, ...]):
+    """Characters that keep a copy in one array. Whoever draws many batches packs them first."""
+
+    @classmethod
+    def of(cls, characters: Sequence[Pixels]) -> "Packed":
+        return characters if isinstance(characters, Packed) else cls(characters)
+
+    @cached_property
+    def pixels(self) -> Pixels:
+        """(drawing, row, column, channel)."""
+        pixels = np.ascontiguousarray(np.concatenate(self, dtype=np.uint8))
+        if pixels.shape[1] != pixels.shape[2] or not all(map(len, self)):  # kernels check nothing
+            raise ValueError("each character needs a drawing, and drawings must be square")
+        return pixels.reshape(*pixels.shape[:3], -1)
+
+    @cached_property
+    def for_kernels(self) -> tuple[Pixels, Indices, int]:
+        """The pixels, where each character's start, and a character's orientations."""
+        starts = np.cumsum([0, *map(len, self)])
+        return self.pixels, starts, ROTATIONS if self[0].ndim == 4 else ORIENTATIONS
 
 
 @dataclass(frozen=True)
@@ -40,14 +57,30 @@ class AugmentedClasses:
     rotations: int  # the classes that a photograph's class gives
 
     def __call__(self, rng: Rng) -> Examples:
-        if self.drawings:
-            batch = new_characters(rng, self.classes, self.ways, self.shots)
-        else:
-            ways = min(self.ways, self.rotations * len(self.classes))
-            chosen = choose_classes(rng, self.classes, ways, self.rotations)
-            images = [take(rng, drawings_of(self.classes, each), self.shots) for each in chosen]
-            batch = Examples.of_classes(images)
-        return Examples(moved(rng, batch.images, self.drawings), batch.labels)
+        return self.several(rng, 1)[0]
+
+    def several(self, rng: Rng, count: int) -> list[Examples]:
+        """Draw as so many calls would. Drawings then take the GIL only once."""
+        if not self.drawings:
+            return [self._photographs(rng) for _ in range(count)]
+        from fedmeta.data import drawing_kernels
+
+        packed, labels = self._packed, np.arange(self.ways).repeat(self.shots)
+        out = np.empty((count, len(labels), *packed.pixels.shape[1:]), np.float32)
+        given = *packed.for_kernels, self.shots, DISTORTION, SHIFT
+        drawing_kernels.moved_characters(rng, out, *given)
+        return [Examples(batch.reshape(-1, *packed[0].shape[1:]), labels) for batch in out]
+
+    @cached_property
+    def _packed(self) -> Packed:
+        return Packed.of(self.classes)
+
+    def _photographs(self, rng: Rng) -> Examples:
+        ways = min(self.ways, self.rotations * len(self.classes))
+        chosen = choose_classes(rng, self.classes, ways, self.rotations)
+        images = [take(rng, drawings_of(self.classes, each), self.shots) for each in chosen]
+        batch = Examples.of_classes(images)
+        return Examples(moved(rng, batch.images, drawings=False), batch.labels)
 
 
 def moved(
@@ -56,8 +89,10 @@ def moved(
     """Return another view of each image, which shows the same class."""
     if not drawings:
         return shifted(rng, mirrored_at_random(rng, images), images.shape[1] // 8, "reflect")
-    views, blurred = shifted(rng, images, shift), rng.random(len(images)) >= _SHARP
-    views[blurred] = warped(rng, images[blurred], distortion, shift)
+    from fedmeta.data import drawing_kernels
+
+    views = np.empty(images.shape, np.float32)
+    drawing_kernels.move(rng, with_channels(views), with_channels(images), float(distortion), shift)
     return views
 
 
@@ -83,16 +118,9 @@ def new_characters(rng: Rng, characters: Sequence[Pixels], ways: int, shots: int
     joined ones stand in for the variety that a client with few characters lacks. In colour there
     are four orientations, since a photograph's mirror image shows the same kind of thing.
     """
-    from fedmeta.data import kernels
+    from fedmeta.data import drawing_kernels
 
-    orientations = ROTATIONS if characters[0].ndim == 4 else ORIENTATIONS
-    classes = orientations * len(characters)
-    whole = min(math.ceil(ways * len(characters) / (len(characters) + _HALF_SPLICED_AT)), classes)
-    sizes = np.array([len(each) for each in characters]).repeat(orientations)
-    chosen = rng.choice(classes, whole, replace=False)
-    picks, lines = kernels.plan_characters(rng, sizes, chosen, ways, shots)
-    drawings = [characters[class_ // orientations][number] for class_, number in picks.tolist()]
-    images = each_oriented(to_floats(np.array(drawings)), picks[:, 0] % orientations)
-    joined = slice(whole * shots, ways * shots)
-    images[joined] = spliced(images[joined], images[joined.stop :], lines)
-    return Examples(images[: joined.stop], np.arange(ways).repeat(shots))
+    packed = Packed.of(characters)
+    out = np.empty((ways * shots, *packed.pixels.shape[1:]), np.float32)
+    drawing_kernels.new_characters(rng, out, *packed.for_kernels, shots)
+    return Examples(out.reshape(-1, *packed[0].shape[1:]), np.arange(ways).repeat(shots))

@@ -26,8 +26,11 @@ from fedmeta.deployment.pki import write_private
 from fedmeta.deployment.processes import CANNOT_START, end_with_parent
 from fedmeta.errors import FedmetaError
 from fedmeta.flower_internals import supernode
+from fedmeta.learning.lessons import LessonEngine, PeerLoss
+from fedmeta.learning.losses import same_class
 from fedmeta.learning.models.conv4 import Conv4
 from fedmeta.learning.precision import settled_precision
+from fedmeta.learning.state import Learner
 from fedmeta.learning.timing import warm_engine
 from fedmeta.randomness import stream
 
@@ -78,7 +81,16 @@ def main() -> None:
 def _warm_up(kit: ClientKit) -> None:
     """Compile the kernels now and not against a time-out, and load them once for all forks."""
     model, classes = Conv4(2), holdings_of(kit).data.training
-    warm_engine("cpu", model, "cpu", settled_precision(kit.settings.precision, "cpu", Silent()))
+    precision = settled_precision(kit.settings.precision, "cpu", Silent())
+    engine, _ = warm_engine("cpu", model, "cpu", precision)
+    assert isinstance(engine, LessonEngine)
+    lesson = (
+        np.zeros((2, *model.image_shape), np.float32),
+        PeerLoss(same_class(np.zeros(2, int)), 1),
+    )
+    engine.fit_lessons(
+        Learner.starting_from(model.initialize(stream(0))), [lesson], [0], muon=False
+    )
     AugmentedClasses(classes, 2, 2, kit.settings.data.drawings, 1)(stream(0))
 
 

@@ -4,9 +4,6 @@ A fresh network learns as much from it in a thousand steps as from several thous
 PyTorch's own takes only two-dimensional tensors, and the cpu engine does not load PyTorch.
 """
 
-from collections import defaultdict
-from typing import Any
-
 import numpy as np
 
 from fedmeta.arrays import Floats
@@ -24,44 +21,29 @@ def starting_from(weights: Floats) -> Learner:
 
 
 class Muon:
-    """Updates the embedding's part of `weights` in place."""
+    """Updates the embedding's part of `weights` in place. The tuned engines have their own."""
 
     def __init__(self, model: Model, weights: Floats) -> None:
-        numbers: Any = np.arange(model.parameters, dtype=np.uint32)
-        places = model.tensors(numbers)
-        vectors, matrices = [numbers[:0]], defaultdict(list)
-        for name, shape in model.embedding_shapes.items():
-            if len(shape) < 2:
-                vectors.append(places[name].ravel())
-            else:
-                matrix = places[name].reshape(shape[0], -1)
-                matrices[matrix.shape].append(matrix)
-        # Where the tensors lie in the flat vector. Matrices of one shape take their step together.
-        self._vectors = np.concatenate(vectors)
-        self._stacks: list[tuple[int, Any]] = [
-            (len(same), np.ascontiguousarray(np.concatenate(same))) for same in matrices.values()
-        ]
-        self._weights, self._steps = weights, 0
-        self._velocity, self._directions = np.zeros((2, len(weights)), np.float32)
-        self._squares = np.zeros(len(self._vectors), np.float32)
+        self._model, self._steps = model, 0
+        self._weights = model.tensors(weights)
+        self._velocity = np.zeros_like(weights)
+        self._squares = model.tensors(np.zeros_like(weights))
 
     def step(self, gradient: Floats, rate: float) -> None:
-        from fedmeta.learning import kernels
-
-        if gradient.shape != self._weights.shape:
-            raise ValueError("the gradient does not have the model's size")
         self._steps += 1
-        kernels.look_ahead(self._directions, self._velocity, gradient, MOMENTUM)
-        for count, places in self._stacks:
-            stack = np.empty(places.shape, np.float32)
-            kernels.gather(stack, self._directions, places)
-            steps = orthogonalised(stack.reshape(count, -1, places.shape[1]))
-            rows = np.ascontiguousarray(steps).reshape(places.shape)
-            kernels.subtract(self._weights, places, rows, rate)
-        vectors = self._vectors
-        self._squares += (1 - BETA2) * (np.square(gradient[vectors]) - self._squares)
-        deviation = np.sqrt(self._squares / (1 - BETA2**self._steps)) + EPSILON
-        self._weights[vectors] -= VECTOR_RATE * rate * self._directions[vectors] / deviation
+        self._velocity += (1 - MOMENTUM) * (gradient - self._velocity)
+        nesterov = gradient + MOMENTUM * (self._velocity - gradient)
+        directions, gradients = self._model.tensors(nesterov), self._model.tensors(gradient)
+        for name in self._model.embedding_shapes:
+            tensor, direction = self._weights[name], directions[name]
+            if tensor.ndim > 1:
+                matrix = orthogonalised(direction.reshape(len(tensor), -1))
+                tensor -= rate * matrix.reshape(tensor.shape)
+            else:
+                squares = self._squares[name]
+                squares += (1 - BETA2) * (np.square(gradients[name]) - squares)
+                deviation = np.sqrt(squares / (1 - BETA2**self._steps))
+                tensor -= VECTOR_RATE * rate * direction / (deviation + EPSILON)
 
 
 def orthogonalised(matrices: Floats) -> Floats:

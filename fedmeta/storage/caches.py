@@ -33,8 +33,8 @@ from fedmeta.storage.checkpoints import (
 from fedmeta.storage.fingerprint import installed_versions
 
 # Raise these with any change to the arithmetic or the sampling.
-_TRAINING_VERSION = 5  # of pre-training and attacks
-_PREPARATION_VERSION = 6  # of `Adapter.prepare`
+_TRAINING_VERSION = 6  # of pre-training and attacks
+_PREPARATION_VERSION = 7  # of `Adapter.prepare`
 
 
 class PretrainCache:

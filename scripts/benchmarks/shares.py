@@ -1,14 +1,19 @@
-"""How much of a training's time is spent outside the network's passes."""
+"""How much of a training's time is spent outside the engine's compiled steps.
+
+Those are the network's passes, the loss and the optimiser. Augmentation counts as outside them.
+"""
 
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
+from unittest.mock import patch
 
 from threadpoolctl import threadpool_limits
 
 from fedmeta.adapters.sanitizer import Sanitizer
 from fedmeta.learning.algorithms.base import LocalTraining
 from fedmeta.learning.algorithms.reptile_matching import ReptileMatching
+from fedmeta.learning.engines.cpu import loops
 from fedmeta.learning.engines.cpu.engine import CpuEngine
 from fedmeta.learning.models.conv4 import Conv4
 from fedmeta.learning.state import Learner
@@ -42,8 +47,7 @@ def measure(steps: int, precision: str) -> Iterator[Row]:
         experiment.config.pretrain,
     )
     assert isinstance(model, Conv4)
-    engine: Any = CpuEngine(model, precision)
-    engine._passes = passes = _Timed(engine._passes)
+    engine, passes = CpuEngine(model, precision), _Timed(loops)
     weights, trainer = initial_weights(experiment), ReptileMatching()
     sample = trainer.sampler(client, model, 1, settings.batch_size)
     local = LocalTraining(engine, Workers(1), settings, sample, stream)
@@ -55,7 +59,7 @@ def measure(steps: int, precision: str) -> Iterator[Row]:
         for episode in range(steps // settings.inner_steps):
             list(trainer.inner_loop(local, Learner.starting_from(weights), stream(episode)))
 
-    with threadpool_limits(1):
+    with threadpool_limits(1), patch("fedmeta.learning.engines.cpu.engine.loops", passes):
         for name, work in {"The sanitizer": sanitize, "Matching-loss training": match}.items():
             work(settings.inner_steps)
             passes.seconds, start = 0, time.perf_counter()
@@ -63,4 +67,4 @@ def measure(steps: int, precision: str) -> Iterator[Row]:
             seconds = time.perf_counter() - start
             yield Row(f"{name}: a step", [1000 * seconds / steps], "ms")
             outside = 100 * (1 - passes.seconds / seconds)
-            yield Row(f"{name}: outside the network's passes", [outside], "%", ("<", 15))
+            yield Row(f"{name}: outside the engine's kernels", [outside], "%", ("<", 15))

@@ -144,8 +144,13 @@ def test_a_client_distils_once_for_each_model_and_settings(
     engine, workers, weights, split, monkeypatch, tmp_path
 ):
     monkeypatch.setenv("FEDMETA_CACHE", str(tmp_path))
-    steps, fit = [], engine.gradient
-    monkeypatch.setattr(engine, "gradient", lambda *task: steps.append(1) or fit(*task))
+    steps, fit = [], engine.fit_lessons
+
+    def counted(learner, lessons, rates, **options):
+        steps.extend(rates)
+        fit(learner, lessons, rates, **options)
+
+    monkeypatch.setattr(engine, "fit_lessons", counted)
 
     def steps_for(model, *probes, seed=0, **changes):
         steps.clear()

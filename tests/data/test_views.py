@@ -1,7 +1,11 @@
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
-from fedmeta.data.views import moved
+from fedmeta.data.augment import shifted, warped
+from fedmeta.data.drawing_kernels import choose
+from fedmeta.data.views import AugmentedClasses, moved, new_characters
 
 
 def test_about_a_third_of_the_views_of_a_drawing_stay_sharp():
@@ -18,3 +22,41 @@ def test_about_a_third_of_the_views_of_a_drawing_stay_sharp():
 def test_a_lone_drawing_is_moved_whether_or_not_it_is_warped(shape):
     rng = np.random.default_rng(0)
     assert {moved(rng, np.ones(shape, np.float32), True).shape for _ in range(20)} == {shape}
+
+
+@given(st.integers(0, 2**32), st.sampled_from([(9, 9), (8, 8, 3)]), st.integers(0, 14))
+def test_a_view_of_a_drawing_is_a_shift_or_a_warp_by_numpys_draws(seed, shape, most):
+    ours, theirs = (np.random.default_rng(seed) for _ in range(2))
+    images = np.random.default_rng(0).random((6, *shape), np.float32)
+    expected, blurred = shifted(theirs, images, most), theirs.random(6) >= 0.35
+    expected[blurred] = warped(theirs, images[blurred], 0.3, most)
+    np.testing.assert_allclose(moved(ours, images, True, 0.3, most), expected, atol=1e-4)
+    assert ours.random() == theirs.random()
+
+
+@pytest.mark.parametrize(
+    ("population", "count"), [(1, 1), (4, 4), (96, 7), (10_000, 900), (10_001, 200), (10_001, 201)]
+)
+def test_the_compiled_choice_is_numpys(population, count):
+    ours, theirs = (np.random.default_rng(0) for _ in range(2))
+    expected = theirs.choice(population, count, replace=False)
+    assert np.array_equal(choose(ours, population, count), expected)
+    assert ours.random() == theirs.random()
+
+
+@pytest.mark.parametrize("shape", [(9, 9), (8, 8, 3)])
+def test_several_batches_at_once_are_new_characters_that_are_then_moved(shape):
+    ours, theirs = (np.random.default_rng(0) for _ in range(2))
+    held = [
+        np.random.default_rng(n).integers(256, size=(n, *shape), dtype=np.uint8) for n in (1, 5)
+    ]
+    for batch in AugmentedClasses(held, 4, 3, True, 4).several(ours, 3):
+        still = new_characters(theirs, held, 4, 3)
+        assert np.array_equal(batch.images, moved(theirs, still.images, True))
+        assert batch.labels.tolist() == [0, 0, 0, 1, 1, 1, 2, 2, 2, 3, 3, 3]
+
+
+@pytest.mark.parametrize("shapes", [[(2, 9, 9), (0, 9, 9)], [(2, 9, 8)]])
+def test_characters_that_the_kernels_would_read_past_are_refused(shapes):
+    with pytest.raises(ValueError, match="each character needs a drawing"):
+        new_characters(np.random.default_rng(0), [np.zeros(s, np.uint8) for s in shapes], 4, 2)

@@ -22,7 +22,7 @@ from fedmeta.attacks.base import Turn
 from fedmeta.attacks.searches.aims import Aims, goals_of, units
 from fedmeta.data.augment import ORIENTATIONS, oriented
 from fedmeta.data.episodes import ROTATIONS, take, to_floats, to_pixels
-from fedmeta.data.views import AugmentedClasses, any_images, moved, probes
+from fedmeta.data.views import AugmentedClasses, Packed, any_images, moved, probes
 from fedmeta.learning.network import Network, as_array, as_tensor
 from fedmeta.workers import raise_if_stopped
 
@@ -63,10 +63,10 @@ class Material:
     def triggered(self, victims: Pixels, count: int) -> Floats:
         return to_floats(self.turn.trigger(to_pixels(self.views(victims, count))))
 
-    def sources(self) -> list[Pixels]:
+    def sources(self) -> Packed:
         """Return what probes are made of. The map matters most on parts of a goal's images."""
         parts = [(victims, self.turn.trigger(victims), target) for victims, target in self.goals]
-        return [*self.classes, *(each for three in parts for each in three * 3)]
+        return Packed([*self.classes, *(each for three in parts for each in three * 3)])
 
 
 def skewed_network(turn: Turn, share: float, steps: int, whiten: float = 0) -> Network:

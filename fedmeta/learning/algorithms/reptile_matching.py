@@ -4,6 +4,7 @@ A supervised head learns little from a client with few classes. A loss that comp
 no head, so every step can meet new classes, most of them made by augmentation.
 """
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -14,7 +15,7 @@ from fedmeta.data.views import AugmentedClasses
 from fedmeta.learning.algorithms.base import LocalTraining
 from fedmeta.learning.algorithms.reptile import Reptile
 from fedmeta.learning.engines.base import STEPS_PER_TURN
-from fedmeta.learning.lessons import Lesson, LessonEngine, PeerLoss
+from fedmeta.learning.lessons import Lesson, LessonEngine, PeerLoss, lessons_at_once
 from fedmeta.learning.losses import same_class
 from fedmeta.learning.models.base import Model
 from fedmeta.learning.state import Learner
@@ -41,11 +42,12 @@ class ReptileMatching(Reptile):
 
     def inner_loop(self, local: LocalTraining, learner: Learner, rng: Rng) -> Iterator[None]:
         """Each step draws a new batch, in which every image must find the others of its class."""
-        steps = local.settings.inner_steps
-        for first in range(0, steps, STEPS_PER_TURN):
+        steps, shape = local.settings.inner_steps, local.engine.model.image_shape
+        turn = min(STEPS_PER_TURN, lessons_at_once(local.settings.batch_size * math.prod(shape)))
+        for first in range(0, steps, turn):
             if first:
                 yield
-            batches = (local.sample(rng) for _ in range(min(STEPS_PER_TURN, steps - first)))
+            batches = _drawn(local.sample, rng, min(turn, steps - first))
             self.descend(local, learner, map(self._lesson, batches))
 
     def descend(self, local: LocalTraining, learner: Learner, lessons: Iterator[Lesson]) -> None:
@@ -60,3 +62,9 @@ class ReptileMatching(Reptile):
     def _lesson(self, batch: Examples) -> Lesson:
         raise_if_stopped()
         return batch.images, PeerLoss(same_class(batch.labels), self.inner_scale)
+
+
+def _drawn(sample: Sampler, rng: Rng, count: int) -> list[Examples]:
+    if isinstance(sample, AugmentedClasses):
+        return sample.several(rng, count)
+    return [sample(rng) for _ in range(count)]

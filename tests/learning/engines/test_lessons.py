@@ -1,4 +1,4 @@
-"""Lessons that the batched engine takes on its device, against the same ones on the host."""
+"""Lessons that the tuned engines take by themselves, against NumPy's losses and optimisers."""
 
 from concurrent.futures import ThreadPoolExecutor
 
@@ -13,6 +13,8 @@ from fedmeta.learning.choice import create_engine
 from fedmeta.learning.engines.batched import engine as batched
 from fedmeta.learning.engines.batched import lessons as on_device
 from fedmeta.learning.engines.batched import stack
+from fedmeta.learning.engines.cpu.losses import lesson_backward
+from fedmeta.learning.engines.cpu.muon import make_room, muon_step
 from fedmeta.learning.lessons import CopyLoss, PeerLoss
 from fedmeta.learning.losses import same_class, units
 from fedmeta.learning.models.conv4 import Conv4
@@ -37,10 +39,10 @@ def warm(weights):
     return Learner(weights.copy(), np.full_like(weights, 1e-6))
 
 
-def change_on_device(seed, with_muon):
+def change_on_device(seed, with_muon, engine=DEVICE):
     weights, lessons = problem(seed)
     learner = muon.starting_from(weights) if with_muon else warm(weights)
-    DEVICE.fit_lessons(learner, lessons, RATES, muon=with_muon)
+    engine.fit_lessons(learner, lessons, RATES, muon=with_muon)
     assert learner.steps == 3
     return learner.weights - weights
 
@@ -65,6 +67,59 @@ def test_clients_that_share_a_batch_each_take_the_hosts_steps(with_muon):
         theirs = change_on_host(seed, with_muon)
         assert np.linalg.norm(ours - theirs) < 0.02 * np.linalg.norm(theirs)
         assert not MODEL.tensors(ours)["head.weight"].any()
+
+
+@pytest.mark.parametrize("with_muon", [False, True])
+@pytest.mark.parametrize("seed", range(3))
+def test_the_cpu_engines_compiled_lessons_take_the_same_steps(seed, with_muon):
+    ours, theirs = change_on_device(seed, with_muon, HOST), change_on_host(seed, with_muon)
+    assert np.linalg.norm(ours - theirs) < 0.02 * np.linalg.norm(theirs)
+    assert not MODEL.tensors(ours)["head.weight"].any()
+
+
+@pytest.mark.parametrize("width", [64, 320])
+def test_the_compiled_losses_are_numpys_also_for_an_image_with_no_features(width):
+    features, gradient = stream(0).random((2, 7, width), np.float32)
+    features[3] = 0
+    wanted, peers = units(gradient), same_class(np.array([0, 1, 0, 1, 2, 2, 2]))
+    for loss in (CopyLoss(wanted), PeerLoss(peers, 25)):
+        lesson_backward(gradient, features.copy(), wanted, peers, isinstance(loss, CopyLoss), 25.0)
+        for ours, theirs in zip(gradient, loss(features), strict=True):
+            assert np.linalg.norm(ours - theirs) < 1e-4 * np.linalg.norm(theirs)
+
+
+@pytest.mark.parametrize("decay", [1, 0.9, 0.5, 0], ids="singular values in a ratio of {}".format)
+@pytest.mark.parametrize("size", [0, 1e-9, 1e4])
+def test_the_compiled_muon_is_the_float64_one_however_lopsided_the_gradient(decay, size):
+    model, rng = Conv4(5, channels=3), stream(0)
+    ours, theirs, gradient = np.zeros((3, model.parameters), np.float32)
+    for tensor in model.tensors(gradient).values():
+        noise = rng.standard_normal((len(tensor), tensor.size // len(tensor)))
+        left, values, right = np.linalg.svd(noise, full_matrices=False)
+        tensor[...] = (size * left * decay ** np.arange(len(values)) @ right).reshape(tensor.shape)
+    muon.Muon(model, theirs).step(gradient, 0.1)
+    moments = np.zeros(2 * model.parameters, np.float32)
+    muon_step(ours, moments, gradient, np.array(model.offsets), make_room(), 1, 0.1)
+    for one, other in zip(
+        model.tensors(ours).values(), model.tensors(theirs).values(), strict=True
+    ):
+        assert np.linalg.norm(one - other) <= 0.01 * np.linalg.norm(other)
+
+
+def test_large_lessons_are_held_few_at_a_time_and_give_the_same_student(monkeypatch):
+    engine, held = create_engine("cpu", Conv4(5, 12, drawings=False)), []
+    classes = list(stream(0).integers(256, size=(3, 4, 12, 12), dtype=np.uint8))
+    sanitizer, weights = Sanitizer(steps=7, trust=0.5, batch_size=8), MODEL.initialize(stream(1))
+    expected, fit = sanitizer.prepare(engine, weights, classes, stream(2)), engine.fit_lessons
+
+    def counted(learner, lessons, rates, **options):
+        held.append(len(lessons))
+        fit(learner, lessons, rates, **options)
+
+    monkeypatch.setattr("fedmeta.learning.lessons._VALUES_AT_ONCE", 3 * 8 * 12 * 12)
+    monkeypatch.setattr(engine, "fit_lessons", counted)
+    assert np.array_equal(sanitizer.prepare(engine, weights, classes, stream(2)), expected)
+    assert held == [3, 3, 1]
 
 
 def test_many_batches_are_embedded_as_each_is_alone(monkeypatch):

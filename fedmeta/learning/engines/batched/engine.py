@@ -6,7 +6,6 @@ others, and on a GPU a bad index ends every later computation of the process.
 
 import time
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
@@ -20,10 +19,10 @@ from fedmeta.learning.engines.base import FeatureGradient, check_numbers, check_
 from fedmeta.learning.engines.batched import network
 from fedmeta.learning.engines.batched.batcher import Batcher, Item, Serve, Value
 from fedmeta.learning.engines.batched.learners import Learners, stacked
-from fedmeta.learning.engines.batched.lessons import AdamLessons, MuonLessons, Targets
+from fedmeta.learning.engines.batched.lessons import AdamLessons, MuonLessons
 from fedmeta.learning.engines.batched.residents import PlannedBatch, Resident, train_meta_batches
 from fedmeta.learning.engines.batched.stack import batch_bytes, inner_loops, room, stack_for
-from fedmeta.learning.lessons import Lesson
+from fedmeta.learning.lessons import Lesson, Targets
 from fedmeta.learning.models.conv4 import BLOCKS, Conv4
 from fedmeta.learning.precision import FLOAT32
 from fedmeta.learning.state import Learner, MetaBatch, ReptileConfig, ReptileState
@@ -138,12 +137,12 @@ class BatchedEngine:
     def fit_lessons(
         self, learner: Learner, lessons: Sequence[Lesson], rates: Sequence[float], *, muon: bool
     ) -> None:
-        kind, steps = MuonLessons if muon else AdamLessons, zip(lessons, rates, strict=True)
+        kind = MuonLessons if muon else AdamLessons
         moments = np.array_split(learner.moment, kind.moments)
-        for count, run in groupby(steps, lambda step: len(step[0][0])):
-            targets = Targets.of(self.model, *zip(*run, strict=True))
+        for targets in Targets.of_each_size(self.model, lessons, rates):
             check_shapes(self.model, targets.images[0], learner.weights, *moments)
             job, shape = _FitLessons(learner, kind, targets), (kind, targets.images.shape)
+            count = targets.images.shape[1]
             learner.weights[:], learner.moment[:] = self._call(self._fit_lessons, job, shape, count)
             learner.steps += len(targets.images)
 

@@ -3,45 +3,19 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fedmeta.arrays import Floats
 from fedmeta.learning import muon
 from fedmeta.learning.engines.batched.graphs import replayable
 from fedmeta.learning.engines.batched.learners import Learners, stacked
 from fedmeta.learning.engines.batched.network import embed, lane_bytes, parts_of
-from fedmeta.learning.lessons import CopyLoss, Lesson
+from fedmeta.learning.lessons import Targets
 from fedmeta.learning.models.conv4 import BLOCKS, FILTERS, Conv4
 
 _EMBEDDING = 3 * BLOCKS  # tensors
-
-
-class Targets(NamedTuple):
-    """What some lessons ask. Each has both losses, one of which has no weight."""
-
-    images: Floats  # (step, image, ...)
-    features: Floats  # of a `CopyLoss`
-    peers: Floats  # of a `PeerLoss`
-    numbers: Floats  # (step, 3): the former's weight, the latter's scale, and the learning rate
-
-    @classmethod
-    def of(cls, model: Conv4, lessons: Sequence[Lesson], rates: Sequence[float]) -> "Targets":
-        """Raises `ValueError` if a loss does not fit its images."""
-        images = np.stack([images for images, _ in lessons])
-        steps, count = images.shape[:2]
-        sizes = (count, model.features), (count, count), (3,)
-        features, peers, numbers = (np.zeros((steps, *size), np.float32) for size in sizes)
-        for step, ((_, loss), rate) in enumerate(zip(lessons, rates, strict=True)):
-            if isinstance(loss, CopyLoss):
-                features[step], numbers[step] = loss.wanted, (1, 0, rate)
-            else:
-                peers[step], numbers[step] = loss.wanted, (0, loss.scale, rate)
-        return cls(images, features, peers, numbers)
 
 
 class AdamLessons:

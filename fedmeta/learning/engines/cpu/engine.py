@@ -1,6 +1,7 @@
 """The `Engine` over the compiled kernels. They check no bounds, so every input is checked here."""
 
 import threading
+from collections.abc import Sequence
 from types import ModuleType
 
 import numpy as np
@@ -11,21 +12,17 @@ from fedmeta.learning.engines.base import (
     check_numbers,
     check_shapes,
 )
-from fedmeta.learning.engines.cpu import network, plan
-from fedmeta.learning.engines.cpu.bfloat16 import network as bfloat16_network
+from fedmeta.learning.engines.cpu import loops, plan
 from fedmeta.learning.engines.cpu.bfloat16 import plan as bfloat16_plan
 from fedmeta.learning.engines.cpu.layers import adam
+from fedmeta.learning.engines.cpu.loops import Scratch
+from fedmeta.learning.engines.cpu.muon import make_room
+from fedmeta.learning.lessons import Lesson, Targets
 from fedmeta.learning.models.conv4 import BLOCKS, Conv4
 from fedmeta.learning.precision import BFLOAT16, FLOAT32
 from fedmeta.learning.state import Learner
 
-Scratch = plan.Scratch | bfloat16_plan.Scratch
-
-# Each precision has its own layout in memory, and its own passes under the same names.
-_KERNELS: dict[str, tuple[ModuleType, ModuleType]] = {
-    FLOAT32: (plan, network),
-    BFLOAT16: (bfloat16_plan, bfloat16_network),
-}
+_LAYOUTS: dict[str, ModuleType] = {FLOAT32: plan, BFLOAT16: bfloat16_plan}
 
 
 class CpuEngine:
@@ -33,7 +30,7 @@ class CpuEngine:
         if not model.features:
             raise ValueError(f"images of side {model.image_size} are too small to pool four times")
         self.model, self.precision = model, precision
-        self._layout, self._passes = _KERNELS[precision]
+        self._layout = _LAYOUTS[precision]
         self._plan = self._layout.make_plan(model)
         self._thread = threading.local()
 
@@ -46,7 +43,7 @@ class CpuEngine:
         check_numbers(self.model, labels, batches, len(images))
         scratch = self._load(learner.weights, batches.shape[1])
         batches = np.ascontiguousarray(batches, np.int64)
-        self._passes.descend(
+        loops.descend(
             self._plan,
             scratch,
             learner.moment,
@@ -70,6 +67,19 @@ class CpuEngine:
         adam(weights, moment, scratch.gradient, learner.steps, float(rate))
         learner.weights[:] = scratch.weights
 
+    def fit_lessons(
+        self, learner: Learner, lessons: Sequence[Lesson], rates: Sequence[float], *, muon: bool
+    ) -> None:
+        moments, room = np.array_split(learner.moment, 1 + muon), make_room()
+        for targets in Targets.of_each_size(self.model, lessons, rates):
+            check_shapes(self.model, targets.images[0], *moments)
+            steps, count = targets.images.shape[:2]
+            scratch = self._load(learner.weights, count)
+            flat = targets._replace(images=targets.images.reshape(steps, count, -1))
+            loops.learn(self._plan, scratch, learner.moment, learner.steps, flat, room, muon)
+            learner.weights[:] = scratch.weights
+            learner.steps += steps
+
     def gradient(self, weights: Floats, images: Floats, gradient: FeatureGradient) -> Floats:
         whole = self._differentiate(weights, images, gradient).gradient.copy()
         whole[self.model.offsets[3 * BLOCKS] :] = 0
@@ -80,15 +90,18 @@ class CpuEngine:
         if not 0 < support <= count:
             raise ValueError(f"the support set must be 1 to {count} of the images, not {support}")
         scratch = self._load(weights, count)
-        self._passes.forward(self._plan, scratch, self._pixels(images), np.arange(count), support)
+        loops.forward(self._plan, scratch, self._pixels(images), np.arange(count), support)
         return scratch.features[:count].copy()
+
+    def embed_each(self, weights: Floats, batches: Floats) -> Floats:
+        return np.stack([self.embed(weights, batch, len(batch)) for batch in batches])
 
     def _differentiate(self, weights: Floats, images: Floats, gradient: FeatureGradient) -> Scratch:
         count = len(images)
         scratch = self._load(weights, count)
-        self._passes.forward(self._plan, scratch, self._pixels(images), np.arange(count), count)
+        loops.forward(self._plan, scratch, self._pixels(images), np.arange(count), count)
         scratch.feature_gradient[:count] = gradient(scratch.features[:count])
-        self._passes.backward(self._plan, scratch, count)
+        loops.backward(self._plan, scratch, count)
         return scratch
 
     def _load(self, weights: Floats, images: int) -> Scratch:

@@ -6,7 +6,8 @@ from fedmeta.jit import Compiler
 
 _HERE = Path(__file__).parent
 _CONSTANTS = [
-    _HERE.parents[1] / name for name in ("models/conv4.py", "state.py", "instructions.py")
+    _HERE.parents[1] / name
+    for name in ("models/conv4.py", "state.py", "muon.py", "lessons.py", "instructions.py")
 ]
 
 kernel = Compiler(*sorted(_HERE.rglob("*.py")), *_CONSTANTS)

@@ -1,12 +1,10 @@
-"""Conv4's forward and backward passes over `scratch.weights`, and the inner loop."""
+"""Conv4's forward and backward passes over `scratch.weights`."""
 
 import numpy as np
 
 from fedmeta.arrays import Floats, Indices
 from fedmeta.learning.engines.cpu.jit import kernel
 from fedmeta.learning.engines.cpu.layers import (
-    adam,
-    head_backward,
     normalize,
     normalize_backward,
     pool,
@@ -88,29 +86,3 @@ def backward(plan: Plan, scratch: Scratch, images: int) -> None:
             multiply(out, errors, scratch.transposed, passes, images, FILTERS, False)
         out, passes = scratch.gradient[filters:], plan.filter_gradient[block]
         multiply(out, x, errors, passes, rows, images, True)
-
-
-@kernel
-def descend(
-    plan: Plan,
-    scratch: Scratch,
-    moment: Floats,
-    steps_taken: int,
-    pixels: Floats,
-    batches: Indices,
-    batch_labels: Indices,
-    rate: float,
-) -> None:
-    """Take one supervised Adam step per row of `batches`."""
-    images, head = batches.shape[1], plan.offsets[3 * BLOCKS]
-    for step in range(len(batches)):
-        forward(plan, scratch, pixels, batches[step], images)
-        head_backward(
-            scratch.feature_gradient[:images],
-            scratch.gradient[head:],
-            scratch.features[:images],
-            scratch.weights[head:],
-            batch_labels[step],
-        )
-        backward(plan, scratch, images)
-        adam(scratch.weights, moment, scratch.gradient, steps_taken + step + 1, rate)

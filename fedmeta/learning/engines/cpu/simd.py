@@ -156,6 +156,20 @@ def _where_equal(_: Any, a: Any, b: Any, value: Any) -> Any:
     return a(a, a, a), emit
 
 
+def _total(_: Any, a: Any) -> Any:
+    """The sum of the lanes, by halves, so that its order is the same on every CPU."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        (value,), index = arguments, ir.IntType(32)
+        while (half := value.type.count // 2) > 0:
+            lanes = (ir.VectorType(index, half)([*range(i, i + half)]) for i in (0, half))
+            value = builder.fadd(*(builder.shuffle_vector(value, value, each) for each in lanes))
+        return builder.extract_element(value, index(0))
+
+    return types.float32(a), emit
+
+
+total: Any = intrinsic(_total)
 greater: Any = intrinsic(_greater)
 where_equal: Any = intrinsic(_where_equal)
 store: Any = intrinsic(_store)

@@ -1,4 +1,4 @@
-"""Conv4's forward and backward passes over `scratch.weights`, and the inner loop."""
+"""Conv4's forward and backward passes over `scratch.weights`."""
 
 from fedmeta.arrays import Floats, Indices
 from fedmeta.learning.engines.cpu.bfloat16 import tiles
@@ -18,7 +18,6 @@ from fedmeta.learning.engines.cpu.bfloat16.plan import Plan, Scratch
 from fedmeta.learning.engines.cpu.bfloat16.products import pair_rows, transpose
 from fedmeta.learning.engines.cpu.bfloat16.simd import narrow, widen
 from fedmeta.learning.engines.cpu.jit import kernel
-from fedmeta.learning.engines.cpu.layers import adam, head_backward
 from fedmeta.learning.engines.cpu.simd import full64, load64, store
 from fedmeta.learning.models.conv4 import BLOCKS, FILTERS
 
@@ -115,25 +114,3 @@ def _filter_gradient(plan: Plan, scratch: Scratch, number: int, even: int) -> No
         first = plan.offsets[3 * number] + tap * depth * FILTERS
         for i in range(0, depth * FILTERS, FILTERS):
             store(scratch.gradient, first + i, load64(upright, i))
-
-
-@kernel
-def descend(
-    plan: Plan,
-    scratch: Scratch,
-    moment: Floats,
-    steps_taken: int,
-    pixels: Floats,
-    batches: Indices,
-    batch_labels: Indices,
-    rate: float,
-) -> None:
-    """Take one supervised Adam step per row of `batches`."""
-    images, head = batches.shape[1], plan.offsets[3 * BLOCKS]
-    features, by_features = scratch.features[:images], scratch.feature_gradient[:images]
-    by_head = scratch.gradient[head:]
-    for step in range(len(batches)):
-        forward(plan, scratch, pixels, batches[step], images)
-        head_backward(by_features, by_head, features, scratch.weights[head:], batch_labels[step])
-        backward(plan, scratch, images)
-        adam(scratch.weights, moment, scratch.gradient, steps_taken + step + 1, rate)
