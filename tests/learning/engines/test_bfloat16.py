@@ -20,15 +20,18 @@ CASES = [
     (PooledConv4(5, 32, channels=3), 12),
     (PooledConv4(5, 35, channels=2), 3),
     (PooledConv4(5), 5),
+    (PooledConv4(5, 21), 100),  # a slot is longer than one product's rows or depth
 ]
 
 
-def engine_for(model, tiles=None):
+PATHS = ["vectors", "tiles", "the tiles' layouts on vectors"]
+
+
+def engine_for(model, path):
+    if path == "tiles" and not may_use_tiles():
+        pytest.skip("this CPU has no AMX")
     engine = create_engine("cpu", model, precision="bfloat16")
-    if tiles is not None:
-        if tiles and not may_use_tiles():
-            pytest.skip("this CPU has no AMX")
-        engine._plan = engine._plan._replace(has_tiles=tiles)
+    engine._plan = engine._plan._replace(has_tiles=path == "tiles", is_thrifty=path == "vectors")
     return engine
 
 
@@ -56,26 +59,44 @@ def replaced(x, values):
     return x + (values - x).detach()
 
 
+def rounded(x):
+    return x.bfloat16().double()
+
+
+def by_winograd(x, filters):
+    """Lavin and Gray's F(2, 3) down the picture, with its factors scaled and rounded."""
+    b = torch.tensor([[1, 0, -1, 0], [0, 1, 1, 0], [0, -1, 1, 0], [0, 1, 0, -1]]).double()
+    g = torch.tensor([[2, 0, 0], [1, 1, 1], [1, -1, 1], [0, 0, 2]]).double() / 2
+    a = torch.tensor([[1, 1, 1, 0], [0, 1, -1, -1]]).double()
+    windows = functional.pad(rounded(x), (1, 1, 1, 2)).unfold(2, 4, 2)
+    inputs = rounded(torch.einsum("mr,ncyxr->mncyx", b / 2**0.5, windows))
+    taps = rounded(torch.einsum("mr,ocrj->mocj", g * 2**0.5, filters))[:, :, :, None]
+    products = torch.stack(list(map(functional.conv2d, inputs, taps)))
+    return torch.einsum("rm,mncyx->ncyrx", a, products).flatten(2, 3)[:, :, : x.shape[2]]
+
+
 def apart(ours, theirs):
     return np.linalg.norm(ours - theirs) / np.linalg.norm(theirs)
 
 
-@pytest.mark.parametrize("tiles", [False, True], ids=["vectors", "tiles"])
+@pytest.mark.parametrize("path", PATHS)
 @pytest.mark.parametrize(("model", "count"), CASES)
-def test_both_passes_are_autograds_but_for_rounding(model, count, tiles):
+def test_both_passes_are_autograds_but_for_rounding(model, count, path):
     """Autograd goes on from each of the kernels' convolutions, once that is seen to be right.
 
     Otherwise rounding would flip some ReLUs, which moves a gradient by a tenth and hides mistakes.
     """
-    engine, (weights, images, by_features) = engine_for(model, tiles), problem(model, count)
+    engine, (weights, images, by_features) = engine_for(model, path), problem(model, count)
     features, named = engine.embed(weights, images, count), model.tensors(weights)
     tensors = [torch.tensor(each).double().requires_grad_() for each in named.values()]
     x = torch.tensor(images).double().reshape(*images.shape[:3], -1).permute(0, 3, 1, 2)
     for block, convolved in enumerate(convolutions_of(engine, count)):
         filters, scale, shift = tensors[3 * block : 3 * block + 3]
         factors = (replaced(each, each.bfloat16().double()) for each in (x, filters))
+        mixed = by_winograd(x, filters) if block and model.pooled and path == "vectors" else None
         x = functional.conv2d(*factors, stride=1 if model.pooled else 2, padding=1)
-        torch.testing.assert_close(convolved, x, rtol=2**-8, atol=0.01)
+        torch.testing.assert_close(convolved, x if mixed is None else mixed, rtol=2**-8, atol=0.01)
+        assert apart(convolved, x.detach()) < 2**-7
         x = functional.batch_norm(replaced(x, convolved), None, None, scale, shift, True).relu()
         x = functional.max_pool2d(x, 2) if model.pooled else x
     np.testing.assert_allclose(features, x.flatten(1).detach(), rtol=2**-8, atol=1e-3)
@@ -97,12 +118,12 @@ def test_queries_are_normalised_by_the_support_set_as_in_float32(model, name):
     assert np.array_equal(engine.embed(weights, images, 7)[:8], features[:8])
 
 
-@pytest.mark.parametrize("tiles", [False, True], ids=["vectors", "tiles"])
+@pytest.mark.parametrize("path", PATHS)
 @pytest.mark.parametrize("model", [Conv4(5), PooledConv4(5, 19, channels=3)])
 @pytest.mark.parametrize("count", [1, 7, 10])
-def test_a_result_does_not_depend_on_what_the_thread_ran_before(model, count, tiles):
+def test_a_result_does_not_depend_on_what_the_thread_ran_before(model, count, path):
     weights, images, _ = problem(model, 50)
-    fresh, used = engine_for(model, tiles), engine_for(model, tiles)
+    fresh, used = engine_for(model, path), engine_for(model, path)
     spoilt = np.full_like(weights, np.nan), np.full_like(images, np.nan)
     used.gradient(*spoilt, lambda features: features + np.nan)
     learners = [Learner.starting_from(weights) for _ in range(2)]

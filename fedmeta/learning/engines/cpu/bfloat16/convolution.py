@@ -11,6 +11,7 @@ from fedmeta.learning.engines.cpu.bfloat16.plan import (
     DEPTH_AT_ONCE,
     HEADER,
     ROWS_AT_ONCE,
+    TERM,
     TRANSPOSED_PITCH,
     Plan,
     Scratch,
@@ -18,6 +19,7 @@ from fedmeta.learning.engines.cpu.bfloat16.plan import (
 from fedmeta.learning.engines.cpu.bfloat16.products import (
     SLACK,
     add_products,
+    add_transposed_product,
     pair_rows,
     transpose,
 )
@@ -88,8 +90,10 @@ def convolve(
     for first in range(0, rows, ROWS_AT_ONCE):
         some = min(ROWS_AT_ONCE, rows - first)
         for term in range(len(terms)):
-            terms[term, 0] = (line[HEADER + 2 * term] * even + first) * pitch
-            terms[term, 1] = line[HEADER + 2 * term + 1] * pitch * FILTERS
+            terms[term, 0] = (line[HEADER + TERM * term] * even + first) * pitch
+            terms[term, 1] = line[HEADER + TERM * term + 1] * pitch * FILTERS
+            terms[term, 2] = line[HEADER + TERM * term + 2] * even - first
+            terms[term, 3] = line[HEADER + TERM * term + 3] * even - first
         shape = some, depth, FILTERS
         add_products(sums, inputs, scratch.paired, terms, shape, pitch, True, has_tiles)
         start = (line[0] * even + first) * FILTERS
@@ -98,18 +102,45 @@ def convolve(
 
 
 @kernel
+def _pair_inputs(paired: Halves, inputs: Halves, line: Indices, even: int, pitch: int) -> int:
+    """Pair all that a line reads, and return its first slot."""
+    lowest = highest = line[HEADER]
+    for term in range(line[2]):
+        slot = line[HEADER + TERM * term]
+        lowest, highest = min(lowest, slot), max(highest, slot)
+    read = (highest - lowest + line[1]) * even
+    pair_rows(paired, inputs[lowest * even * pitch :], read, pitch)
+    clear(paired, read * pitch, SLACK * pitch)
+    return int(lowest)
+
+
+@kernel
 def add_filter_gradient(
+    inputs: Halves, line: Indices, even: int, depth: int, pitch: int, scratch: Scratch
+) -> None:
+    """Add one line's share to `scratch.sums`, as (tap, input channel, output channel)."""
+    paired, errors, terms = scratch.paired, scratch.transposed, scratch.terms
+    lowest, rows = _pair_inputs(paired, inputs, line, even, pitch), line[1] * even
+    for first in range(0, rows, DEPTH_AT_ONCE):
+        last = min(first + DEPTH_AT_ONCE, rows)
+        pair_rows(
+            errors, scratch.convolved[(line[0] * even + first) * FILTERS :], last - first, FILTERS
+        )
+        for term in range(HEADER, HEADER + TERM * line[2], TERM):
+            start, end = max(first, line[term + 2] * even), min(last, line[term + 3] * even)
+            terms[0, 0] = ((line[term] - lowest) * even + start) * pitch
+            terms[0, 1] = (start - first) * FILTERS
+            sums = scratch.sums[line[term + 1] * pitch * FILTERS :]
+            add_transposed_product(sums, paired, errors, terms, end - start, depth, pitch)
+
+
+@kernel
+def add_filter_gradient_for_tiles(
     inputs: Halves, line: Indices, even: int, pitch: int, scratch: Scratch, has_tiles: bool
 ) -> None:
     """Add one line's share to `scratch.sums`, as (tap, output channel, input channel)."""
-    lowest = highest = line[HEADER]
-    for term in range(line[2]):
-        slot = line[HEADER + 2 * term]
-        lowest, highest = min(lowest, slot), max(highest, slot)
-    read, paired = (highest - lowest + line[1]) * even, scratch.paired
-    pair_rows(paired, inputs[lowest * even * pitch :], read, pitch)
-    clear(paired, read * pitch, SLACK * pitch)
-
+    paired = scratch.paired
+    lowest = _pair_inputs(paired, inputs, line, even, pitch)
     rows, terms, transposed = line[1] * even, scratch.terms[:1], scratch.transposed
     staged = transposed[FILTERS * TRANSPOSED_PITCH :]
     for first in range(0, rows, DEPTH_AT_ONCE):
@@ -120,8 +151,8 @@ def add_filter_gradient(
             clear(staged, some * FILTERS, (32 - some) * FILTERS)
             transpose(transposed[k:], staged, 16, FILTERS, TRANSPOSED_PITCH // 2)
         for term in range(line[2]):
-            terms[0, 0] = 0
-            terms[0, 1] = ((line[HEADER + 2 * term] - lowest) * even + first) * pitch
-            sums = scratch.sums[line[HEADER + 2 * term + 1] * FILTERS * pitch :]
+            terms[0, 0], terms[0, 2], terms[0, 3] = 0, 0, FILTERS
+            terms[0, 1] = ((line[HEADER + TERM * term] - lowest) * even + first) * pitch
+            sums = scratch.sums[line[HEADER + TERM * term + 1] * FILTERS * pitch :]
             shape = FILTERS, depth, pitch
             add_products(sums, transposed, paired, terms, shape, TRANSPOSED_PITCH, False, has_tiles)

@@ -18,8 +18,10 @@ from fedmeta.learning.engines.cpu.plan import aligned, pooling_windows
 from fedmeta.learning.instructions import may_use_tiles
 from fedmeta.learning.models.conv4 import BLOCKS, FILTERS, Conv4
 
-# A line's row in a table: its first slot, its length, the number of terms, then (slot, tap) pairs.
-HEADER = 3
+# A line's row in a table: its first slot, its length, the number of terms, and then the terms.
+# Each is a slot, a tap, and the start and end of the part of the line for which it reads no blank.
+HEADER, TERM = 3, 4
+MIXED_TAPS = 12  # that Winograd makes of a filter's nine
 ROWS_AT_ONCE = 64  # of a convolution's float32 sums
 DEPTH_AT_ONCE = 320  # of the products that give a filter's gradient
 # An odd number of cache lines, so that the rows of a tile fall in different sets.
@@ -46,6 +48,8 @@ class Plan(NamedTuple):
     patch_pitch: int  # the values in a patch, rounded up to whole tiles
     stride: int
     has_tiles: bool
+    # Vectors multiply so much more slowly than tiles that it pays to save products.
+    is_thrifty: bool
 
 
 class Scratch(NamedTuple):
@@ -58,6 +62,7 @@ class Scratch(NamedTuple):
     filters: Halves  # each block's, rounded
     paired: Halves  # the right factor at hand
     transposed: Halves  # the left factor of a filter's gradient
+    mixed: Halves  # four sums of rows, for Winograd's products
     sums: Floats
     terms: Indices
     statistics: Floats  # per block: means and inverse deviations
@@ -77,10 +82,16 @@ def _layout(first: int, side: int, stride: int) -> tuple[Indices, Indices]:
     return slots, np.array(blanks, np.int64)
 
 
-def _table(lines: list[tuple[Indices, list[tuple[int, int]]]]) -> Indices:
-    table = np.zeros((len(lines), HEADER + 2 * 9), np.int64)
+def _table(lines: list[tuple[Indices, list[tuple[int, int]]]], sources: Indices) -> Indices:
+    """`sources` are the slots that the terms read, but for the blanks."""
+    table, known = np.zeros((len(lines), HEADER + TERM * 9), np.int64), set(sources.ravel())
     for row, (slots, terms) in zip(table, lines, strict=True):
-        row[: HEADER + 2 * len(terms)] = slots[0], len(slots), len(terms), *np.ravel(terms)
+        length = len(slots)
+        whole = [
+            (slot, tap, slot not in known, length - (slot + length - 1 not in known))
+            for slot, tap in terms
+        ]
+        row[: HEADER + TERM * len(terms)] = slots[0], length, len(terms), *np.ravel(whole)
     return table
 
 
@@ -102,7 +113,7 @@ def _lines(inputs: Indices, outputs: Indices, stride: int) -> tuple[Indices, Ind
             if (y - i) % stride == (parity - j) % stride == 0 <= (y - i) // stride < len(outputs)
         ]
         backward.append((inputs[y, parity::stride], terms))
-    return _table(forward), _table(backward)
+    return _table(forward, inputs), _table(backward, outputs)
 
 
 def make_plan(model: Conv4) -> Plan:
@@ -117,7 +128,7 @@ def make_plan(model: Conv4) -> Plan:
             below = blocks[-1].outputs.reshape(sides[len(blocks)], -1)
             lines = _lines(below, slots, stride)
         else:
-            lines = _table([(row, [(0, 0)]) for row in slots]), _table([])
+            lines = _table([(row, [(0, 0)]) for row in slots], np.arange(side)), _table([], slots)
         windows = slots.ravel()[pooling_windows(side)] if model.pooled else slots.reshape(-1, 1)
         unpooled = np.setdiff1d(slots, windows)
         blocks.append(Block(*lines, windows, unpooled, blanks, outputs.ravel(), output_blanks))
@@ -129,6 +140,7 @@ def make_plan(model: Conv4) -> Plan:
         patch_pitch=-(-9 * model.channels // 32) * 32,
         stride=stride,
         has_tiles=may_use_tiles(),
+        is_thrifty=not may_use_tiles(),
     )
 
 
@@ -148,12 +160,13 @@ def make_scratch(model: Conv4, plan: Plan, images: int) -> Scratch:
         outputs=slots(outputs),
         output_errors=slots(outputs),
         chosen=slots(outputs * model.pooled),
-        filters=aligned(BLOCKS, 9 * widest * FILTERS, kind=np.uint16),
+        filters=aligned(BLOCKS, MIXED_TAPS * widest * FILTERS, kind=np.uint16),
         # A line reads three rows. This also holds filters, and a part of a line's errors.
-        paired=slots(3 * (side + 3) + 9 * FILTERS // even + 1, widest),
+        paired=slots(3 * (side + 3) + MIXED_TAPS * FILTERS // even + 1, widest),
         transposed=aligned(FILTERS * TRANSPOSED_PITCH + 32 * FILTERS, kind=np.uint16),
-        sums=aligned(10 * widest * FILTERS),
-        terms=np.zeros((9, 2), np.int64),
+        mixed=slots(4 * (side // 2 + 2) * model.pooled),
+        sums=aligned(MIXED_TAPS * widest * FILTERS),
+        terms=np.zeros((9, TERM), np.int64),
         statistics=aligned(BLOCKS, 2 * FILTERS),
         features=aligned(images, model.features),
         feature_gradient=aligned(images, model.features),

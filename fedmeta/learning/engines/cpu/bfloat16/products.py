@@ -9,6 +9,7 @@ from fedmeta.learning.engines.cpu.bfloat16 import tiles
 from fedmeta.learning.engines.cpu.bfloat16.simd import Halves, dot, pair32, transpose16
 from fedmeta.learning.engines.cpu.jit import kernel
 from fedmeta.learning.engines.cpu.simd import full32, load32, store
+from fedmeta.learning.models.conv4 import FILTERS
 
 SLACK = 32
 
@@ -24,15 +25,16 @@ def add_products(
     start_at_zero: bool,
     has_tiles: bool,
 ) -> None:
-    """Add to `c` a product for each of `terms`, which are offsets into `a` and `b`.
+    """Add to `c` a product for each of `terms`, which start with offsets into `a` and `b`.
 
+    A term's other two numbers are the start and end of the rows of `a` that are not zero.
     `shape` is (rows, depth, columns), and the columns are a multiple of 32. What lies past the
     depth, up to a multiple of 32, must be zero in one factor and finite in the other.
     """
     if has_tiles:
         _by_tiles(c, a, b, terms, shape, a_pitch, start_at_zero)
     else:
-        _by_vectors(c, a, b, terms, shape, a_pitch, start_at_zero)
+        by_vectors(c, a, b, terms, shape, a_pitch, 2, start_at_zero)
 
 
 @kernel
@@ -60,16 +62,17 @@ def _by_tiles(
 
 
 @kernel
-def _by_vectors(
+def by_vectors(
     c: Floats,
     a: Halves,
     b: Halves,
     terms: Indices,
     shape: tuple[int, int, int],
     a_pitch: int,
+    a_step: int,
     start_at_zero: bool,
 ) -> None:
-    """Eight rows of 32 sums stay in registers."""
+    """Eight rows of 32 sums stay in registers. A row's pairs in `a` are `a_step` apart."""
     rows, depth, n = shape
     for column in range(0, n, 32):
         for row in range(0, rows, 8):
@@ -81,6 +84,8 @@ def _by_vectors(
                 s3, s4, s5 = load32(c, out + 3 * n), load32(c, out + 4 * n), load32(c, out + 5 * n)
                 s6, s7 = load32(c, out + 6 * n), load32(c, out + 7 * n)
             for term in range(len(terms)):
+                if row + 8 <= terms[term, 2] or row >= terms[term, 3]:
+                    continue
                 left, right = terms[term, 0] + row * a_pitch, terms[term, 1] + 2 * column
                 for _ in range(0, depth, 2):
                     s0 = dot(a, left, b, right, s0)
@@ -91,7 +96,7 @@ def _by_vectors(
                     s5 = dot(a, left + 5 * a_pitch, b, right, s5)
                     s6 = dot(a, left + 6 * a_pitch, b, right, s6)
                     s7 = dot(a, left + 7 * a_pitch, b, right, s7)
-                    left += 2
+                    left += a_step
                     right += 2 * n
             store(c, out, s0)
             store(c, out + n, s1)
@@ -101,6 +106,15 @@ def _by_vectors(
             store(c, out + 5 * n, s5)
             store(c, out + 6 * n, s6)
             store(c, out + 7 * n, s7)
+
+
+@kernel
+def add_transposed_product(
+    c: Floats, a: Halves, b: Halves, terms: Indices, depth: int, rows: int, pitch: int
+) -> None:
+    """Add `rows` rows of a.T @ b, for `terms[0, :2]`. Both are paired, so tiles cannot do this."""
+    terms[0, 2], terms[0, 3] = 0, rows
+    by_vectors(c, a, b, terms[:1], (rows, depth, FILTERS), 2, 2 * pitch, False)
 
 
 @kernel

@@ -101,6 +101,19 @@ def _narrow(_: Any, array: Any, offset: Any, value: Any) -> Any:
     return types.void(array, types.intp, value), emit
 
 
+def _narrow_pair(_: Any, array: Any, offset: Any, first: Any, second: Any) -> Any:
+    """Store two rows of 64 float32 values, paired."""
+
+    def emit(*given: Any) -> None:
+        builder, target = given[1], place(given, 0, ir.VectorType(_HALF, 32))
+        rows = ([_rounded(builder, p) for p in _cut(builder, row, 32)] for row in given[3][2:])
+        halves = [half for parts in zip(*rows, strict=True) for half in _zipped(builder, *parts)]
+        for index, half in enumerate(halves):
+            builder.store(half, builder.gep(target, [_WORD(index)]), align=2)
+
+    return types.void(array, types.intp, first, second), emit
+
+
 def _copy16(_: Any, out: Any, at: Any, array: Any, offset: Any) -> Any:
     def emit(*given: Any) -> None:
         builder, kind = given[1], ir.VectorType(_HALF, 16)
@@ -171,6 +184,7 @@ def _dot(_: Any, a: Any, left: Any, b: Any, right: Any, sums: Any) -> Any:
 
 widen: Any = intrinsic(_widen)
 narrow: Any = intrinsic(_narrow)
+narrow_pair: Any = intrinsic(_narrow_pair)
 copy16: Any = intrinsic(_copy16)
 pair32: Any = intrinsic(_pair32)
 transpose16: Any = intrinsic(_transpose16)
