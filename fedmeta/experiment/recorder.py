@@ -80,6 +80,7 @@ class Recorder:
         if self._unsaved is None:
             return
         (stage, checkpoint, memory), self._unsaved = self._unsaved, None
+        self._folder.sync_metrics()
         self._memories.save(number := checkpoint.round_number, memory)
         self._save_if_last(stage, checkpoint)
         save_checkpoint(self._folder.checkpoint("latest"), self._model, checkpoint)

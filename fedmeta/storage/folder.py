@@ -160,7 +160,10 @@ class RunFolder:
     def append_metrics(self, line: Json) -> None:
         with naming(self._metrics), self._metrics.open("a", encoding="utf-8") as file:
             file.write(json.dumps(line) + "\n")
-            file.flush()
+
+    def sync_metrics(self) -> None:
+        """Wait until the lines are on the disk. They must be, before their checkpoint is."""
+        with naming(self._metrics), self._metrics.open("ab") as file:
             os.fsync(file.fileno())
 
     def write_metrics(self, lines: list[Json]) -> None:
