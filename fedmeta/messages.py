@@ -5,12 +5,11 @@ Each `read_*` function takes content from a party that is not trusted, and raise
 
 import math
 import re
-import threading
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, fields
 from functools import cache, lru_cache
 from importlib.metadata import version
-from typing import Any, TypeGuard
+from typing import Any, NamedTuple, TypeGuard
 
 import numpy as np
 from flwr.app import Array, ArrayRecord, ConfigRecord, MetricRecord, RecordDict
@@ -18,6 +17,7 @@ from flwr.app import Array, ArrayRecord, ConfigRecord, MetricRecord, RecordDict
 from fedmeta.arrays import Floats
 from fedmeta.data.settings import DataSettings
 from fedmeta.errors import ConfigError, PluginError, Refusal, printable
+from fedmeta.flower_internals.records import DECODING, deferred, unopened
 from fedmeta.learning.algorithms.base import ALGORITHMS
 from fedmeta.learning.models.base import Model, create_model
 from fedmeta.learning.models.conv4 import Conv4, PooledConv4
@@ -60,10 +60,6 @@ WIDEST_LIMITS: Limits = {
     ROUND: (1, 2**31),
 }
 
-# NumPy parses an array's header with `ast`, which two threads cannot use at once in some
-# releases of Python 3.11 and 3.12: it raises "AST constructor recursion depth mismatch".
-DECODING = threading.Lock()
-
 
 @dataclass(frozen=True)
 class Task:
@@ -83,27 +79,46 @@ class TrainRequest:
     round_number: int
 
 
-@dataclass(frozen=True)
-class Update:
+class Update(NamedTuple):
     change: Floats
     examples: int
 
 
+@dataclass(frozen=True, eq=False)
+class _Packed:
+    model: Model
+    weights: Floats
+
+    def __call__(self) -> dict[str, Array]:
+        return {name: _encoded(each) for name, each in self.model.contiguous(self.weights).items()}
+
+    def suits(self, model: Model) -> bool:
+        """Return whether decoding for `model` would give these very weights."""
+        ours, theirs = ((type(each), list(each.shapes.items())) for each in (self.model, model))
+        is_whole = self.weights.shape == (model.parameters,) and self.weights.dtype == np.float32
+        return is_whole and ours == theirs
+
+
 def pack(model: Model, weights: Floats) -> ArrayRecord:
-    tensors = model.contiguous(weights).items()
-    return ArrayRecord({name: _encoded(tensor) for name, tensor in tensors})
+    return deferred(_Packed(model, weights.copy()))
 
 
 def unpack(model: Model, arrays: ArrayRecord) -> Floats:
     """Raises `ValueError` unless `arrays` are exactly the model's tensors, and finite."""
-    try:
-        tensors = {name: _decoded(array, model.shapes.get(name)) for name, array in arrays.items()}
-    except Exception as error:  # NumPy has many ways to fail on a false header
-        raise ValueError(f"an array cannot be decoded ({error})") from error
-    weights = model.flatten(tensors)
+    if isinstance(packed := unopened(arrays), _Packed) and packed.suits(model):
+        weights = packed.weights.copy()
+    else:
+        weights = model.flatten(_tensors(model, arrays))
     if not np.isfinite(weights).all():
         raise ValueError("the values are not all finite")
     return weights
+
+
+def _tensors(model: Model, arrays: ArrayRecord) -> dict[str, Floats]:
+    try:
+        return {name: _decoded(array, model.shapes.get(name)) for name, array in arrays.items()}
+    except Exception as error:  # NumPy has many ways to fail on a false header
+        raise ValueError(f"an array cannot be decoded ({error})") from error
 
 
 @lru_cache(1024)

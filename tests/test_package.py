@@ -15,7 +15,7 @@ FRAMEWORKS = ["flwr", "ray", "hydra", "omegaconf"]
 LIBRARIES = ["privacy", "transparency", "release", "tables", "pages"]
 LAYERS = [
     *PLAIN,
-    *["messages", "flower_internals", "clients", "server", "config", "storage", "reports"],
+    *["flower_internals", "messages", "clients", "server", "config", "storage", "reports"],
     *["runtime", "experiment", "classifier", "deployment", "cli"],
 ]
 FORBIDDEN = {name: LAYERS[n + 1 :] for n, name in enumerate(LAYERS)}

@@ -26,8 +26,9 @@ from flwr.server.workflow.secure_aggregation.secaggplus_workflow import (
 from flwr.supercore.primitives.asymmetric import bytes_to_public_key
 from numpy.typing import NDArray
 
+from fedmeta.arrays import Floats
 from fedmeta.errors import Refusal
-from fedmeta.messages import DECODING, Update
+from fedmeta.flower_internals.records import DECODING
 
 # Flower's defaults, 2**22 and 2**32, are too coarse for a range that holds a boosted update, and
 # overflow at 1,024 clients. Levels must fit an int32, and sums an int64.
@@ -153,7 +154,7 @@ def is_secure(message: Message) -> bool:
     return RECORD_KEY_CONFIGS in message.content.config_records
 
 
-def answer(message: Message, context: Context, train: Callable[[], Update]) -> Message:
+def answer(message: Message, context: Context, train: Callable[[], tuple[Floats, int]]) -> Message:
     """The client's side of any stage. Flower would clip silently, and mask NaN as a number."""
     fields, content = _fields(message), RecordDict()
     if fields[Key.STAGE] == Stage.SETUP:
@@ -163,17 +164,17 @@ def answer(message: Message, context: Context, train: Callable[[], Update]) -> M
             raise Refusal("the server asks for both secrets of one client, which would unmask it")
     elif fields[Key.STAGE] == Stage.COLLECT_MASKED_VECTORS:
         agreed: Any = context.state.config_records[RECORD_KEY_STATE]
-        update, limit = train(), agreed["clipping_range"]
-        if not np.isfinite(update.change).all():
+        (change, examples), limit = train(), agreed["clipping_range"]
+        if not np.isfinite(change).all():
             raise Refusal("its update is not finite, so it sent none")
-        if np.abs(update.change).max() > limit:
+        if np.abs(change).max() > limit:
             raise Refusal(
                 f"its update exceeds aggregation.range={limit:g} and would be clipped, so it sent "
                 "none; raise the range"
             )
         # In float32, quantizing would lose all that is small against the range.
-        values = ndarrays_to_parameters([update.change.astype(np.float64)])
-        weight = min(update.examples, int(agreed["max_weight"]))
+        values = ndarrays_to_parameters([change.astype(np.float64)])
+        weight = min(examples, int(agreed["max_weight"]))
         content = fitres_to_recorddict(FitRes(Status(Code.OK, ""), values, weight, {}), False)
     with DECODING:
         return secaggplus_mod(message, context, lambda *_: Message(content, reply_to=message))

@@ -52,7 +52,8 @@ class Server:
         for plan in rounds:
             run = partial(self._round, grid, weights, plan)
             outcome = self.release(plan.number, run) if self.release else run()
-            self.strategy.remember_step(weights, outcome.weights)  # of an earlier release, too
+            if self.release:  # it may be an earlier one, which the strategy has not seen
+                self.strategy.remember_step(weights, outcome.weights)
             weights, result = outcome.weights, outcome.aggregate
             # Some rules reject updates in every round, which is no news.
             unusual = {client: why for client, why in result.rejected.items() if why != routine}

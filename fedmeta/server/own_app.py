@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from fedmeta.arrays import Floats
 from fedmeta.errors import ConfigError, RunError, printable
-from fedmeta.messages import DECODING
+from fedmeta.flower_internals.records import DECODING
 from fedmeta.plugins import CUSTOM
 from fedmeta.server.aggregators.base import AGGREGATORS, Aggregator, Memory, Updates
 from fedmeta.server.aggregators.custom import Defense, checked

@@ -426,7 +426,8 @@ def test_kits_train_by_matching_and_the_server_adds_momentum(fed, deploy, images
 def test_a_kit_of_photographs_makes_no_classes_by_splicing(fed, deploy, monkeypatch):
     for kit in fed.glob("client-*"):
         edit(kit, "# [data]\n# drawings = false", "[data]\ndrawings = false")
-    monkeypatch.setattr("fedmeta.data.views.Packed", None)  # splicing would then fail the round
+    for kernel in ("new_characters", "moved_characters"):  # a call would fail the round
+        monkeypatch.setattr(f"fedmeta.data.drawing_kernels.{kernel}", None)
     (line,) = deploy("run", f"{BRIEF} algorithm=reptile_matching data.drawings=false").metrics()
     assert line["clients"] == [0, 1]
 

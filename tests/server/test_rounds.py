@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from flwr.app import Array
+from flwr.app import Array, ArrayRecord
 
 from fedmeta import messages
 from fedmeta.deployment.guarded_grid import GuardedGrid
@@ -228,7 +228,8 @@ def test_a_client_takes_only_bounded_numbers(federate, sites, setting, reason):
 
 
 def test_threads_can_unpack_while_the_collector_switches_between_them():
-    arrays = messages.pack(MODEL, ZEROS + 1)
+    tensors = MODEL.tensors(ZEROS + 1).items()  # in an order whose header has to be parsed
+    arrays = ArrayRecord({name: Array(np.asfortranarray(each)) for name, each in tensors})
 
     def unpack(depth):
         return unpack(depth - 1) if depth else messages.unpack(MODEL, arrays)

@@ -7,9 +7,12 @@ no head, so every step can meet new classes, most of them made by augmentation.
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import TYPE_CHECKING
 
-from fedmeta.arrays import Rng
+import numpy as np
+
+from fedmeta.arrays import Floats, Rng
 from fedmeta.data.episodes import Examples, Sampler
 from fedmeta.data.views import AugmentedClasses
 from fedmeta.learning.algorithms.base import LocalTraining
@@ -61,7 +64,13 @@ class ReptileMatching(Reptile):
 
     def _lesson(self, batch: Examples) -> Lesson:
         raise_if_stopped()
-        return batch.images, PeerLoss(same_class(batch.labels), self.inner_scale)
+        return batch.images, PeerLoss(_peers(tuple(batch.labels.tolist())), self.inner_scale)
+
+
+@lru_cache(4)
+def _peers(labels: tuple[int, ...]) -> Floats:
+    """Most batches have the same labels."""
+    return same_class(np.array(labels))
 
 
 def _drawn(sample: Sampler, rng: Rng, count: int) -> list[Examples]:

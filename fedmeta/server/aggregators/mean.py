@@ -13,9 +13,9 @@ class WeightedMean(Aggregator):
 
     def aggregate(self, updates: Updates) -> Decision:
         """Return sum_k (n_k / n) * delta_k."""
-        total = np.zeros(len(updates.weights))
+        total, term = np.zeros((2, len(updates.weights)))
         for examples, change in zip(updates.examples, updates.changes, strict=True):
-            total += np.float64(examples) * change
+            total += np.multiply(np.float64(examples), change, out=term)
         return Decision(total / sum(updates.examples))
 
 

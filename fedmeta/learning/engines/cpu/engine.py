@@ -70,12 +70,13 @@ class CpuEngine:
     def fit_lessons(
         self, learner: Learner, lessons: Sequence[Lesson], rates: Sequence[float], *, muon: bool
     ) -> None:
-        moments, room = np.array_split(learner.moment, 1 + muon), make_room()
+        moments = learner.moment.reshape(1 + muon, -1)
         for targets in Targets.of_each_size(self.model, lessons, rates):
             check_shapes(self.model, targets.images[0], *moments)
             steps, count = targets.images.shape[:2]
             scratch = self._load(learner.weights, count)
             flat = targets._replace(images=targets.images.reshape(steps, count, -1))
+            room = self._thread.room
             loops.learn(self._plan, scratch, learner.moment, learner.steps, flat, room, muon)
             learner.weights[:] = scratch.weights
             learner.steps += steps
@@ -111,6 +112,7 @@ class CpuEngine:
             scratch = self._thread.scratch = self._layout.make_scratch(
                 self.model, self._plan, images
             )
+            self._thread.room = make_room()
         scratch.weights[:] = weights
         return scratch
 
