@@ -11,6 +11,7 @@ can be whitened by how the drawings of one character differ.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import reduce
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -100,18 +101,23 @@ def whitening(first: Floats, second: Floats, share: float) -> Callable[[Floats],
 def best_rotations(views: Sequence[Floats]) -> list[Callable[[Floats], Floats]]:
     """Return the orthogonal maps that take the rows of each view nearest to those of the first.
 
-    A freer map could learn the backdoor again. This is Procrustes' problem, solved within the
-    span of the rows, which keeps it small however wide the embedding is.
+    A freer map could learn the backdoor again. This is Procrustes' problem. If the rows are few
+    it is solved within their span, which keeps it small however wide the embedding is.
     """
+    if len(views[0]) >= views[0].shape[1]:
+        return [_times(_nearest_rotation(view.T @ views[0])) for view in views]
     spans = [np.linalg.qr(view.T) for view in views]
     outward, target = spans[0]
+    return [
+        _times(inward @ _nearest_rotation(source @ target.T), outward.T) for inward, source in spans
+    ]
 
-    def rotation(inward: Floats, source: Floats) -> Callable[[Floats], Floats]:
-        left, _, right = np.linalg.svd(source @ target.T)
-        before, after = inward @ left, right @ outward.T
-        if len(before) > 2 * len(after):
-            return lambda rows: rows @ before @ after
-        whole = before @ after
-        return lambda rows: rows @ whole
 
-    return [rotation(*span) for span in spans]
+def _nearest_rotation(matrix: Floats) -> Floats:
+    left, _, right = np.linalg.svd(matrix)
+    rotation: Floats = left @ right
+    return rotation
+
+
+def _times(*matrices: Floats) -> Callable[[Floats], Floats]:
+    return lambda rows: reduce(np.matmul, matrices, rows)

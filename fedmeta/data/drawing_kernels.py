@@ -8,6 +8,7 @@ import math
 from pathlib import Path
 
 import numpy as np
+from numba.np.random.random_methods import random_interval
 
 from fedmeta.arrays import Floats, Indices, Pixels, Rng
 from fedmeta.data import kernels
@@ -45,7 +46,10 @@ def choose(rng: Rng, population: int, count: int) -> Indices:
 def _choose_drawings(rng: Rng, starts: Indices, character: int, out: Indices) -> None:
     """Fill `out` with places among the client's drawings, as `choose_drawings` would."""
     order = np.arange(starts[character], starts[character + 1])
-    rng.shuffle(order)
+    # This is `rng.shuffle`, which Numba takes seconds to compile, and which runs more slowly.
+    for i in range(len(order) - 1, 0, -1):
+        other = np.int64(random_interval(rng.bit_generator, i))
+        order[i], order[other] = order[other], order[i]
     for shot in range(len(out)):
         out[shot] = order[shot % len(order)]
 

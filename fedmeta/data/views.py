@@ -34,10 +34,13 @@ class Packed(tuple[Pixels, ...]):
     @cached_property
     def pixels(self) -> Pixels:
         """(drawing, row, column, channel)."""
-        pixels = np.ascontiguousarray(np.concatenate(self, dtype=np.uint8))
-        if pixels.shape[1] != pixels.shape[2] or not all(map(len, self)):  # kernels check nothing
-            raise ValueError("each character needs a drawing, and drawings must be square")
-        return pixels.reshape(*pixels.shape[:3], -1)
+        side, channels = self[0].shape[1], self[0].shape[3:]
+        form = np.dtype(np.uint8), (side, side, *channels)
+        if not all(len(each) and (each.dtype, each.shape[1:]) == form for each in self):
+            raise ValueError("each character needs a drawing, and all must be bytes of one square")
+        # `np.concatenate` would hand the GIL to another thread for each character.
+        joined = b"".join(np.ascontiguousarray(each).data for each in self)
+        return np.frombuffer(joined, np.uint8).reshape(-1, side, side, *channels or [1])
 
     @cached_property
     def for_kernels(self) -> tuple[Pixels, Indices, int]:

@@ -127,6 +127,7 @@ def test_many_batches_are_embedded_as_each_is_alone(monkeypatch):
     monkeypatch.setattr(batched, "room", lambda *_: 2)
     expected = [HOST.embed(weights, batch, 4) for batch in batches]
     np.testing.assert_allclose(DEVICE.embed_each(weights, batches), expected, atol=1e-3)
+    assert np.array_equal(HOST.embed_each(weights, batches), expected)
 
 
 @pytest.mark.parametrize("kind", [on_device.AdamLessons, on_device.MuonLessons])

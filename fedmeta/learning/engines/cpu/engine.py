@@ -95,7 +95,13 @@ class CpuEngine:
         return scratch.features[:count].copy()
 
     def embed_each(self, weights: Floats, batches: Floats) -> Floats:
-        return np.stack([self.embed(weights, batch, len(batch)) for batch in batches])
+        count, every = batches.shape[1], np.arange(batches.shape[1])
+        scratch = self._load(weights, count)
+        features = np.empty((len(batches), count, self.model.features), np.float32)
+        for out, images in zip(features, batches, strict=True):
+            loops.forward(self._plan, scratch, self._pixels(images), every, count)
+            out[:] = scratch.features[:count]
+        return features
 
     def _differentiate(self, weights: Floats, images: Floats, gradient: FeatureGradient) -> Scratch:
         count = len(images)
