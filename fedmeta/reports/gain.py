@@ -92,7 +92,9 @@ class Gain:
         for name, row in self.accuracies.items():
             if row["accuracy_interval"][0] <= self.chance:
                 subject = "A client alone" if name == "alone" else f"The {name} model"
-                lines.append(f"{subject} is at chance, so its backdoor success means little.")
+                lines.append(
+                    f"{subject} is not clearly above chance, so its backdoor success means little."
+                )
         return lines + self._backdoor()
 
     def _backdoor(self) -> list[str]:

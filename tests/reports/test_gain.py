@@ -39,8 +39,8 @@ def test_no_gain_is_claimed_where_the_intervals_overlap():
 
 
 def test_a_model_at_chance_is_named():
-    assert "The shared model is at chance" in " ".join(lines(shared=0.21))
-    assert "at chance" not in " ".join(lines(shared=0.23))
+    assert "The shared model is not clearly above chance" in " ".join(lines(shared=0.21))
+    assert "above chance" not in " ".join(lines(shared=0.23))
 
 
 def test_boosts_that_differ_by_round_are_a_range():
