@@ -37,6 +37,7 @@ from fedmeta.storage.triggers import AttackerFiles
 
 _TITLES = {PRETRAIN: "Pre-train", ATTACK: "Attack", RECOVER: "Benign rounds"}
 _TRIAL_EPISODES = 10  # for each of several triggers
+_UPDATE_SECONDS = 0.004  # roughly what an update costs outside its steps, on any number of cores
 _SPARSE_CURVES = (
     "The cached pre-training lacks some of the rounds that eval.every asks for, so its curves have "
     "fewer points. The results are the same. For every point, set cache=false."
@@ -119,7 +120,10 @@ class Training:
             each = min(machine.cores_per_client, config.pretrain.meta_batch)
             return min(machine.cores, stage.rounds[0].per_round * each)
 
-        return sum(self._steps_left(s) / busy_cores(s) for s in self.stages if s.rounds)
+        federated = (each for each in self.stages if not self._is_cached(each))
+        asked = sum(plan.per_round for stage in federated for plan in self._remaining(stage))
+        waiting = asked * _UPDATE_SECONDS / machine.step_seconds
+        return waiting + sum(self._steps_left(s) / busy_cores(s) for s in self.stages if s.rounds)
 
     def _run_stage(self, stage: Stage, rounds: list[Round]) -> None:
         total = sum(self._steps(stage, plan) for plan in stage.rounds)
