@@ -103,6 +103,7 @@ class Recorder:
     def note_start(self, stage: Stage, measures: Json) -> None:
         """Write round 0, which stands for a pre-training that has no rounds."""
         self.note(stage, 0, Aggregate(), measures)
+        self._folder.sync_metrics()
 
     def _save_if_last(self, stage: Stage, checkpoint: Checkpoint) -> None:
         if checkpoint.round_number == stage.end:

@@ -175,7 +175,8 @@ class RunFolder:
         with _reading(self._metrics):
             # After the last newline there is nothing, or a line that a kill cut short.
             lines = self._metrics.read_bytes().split(b"\n")[:-1]
-            return [_having(json.loads(line), "round", "stage", "rejected") for line in lines]
+            whole = (line for line in lines if b"\0" not in line)  # a power cut can leave zeros
+            return [_having(json.loads(line), "round", "stage", "rejected") for line in whole]
 
     def lost_rounds(self, reached: int) -> str | None:
         """Tell which of the rounds up to `reached` have no metrics, if any."""

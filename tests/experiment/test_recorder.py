@@ -118,3 +118,11 @@ def test_quick_rounds_skip_checkpoints_until_the_run_stops(reopen, tmp_path, mon
     resumed = Recorder(RunFolder(live), [stage], config, MODEL, Progress())
     assert (resumed.latest.round_number, resumed.memory["rounds"].tolist()) == (3, [3])
     assert [path.stem for path in live.glob("checkpoints/defense-*")] == ["defense-3"]
+
+
+def test_a_power_cut_that_left_a_hole_after_the_checkpoint_loses_nothing(reopen, record, tmp_path):
+    record(reopen(tmp_path), until=2)
+    with (tmp_path / "metrics.jsonl").open("ab") as file:
+        file.write(b'{"round": 3, "st' + bytes(4096) + b"}\n")
+        file.write(b'{"round": 6, "stage": "recover", "rejected": {}}\n')
+    assert_at(reopen(tmp_path), tmp_path, 2)
