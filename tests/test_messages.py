@@ -41,6 +41,7 @@ def test_a_record_is_flowers_own_however_it_travels(carry):
         assert np.array_equal(received, WEIGHTS)
         received[:] = 0
         assert carried == by_flower(WEIGHTS) == carried
+    assert next(reversed(carried.keys())) == "head.bias"
     assert carried.object_id == by_flower(WEIGHTS).object_id
 
 

@@ -5,7 +5,7 @@ outside the kernels. To a mod, to Ray or to the network it is an ordinary record
 """
 
 import threading
-from collections.abc import Callable, Iterator, MutableMapping
+from collections.abc import Callable, ItemsView, Iterator, KeysView, MutableMapping, ValuesView
 from copy import deepcopy
 from typing import Any
 
@@ -16,6 +16,7 @@ Encode = Callable[[], dict[str, Array]]
 # NumPy parses an array's header with `ast`, which two threads cannot use at once in some
 # releases of Python 3.11 and 3.12: it raises "AST constructor recursion depth mismatch".
 DECODING = threading.Lock()
+_OPENING = threading.Lock()
 
 
 class _Arrays(MutableMapping[str, Array]):
@@ -26,8 +27,9 @@ class _Arrays(MutableMapping[str, Array]):
         self.encoded: dict[str, Array] | None = None
 
     def _opened(self) -> dict[str, Array]:
-        if self.encoded is None:
-            self.encoded = self.encode()
+        with _OPENING:
+            if self.encoded is None:
+                self.encoded = self.encode()
         return self.encoded
 
     def __getitem__(self, name: str) -> Array:
@@ -47,6 +49,15 @@ class _Arrays(MutableMapping[str, Array]):
 
     def __repr__(self) -> str:
         return repr(self._opened())
+
+    def keys(self) -> KeysView[str]:
+        return self._opened().keys()
+
+    def values(self) -> ValuesView[Array]:
+        return self._opened().values()
+
+    def items(self) -> ItemsView[str, Array]:
+        return self._opened().items()
 
     def copy(self) -> dict[str, Array]:
         return self._opened().copy()
