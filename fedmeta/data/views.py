@@ -25,7 +25,10 @@ _TURNED, _TINT = 0.3, 0.3  # of photographs that serve as probes
 
 
 class Packed(tuple[Pixels, ...]):
-    """Characters that keep a copy in one array. Whoever draws many batches packs them first."""
+    """A client's characters, with the copy in one array that the kernels read.
+
+    Pack them before drawing many batches, or each batch makes that copy again.
+    """
 
     @classmethod
     def of(cls, characters: Sequence[Pixels]) -> "Packed":
@@ -44,7 +47,7 @@ class Packed(tuple[Pixels, ...]):
 
     @cached_property
     def for_kernels(self) -> tuple[Pixels, Indices, int]:
-        """The pixels, where each character's start, and a character's orientations."""
+        """The pixels, each character's first drawing among them, and the number of orientations."""
         starts = np.cumsum([0, *map(len, self)])
         return self.pixels, starts, ROTATIONS if self[0].ndim == 4 else ORIENTATIONS
 
@@ -63,7 +66,7 @@ class AugmentedClasses:
         return self.several(rng, 1)[0]
 
     def several(self, rng: Rng, count: int) -> list[Examples]:
-        """Draw as so many calls would. Drawings then take the GIL only once."""
+        """Return the batches of `count` calls. For drawings, one kernel makes them all."""
         if not self.drawings:
             return [self._photographs(rng) for _ in range(count)]
         from fedmeta.data import drawing_kernels

@@ -60,7 +60,7 @@ def _seconds_per_step(loop: Loop, batches: Indices) -> float:
 def warm_engine(
     name: str, model: Model, device: str = "cpu", precision: str = FLOAT32
 ) -> tuple[Engine, float]:
-    """Return an engine that has compiled or loaded all that it runs, and a step's seconds on it."""
+    """Return an engine that has compiled or loaded its passes, and a step's seconds on it."""
     engine, (support, batches) = create_engine(name, model, device, precision), _episode(model, 20)
     loop = _engine_loop(engine, support)
     loop(batches[:2])

@@ -14,7 +14,7 @@ from fedmeta.learning.engines.batched import engine as batched
 from fedmeta.learning.engines.batched import lessons as on_device
 from fedmeta.learning.engines.batched import stack
 from fedmeta.learning.engines.cpu.losses import lesson_backward
-from fedmeta.learning.engines.cpu.muon import make_room, muon_step
+from fedmeta.learning.engines.cpu.muon import make_workspace, muon_step
 from fedmeta.learning.lessons import CopyLoss, PeerLoss
 from fedmeta.learning.losses import same_class, units
 from fedmeta.learning.models.conv4 import Conv4
@@ -77,6 +77,14 @@ def test_the_cpu_engines_compiled_lessons_take_the_same_steps(seed, with_muon):
     assert not MODEL.tensors(ours)["head.weight"].any()
 
 
+def test_a_lessons_images_may_lie_in_memory_in_any_order():
+    weights, ((images, loss), *_) = problem(0)
+    learners = [warm(weights), warm(weights)]
+    for learner, given in zip(learners, (images, np.asfortranarray(images)), strict=True):
+        HOST.fit_lessons(learner, [(given, loss)], RATES[:1], muon=False)
+    assert np.array_equal(learners[0].weights, learners[1].weights)
+
+
 @pytest.mark.parametrize("width", [64, 320])
 def test_the_compiled_losses_are_numpys_also_for_an_image_with_no_features(width):
     features, gradient = stream(0).random((2, 7, width), np.float32)
@@ -99,7 +107,7 @@ def test_the_compiled_muon_is_the_float64_one_however_lopsided_the_gradient(deca
         tensor[...] = (size * left * decay ** np.arange(len(values)) @ right).reshape(tensor.shape)
     muon.Muon(model, theirs).step(gradient, 0.1)
     moments = np.zeros(2 * model.parameters, np.float32)
-    muon_step(ours, moments, gradient, np.array(model.offsets), make_room(), 1, 0.1)
+    muon_step(ours, moments, gradient, np.array(model.offsets), make_workspace(), 1, 0.1)
     for one, other in zip(
         model.tensors(ours).values(), model.tensors(theirs).values(), strict=True
     ):

@@ -16,7 +16,7 @@ from fedmeta.learning.engines.cpu import loops, plan
 from fedmeta.learning.engines.cpu.bfloat16 import plan as bfloat16_plan
 from fedmeta.learning.engines.cpu.layers import adam
 from fedmeta.learning.engines.cpu.loops import Scratch
-from fedmeta.learning.engines.cpu.muon import make_room
+from fedmeta.learning.engines.cpu.muon import make_workspace
 from fedmeta.learning.lessons import Lesson, Targets
 from fedmeta.learning.models.conv4 import BLOCKS, Conv4
 from fedmeta.learning.precision import BFLOAT16, FLOAT32
@@ -75,9 +75,10 @@ class CpuEngine:
             check_shapes(self.model, targets.images[0], *moments)
             steps, count = targets.images.shape[:2]
             scratch = self._load(learner.weights, count)
-            flat = targets._replace(images=targets.images.reshape(steps, count, -1))
-            room = self._thread.room
-            loops.learn(self._plan, scratch, learner.moment, learner.steps, flat, room, muon)
+            pixels = np.ascontiguousarray(targets.images).reshape(steps, count, -1)
+            flat = targets._replace(images=pixels)
+            workspace = self._thread.workspace
+            loops.learn(self._plan, scratch, learner.moment, learner.steps, flat, workspace, muon)
             learner.weights[:] = scratch.weights
             learner.steps += steps
 
@@ -118,7 +119,7 @@ class CpuEngine:
             scratch = self._thread.scratch = self._layout.make_scratch(
                 self.model, self._plan, images
             )
-            self._thread.room = make_room()
+            self._thread.workspace = make_workspace()
         scratch.weights[:] = weights
         return scratch
 

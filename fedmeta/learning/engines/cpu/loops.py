@@ -79,10 +79,10 @@ def learn(
     moments: Floats,
     steps_taken: int,
     targets: Targets,
-    room: Floats,
+    workspace: Floats,
     muon: bool,
 ) -> None:
-    """Take one step per lesson: Muon's, which needs `room`, or else Adam's."""
+    """Take one step per lesson: Muon's, which needs `workspace`, or else Adam's."""
     images, head = targets.images.shape[1], plan.offsets[3 * BLOCKS]
     features, by_features = scratch.features[:images], scratch.feature_gradient[:images]
     weights, gradient, batch = scratch.weights, scratch.gradient, np.arange(images)
@@ -95,4 +95,6 @@ def learn(
         if not muon:
             adam(weights[:head], moments, gradient, steps_taken + step + 1, np.float64(rate))
         else:
-            muon_step(weights, moments, gradient, plan.offsets, room, steps_taken + step + 1, rate)
+            muon_step(
+                weights, moments, gradient, plan.offsets, workspace, steps_taken + step + 1, rate
+            )

@@ -16,7 +16,7 @@ from fedmeta.learning.engines.cpu.simd import fma, full64, load64, store, total
 def lesson_backward(
     gradient: Floats, features: Floats, wanted: Floats, peers: Floats, copies: bool, scale: float
 ) -> None:
-    """Differentiate a `CopyLoss` of `wanted`, or a `PeerLoss` of `peers`. It spoils `features`."""
+    """Differentiate a `CopyLoss` of `wanted` or a `PeerLoss` of `peers`, overwriting `features`."""
     images, width = features.shape
     inverse_lengths = np.empty(images, np.float32)
     for image in range(images):

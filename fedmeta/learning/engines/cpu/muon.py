@@ -18,7 +18,7 @@ _SQUARE = FILTERS * FILTERS
 _ONE_PRODUCT = schedule([(0, 0, 0)], 1)
 
 
-def make_room() -> Floats:
+def make_workspace() -> Floats:
     """Allocate the square matrices that a step works in."""
     return aligned(4, _SQUARE)
 
@@ -29,11 +29,11 @@ def muon_step(
     moments: Floats,
     gradient: Floats,
     offsets: Indices,
-    room: Floats,
+    workspace: Floats,
     step: int,
     rate: float,
 ) -> None:
-    """Take the `step`-th step, counting from 1. It spoils `gradient`."""
+    """Take the `step`-th step, counting from 1. It overwrites `gradient`."""
     velocity, squares = moments[: len(weights)], moments[len(weights) :]
     kept, fresh = np.float32(MOMENTUM), np.float32(1 - MOMENTUM)
     for block in range(BLOCKS):
@@ -42,7 +42,7 @@ def muon_step(
         for i in range(len(directions)):
             speeds[i] += fresh * (directions[i] - speeds[i])
             directions[i] += kept * (speeds[i] - directions[i])
-        _subtract_orthogonal(weights[first:last], directions, room, rate)
+        _subtract_orthogonal(weights[first:last], directions, workspace, rate)
         for i in range(last, offsets[3 * block + 3]):
             velocity[i] += fresh * (gradient[i] - velocity[i])
             squares[i] += (1 - BETA2) * (gradient[i] * gradient[i] - squares[i])
@@ -52,9 +52,14 @@ def muon_step(
 
 
 @kernel
-def _subtract_orthogonal(filters: Floats, directions: Floats, room: Floats, rate: float) -> None:
-    """The Gram matrix is no more exact than float32, so its iteration loses nothing in it."""
-    gram, product, factor, spare = room[0], room[1], room[2], room[3]
+def _subtract_orthogonal(
+    filters: Floats, directions: Floats, workspace: Floats, rate: float
+) -> None:
+    """Move `filters` against the orthogonalised `directions`.
+
+    The Gram matrix is rounded to float32 as it is made, so iterating in float64 would gain little.
+    """
+    gram, product, factor, spare = workspace[0], workspace[1], workspace[2], workspace[3]
     _multiply(gram, directions, directions, FILTERS, len(directions) // FILTERS, True)
     size = 1e-30
     for i in range(0, _SQUARE, FILTERS + 1):

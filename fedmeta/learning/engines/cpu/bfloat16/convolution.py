@@ -119,7 +119,7 @@ def add_filter_gradient(
     inputs: Halves, line: Indices, even: int, depth: int, pitch: int, scratch: Scratch
 ) -> None:
     """Add one line's share to `scratch.sums`, as (tap, input channel, output channel)."""
-    paired, errors, terms = scratch.paired, scratch.transposed, scratch.terms
+    paired, errors, terms = scratch.paired, scratch.staged, scratch.terms
     lowest, rows = _pair_inputs(paired, inputs, line, even, pitch), line[1] * even
     for first in range(0, rows, DEPTH_AT_ONCE):
         last = min(first + DEPTH_AT_ONCE, rows)
@@ -141,7 +141,7 @@ def add_filter_gradient_for_tiles(
     """Add one line's share to `scratch.sums`, as (tap, output channel, input channel)."""
     paired = scratch.paired
     lowest = _pair_inputs(paired, inputs, line, even, pitch)
-    rows, terms, transposed = line[1] * even, scratch.terms[:1], scratch.transposed
+    rows, terms, transposed = line[1] * even, scratch.terms[:1], scratch.staged
     staged = transposed[FILTERS * TRANSPOSED_PITCH :]
     for first in range(0, rows, DEPTH_AT_ONCE):
         depth = min(DEPTH_AT_ONCE, rows - first)

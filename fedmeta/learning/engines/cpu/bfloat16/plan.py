@@ -60,8 +60,8 @@ class Scratch(NamedTuple):
     output_errors: Halves
     chosen: Halves  # the value of `convolved` that pooling chose for each output
     filters: Halves  # each block's, rounded
-    paired: Halves  # the right factor at hand
-    transposed: Halves  # the left factor of a filter's gradient
+    paired: Halves  # the filters at hand, or the inputs from which their gradient comes
+    staged: Halves  # some errors, laid out as the other factor of that gradient
     mixed: Halves  # four sums of rows, for Winograd's products
     sums: Floats
     terms: Indices
@@ -161,9 +161,9 @@ def make_scratch(model: Conv4, plan: Plan, images: int) -> Scratch:
         output_errors=slots(outputs),
         chosen=slots(outputs * model.pooled),
         filters=aligned(BLOCKS, MIXED_TAPS * widest * FILTERS, kind=np.uint16),
-        # A line reads three rows. This also holds filters, and a part of a line's errors.
+        # A line reads three rows. This also holds filters.
         paired=slots(3 * (side + 3) + MIXED_TAPS * FILTERS // even + 1, widest),
-        transposed=aligned(FILTERS * TRANSPOSED_PITCH + 32 * FILTERS, kind=np.uint16),
+        staged=aligned(FILTERS * TRANSPOSED_PITCH + 32 * FILTERS, kind=np.uint16),
         mixed=slots(4 * (side // 2 + 2) * model.pooled),
         sums=aligned(MIXED_TAPS * widest * FILTERS),
         terms=np.zeros((9, TERM), np.int64),

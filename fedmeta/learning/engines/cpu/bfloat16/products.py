@@ -1,7 +1,8 @@
 """Sums of products of bfloat16 matrices, in float32, and the layouts that their factors need.
 
-The left factor is a plain matrix. The right one is *paired*: its rows 2i and 2i + 1 are
-interleaved. Sizes are rounded up to whole tiles, so every buffer has `SLACK` rows to spare.
+The right factor is *paired*: its rows 2i and 2i + 1 are interleaved. The left one is a plain
+matrix, unless it is transposed. Sizes are rounded up to whole tiles, so every buffer has `SLACK`
+rows to spare.
 """
 
 from fedmeta.arrays import Floats, Indices

@@ -27,7 +27,7 @@ from fedmeta.learning.models.conv4 import FILTERS
 _TAP = FILTERS * FILTERS
 _ROW = 3 * _TAP  # of a filter
 _PART = ROWS_AT_ONCE * FILTERS  # of one m
-_DEPTH_AT_ONCE = 88  # so that four mixtures of errors fit `Scratch.transposed`
+_DEPTH_AT_ONCE = 88  # so that four mixtures of errors fit `Scratch.staged`
 # Mixtures are scaled by this before they are rounded. Otherwise a large bfloat16 plus a small one
 # would always round to the large one, and that bias would triple the error of a gradient.
 _SCALE = 0.5**0.5
@@ -116,7 +116,7 @@ def filter_gradient(
 ) -> None:
     """Differentiate by the filters that made `target`, which now holds the errors."""
     inputs, errors, sums = scratch.outputs, scratch.convolved, scratch.sums
-    mixed, by_m, terms = scratch.mixed, scratch.transposed, scratch.terms
+    mixed, by_m, terms = scratch.mixed, scratch.staged, scratch.terms
     slot, rows, part = even * FILTERS, side * even, _DEPTH_AT_ONCE * FILTERS
     pitch, length = (side + 1) * slot, (side + 2) * slot
     for i in range(0, MIXED_TAPS * _TAP, FILTERS):
