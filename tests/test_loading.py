@@ -46,6 +46,7 @@ def test_a_sanitized_model_is_a_clients_own(loaded):
 
 
 @pytest.mark.parametrize("name", ["finished", "study"])
+@pytest.mark.slow
 def test_the_table_follows_from_the_predictions(request, name):
     run = fedmeta.load(request.getfixturevalue(name).folder)
     predictions = run.predictions()

@@ -243,6 +243,7 @@ def test_a_run_fails_until_its_clients_have_the_model(fed, deploy, tmp_path):
 
 
 @pytest.mark.parametrize("asked", [False, True])
+@pytest.mark.slow
 def test_a_run_keeps_its_global_model_and_has_events_if_asked(deploy, asked):
     run = deploy("run", f"pretrain.episodes=1 tensorboard={asked}")
     assert list(run.path.glob("checkpoints/*")) == [run.path / "checkpoints/global.safetensors"]
@@ -295,6 +296,7 @@ def test_a_clients_trouble_stays_on_the_client(fed, deploy, tmp_path, capsys):
     assert not [path for path in run.path.rglob("*.*") if b"secret" in path.read_bytes()]
 
 
+@pytest.mark.slow
 def test_the_other_commands_know_a_deployments_run(fed, deploy, cli):
     run = deploy("run")
     page = run.report.read_text()
@@ -522,6 +524,7 @@ def test_a_model_folder_names_the_run_and_stays_in_the_kit(fed, run, folder):
     assert re.fullmatch(folder, kept.parent.name)
 
 
+@pytest.mark.slow
 def test_parcels_go_only_to_clients_that_take_them_and_no_message_expires(deploy, monkeypatch):
     sent, dispatch, offer = [], LocalGrid.dispatch, guarded_grid.offers_parcels
     expected = deploy("parcels", BRIEF).summary()["weights_sha256"]

@@ -71,6 +71,7 @@ def elsewhere(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("kind", ["data", "model", "algorithm", "attack", "defense"])
+@pytest.mark.slow
 def test_each_example_is_in_the_manual_and_runs_as_it_says(run, kind):
     assert Path(f"my_{kind}.py").read_text() in PAGE
     settings = re.search(rf"^fedmeta run ({kind}=my_.*)", PAGE, re.M)[1].split()
@@ -120,6 +121,7 @@ def test_the_resnet_example_keeps_its_frozen_layers_from_attack_to_sanitizer(tmp
         ("supervised", "cpu", "fixed_head"),
     ],
 )
+@pytest.mark.slow
 def test_each_algorithm_is_measured_its_own_way_on_any_number_of_workers(
     run, name, engine, adapter
 ):

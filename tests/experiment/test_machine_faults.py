@@ -75,6 +75,7 @@ def test_a_full_disk_names_the_file_and_the_way_on(cli, smoke, monkeypatch, name
     assert cli("resume", "run").returncode == 0
 
 
+@pytest.mark.slow
 def test_rounds_that_the_record_has_lost_are_named(cli, smoke, tmp_path, monkeypatch):
     record, file = Recorder.record, tmp_path / "run" / "metrics.jsonl"
 
@@ -103,6 +104,7 @@ def test_a_whole_record_gets_no_warning(finished, cli, tmp_path):
 
 
 @pytest.mark.usefixtures("no_report")
+@pytest.mark.slow
 def test_images_that_have_moved_are_named_and_can_be_found_again(cli, smoke, images, tmp_path):
     for number, drawings in enumerate(images.images[:30]):
         (tmp_path / "old" / f"c{number}").mkdir(parents=True)

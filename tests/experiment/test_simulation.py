@@ -97,6 +97,7 @@ def test_without_an_attack_the_run_ends_with_the_same_clean_model(run, finished)
         ["attack=none", "federation.clients=1", "pretrain.batch_size=1"],
     ],
 )
+@pytest.mark.slow
 def test_other_settings_run_to_a_report(run, overrides):
     result = run(*overrides, drawn=True)
     assert " ".join(overrides) in result.report.read_text()

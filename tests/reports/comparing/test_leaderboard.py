@@ -102,6 +102,7 @@ def test_its_latex_and_figure_compile(attacked, tmp_path, rendered, monkeypatch)
     assert (said.returncode, "Overfull" in said.stdout) == (0, False), said.stdout
 
 
+@pytest.mark.slow
 def test_what_a_user_names_joins_the_board_with_its_own_settings():
     def jobs(*arguments):
         return [each.config for each in compose_leaderboard("photos", ["seed=4", *arguments])]
@@ -122,6 +123,7 @@ def test_what_a_user_names_joins_the_board_with_its_own_settings():
     ("given", "expected"),
     [([], "Tengwar/character19"), (["data=glyphs"], None), (["attack.target=A/b"], "A/b")],
 )
+@pytest.mark.slow
 def test_a_seed_has_its_own_target_unless_the_user_names_one_or_other_images(given, expected):
     jobs = compose_leaderboard("small_clients", ["seed=2", *given])
     usual = compose_run(["experiment=small_clients", *given]).config.attack.target

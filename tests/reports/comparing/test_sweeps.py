@@ -64,6 +64,7 @@ def rule(tmp_path):
     return tmp_path / "rule.py"
 
 
+@pytest.mark.slow
 def test_a_sweeps_jobs_get_their_own_arguments_and_are_each_checked(rule):
     axes = ["experiment=smoke,paper", "attack=none,alie", f"defense=median,{rule}:First"]
     jobs = compose_sweep([*axes, "seed=0,1", "defense.args.sound=true"])
