@@ -46,24 +46,24 @@ class Muon:
                 tensor -= VECTOR_RATE * rate * direction / (deviation + EPSILON)
 
 
-def orthogonalised(matrices: Floats) -> Floats:
-    """Return a matrix, or a stack of them, with all but the smallest singular values near to 1.
+def orthogonalised(matrix: Floats) -> Floats:
+    """Return the matrix with all but the smallest singular values near to 1.
 
     The Newton-Schulz iteration runs on the Gram matrix, which is far smaller for a convolution.
     """
-    rows, columns = matrices.shape[-2:]
+    rows, columns = matrix.shape
     if rows > columns:
-        return orthogonalised(matrices.swapaxes(-1, -2)).swapaxes(-1, -2)
-    gram = (matrices @ matrices.swapaxes(-1, -2)).astype(np.float64)
-    size = np.trace(gram, axis1=-2, axis2=-1)[..., None, None] + 1e-30
+        return orthogonalised(matrix.T).T
+    gram = (matrix @ matrix.T).astype(np.float64)
+    size = np.trace(gram) + 1e-30
     gram, product = gram / size, 1 / np.sqrt(size)
     constant, linear, square = NEWTON_SCHULZ
     for iteration in range(ITERATIONS):
         factor = linear * gram
-        factor.reshape(-1, rows * rows)[:, :: rows + 1] += constant
+        factor.flat[:: rows + 1] += constant
         factor += square * gram @ gram
         product = factor @ product if iteration else factor * product
         if iteration < ITERATIONS - 1:
             gram = factor @ gram @ factor
-    orthogonal: Floats = product.astype(np.float32) @ matrices
+    orthogonal: Floats = product.astype(np.float32) @ matrix
     return orthogonal
