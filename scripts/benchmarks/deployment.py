@@ -18,6 +18,8 @@ _SETTLING_ROUNDS = 2  # in which clients join, and load what they need
 
 
 def measure(checkout: Path, clients: int, data: str, overrides: Sequence[str]) -> Iterator[Row]:
+    if not (checkout / "fedmeta").is_dir():  # or the installed one would be timed in its place
+        raise RunError(f"{checkout} is not a checkout of fedmeta.")
     environment = os.environ | {"PYTHONPATH": str(checkout.resolve())}
     with scratch_folder() as folder, ExitStack() as stack:
 
