@@ -2,7 +2,6 @@
 # 100 clients of unequal size, with DP training, screening by norm, and a public report.
 # docs/private-reporting.md says what that costs, and how these values were chosen.
 defaults:
-  - override /data: auto
   - override /dp: gaussian
   - override /reporting: private
 

@@ -1,7 +1,6 @@
 # @package _global_
 # A federation worth defending: 100 clients with 12 characters each, measured at 20-way 1-shot.
 defaults:
-  - override /data: auto
   - override /algorithm: reptile_matching
 
 preset: small_clients

@@ -24,6 +24,7 @@ from fedmeta.config.overrides import (
 from fedmeta.config.schema import Config, GeneralSettings
 from fedmeta.config.user_files import Folder
 from fedmeta.data.sets.base import DATA_SETS
+from fedmeta.data.sets.omniglot import Omniglot, OmniglotOrGlyphs
 from fedmeta.errors import ConfigError
 from fedmeta.files import Json
 from fedmeta.plugins import CUSTOM, KINDS, is_target
@@ -33,6 +34,8 @@ Schema = TypeVar("Schema")
 
 _SECTIONS: dict[str, Any] = {e.name: e.type for e in fields(Config) if is_dataclass(e.type)}
 _UNNEEDED = ("out", "runtime.address", "ledger.path")
+# Only these may fall back to glyphs. Any other preset's figures are compared with Omniglot's.
+_DEMONSTRATIONS = {"smoke", "quickstart"}
 
 
 @dataclass(frozen=True)
@@ -87,7 +90,12 @@ def _composed(folder: Folder, choices: tuple[tuple[str, str], ...]) -> _Composed
     given = {key: value for file in files for key, value in flatten(file.body).items()}
     keys = [key for file in files for key in (*file.changed, *file.choices)]
     missing = [key for key, value in given.items() if value == MISSING]
-    return _Composed(composition.settings(), keys, missing, given.get("hydra.mode") == "MULTIRUN")
+    settings = composition.settings()
+    # A user's file has a name of its own, and stands for the preset that it builds on.
+    presets = {settings.get("preset"), *(composition.presets or [])[-1:]}
+    if settings["data"].get("name") == OmniglotOrGlyphs.name and not presets & _DEMONSTRATIONS:
+        settings["data"]["name"] = Omniglot.name
+    return _Composed(settings, keys, missing, given.get("hydra.mode") == "MULTIRUN")
 
 
 _ours = lru_cache(maxsize=256)(_composed)

@@ -8,7 +8,7 @@ from hydra.core.global_hydra import GlobalHydra
 from omegaconf import OmegaConf
 
 from fedmeta.config.compose import compose_run, restore
-from fedmeta.config.overrides import CONF
+from fedmeta.config.overrides import CONF, options_of
 from fedmeta.config.schema import GROUPS, Config
 from fedmeta.config.sweeps import compose_sweep
 from fedmeta.errors import ConfigError
@@ -21,10 +21,11 @@ def config_of(*arguments):
 
 def test_quickstart_is_the_default_and_only_it_and_smoke_fall_back():
     assert (config_of().preset, config_of().attack.case) == ("quickstart", "b")
-    names = [
-        config_of(f"experiment={name}").data.name for name in ("quickstart", "smoke", "thesis")
-    ]
-    assert names == ["auto", "auto", "omniglot"]
+    presets = options_of("experiment")
+    names = {name: config_of(f"experiment={name}").data.name for name in presets}
+    assert {preset for preset in presets if names[preset] == "auto"} == {"quickstart", "smoke"}
+    assert names["small_clients"] == names["private"] == "omniglot"
+    assert config_of("experiment=small_clients", "data=auto").data.name == "omniglot"
 
 
 def test_the_thesis_preset_has_the_thesiss_settings():

@@ -82,7 +82,7 @@ class Omniglot(DataSource):
 
 class OmniglotOrGlyphs(Omniglot):
     name = "auto"
-    about = "is Omniglot where it can be had, and otherwise glyphs; a broken copy is an error"
+    about = "is Omniglot, but `smoke` and `quickstart` go on with glyphs if the download fails"
     alias = True
 
     def _unavailable(self, why: str, data: DataSettings, progress: Progress) -> Loaded:
