@@ -28,6 +28,9 @@ class DataSettings(ComponentConfig):
     deal_reserved: bool = setting(
         False, "Deals the attack's classes as others are, and gives no client a whole copy."
     )
+    isolated: bool = setting(
+        False, "Keeps each client's folder to itself, as a charged run always does."
+    )
     test_classes: int | None = setting(None, "The classes kept for meta-test.", (1, 100_000))
     characters: int | None = setting(
         None, "Generate this many glyphs for each client.", (1, CLIENT_CHARACTERS)
@@ -35,6 +38,8 @@ class DataSettings(ComponentConfig):
     earlier_rules: bool = setting(
         False, "Reads images as a run that was stored without this key did."
     )
+    # The images of a run that fedmeta 0.1 stored. It is reopened only if its data is the same.
+    earlier_sha256: str | None = None
     # A run settles these four from its data set before it trains.
     image_size: int | None = setting(None, "The side that images are scaled to.", (8, 256))
     channels: int | None = setting(None, "1 is grey, and 3 is colour.", (1, 3), choices=(1, 3))

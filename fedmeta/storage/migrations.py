@@ -25,6 +25,8 @@ def upgraded(content: Json) -> Json:
     # Today's rules could split these images otherwise, and so measure on what was trained on.
     if (data := content.get("config", {}).get("data", {})).get("name") in _USERS_IMAGES:
         data.setdefault("earlier_rules", True)
+    if data and "isolated" not in data:  # `experiment/data.py` checks such a run's split
+        data["earlier_sha256"] = content["dataset_sha256"]
     return content
 
 
