@@ -75,8 +75,8 @@ def test_a_missing_value_is_one_whatever_its_type():
     for name in ("kids", "owns"):
         counts = queries.histogram(FRAME[name], edges=[0, 1, 2], rest=True, epsilon=1e9).answer()
         assert counts["value"][-1] == FRAME[name].isna().sum()
-        with pytest.raises(PrivacyError, match="no NaN"):
-            queries.mean(FRAME[name], bounds=(0, 2), epsilon=1)
+        mean = queries.mean(FRAME[name], bounds=(0, 2), epsilon=1e9).answer()
+        assert mean["value"] == pytest.approx(FRAME[name].mean())
 
 
 def test_a_report_keeps_labels_their_order_and_their_rows():

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 
 app = typer.Typer(rich_markup_mode=None)
 
+_LEFT_OUT = "are left out"
+
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 LedgerPath = Annotated[
     Path, typer.Option("--ledger", metavar="FILE", help="The budget, from `fedmeta privacy init`.")
@@ -43,12 +45,12 @@ def numbers(option: str, text: str) -> list[float]:
 
 
 def _charge(
-    query: "Query", path: Path, key: str | None, as_json: bool, question: str, **facts: Any
+    query: "Query", path: Path, key: str | None, as_json: bool, question: str, missing: str
 ) -> None:
     """Spend the budget, and only then print the answer."""
     from fedmeta.privacy import Ledger
 
-    ledger, asked = Ledger(path), {"question": question, **facts}
+    ledger, asked = Ledger(path), {"question": question, "missing": missing}
     drawn: dict[str, Any] = {}
 
     def draw() -> dict[str, Any]:
@@ -58,7 +60,7 @@ def _charge(
     answer = ledger.spend(
         epsilon=query.epsilon, delta=query.delta, purpose=question, key=key, draw=draw
     )
-    if not drawn and not (query.matches(answer) and asked.items() <= answer.items()):
+    if not drawn and not (query.matches(answer) and _was_asked(answer, question, missing)):
         raise FedmetaError(
             f"The key '{printable(key)}' names the answer to another question. Nothing was spent. "
             "Use a new key."
@@ -71,6 +73,16 @@ def _charge(
         typer.echo(json.dumps(answer | beside))
     else:
         typer.echo(f"{privacy_text.answer(answer, not drawn)}\n{privacy_text.balance(balance)}")
+
+
+def _was_asked(answer: dict[str, Any], question: str, missing: str) -> bool:
+    """Tell whether a stored answer came from this same command line."""
+    if answer.get("format") == 1 and missing == _LEFT_OUT:
+        # In format 1, a statistic with no --fill had a default one.
+        lower, upper = answer["bounds"]
+        fill = lower if answer["query"] == "maximum" else lower + (upper - lower) / 2
+        missing = f"count as {fill:.15g}"
+    return (answer.get("question"), answer.get("missing")) == (question, missing)
 
 
 @app.command()
@@ -102,7 +114,7 @@ def count(
     _charge(query, ledger, key, as_json, question, missing="meet no condition but =?")
 
 
-def _statistic(name: str, default: str, others: str, usual_fill: str) -> Callable[..., None]:
+def _statistic(name: str, default: str, others: str) -> Callable[..., None]:
     @table_options.reads_table
     def command(
         path: TablePath,
@@ -120,7 +132,7 @@ def _statistic(name: str, default: str, others: str, usual_fill: str) -> Callabl
         delta: Delta = 0,
         fill: Annotated[
             float | None,
-            typer.Option(help=f"What a missing cell counts as. Default: {usual_fill}."),
+            typer.Option(help="What a missing cell counts as. By default it is left out."),
         ] = None,
         key: Key = None,
         as_json: AsJson = False,
@@ -131,34 +143,34 @@ def _statistic(name: str, default: str, others: str, usual_fill: str) -> Callabl
         from fedmeta.privacy import checks, queries
 
         lower, upper = checks.bounds(numbers("--bounds", bounds))
-        if fill is None:
-            fill = lower if name == "maximum" else lower + (upper - lower) / 2
-        if not lower <= fill <= upper:
+        if fill is not None and not lower <= fill <= upper:
             raise checks.refusal("--fill", "within the bounds", fill)
         cells = table_options.read(path, **format).column(column)
-        query = getattr(queries, name)(
-            np.where(cells.missing, fill, cells.numbers()),
-            bounds=(lower, upper),
-            epsilon=epsilon,
-            mechanism=mechanism,
-            delta=delta,
-        )
-        question = f"{name} of {cells.name}"
-        _charge(query, ledger, key, as_json, question, missing=f"count as {fill:.15g}")
-        for warning in privacy_text.unseen_errors(name, cells, (lower, upper), fill):
-            typer.echo(printable(warning, 1000), err=True)
+        values, missing = cells.numbers(), _LEFT_OUT
+        settings = {"epsilon": epsilon, "mechanism": mechanism, "delta": delta}
+        if fill is not None:
+            values, missing = np.where(np.isnan(values), fill, values), f"count as {fill:.15g}"
+            if name == "mean":
+                settings["complete"] = True
+        query = getattr(queries, name)(values, bounds=(lower, upper), **settings)
+        _charge(query, ledger, key, as_json, f"{name} of {cells.name}", missing)
+        if ((values < lower) | (values > upper)).any():
+            typer.echo(
+                "Warning, not to publish: some values lie outside the bounds, and were clipped.",
+                err=True,
+            )
 
     return command
 
 
 app.command("mean", help="Find a column's mean.")(
-    _statistic("mean", "laplace", "geometric, staircase or gaussian", "the bounds' middle")
+    _statistic("mean", "laplace", "geometric, staircase or gaussian")
 )
 app.command("median", help="Find a column's median.")(
-    _statistic("median", "exponential", "smooth, which is not hardened", "the bounds' middle")
+    _statistic("median", "exponential", "smooth, which is not hardened")
 )
 app.command("maximum", help="Find a column's maximum. No private answer to this is sharp.")(
-    _statistic("maximum", "exponential", "laplace, geometric, staircase or gaussian", "LOW")
+    _statistic("maximum", "exponential", "laplace, geometric, staircase or gaussian")
 )
 
 

@@ -8,7 +8,6 @@ from fedmeta.errors import printable
 
 if TYPE_CHECKING:
     from fedmeta.privacy import Balance, Entry
-    from fedmeta.tables import Column
 
 _BAR = 30
 
@@ -78,37 +77,16 @@ def _noise(found: dict[str, Any]) -> list[str]:
 
 
 def beyond_the_margin(found: dict[str, Any]) -> str | None:
-    """Say what else moves a mean. It depends on no cell, so it is said even if none is missing."""
+    """Say what else moves a mean. It depends on no cell, so it is said even if no cell does."""
     if found["query"] != "mean":
         return None
+    if "present" in found:
+        return "a value outside the bounds counts as the nearer bound"
     (lower, upper), fill = found["bounds"], float(found["missing"].removeprefix("count as "))
     return (
         f"each 1% of cells that are missing moves the mean towards {fill:.15g}, by up to "
         f"{max(fill - lower, upper - fill) / 100:.3g}; clipping moves it too"
     )
-
-
-def unseen_errors(
-    query: str, cells: "Column", bounds: tuple[float, float], fill: float
-) -> list[str]:
-    """Tell whoever holds the table of errors whose size a private answer cannot state."""
-    (lower, upper), rows, values = bounds, len(cells), cells.numbers()
-    found = []
-    if missing := int(cells.missing.sum()):
-        said = f"{missing:,} of {rows:,} cells are missing, and count as {fill:.15g}."
-        if query == "mean":
-            most = missing / rows * max(fill - lower, upper - fill)
-            said += (
-                f" So the answer may be up to {most:.3g} from the mean of the others, beyond its "
-                f"noise. That mean is (n * answer - m * {fill:.15g}) / (n - m), for n rows and the "
-                f"m that `fedmeta privacy count --where '{cells.name}=?'` finds."
-            )
-        elif query == "median":
-            said += " They pull the median towards that."
-        found.append(said)
-    if outside := int(((values < lower) | (values > upper)).sum()):
-        found.append(f"{outside:,} of {rows:,} values lie outside the bounds, and were clipped.")
-    return [f"Warning, not to publish: {each}" for each in found]
 
 
 def answer(found: dict[str, Any], repeated: bool) -> str:
@@ -126,6 +104,8 @@ def answer(found: dict[str, Any], repeated: bool) -> str:
         f"{found['mechanism']} mechanism{hardened}",
         f"  Rows: {found['rows']:,}{clipped}; missing cells, if any, {found['missing']}",
     ]
+    if "present" in found:
+        lines.append(f"  Rows with a value: about {found['present']:,.0f}, by a noisy count")
     if "at_risk" in found:
         lines.append(f"  At risk: {_risk(found['at_risk'])}")
     if repeated:

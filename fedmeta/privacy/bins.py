@@ -8,28 +8,29 @@ from numpy.typing import NDArray
 from fedmeta.privacy import checks
 from fedmeta.privacy.categorical import MOST_CATEGORIES
 from fedmeta.privacy.errors import PrivacyError
-from fedmeta.privacy.values import array_of, column, flat
+from fedmeta.privacy.values import array_of, column, flat, is_missing
 
 
 def tally(
     values: Any, *, edges: Any, categories: Any, rest: bool
 ) -> tuple[list[int], dict[str, Any]]:
-    """Return the true counts, and the public description of their bins."""
+    """Return the true counts, and the public facts: the number of rows, and the bins."""
     if (edges is None) == (categories is None):
         raise PrivacyError("A histogram needs either edges or categories, and not both.")
     if edges is not None:
         public, bins = "edges", _edges(edges)
         size = len(bins) - 1
-        numbers = column("values", values, nan=rest)
+        numbers = column("values", values, nan=True)
         codes = np.where(np.isnan(numbers), size, np.searchsorted(bins[1:-1], numbers, "right"))
     else:
         public, bins = "categories", _categories(categories)
         size = len(bins)
-        codes = _among(flat("values", array_of("values", values, object)), bins)
+        labels = flat("values", array_of("values", values, object))
+        codes = _among(labels, bins)
+        if not rest and not all(map(is_missing, labels[codes == size])):
+            raise PrivacyError("A value is in no category. List more of them, or give rest=True.")
     counts = np.bincount(codes, minlength=size + 1).tolist()
-    if counts[size] and not rest:
-        raise PrivacyError("A value is in no category. List more of them, or give rest=True.")
-    return counts[: size + rest], {public: bins, "rest": rest}
+    return counts[: size + rest], {"rows": len(codes), public: bins, "rest": rest}
 
 
 def _edges(edges: Any) -> list[Any]:

@@ -191,7 +191,8 @@ class Ledger:
 def _locked(path: Path) -> Iterator[None]:
     if path in _held.get():
         raise LedgerError("draw must not spend from the ledger that is calling it.")
-    lock = FileLock(path.with_name(f".{path.name}.lock"), timeout=_LOCK_SECONDS)
+    name = path.with_name(f".{path.name}.lock")
+    lock = FileLock(name, timeout=_LOCK_SECONDS, mode=ledger_file.OWNER_ONLY)
     try:
         lock.acquire(poll_interval=0.01)
     except Timeout:

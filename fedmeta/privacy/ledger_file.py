@@ -3,7 +3,6 @@
 import hashlib
 import json
 import os
-import stat
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -14,6 +13,7 @@ from fedmeta.privacy.errors import LedgerError
 
 FORMAT = 1
 MOST_BYTES = 64 * 2**20
+OWNER_ONLY = 0o600
 _KIND = "fedmeta privacy ledger"
 
 
@@ -99,8 +99,7 @@ def write(path: Path, book: Book) -> None:
         if is_partial(other) and other.name.rsplit(".", 2)[0] == f".{path.name}":
             other.unlink(missing_ok=True)
     with atomic_file(path) as file:
-        if path.exists():
-            os.chmod(file.name, stat.S_IMODE(path.stat().st_mode))
+        os.chmod(file.name, OWNER_ONLY)
         file.write(text.encode())
     if os.name == "posix":  # the new name is on disk only once its folder is
         folder = os.open(path.parent, os.O_RDONLY)

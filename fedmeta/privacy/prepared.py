@@ -17,7 +17,7 @@ from fedmeta.privacy.laplace import Laplace
 from fedmeta.privacy.rational import nearest
 from fedmeta.privacy.staircase import Staircase
 
-FORMAT = 1
+FORMAT = 2
 ADDITIVE = ("laplace", "geometric", "staircase", "gaussian")
 _SETTINGS = (
     "query",
@@ -46,7 +46,7 @@ class Query:
     epsilon: float
     delta: float
     _public: dict[str, Any]
-    _draw: Callable[[], Any] = field(repr=False)
+    _draw: Callable[[], dict[str, Any]] = field(repr=False)
 
     def answer(self) -> dict[str, Any]:
         """Draw the noise, and return the noisy `value` with public facts about it, fit for JSON.
@@ -60,7 +60,7 @@ class Query:
                 f"charge of epsilon {epsilon} and delta {delta}. Nothing was spent. "
                 "Use ledger.answer(query, purpose=...)."
             )
-        return {"format": FORMAT, "value": self._draw(), **copy.deepcopy(self._public)}
+        return {"format": FORMAT, "value": None, **copy.deepcopy(self._public), **self._draw()}
 
     def matches(self, answer: object) -> bool:
         """Tell whether a stored answer is to a question with these same public settings."""
@@ -84,11 +84,26 @@ class Terms:
         if mechanism not in ("staircase", "smooth"):
             samplers.require_opendp()
 
-    def query(self, draw: Callable[[], Any], **facts: Any) -> Query:
+    def query(self, draw: Callable[[], dict[str, Any]], **facts: Any) -> Query:
+        """Prepare a query. `draw` returns the answer's `value`, and any other noisy fields."""
         terms = {"mechanism": self.mechanism, "epsilon": self.epsilon, "delta": self.delta}
         unknown = dict.fromkeys(["sensitivity", "expected_error", "margin"])
         public = {**terms, "hardened": True, **unknown, **facts}
         return Query(epsilon=self.epsilon, delta=self.delta, _public=public, _draw=draw)
+
+    def noise(self, reach: int, moved: int = 1) -> Additive:
+        """Return the noise for totals of which a replaced row moves `moved`, each by `reach`."""
+        if self.mechanism == "gaussian":
+            sensitivity = reach * math.sqrt(moved)  # as a float, √2 is too large, which is safe
+            return Gaussian(epsilon=self.epsilon, delta=self.delta, sensitivity=sensitivity)
+        if self.mechanism == "staircase":
+            return Staircase(epsilon=_part(self.epsilon, moved), sensitivity=reach)
+        kind = Laplace if self.mechanism == "laplace" else Geometric
+        return kind(epsilon=self.epsilon, sensitivity=reach * moved)
+
+    def risk(self, outputs: int) -> dict[str, Any]:
+        """Return the answer's field `at_risk`, which only Laplace noise has."""
+        return {"at_risk": _at_risk(self.epsilon, outputs)} if self.mechanism == "laplace" else {}
 
     def on_integers(
         self,
@@ -110,31 +125,26 @@ class Terms:
             unit: The size of 1 in the published value's terms.
             facts: More for the answer.
         """
-        noise: Additive
-        sensitivity: float = reach * moved
-        if self.mechanism == "gaussian":
-            sensitivity = reach * math.sqrt(moved)  # as a float, √2 is too large, which is safe
-            noise = Gaussian(epsilon=self.epsilon, delta=self.delta, sensitivity=sensitivity)
-        elif self.mechanism == "staircase":
-            noise = Staircase(epsilon=_part(self.epsilon, moved), sensitivity=reach)
-        else:
-            kind = Laplace if self.mechanism == "laplace" else Geometric
-            noise = kind(epsilon=self.epsilon, sensitivity=sensitivity)
+        noise = self.noise(reach, moved)
+        sizes = in_units(
+            unit,
+            sensitivity=reach * moved if isinstance(noise, Staircase) else noise.sensitivity,
+            expected_error=noise.expected_loss,
+            margin=noise.margin(),
+        )
+        facts |= sizes | self.risk(len(totals))
+        return self.query(lambda: {"value": finish(add_noise(noise, totals))}, **facts)
 
-        def draw() -> Any:
-            if isinstance(noise, Staircase):
-                return finish([noise.release(total) for total in totals])
-            return finish(noise.release(totals).tolist())
 
-        sizes = {
-            "sensitivity": sensitivity,
-            "expected_error": noise.expected_loss,
-            "margin": noise.margin(),
-        }
-        facts |= {name: nearest(Fraction(nearest(size)) * unit) for name, size in sizes.items()}
-        if self.mechanism == "laplace":
-            facts["at_risk"] = _at_risk(self.epsilon, len(totals))
-        return self.query(draw, **facts)
+def add_noise(noise: Additive, totals: list[int]) -> list[float]:
+    if isinstance(noise, Staircase):  # it releases one number at a time
+        return [noise.release(total) for total in totals]
+    return list(noise.release(totals).tolist())
+
+
+def in_units(unit: Fraction, **sizes: float) -> dict[str, float]:
+    """Multiply each size by `unit`, keeping it finite for JSON."""
+    return {name: nearest(Fraction(nearest(size)) * unit) for name, size in sizes.items()}
 
 
 def _part(epsilon: float, parts: int) -> float:

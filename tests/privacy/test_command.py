@@ -1,4 +1,8 @@
 import json
+import os
+import re
+import shutil
+from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
@@ -113,22 +117,32 @@ def test_no_row_decides_how_the_others_dates_are_read(value, tmp_path):
     assert value("mean", "--column=flag", "--bounds=0,1", table="e.csv") == pytest.approx(2 / 3)
 
 
-def test_a_mean_says_what_its_margin_leaves_out(ask, tmp_path):
+def test_a_mean_with_a_fill_says_what_its_margin_leaves_out(ask, tmp_path):
     (tmp_path / "whole.csv").write_text(TABLE.replace("?,", "50,").replace("250", "100"))
-    line = ["privacy", "mean", "--ledger=budget", *AGE, "--epsilon=1e6"]
+    line = ["privacy", "mean", "--ledger=budget", *AGE, "--epsilon=1e6", "--fill=50"]
     holed, whole = (CliRunner().invoke(CLI, [*line, name]) for name in ("people.csv", "whole.csv"))
-    assert "1 of 5 cells are missing" in holed.stderr
-    assert "up to 10 from" in holed.stderr
-    assert "1 of 5 values lie outside" in holed.stderr
+    assert "values lie outside" in holed.stderr
+    assert not re.search(r"\d", holed.stderr)
     assert not whole.stderr
     assert "towards 50, by up to 0.5" in holed.stdout
     assert holed.stdout.splitlines()[1:-1] == whole.stdout.splitlines()[1:-1]
 
 
-def test_a_missing_cell_counts_as_a_public_value(value):
-    assert value("mean", *AGE) == pytest.approx((23 + 31 + 50 + 45.5 + 100) / 5)
+def test_empty_cells_do_not_pull_a_mean_to_the_middle_of_its_bounds(ask, tmp_path):
+    rows = "".join(f"{n},{50_000 if n % 10 else ''}\n" for n in range(10_000))
+    (tmp_path / "pay.csv").write_text(f"id,salary\n{rows}")
+    asked = ("--column=salary", "--bounds=0,1000000", "--epsilon=1", "--json")
+    answer = json.loads(ask("mean", *asked, table="pay.csv"))
+    assert answer["margin"] == pytest.approx(4.113e6 / 9000, rel=0.01)
+    assert abs(answer["value"] - 50_000) < 5 * answer["margin"]
+    assert Ledger("budget").balance().spent_epsilon == 1
+
+
+def test_a_missing_cell_is_left_out_unless_it_has_a_fill(value):
+    assert value("mean", *AGE) == pytest.approx((23 + 31 + 45.5 + 100) / 4)
     assert value("mean", *AGE, "--fill", "0") == pytest.approx((23 + 31 + 45.5 + 100) / 5)
-    assert value("median", *AGE) == 45.5
+    assert value("median", *AGE) == 31
+    assert value("median", *AGE, "--fill", "50") == 45.5
     assert value(
         "maximum", "--column", "age", "--bounds", "-1000,1000", "--mechanism", "laplace"
     ) == pytest.approx(250)
@@ -141,21 +155,42 @@ def test_histograms_end_with_a_bin_for_the_rest(value):
     assert value("histogram", "--column", "age", "--categories", "23.0,31") == [1, 1, 3]
 
 
-def test_the_output_is_the_same_whether_or_not_a_cell_is_missing(ask, tmp_path):
+def test_the_output_has_one_form_whether_or_not_a_cell_is_missing(ask, tmp_path):
     (tmp_path / "full.csv").write_text(TABLE.replace("?", "77"))
     one, other = (
-        ask("mean", *AGE, "--epsilon", "1", table=name).splitlines()
+        re.sub(r"\d[\d,.]*", "0", ask("mean", *AGE, "--epsilon", "0.1", table=name))
         for name in ("people.csv", "full.csv")
     )
-    assert one[1:-1] == other[1:-1]
-    for words in ("count as 50", "says little", "published gamma 0.5438, exact probability 0.1287"):
-        assert words in "\n".join(one)
+    assert one == other
+    for words in ("are left out", "says little", "published gamma"):
+        assert words in one
+
+
+@pytest.mark.parametrize(("query", "fill"), [("mean", 50), ("median", 50), ("maximum", 0)])
+def test_an_answer_of_format_1_is_repeated_with_the_fill_that_it_had(ask, query, fill):
+    shutil.copy(Path(__file__).with_name("answers_format_1.json"), "budget")
+    Path("three.csv").write_text("age,city\n23,Oslo\n?,Oslo\n31,Moss\n")
+    shown = ask(query, *AGE, "--epsilon=100", "--key", query, table="three.csv")
+    assert f"count as {fill}\n" in shown
+    assert "Nothing was spent" in shown
+
+
+def test_a_ledger_is_for_its_owner_alone_whatever_the_umask(ask, tmp_path):
+    (tmp_path / "budget").chmod(0o644)
+    before = os.umask(0)
+    try:
+        privacy("init", "new", "--epsilon=1")
+        ask("mean", *AGE, *SHARP)
+    finally:
+        os.umask(before)
+    written = [path for path in tmp_path.iterdir() if path.name != "people.csv"]
+    assert {path.stat().st_mode & 0o777 for path in written} == {0o600}
 
 
 @pytest.mark.parametrize("cells", ["1 2 3 4 5", '1 "" 3 "" 5', '"" 2 3 4 ""', "1  3  5"])
 def test_empty_cells_of_a_single_column_do_not_change_the_rows(ask, tmp_path, cells):
     (tmp_path / "one.csv").write_text(f"age {cells} ".replace(" ", "\n"))
-    answer = json.loads(ask("mean", *AGE, *SHARP, "--json", table="one.csv"))
+    answer = json.loads(ask("mean", *AGE, *SHARP, "--fill=0", "--json", table="one.csv"))
     assert (answer["rows"], answer["sensitivity"]) == (5, 20)
 
 

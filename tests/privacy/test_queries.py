@@ -41,7 +41,10 @@ def test_only_the_value_depends_on_the_data(name, mechanism, epsilon):
     first, second = one.answer(), other.answer()
     assert json.loads(json.dumps(first, allow_nan=False)) == first
     assert 0 <= np.min(first["value"]) <= np.max(first["value"]) <= 100
-    assert first | {"value": None} == second | {"value": None}
+    # A mean's error follows from its noisy count, which a test below holds to ε.
+    drawn = ["value", "present", "sensitivity", "expected_error", "margin"]
+    hidden = dict.fromkeys(drawn if name == "mean" else ["value"])
+    assert first | hidden == second | hidden
     assert repr(one) == repr(other)
 
 
@@ -58,7 +61,8 @@ def test_the_noise_has_the_size_that_the_answer_states(name, mechanism):
 
 def test_sensitivities_are_for_replacing_a_row():
     def sensitivity(name, mechanism="laplace"):
-        return prepare(name, mechanism).answer()["sensitivity"]
+        known = {"complete": True} if name == "mean" else {}
+        return prepare(name, mechanism, **known).answer()["sensitivity"]
 
     assert [sensitivity(name) for name in ("count", "mean", "histogram", "maximum")] == [
         1,
@@ -79,7 +83,7 @@ def test_a_staircase_histogram_gives_each_count_half_of_epsilon(monkeypatch):
     assert all(0.4999 < each <= 0.5 for each in used)
 
 
-rows = st.floats(-1e300, 1e300) | st.floats(1e15, 1e15 + 4) | st.integers(0, 5)
+rows = st.floats(-1e300, 1e300) | st.floats(1e15, 1e15 + 4) | st.integers(0, 5) | st.none()
 
 
 @given(
@@ -133,9 +137,9 @@ def test_a_query_keeps_the_data_as_it_was_when_prepared(name, mechanism):
 @pytest.mark.parametrize(
     ("name", "changes", "message"),
     [
-        ("mean", {"values": [1, math.nan]}, "NaN"),
+        ("mean", {"values": [1, math.nan], "complete": True}, "NaN"),
         ("mean", {"values": [1, math.inf]}, "NaN"),
-        ("mean", {"values": [1, None]}, "real numbers"),
+        ("mean", {"values": [1, None], "complete": True}, "NaN"),
         ("mean", {"values": ["1"]}, "real numbers"),
         ("mean", {"values": [10**400]}, "fit in a float"),
         ("mean", {"values": []}, "empty"),
@@ -148,7 +152,6 @@ def test_a_query_keeps_the_data_as_it_was_when_prepared(name, mechanism):
         ("mean", {"epsilon": "1"}, "epsilon must"),
         ("mean", {"delta": 1e-6}, "uses no delta"),
         ("mean", {"delta": math.nan}, "delta must"),
-        ("histogram", {"values": [math.nan]}, "NaN"),
         ("histogram", {"edges": [0, 0, 1]}, "rise"),
         ("histogram", {"edges": [0]}, "number of bins"),
         ("histogram", {"edges": 10}, "flat"),
