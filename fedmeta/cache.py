@@ -1,4 +1,7 @@
-"""The cache only saves time. So a failure to write to it is a warning, and its size is bounded."""
+"""The cache only saves time. So a failure to write to it is a warning, and its size is bounded.
+
+It holds users' images and models trained on them, so only its owner may read it.
+"""
 
 import os
 import re
@@ -9,7 +12,7 @@ from functools import cache
 from pathlib import Path
 
 from fedmeta.errors import ConfigError
-from fedmeta.files import cache_folder
+from fedmeta.files import cache_folder, make_private
 from fedmeta.progress import Progress
 
 _BOUND, _DEFAULT_GIB = "FEDMETA_CACHE_GIB", 10
@@ -27,15 +30,20 @@ def storing() -> Iterator[None]:
     """Write to the cache in this context, and do nothing else in it."""
     most = bound()
     try:
+        for part in (cache_folder() / name for name in _PARTS):
+            with suppress(OSError):  # the write itself will say so, if it needs this part
+                part.mkdir(mode=0o700, parents=True, exist_ok=True)
+            make_private(part)
         yield
     except OSError as error:
         _warn(cache_folder(), error.strerror or str(error))
     # Also after a failure, since a cache that is over its bound may be what filled the disk.
-    _prune(most)
+    _tidy(most)
 
 
 def used(path: Path) -> None:
     """Note that a file was read. Many file systems keep that time only roughly, or not at all."""
+    make_private(path)
     with suppress(OSError):
         os.utime(path, ns=(time.time_ns(), path.stat().st_mtime_ns))
 
@@ -57,13 +65,14 @@ def _warn(folder: Path, reason: str) -> None:
     )
 
 
-def _prune(most: float) -> None:
-    """Delete the files that were used longest ago, until the rest take `most` bytes at most."""
+def _tidy(most: float) -> None:
+    """Make our files private, and delete the longest unused until the rest take `most` bytes."""
     folder, found = cache_folder(), []
     for part in _PARTS:
         for parent, _, names in os.walk(folder / part):
             for path in (Path(parent, name) for name in names):
                 if _OURS.fullmatch(path.relative_to(folder).as_posix()):
+                    make_private(path)
                     with suppress(OSError):  # another process has pruned it
                         about = path.stat()
                         found.append((max(about.st_atime, about.st_mtime), about.st_size, path))

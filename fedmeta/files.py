@@ -1,9 +1,10 @@
 """Where fedmeta keeps its caches, and how it writes a file without ever leaving half of one."""
 
 import os
+import stat
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -22,6 +23,21 @@ def cache_folder() -> Path:
 
     chosen = os.environ.get("FEDMETA_CACHE")
     return user_path(chosen) if chosen else platformdirs.user_cache_path("fedmeta")
+
+
+def data_folder() -> Path:
+    """Return the folder for what must outlast the cache, such as privacy ledgers."""
+    import platformdirs
+
+    return platformdirs.user_data_path("fedmeta")
+
+
+def make_private(path: Path) -> None:
+    """Take away everybody's access to a file or folder but its owner's."""
+    # It may be gone, another user's, or on a file system that has no modes.
+    with suppress(OSError):
+        if (mode := stat.S_IMODE(path.stat().st_mode)) & 0o077:
+            path.chmod(mode & ~0o077)
 
 
 @contextmanager

@@ -3,11 +3,13 @@
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 from fedmeta.cache import storing, used
 from fedmeta.errors import ConfigError
+from fedmeta.jit import Compiler
 
 KEY = "0123456789abcdef01234567"
 OURS = [
@@ -43,6 +45,43 @@ def test_what_was_used_longest_ago_goes_first_and_no_strangers_file_ever(left, t
     used(tmp_path / OURS[0])
     assert left(3.5) == [OURS[0], *OURS[3:], *OTHERS]
     assert left(0) == OTHERS
+
+
+def test_only_its_owner_can_read_what_the_cache_holds(left, tmp_path):
+    for name in OURS:
+        (tmp_path / name).chmod(0o644)
+    left(float("inf"))
+    for name in OURS:
+        assert not (tmp_path / name).stat().st_mode & 0o077
+        assert not (tmp_path / name.partition("/")[0]).stat().st_mode & 0o077
+
+
+@pytest.mark.parametrize("ending", ["nbi", "nbc"])
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda old: b"",
+        lambda old: old[: len(old) // 2],
+        lambda old: old[:99] + b"oops" + old[103:],
+    ],
+    ids=["empty", "cut", "altered"],
+)
+def test_a_damaged_kernel_is_compiled_again(tmp_path, monkeypatch, ending, damage):
+    monkeypatch.setenv("FEDMETA_CACHE", str(tmp_path))
+
+    def triple(number):
+        return 3 * number
+
+    def is_loaded_from_disk():
+        kernel = Compiler(Path(__file__))(triple)
+        assert kernel(2) == 6
+        return bool(kernel.stats.cache_hits)
+
+    assert not is_loaded_from_disk()
+    (file,) = tmp_path.rglob(f"*.{ending}")
+    file.write_bytes(damage(file.read_bytes()))
+    assert not is_loaded_from_disk()
+    assert is_loaded_from_disk()
 
 
 @pytest.mark.parametrize("bound", ["10GB", "-1", "nan"])
