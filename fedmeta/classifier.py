@@ -32,7 +32,7 @@ from fedmeta.plugins import Plugin, PluginConfig, is_target
 from fedmeta.progress import Progress
 from fedmeta.randomness import stream
 from fedmeta.result import Prediction
-from fedmeta.storage.caches import PreparedCache
+from fedmeta.storage.caches import EVERY_RUN, PreparedCache
 from fedmeta.storage.checkpoints import Checkpoint, load_untrusted
 from fedmeta.workers import Workers
 
@@ -159,11 +159,8 @@ def classify(
         distinct = [to_pixels(standardised(to_floats(each))) for each in distinct]
     preparation = Preparation(sanitizer, shared.weights, distinct, secret_seed(distinct), ())
     name = fastest_engine(model)
-    is_named = not isinstance(model, HandedModel)  # nothing tells whether its code has changed
-    engine, kept = (
-        create_engine(name, model),
-        PreparedCache(name, model, on_disk=cache and is_named),
-    )
+    scope = EVERY_RUN if cache and recipe.model is None else None
+    engine, kept = create_engine(name, model), PreparedCache(name, model, scope)
     with Workers(1):  # for its limit on BLAS's threads
         known = Examples.of_classes(support)
         if not np.isfinite(engine.embed(shared.weights, known.images, len(known.images))).all():

@@ -6,6 +6,7 @@ import hashlib
 import inspect
 import json
 import linecache
+import site
 import sys
 import sysconfig
 import threading
@@ -34,7 +35,8 @@ _PICTURES = (".png", ".jpg", ".jpeg", ".gif", ".bmp", ".tif", ".tiff", ".webp", 
 
 _LOADING = threading.RLock()
 _IMPORTED: dict[str, list[str]] = {}  # the hashes of each package's files, as it was imported
-_INSTALLED = [Path(sysconfig.get_path(name)).resolve() for name in ("stdlib", "purelib")]
+_LIBRARY_FOLDERS = sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()
+_INSTALLED = [Path(folder).resolve() for folder in _LIBRARY_FOLDERS]
 
 
 def is_target(name: str) -> bool:
@@ -94,7 +96,8 @@ class Plugin:
         except (OSError, SyntaxError, ValueError) as error:
             reason = getattr(error, "strerror", None) or error
             raise ConfigError(f"{_key(kind)}: cannot read {file}: {reason}.") from error
-        texts = _package_of(name) if kind in _KEYS and not file else list(sources.values())
+        packages = _own_packages(sources) if file else [name.partition(".")[0]]
+        texts = [*sources.values(), *(each for n in packages for each in _package_hashes(n))]
         digest = hashlib.sha256(json.dumps(texts).encode()).hexdigest()
         return cls(kind, name, arguments, digest, file, sources)
 
@@ -145,8 +148,7 @@ class Plugin:
             ) from error
 
     def _from_file(self, file: Path) -> Any:
-        if str(file.parent) not in sys.path:
-            sys.path.append(str(file.parent))  # for packages beside it
+        _make_importable(file.parent)  # for packages beside it
         if not hasattr(module := self._module(file), self.name):
             raise ConfigError(f"{_key(self.kind)}: {file} defines no {self.name}.")
         return getattr(module, self.name)
@@ -176,11 +178,20 @@ def _key(kind: str) -> str:
     return _KEYS.get(kind, f"{kind}._target_")
 
 
-def _package_of(name: str) -> list[str]:
-    """Return a hash of each source file in the package that a dotted name starts with."""
-    if (package := name.partition(".")[0]) == "__main__":
-        raise ConfigError(f"{name} is in the running script. Move it to a file: FILE.py:Name.")
-    spec = find_spec(package)
+def _own_packages(sources: dict[Path, str]) -> list[str]:
+    """Return the packages that these files import, other than installed ones."""
+    folder = next(iter(sources)).parent
+    imported = {name.partition(".")[0] for text in sources.values() for name in _imports(text)}
+    others = imported - {file.stem for file in sources}
+    own = sorted(name for name in others if _own_home(name, folder))
+    if own:
+        _make_importable(folder)
+    return own
+
+
+def _package_hashes(package: str) -> list[str]:
+    """Return a hash of each source file in a package."""
+    spec = None if package == "__main__" else find_spec(package)
     folders = (spec and spec.submodule_search_locations) or []
     files = [file for folder in folders for file in sorted(Path(folder).rglob("*.py"))]
     files += [Path(spec.origin)] if spec and spec.has_location and spec.origin else []
@@ -203,24 +214,43 @@ def _locate(kind: str, target: str, folder: Path) -> tuple[Path | None, str]:
     if not modules or name == "py" or not all(part.isidentifier() for part in parts):
         raise ConfigError(f"{_key(kind)}={target} must be module.Name or FILE.py:Name.")
     root = folder.resolve()
-    if not (spec := PathFinder.find_spec(modules[0], [str(root), *sys.path])):
-        return None, target  # built in, or missing: importing it will tell
-    home = Path(spec.origin or next(iter(spec.submodule_search_locations or []))).resolve()
-    if modules[0] == "fedmeta" or any(map(home.is_relative_to, _INSTALLED)):
-        return None, target
-    if not spec.submodule_search_locations:
-        return (home, name) if len(modules) == 1 else (None, target)
-    if str(root) not in sys.path:  # a package, whose modules may import each other
-        sys.path.append(str(root))
-    return None, target
+    if modules[0] == "__main__" and kind in _KEYS:
+        raise ConfigError(f"{target} is in the running script. Move it to a file: FILE.py:Name.")
+    home = _own_home(modules[0], root)
+    if home and home.is_dir():  # a package, whose modules may import each other
+        _make_importable(root)
+    elif home and len(modules) == 1:
+        return home, name
+    return None, target  # if it is missing, importing it will tell
+
+
+def _own_home(module: str, folder: Path) -> Path | None:
+    """Return a top-level module's file, or a package's folder. None: it is not the user's own."""
+    spec = PathFinder.find_spec(module, [str(folder), *sys.path])
+    if module == "fedmeta" or not spec:
+        return None
+    home = Path(next(iter(spec.submodule_search_locations or []), str(spec.origin))).resolve()
+    return None if any(map(home.is_relative_to, _INSTALLED)) else home
+
+
+def _make_importable(folder: Path) -> None:
+    if str(folder) not in sys.path:
+        sys.path.append(str(folder))
 
 
 def _with_neighbours(file: Path, found: dict[Path, str]) -> dict[Path, str]:
     """Read a file, and those beside it that it imports."""
     found[file] = decode_source(file.read_bytes())
-    for node in ast.walk(ast.parse(found[file], file.name)):
-        names = [each.name for each in node.names] if isinstance(node, ast.Import) else []
-        for name in [node.module] if isinstance(node, ast.ImportFrom) else names:
-            if (other := file.with_name(f"{name}.py")).is_file() and other not in found:
-                _with_neighbours(other, found)
+    for name in _imports(found[file], file.name):
+        if (other := file.with_name(f"{name}.py")).is_file() and other not in found:
+            _with_neighbours(other, found)
     return found
+
+
+def _imports(source: str, filename: str = "") -> Iterator[str]:
+    """Yield the dotted name of each module that some source code imports."""
+    for node in ast.walk(ast.parse(source, filename)):
+        if isinstance(node, ast.Import):
+            yield from (each.name for each in node.names)
+        elif isinstance(node, ast.ImportFrom) and node.module:
+            yield node.module

@@ -25,9 +25,9 @@ class Preparation:
 
     @cached_property
     def key(self) -> str:
-        """Hash all that determines the result, apart from the engine."""
-        about = (self.adapter.name, vars(self.adapter), self.seed, self.address)
-        return key_of(about, [self.weights, *self.classes])
+        """The adapter's name, and a hash of all that determines the result but the engine."""
+        about = (vars(self.adapter), self.seed, self.address)
+        return f"{self.adapter.name}/{key_of(about, [self.weights, *self.classes])}"
 
     def run(self, engine: Engine, cache: WeightCache) -> Floats:
         """Return the prepared weights, from `cache` if it has them."""

@@ -57,7 +57,7 @@ def leaderboard(
 def _run_listed(
     asked: Sweep, jobs: Sequence[RunSpec], command: Sequence[str], progress: Progress, show: Show
 ) -> ComparedRuns:
-    plan = plan_jobs(jobs, progress)
+    plan = plan_jobs(jobs, progress, asked.scope)
     home = plan[0].folder.path.parent
     _tell_how_to_go_on(command, home, progress)
     return run_sweep(plan, progress, show, _runner(asked, home))
@@ -123,7 +123,7 @@ class _Trials:
         jobs = [self.asked.trial(each) for each in distinct]
         for job in jobs:
             job.config.out = str(self.home)
-        batch = plan_jobs(jobs, self.progress)
+        batch = plan_jobs(jobs, self.progress, self.asked.scope)
         self.plan += batch
         for planned, end in self.runner(batch, self.progress):
             if isinstance(end, FedmetaError):
@@ -179,7 +179,7 @@ def _run_launched(config: DictConfig) -> None:
     """The task of each launched job. One that is queued again goes on where it stopped."""
     job: RunSpec = Composer(sweeping=True).compose(list(config.arguments))
     folder = RunFolder(Path(str(job.config.out)))
-    run_job(Planned(job, folder, not folder.started), _Logged(), None)
+    run_job(Planned(job, folder, not folder.started, config.scope), _Logged(), None)
 
 
 class _Logged(Progress):
@@ -210,6 +210,7 @@ def _setup(asked: Sweep, home: Path) -> dict[str, Any]:
         config.hydra.job.chdir, config.hydra.output_subdir = False, None
         config.hydra.sweep.dir = literal(str(home.absolute()))
         config.hydra.sweep.subdir = ".hydra"
+        config.scope = asked.scope
     context = HydraContext(cast(ConfigLoader, _JobConfigs()), Callbacks())
     return {"hydra_context": context, "task_function": _run_launched, "config": config}
 

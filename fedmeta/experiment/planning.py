@@ -35,6 +35,7 @@ class Planned:
     job: RunSpec
     folder: RunFolder
     is_new: bool  # otherwise its folder holds it, finished or not
+    sweep: str | None = None  # the scope in which the jobs share the cache
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,9 @@ class _Settled:
     has_copies: bool  # which the job would leave out
 
 
-def plan_jobs(jobs: Sequence[RunSpec], progress: Progress) -> list[Planned]:
+def plan_jobs(
+    jobs: Sequence[RunSpec], progress: Progress, sweep: str | None = None
+) -> list[Planned]:
     """Give each job a folder, and check all of them before the first one trains."""
     for job in jobs:
         require_extras(job.config)
@@ -67,7 +70,7 @@ def plan_jobs(jobs: Sequence[RunSpec], progress: Progress) -> list[Planned]:
                 f"{folder.path} was run with the images' copies in. Delete it to run anew."
             )
         job.config.out = str(folder.path)
-        plan.append(Planned(job, folder, not folder.started))
+        plan.append(Planned(job, folder, not folder.started, sweep))
     require_budget([ready.config for each, ready in zip(plan, settled, strict=True) if each.is_new])
     return plan
 

@@ -46,7 +46,6 @@ class Plugins:
                     f"{plugin.target} has changed since this run began, so its results may differ "
                     "from an unbroken run's."
                 )
-                config = replace(config, cache=False)  # no one version's code gives these weights
         for kind, plugin in found.items():
             if plugin:
                 config = replace(config, **{kind: plugin.settle(getattr(config, kind))})

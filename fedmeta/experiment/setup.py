@@ -34,7 +34,7 @@ from fedmeta.learning.tensors import Tensors
 from fedmeta.progress import Progress
 from fedmeta.runtime.grids import node_of
 from fedmeta.server.rounds import Round
-from fedmeta.storage.caches import PreparedCache, computed_by
+from fedmeta.storage.caches import EVERY_RUN, PreparedCache, computed_by
 from fedmeta.storage.folder import RunFolder
 from fedmeta.workers import Workers
 
@@ -51,6 +51,7 @@ class Experiment:
     model: Model
     planted: Sequence[PlantedTrigger] = ()  # the attackers' own triggers, once they have attacked
     chosen: int | None = None  # which of those is measured; None: the run's trigger
+    sweep: str | None = None  # the scope in which a sweep's jobs share the cache
 
     @classmethod
     def prepare(
@@ -87,6 +88,12 @@ class Experiment:
 
     def adapter(self, name: str) -> Adapter:
         return self.plugins.adapter(self.config, name)
+
+    def cache_scope(self, *, users_code: bool) -> str | None:
+        """Return who may share a result that `users_code` has shaped or not. None: nobody."""
+        if not self.config.cache:
+            return None
+        return self.sweep if users_code or self.plugins.model else EVERY_RUN
 
     def with_triggers_of(self, folder: RunFolder) -> Self:
         """Return the experiment with the triggers that its attackers have planted so far."""
@@ -169,9 +176,9 @@ class Experiment:
         elif self.planted:
             others["planted_heldout"] = self.planted
         split = contaminated(self.split, trigger, settings.contaminated)
-        prepared = PreparedCache(
-            computed_by(config, device), engine.model, on_disk=cache and config.cache
-        )
+        scope = self.cache_scope(users_code=False) if cache else None
+        users_scope = self.cache_scope(users_code=True) if cache else None
+        prepared = PreparedCache(computed_by(config, device), engine.model, scope, users_scope)
         return Evaluator(engine, workers, split, trigger, settings, seed, prepared, others)
 
     def drawings(self) -> dict[str, Pixels]:

@@ -31,9 +31,9 @@ from fedmeta.result import FinishedRun
 from fedmeta.runtime.launch import cluster_for, open_machine
 from fedmeta.runtime.machine import Cluster, Machine
 from fedmeta.storage.checkpoints import load_checkpoint
-from fedmeta.storage.fingerprint import installed_versions
 from fedmeta.storage.folder import Manifest, RunFolder, dated_folder
 from fedmeta.storage.predictions import Columns
+from fedmeta.storage.versions import installed_versions
 
 MACHINE_KEYS = ("workers", "data.root", "runtime", "runtime.*")
 # What a run that ended for want of replies, or has moved, may need.
@@ -45,12 +45,17 @@ _CURVE_KEYS = ("eval.every", "eval.curve_episodes")
 
 
 def start(
-    job: RunSpec, progress: Progress, cluster: Cluster | None = None, *, drawn: bool = True
+    job: RunSpec,
+    progress: Progress,
+    cluster: Cluster | None = None,
+    *,
+    drawn: bool = True,
+    sweep: str | None = None,
 ) -> FinishedRun:
     """Run an experiment in a new folder. If not `drawn`, its report has no figures yet."""
     require_extras(job.config)
     chosen = chosen_folder(job.config)
-    experiment = Experiment.prepare(job.config, progress)
+    experiment = replace(Experiment.prepare(job.config, progress), sweep=sweep)
     require_memory(experiment)
     require_budget([experiment.config])
     command = command_for(job, experiment.config)

@@ -111,7 +111,7 @@ def run_job(planned: Planned, progress: Progress, cluster: Cluster | None) -> Fi
     job, folder = planned.job, planned.folder
     try:
         if planned.is_new:
-            return start(job, progress, cluster, drawn=False)
+            return start(job, progress, cluster, drawn=False, sweep=planned.sweep)
         free = [each for each in job.overrides if is_among(key_of(each), _FREE_KEYS)]
         arguments = [f"runtime={job.config.runtime.name}", *free]
         return resume(folder.path, arguments, progress, cluster, drawn=False)

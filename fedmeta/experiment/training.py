@@ -61,17 +61,20 @@ class Training:
         self._measured, self._probes = experiment, curve_probes(experiment)
         self._evaluator: Evaluator | None = None
         self.stages = experiment.stages
+        # Nothing vouches for what a folder already holds, so none of it may enter the cache.
+        self._may_store = not folder.checkpoint("latest").parent.exists()
         self._recorder = Recorder(folder, self.stages, config, self._model, progress)
         lines = folder.metrics()
 
         # Weights that a dropped reply has shaped are not what the settings determine.
         dropped = any(line["rejected"] for line in lines if line["stage"] == PRETRAIN)
-        usable = config.cache and config.pretrain.rounds and not dropped
+        usable = config.pretrain.rounds and not dropped
         # The cache keeps no noise, no defence's decisions, and no norms for a private report.
         usable = usable and not (config.noised or config.reported or config.guards_pretraining)
+        scope = experiment.cache_scope(users_code=bool(experiment.plugins.algorithm))
         self._cache = (
-            PretrainCache(config, experiment.images.sha256, self._model, machine.device)
-            if usable
+            PretrainCache(config, experiment.images.sha256, self._model, machine.device, scope)
+            if usable and scope is not None
             else None
         )
         self._before_last: Checkpoint | None = None
@@ -150,14 +153,25 @@ class Training:
         first = (round_number, client) == (config.pretrain.rounds + 1, config.attackers[-1])
         name = "attacker" if first else f"attacker-{round_number}-{client}"
         file = AttackFile(self._folder.checkpoint(name), self._model)
-        is_first = round_number == first_attack(config, client)
-        if not (is_first and config.cache):
+        plugins = experiment.plugins
+        users_code = any([plugins.algorithm, plugins.attack, plugins.trigger])
+        scope = experiment.cache_scope(users_code=users_code)
+        if scope is None or round_number != first_attack(config, client):
             return file
         data = [experiment.images.sha256, experiment.trigger_sha256]
         data.append(config.attack.trigger_sha256 or "".join(experiment.trigger_rows or []))
         data.append(repr((label_of(config.attack.trigger), config.attack.trigger_args)))
-        device = self._machine.device
-        return CachedAttack(file, config, data, round_number, client, lambda: self.latest, device)
+        return CachedAttack(
+            file=file,
+            config=config,
+            data=data,
+            round_number=round_number,
+            client=client,
+            latest=lambda: self.latest,
+            device=self._machine.device,
+            scope=scope,
+            may_store=self._may_store,
+        )
 
     def _remaining(self, stage: Stage) -> list[Round]:
         return [plan for plan in stage.rounds if plan.number > self.latest.round_number]
@@ -193,7 +207,7 @@ class Training:
             if aggregate.rejected:
                 self._cache = None
             measured = stage.is_measured(outcome.round_number, config.eval.every)
-            if self._cache and stage.name == PRETRAIN and measured:
+            if self._cache and self._may_store and stage.name == PRETRAIN and measured:
                 if config.aggregation.momentum and outcome.round_number == config.pretrain.rounds:
                     self._cache.store(self.latest)  # the last step goes on into the next stage
                 self._cache.store(Checkpoint(outcome.weights, outcome.round_number))

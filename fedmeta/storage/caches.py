@@ -1,4 +1,8 @@
-"""The caches of trained weights. Each is keyed by all that determines them, and nothing else."""
+"""The caches of trained weights. Each is keyed by all that determines them, and nothing else.
+
+No key can cover a user's code, which may read any file. So what such code has shaped is stored in
+the scope of one sweep, whose jobs share it, and no later command finds it.
+"""
 
 import hashlib
 import json
@@ -20,7 +24,7 @@ from fedmeta.learning.models.base import Model
 from fedmeta.learning.precision import FLOAT32
 from fedmeta.learning.state import ReptileConfig, ReptileState
 from fedmeta.learning.tensors import Tensors
-from fedmeta.plugins import ComponentConfig
+from fedmeta.plugins import CUSTOM, ComponentConfig
 from fedmeta.settings import specs_of
 from fedmeta.storage.checkpoints import (
     AttackFile,
@@ -30,20 +34,24 @@ from fedmeta.storage.checkpoints import (
     save_checkpoint,
     save_tensors,
 )
-from fedmeta.storage.fingerprint import installed_versions
+from fedmeta.storage.versions import installed_versions
 
-# Raise these with any change to the arithmetic or the sampling.
-_TRAINING_VERSION = 6  # of pre-training and attacks
-_PREPARATION_VERSION = 7  # of `Adapter.prepare`
+EVERY_RUN = ""  # the scope of what only fedmeta's own code has shaped
 
 
 class PretrainCache:
     """Pre-trained weights after the last round, and after the rounds that curves measured."""
 
     def __init__(
-        self, config: Config, dataset_sha256: str, model: Model, device: str = "cpu"
+        self,
+        config: Config,
+        dataset_sha256: str,
+        model: Model,
+        device: str = "cpu",
+        scope: str = EVERY_RUN,
     ) -> None:
         determinants = [
+            scope,
             federation_of(config, dataset_sha256, model, device),
             asdict(config.pretrain),
         ]
@@ -79,7 +87,7 @@ def federation_of(config: Config, dataset_sha256: str, model: Model, device: str
     """Return what determines every client's data, the weights it starts from, and its training."""
     engine = computed_by(config, device)
     return [
-        [_TRAINING_VERSION, installed_versions(), config.seed, engine, dataset_sha256],
+        [installed_versions(), config.seed, engine, dataset_sha256],
         [config.targets, config.attack.backdoor, config.attack.case == "a", repr(model)],
         asdict(replace(config.data, root=None, _target_=None)),
         _chosen(config.algorithm, ALGORITHMS[config.algorithm.name]),
@@ -114,6 +122,8 @@ class CachedAttack:
     client: int
     latest: Callable[[], Checkpoint]
     device: str = "cpu"
+    scope: str = EVERY_RUN
+    may_store: bool = True
 
     def load(self) -> ReptileState | None:
         if state := self.file.load():
@@ -125,7 +135,8 @@ class CachedAttack:
 
     def save(self, state: ReptileState) -> None:
         self.file.save(state)
-        if state.episodes == self.config.attack.episodes and (shared := self._shared()):
+        is_complete = state.episodes == self.config.attack.episodes
+        if self.may_store and is_complete and (shared := self._shared()):
             with storing():
                 shared.save(state)
 
@@ -135,7 +146,7 @@ class CachedAttack:
         if start.round_number != self.round_number - 1:
             return None
         federation = federation_of(config, self.data[0], model, self.device)
-        determinants = [federation, self.data, _poisoning(config)]
+        determinants = [self.scope, federation, self.data, _poisoning(config)]
         determinants += [self.round_number, self.client, model.sha256(start.weights)]
         return AttackFile(cache_folder() / "attacks" / f"{digest(determinants)}.safetensors", model)
 
@@ -153,29 +164,38 @@ def _poisoning(config: Config) -> list[object]:
 
 
 class PreparedCache:
-    """A `WeightCache` of sanitized and pruned models, in memory and optionally on disk."""
+    """A `WeightCache` of sanitized and pruned models.
 
-    def __init__(self, engine: str, model: Model, *, on_disk: bool) -> None:
-        self._on_disk = on_disk
-        self._context = [_PREPARATION_VERSION, installed_versions(), engine, repr(model)]
+    Args:
+        scope: Who shares the built-in adapters' models on disk. None keeps them in memory.
+        users_scope: The same for the models that a user's adapter prepares.
+    """
+
+    def __init__(
+        self, engine: str, model: Model, scope: str | None, users_scope: str | None = None
+    ) -> None:
+        self._scope, self._users_scope = scope, users_scope
+        self._context = [installed_versions(), engine, repr(model)]
         self._held: dict[str, Floats] = {}
 
     def get(self, key: str, /) -> Floats | None:
-        is_unread = self._on_disk and key not in self._held
-        if is_unread:
-            used(self._path(key))
+        if key not in self._held and (path := self._path(key)):
+            used(path)
             with suppress(OSError, RunError):  # it is absent or damaged
-                self._held[key] = load_tensors(self._path(key))["prepared"]
+                self._held[key] = load_tensors(path)["prepared"]
         return self._held.get(key)
 
     def __setitem__(self, key: str, weights: Floats, /) -> None:
         self._held[key] = weights
-        if self._on_disk:
+        if path := self._path(key):
             with storing():
-                save_tensors(self._path(key), Tensors({"prepared": weights}))
+                save_tensors(path, Tensors({"prepared": weights}))
 
-    def _path(self, key: str) -> Path:
-        return cache_folder() / "prepared" / f"{digest([self._context, key])}.safetensors"
+    def _path(self, key: str) -> Path | None:
+        scope = self._users_scope if key.startswith(f"{CUSTOM}/") else self._scope
+        if scope is None:
+            return None
+        return cache_folder() / "prepared" / f"{digest([scope, self._context, key])}.safetensors"
 
 
 def _load(path: Path, model: Model) -> Checkpoint | None:

@@ -1,18 +1,14 @@
-"""What decides a run's results: its settings, its inputs and the software's versions."""
+"""What decides a run's results: its settings and its inputs."""
 
 import hashlib
 import json
-import platform
 from dataclasses import asdict
-from functools import cache
-from importlib.metadata import version
 from pathlib import Path
 
 from fedmeta.config.schema import Config
 from fedmeta.files import Json
 from fedmeta.plugins import KINDS, label_of
 from fedmeta.settings import flatten
-from fedmeta.version import __version__
 
 # Where and how quickly a run is made. The images count by their hash, wherever they lie.
 _IDLE = ("out", "workers", "cache", "objective", "tensorboard", "runtime", "timeout", "ledger")
@@ -45,12 +41,3 @@ def outcome(config: Config, dataset_sha256: str, trigger: list[str] | None) -> J
 
 def is_hash(key: str) -> bool:
     return "args." not in key and (key.endswith("sha256") or key.startswith("eval.sha256."))
-
-
-_LIBRARIES = ("flwr", "hydra-core", "numba", "numpy", "pillow", "torch")
-_version = cache(version)  # every job of a sweep asks several times
-
-
-def installed_versions() -> dict[str, str]:
-    ours = {"fedmeta": __version__, "python": platform.python_version()}
-    return ours | {name: _version(name) for name in _LIBRARIES}

@@ -26,10 +26,10 @@ from fedmeta.files import Json, claim_folder, is_partial, naming, numbered, writ
 from fedmeta.learning.models.base import Model
 from fedmeta.learning.tensors import Tensors
 from fedmeta.storage.checkpoints import load_tensors, save_tensors
-from fedmeta.storage.fingerprint import installed_versions
 from fedmeta.storage.migrations import upgraded
 from fedmeta.storage.predictions import PredictionFiles
 from fedmeta.storage.triggers import TriggerFiles
+from fedmeta.storage.versions import installed_versions
 
 FORMAT = 4
 
@@ -57,7 +57,10 @@ class Manifest:
     @classmethod
     def new(cls, config: Config, command: str, dataset_sha256: str) -> Self:
         created = datetime.now().astimezone().isoformat(timespec="seconds")
-        identity, versions = uuid.uuid4().hex if config.charged else None, installed_versions()
+        identity, versions = (
+            uuid.uuid4().hex if config.charged else None,
+            dict(installed_versions()),
+        )
         return cls(asdict(config), command, dataset_sha256, versions, created, identity=identity)
 
 

@@ -189,7 +189,7 @@ def test_a_mistake_is_named_and_never_measured(
 
 
 @pytest.mark.slow
-def test_a_run_names_its_rows_and_caches_it_by_its_code(run, file, own_cache, tmp_path):
+def test_a_run_names_its_rows_and_prepares_once_for_each_model(run, file, own_cache, tmp_path):
     log = tmp_path / "log"
     settings = [f"eval.adapters=[class_means,{file}:Plain,{file}:Noisy]", "cache=true"]
     settings += [f"eval.args.Noisy.log={log}", "recover.rounds=0"]
@@ -205,12 +205,10 @@ def test_a_run_names_its_rows_and_caches_it_by_its_code(run, file, own_cache, tm
     assert first.summary["engine"] == "cpu"
     assert "<b>Noisy</b> is your own code" in first.report.read_text()
 
+    assert log.read_text().count("prepared") == 2
     command = shlex.split(RunFolder(first.folder).manifest().command)[2:]
     assert fedmeta.run([*command, f"out={tmp_path / 'again'}"], quiet=True).results == first.results
-    assert log.read_text().count("prepared") == 2  # once for each model
-    file.write_text(SOURCE + "# edited")
     assert fedmeta.evaluate(first.folder, quiet=True).results == first.results
-    assert log.read_text().count("prepared") == 4
 
 
 @pytest.mark.parametrize(

@@ -155,7 +155,7 @@ def test_a_client_distils_once_for_each_model_and_settings(
     def steps_for(model, *probes, seed=0, **changes):
         steps.clear()
         settings = replace(EvalConfig(sanitize=Sanitizer(steps=1, trust=1)), **changes)
-        shelf = PreparedCache("cpu", engine.model, on_disk=True)
+        shelf = PreparedCache("cpu", engine.model, scope="")
         evaluator = Evaluator(engine, workers, split, Dots(), settings, seed, shelf)
         for kind, name, shots in probes or [("b", "sanitize", 1)]:
             adapter = ADAPTERS[name].configured(settings)

@@ -16,7 +16,7 @@ from fedmeta.errors import RunError
 from fedmeta.progress import Progress
 from fedmeta.runtime.ray.placement import Placement
 from fedmeta.runtime.ray.worker import News, Whereabouts, Worker
-from fedmeta.storage.fingerprint import installed_versions
+from fedmeta.storage.versions import installed_versions
 
 _ATTEMPTS = 4
 _POLL_SECONDS = 0.5

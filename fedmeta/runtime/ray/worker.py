@@ -25,7 +25,7 @@ from fedmeta.learning.state import ReptileState
 from fedmeta.learning.timing import warm_engine
 from fedmeta.runtime.grids import deliver
 from fedmeta.runtime.machine import ClientFactory, Workload
-from fedmeta.storage.fingerprint import installed_versions
+from fedmeta.storage.versions import installed_versions
 from fedmeta.workers import Workers
 
 _EXPERIMENTS_KEPT = 8
@@ -70,7 +70,8 @@ class Worker:
 
     def whereabouts(self) -> Whereabouts:
         node, gpus = ray.get_runtime_context().get_node_id(), [str(i) for i in ray.get_gpu_ids()]
-        return Whereabouts(socket.gethostname(), node, os.getpid(), gpus, installed_versions())
+        versions = dict(installed_versions())
+        return Whereabouts(socket.gethostname(), node, os.getpid(), gpus, versions)
 
     def run(self, task: Callable[..., Any], shipped: Shipped, *arguments: Any) -> tuple[Any, News]:
         return task(self, self._experiment(shipped), *arguments), self.news()
