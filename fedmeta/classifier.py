@@ -1,5 +1,6 @@
 """A client's own use: sanitize a shared model, then classify new images by a few examples."""
 
+import uuid
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -87,7 +88,8 @@ def _plugin(kind: str, target: str | None, arguments: Mapping[str, Any]) -> Plug
         raise ConfigError(f"The {kind}'s arguments need its code, named as FILE.py:Name.")
     if target is not None and not (isinstance(target, str) and is_target(target)):
         raise ConfigError(f"The {kind} must be your own code, named as FILE.py:Name.")
-    return Plugin.find(kind, PluginConfig(target, dict(arguments)))
+    plugin = Plugin.find(kind, PluginConfig(target, dict(arguments)))
+    return plugin and plugin.loaded_for(uuid.uuid4().hex)
 
 
 @dataclass(frozen=True)

@@ -83,6 +83,7 @@ class Plugin:
     sha256: str
     file: Path | None = field(repr=False, compare=False)  # None: `name` is a dotted path
     sources: dict[Path, str] = field(repr=False, compare=False)
+    command: str = field(default="", repr=False)  # the one that it is loaded for
 
     @classmethod
     def find(cls, kind: str, settings: PluginConfig, folder: Path = Path()) -> Self | None:
@@ -104,6 +105,10 @@ class Plugin:
     @property
     def target(self) -> str:
         return f"{self.file}:{self.name}" if self.file else self.name
+
+    def loaded_for(self, command: str) -> Self:
+        """Return it with nothing kept from other commands, since files that it read may change."""
+        return replace(self, command=command)
 
     def settle(self, settings: Settings) -> Settings:
         """Return `settings` with the code's absolute path and its hash, for a run to store."""
@@ -155,7 +160,7 @@ class Plugin:
 
     def _module(self, file: Path) -> ModuleType:
         """Import a file. Its hash is in the module's name, so an edited file is imported anew."""
-        name = f"_fedmeta_plugin_{self.sha256[:16]}_{zlib.crc32(bytes(file)):x}"
+        name = f"_fedmeta_plugin_{self.sha256[:16]}_{self.command}_{zlib.crc32(bytes(file)):x}"
         with _LOADING:
             if name not in sys.modules:
                 module = sys.modules[name] = ModuleType(name)

@@ -1,8 +1,10 @@
 """The components of a run that a user's code supplies, and the model that its settings name."""
 
+import uuid
 from copy import copy
 from dataclasses import dataclass, field, replace
 from typing import Self
+from weakref import WeakKeyDictionary
 
 from fedmeta.adapters.base import ADAPTERS, Adapter
 from fedmeta.adapters.custom import CustomAdapter
@@ -18,6 +20,8 @@ from fedmeta.plugins import KINDS, Plugin, PluginConfig, is_target, label_of
 from fedmeta.progress import Progress
 from fedmeta.storage.checkpoints import with_given
 from fedmeta.storage.initial import IGNORED_STATISTICS, with_initial
+
+_COMMANDS: WeakKeyDictionary[Progress, str] = WeakKeyDictionary()  # each has one `Progress`
 
 
 @dataclass(frozen=True)
@@ -35,9 +39,12 @@ class Plugins:
     @classmethod
     def find(cls, config: Config, progress: Progress) -> tuple[Config, Self]:
         """Read the code that `config` names. Also return `config` with its paths and hashes."""
+        command = _COMMANDS.setdefault(progress, uuid.uuid4().hex)
         found = {kind: Plugin.find(kind, getattr(config, kind)) for kind in KINDS}
+        found = {kind: plugin and plugin.loaded_for(command) for kind, plugin in found.items()}
         trigger = trigger_plugin(config.attack.trigger, config.attack.trigger_args)
-        adapters = _adapters(config)
+        trigger = trigger and trigger.loaded_for(command)
+        adapters = {label: each.loaded_for(command) for label, each in _adapters(config).items()}
         earlier = [(plugin, getattr(config, kind).sha256) for kind, plugin in found.items()]
         earlier += [(plugin, config.eval.sha256.get(name)) for name, plugin in adapters.items()]
         for plugin, sha256 in [*earlier, (trigger, config.attack.trigger_sha256)]:
