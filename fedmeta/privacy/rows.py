@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from fedmeta.errors import printable
 from fedmeta.privacy.errors import PrivacyError
 from fedmeta.tables import Column, Table, TableError
-from fedmeta.tables.cells import MINUS_SIGNS, TRUTHS, folded, is_missing, tidy
+from fedmeta.tables.cells import MINUS_SIGNS, TRUTHS, folded, tidy
 from fedmeta.tables.column import outcome
 
 _COMPARISONS = {"<=": operator.le, ">=": operator.ge, "<": operator.lt, ">": operator.gt}
@@ -58,7 +58,7 @@ def places(column: Column, wanted: Sequence[str], *, as_text: bool = False) -> N
     every other row is matched.
     """
     wanted = [folded(_unquoted(tidy(each).strip())) for each in wanted]
-    if absent := [each for each in wanted if is_missing(each)]:
+    if absent := [each for each in wanted if column.is_marker(each)]:
         raise PrivacyError(
             f"No cell matches '{printable(absent[0])}', since the reader takes that for missing. "
             f"Count all missing cells with --where '{printable(column.name)}=?'. "
@@ -72,13 +72,18 @@ def places(column: Column, wanted: Sequence[str], *, as_text: bool = False) -> N
         if column.is_numeric and not (is_flag and all(each in TRUTHS for each in wanted)):
             raise PrivacyError(
                 f"Column '{printable(column.name)}' holds numbers. Match it with numbers only, "
-                "written with a decimal point."
+                f"written with a decimal point, or ask for '{printable(column.name)}=?'."
             )
-        labels, codes = column.categories()
+        labels, codes = column.texts()
         keys, seen = wanted, [folded(each) for each in labels]
         truths: dict[object, str] = {TRUTHS[each]: each for each in wanted if each in TRUTHS}
         if truths and not as_text:
-            meant = (each if each in wanted or each in _SIGNS else outcome(each) for each in seen)
+            meant = (
+                each
+                if each in wanted or each in _SIGNS or column.is_marker(each)
+                else outcome(each)
+                for each in seen
+            )
             seen = [truths.get(each, each) for each in meant]
     else:
         values, codes = np.unique(_numbers(column), return_inverse=True)
@@ -95,10 +100,12 @@ def _dated(
     """If `value` is a date, return the column and it, in days unless it has a time of day."""
     if not re.search(r"\d.*[-/. ].*\d", value):
         return None
-    from fedmeta.tables.times import each_alone  # pandas is slow to import
+    from fedmeta.tables.times import each_alone, refuse_short_years  # pandas is slow to import
 
-    if np.isnat(limit := each_alone([value], order)[0]) or _SECONDS.search(value):
+    if np.isnat(limit := each_alone([value], order, column.century)[0]) or _SECONDS.search(value):
         return None
+    if column.century is None:
+        refuse_short_years([value], lambda _: f"'{printable(value)}'")
     unit = "datetime64[m]" if ":" in value else "datetime64[D]"
     return column.each_time(order, strict=strict).astype(unit), limit.astype(unit)
 
@@ -134,9 +141,9 @@ def meeting(table: Table, condition: str, dates: str | None = None) -> NDArray[n
             "in double quotes or in none."
         )
     if text == "?":
-        return column.missing if sign == "=" else ~column.missing
+        return column.surely_missing() if sign == "=" else ~column.surely_missing()
     equal = places(column, [value], as_text=quoted) == 0
     if not quoted and math.isnan(_number(value)):
         dated = _dated(column, value, dates, strict=False)
         equal = equal if dated is None else operator.eq(*dated)
-    return np.asarray(equal if sign == "=" else ~equal & ~column.missing)
+    return np.asarray(equal if sign == "=" else ~equal & ~column.surely_missing())

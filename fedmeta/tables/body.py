@@ -17,7 +17,7 @@ from fedmeta.tables.errors import TableError, listed
 from fedmeta.tables.grid import Grid, Indices, Mask
 from fedmeta.tables.header import Header, is_value
 
-_REMARK = re.compile(r"#\s|(sources?|notes?) ?:|\([0-9]+ rows?\b.*\)$", re.IGNORECASE)
+REMARK = re.compile(r"#\s|(sources?|notes?) ?:|\([0-9]+ rows?\b.*\)$", re.IGNORECASE)
 _MOST_FOOTNOTES = 20
 _SHORT_BLOCK = 10
 _SUMMARY = re.compile(
@@ -31,7 +31,7 @@ _BEYOND_CHANCE = 8  # fewer numbers may add up to the last by chance, as in 1, 2
 
 def find_body(grid: Grid, header: Header, notes: list[str]) -> Grid:
     body, single = grid[header.start :], len(header.names) == 1
-    if len(body) and (repeated := _repeats(body, header)).any():
+    if len(body) and (repeated := repeated_headers(body, header)).any():
         if single:
             notes.append(body[repeated].note("Read as data, though it repeats the header"))
         else:
@@ -61,7 +61,7 @@ def find_body(grid: Grid, header: Header, notes: list[str]) -> Grid:
     return _settle_blanks(grid, header, body, notes)
 
 
-def _repeats(body: Grid, header: Header) -> Mask:
+def repeated_headers(body: Grid, header: Header) -> Mask:
     """Find the rows that repeat the header, as in files that were joined."""
     found = np.ones(len(body), bool)
     # A low code in the last row marks a column of few distinct cells, which is quick to search.
@@ -88,7 +88,7 @@ def _count_footnotes(body: Grid, enough: Callable[[tuple[bool, bool]], bool]) ->
         if others or is_value(text) or is_missing(text) or body.codes[index, position] in above:
             break
         gaps = np.diff(body.rows[max(index - 2, 0) : index + 1])
-        if enough((bool(gaps[-1] > gaps.min()), bool(_REMARK.match(text)))):
+        if enough((bool(gaps[-1] > gaps.min()), bool(REMARK.match(text)))):
             count = len(body) - index
     return count
 
@@ -145,7 +145,7 @@ def _settle_blanks(grid: Grid, header: Header, body: Grid, notes: list[str]) -> 
 
 def _without_totals(body: Grid, notes: list[str]) -> Grid:
     """Drop a first or last row of labelled totals, and refuse or note any other likely summary."""
-    labelled = _labelled(body)
+    labelled = labelled_rows(body)
     doubtful = labelled & ~_categories(body, labelled)
     for index in (len(body) - 1, 0):
         if doubtful[index] and max(_addends(body, np.array([index]), body.positions)) > 1:
@@ -169,13 +169,13 @@ def _without_totals(body: Grid, notes: list[str]) -> Grid:
     return body
 
 
-def _first_cells(body: Grid) -> NDArray[np.int32]:
+def first_cells(body: Grid) -> NDArray[np.int32]:
     return np.asarray(body.codes[np.arange(len(body)), (body.codes != 0).argmax(axis=1)])
 
 
-def _labelled(body: Grid) -> Mask:
+def labelled_rows(body: Grid) -> Mask:
     """Find the rows whose first filled cell is a word such as `Total`."""
-    return body.where(_first_cells(body), lambda t: bool(_PREFIX.match(t) or _SUMMARY.fullmatch(t)))
+    return body.where(first_cells(body), lambda t: bool(_PREFIX.match(t) or _SUMMARY.fullmatch(t)))
 
 
 def _has_gaps(body: Grid, labelled: Mask) -> Mask:
@@ -186,7 +186,7 @@ def _has_gaps(body: Grid, labelled: Mask) -> Mask:
 def _categories(body: Grid, labelled: Mask) -> Mask:
     """Find the rows whose label, such as `average`, recurs in full rows that are not sums."""
     rows, found = np.flatnonzero(labelled), np.zeros(len(body), bool)
-    _, label, counts = np.unique(_first_cells(body[rows]), return_inverse=True, return_counts=True)
+    _, label, counts = np.unique(first_cells(body[rows]), return_inverse=True, return_counts=True)
     if counts.max(initial=0) > 1:
         full = ~_has_gaps(body, labelled)[rows]
         fulls = np.bincount(label, full)
@@ -207,7 +207,7 @@ def _suspects(body: Grid, labelled: Mask) -> Mask:
     label, *rest = filter(None, body.row(first))
     if labelled[first:].all() and _SUMMARY.fullmatch(label) and any(map(numbers.is_number, rest)):
         return labelled
-    codes = _first_cells(body)
+    codes = first_cells(body)
     return np.asarray(labelled & (_has_gaps(body, labelled) | (np.bincount(codes)[codes] > 1)))
 
 

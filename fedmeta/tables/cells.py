@@ -6,8 +6,10 @@ UNCALCULATED = "#UNCALCULATED!"  # stands for a workbook's formula that has no s
 ERRORS = frozenset(
     {"#DIV/0!", "#VALUE!", "#REF!", "#NAME?", "#NUM!", "#NULL!", "#SPILL!", "#CALC!", UNCALCULATED}
 )
-# "None" is often a category, and "-" a decision.
-MISSING = frozenset({"", "?", "na", "n/a", "n.a.", "#n/a", "<na>", "nan", "null"})
+BLANKS = frozenset({"", "?", "#n/a", "<na>"})  # missing in any column
+# These mean missing among numbers or dates, but among texts NA may be Namibia, and Null a name.
+# "None" and "-" are not listed, since among numbers they may mean 0.
+MISSING_WORDS = frozenset({"na", "n/a", "n.a.", "nan", "null"})
 MINUS_SIGNS = "-\N{MINUS SIGN}\N{EN DASH}"
 
 _YES = ("yes", "y", "true", "t", "1", "+")
@@ -31,4 +33,5 @@ def folded(text: str) -> str:
 
 
 def is_missing(text: str) -> bool:
-    return text.lower() in MISSING
+    """Tell whether a cell may stand for a missing value. Its column decides whether it does."""
+    return text.lower() in BLANKS or text.lower() in MISSING_WORDS

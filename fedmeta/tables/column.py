@@ -1,7 +1,8 @@
 """One column, as numbers, categories, times or decisions. Each distinct cell is parsed once."""
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from functools import cached_property
 from itertools import compress, filterfalse
 
@@ -12,10 +13,11 @@ from fedmeta.tables import cells, numbers
 from fedmeta.tables.errors import TableError, listed, quoted
 from fedmeta.tables.format import TableFormat
 from fedmeta.tables.grid import Grid, Indices
+from fedmeta.tables.header import is_value
+from fedmeta.tables.marks import Cells, decimal_mark
 
 _SAMPLE_ROWS = 1000
 _DATED = re.compile(r"\d[-/. ,]+\w+[-/. ,]+\d|\d, \d{4}")
-_UNUSUAL = {(",", ","), (";", ".")}  # a delimiter, and the decimal mark that rarely goes with it
 
 
 class Column:
@@ -29,10 +31,12 @@ class Column:
         format: TableFormat,
         note: Callable[[str], None],
     ) -> None:
-        self.name = names[position]
+        self.name, self.century = names[position], format.century
         self._body, self._names, self._format, self._note = body, names, format, note
+        self._position, self._is_noted = position, False
         codes, inverse = np.unique(body.codes[:, position], return_inverse=True)
-        present = ~body.where(codes, cells.is_missing)
+        absent = _missing_texts(body.texts[codes].tolist(), format.missing)
+        present = ~body.where(codes, lambda text: text.lower() in absent)
         self._texts: list[str] = body.texts[codes[present]].tolist()
         self._typed = body.typed[codes[present]]
         # The value of a number that a workbook stored does not depend on the decimal mark.
@@ -46,6 +50,10 @@ class Column:
                 else "Mend the formula, or empty the cell."
             )
             raise TableError(f"{self._first(broken)} is a spreadsheet error. {remedy}")
+        # Words such as NA that were kept as text, though they may mean missing.
+        self._doubtful = (
+            [] if format.missing is not None else [*filter(cells.is_missing, self._texts)]
+        )
 
     def __len__(self) -> int:
         return len(self._codes)
@@ -61,6 +69,8 @@ class Column:
 
     def numbers(self) -> NDArray[np.float64]:
         """Return the values, with NaN where one is missing. True is 1, and false 0."""
+        if len(self._doubtful) == len(self._texts):
+            return np.full(len(self), np.nan)
         words = (text.lower() in cells.TRUTHS or text in ("0", "1") for text in self._texts)
         if self._texts and not self.is_numeric and all(words):
             return self.decisions()
@@ -78,9 +88,35 @@ class Column:
             order = dict(zip(names, values, strict=True))
             labels = sorted(order, key=lambda name: (order[name], name))
         else:
+            self._require_letters()
             names, labels = self._texts, sorted(set(self._texts))
+            if self._doubtful and not self._is_noted:
+                self._is_noted = True
+                self._note(f"{self._first(self._doubtful)} is read as text. {self._missing_hint()}")
         index = {label: code for code, label in enumerate(labels)}
         return labels, np.array([*map(index.__getitem__, names), -1], np.intp)[self._codes]
+
+    def texts(self) -> tuple[list[str], Indices]:
+        """Return the distinct cells as they are written, and each row's index among them.
+
+        No cell depends on another, so `NA` is among them even in a column of numbers.
+        """
+        codes, inverse = np.unique(self._body.codes[:, self._position], return_inverse=True)
+        self._require_letters()
+        return self._body.texts[codes].tolist(), inverse
+
+    def is_marker(self, text: str) -> bool:
+        """Tell whether a text means missing, whatever else the column holds."""
+        return text.lower() in _missing_texts([], self._format.missing)
+
+    def surely_missing(self) -> NDArray[np.bool_]:
+        """Return `missing`, but refuse a word such as `NA` that could be text or missing."""
+        if self._doubtful:
+            raise TableError(
+                f"{self._first(self._doubtful)} could be text or a missing value. "
+                f"{self._missing_hint()} If it is text, give --missing '?'."
+            )
+        return self.missing
 
     @cached_property
     def is_dated(self) -> bool:
@@ -97,25 +133,28 @@ class Column:
         """Return the dates and times to the minute, with NaT where one is missing."""
         from fedmeta.tables.times import minutes_of
 
-        values = minutes_of(self._texts, order, self._first, self._note, timed)
+        values = minutes_of(self._texts, order, self.century, self._first, self._note, timed)
         return np.append(values, np.datetime64("NaT", "m"))[self._codes]
 
     def each_time(self, order: str | None, *, strict: bool) -> NDArray[np.datetime64]:
         """Read each cell with no regard to the others. Unless `strict`, other text is NaT."""
         from fedmeta.tables.times import checked_alone
 
-        values = checked_alone(self._texts, order, self._first, self._note, strict)
+        values = checked_alone(self._texts, order, self.century, self._first, self._note, strict)
         return np.append(values, np.datetime64("NaT", "m"))[self._codes]
 
     def decisions(self, positive: str | None = None) -> NDArray[np.float64]:
         """Return 1 for yes (or `positive`, in any case), 0 for the rest, and NaN where missing."""
+        self.surely_missing()
+        self._require_letters()
         keys = [outcome(text) for text in self._texts]
-        if True in keys and "+" not in self._texts:  # beside words, a dash often means "unknown"
-            dashes = set(self._texts) & set(cells.MINUS_SIGNS)
-            if dashes and positive is None:
-                raise TableError(
-                    f"{self._first(dashes)} could mean no or unknown. Write no, or empty the cell."
-                )
+        dashes = set(self._texts) & set(cells.MINUS_SIGNS)
+        # Beside words, a dash often means "unknown".
+        if positive is None and dashes and True in keys and "+" not in self._texts:
+            raise TableError(
+                f"{self._first(dashes)} could mean no or unknown. Write no, or empty the cell."
+            )
+        if positive is not None and positive.strip() not in ("+", *cells.MINUS_SIGNS):
             keys = ["-" if t in dashes else k for t, k in zip(self._texts, keys, strict=True)]
         if positive is not None:
             self._check_positive(keys, positive)
@@ -139,6 +178,17 @@ class Column:
             self._note(
                 f"In column {quoted(self.name)}, {quoted(positive)} is set against all of the "
                 f"rest: {listed(sorted(others.values()))}."
+            )
+
+    def _missing_hint(self) -> str:
+        return f"If it means missing, give --missing {quoted(','.join(self._doubtful))}."
+
+    def _require_letters(self) -> None:
+        """Refuse letters that rest on a guess of the encoding, which one row could change."""
+        if self._body.code_page and (guessed := list(filterfalse(str.isascii, self._texts))):
+            raise TableError(
+                f"{self._first(guessed)} has letters that depend on the file's encoding. Give "
+                f"--encoding {self._body.code_page} if they are right, or else the right one."
             )
 
     def _first(self, texts: Iterable[str]) -> str:
@@ -172,42 +222,23 @@ class Column:
         decimal = self._format.decimal
         if not self._marks or (decimal and decimal not in self._marks):
             raise self._not_numbers(decimal)
-        if decimal or len(self._marks) == 1:
-            return decimal or self._marks
-        unclear = [text for text in self._written if "." in text or "," in text]
-        if not unclear:
-            return "."
-        shown, delimiter = self._marks_of_table(), self._format.delimiter
-        if not shown and delimiter == "," and not any("," in text for text in unclear):
-            return "."
-        # A mark that is unusual for the delimiter may come from a list (1,2) or a time (8.30).
-        if len(shown) != 1 or (delimiter, *shown) in _UNUSUAL:
-            raise TableError(
-                f"{self._first(unclear)} could have a decimal mark or a thousands separator. "
-                "Give --decimal point or --decimal comma."
-            )
-        ((mark, other),) = shown.items()
-        self._note(
-            f"Read {quoted(unclear[0])} in column {quoted(self.name)} as "
-            f"{numbers.values_of(unclear[:1], mark)[0]:.15g}, by the decimal mark of column "
-            f"{quoted(other)}. If that is wrong, give --decimal."
-        )
-        return mark
-
-    def _marks_of_table(self) -> dict[str, str]:
-        """Return each decimal mark that some column clearly has, with that column's name."""
-        shown: dict[str, str] = {}
-        for position, name in self._names.items():
-            codes = np.unique(self._body.codes[:_SAMPLE_ROWS, position])
-            texts = self._body.texts[codes[~self._body.typed[codes]]]
-            if len(marks := numbers.fitting_marks(list(filterfalse(cells.is_missing, texts)))) == 1:
-                shown.setdefault(marks, name)
-        return shown
+        if decimal:
+            return decimal
+        # A grid of this column alone is quick to filter.
+        alone = replace(self._body, codes=self._body.codes[:, [self._position]])
+        others = [
+            Cells(name, self._body, position)
+            for position, name in self._names.items()
+            if position != self._position
+        ]
+        own = Cells(self.name, alone[~self.missing], 0)
+        return decimal_mark(own, self._marks, others, self._format, self._note)
 
     def _not_numbers(self, decimal: str | None) -> TableError:
         if words := list(filterfalse(numbers.is_number, self._written)):
             return TableError(
-                f"{self._first(words)} is not a number. Correct it, or empty the cell."
+                f"{self._first(set(words) - set(self._doubtful))} is not a number. Correct it, "
+                "empty the cell, or list it in --missing."
             )
         misfits = {m: [t for t in self._written if not numbers.fits(t, m)] for m in numbers.MARKS}
         mark = decimal or min(misfits, key=lambda mark: len(misfits[mark]))
@@ -216,6 +247,15 @@ class Column:
             f"{'--decimal gives' if decimal else 'other cells have'}. "
             "Write the whole column with one decimal mark."
         )
+
+
+def _missing_texts(texts: list[str], listed: Sequence[str] | None) -> frozenset[str]:
+    """Return what means missing in a column with these distinct cells, in lower case."""
+    if listed is not None:
+        return cells.BLANKS | {cells.tidy(each).strip().lower() for each in listed}
+    sample = list(filterfalse(cells.is_missing, texts[:: len(texts) // _SAMPLE_ROWS + 1]))
+    values = sum(is_value(text) or bool(_DATED.search(text)) for text in sample)
+    return cells.BLANKS | cells.MISSING_WORDS if 2 * values > len(sample) else cells.BLANKS
 
 
 def _label(text: str, value: float) -> str:

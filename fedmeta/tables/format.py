@@ -19,6 +19,9 @@ class TableFormat:
         delimiter: One character, or `comma`, `semicolon`, `tab`, `pipe` or `space`.
         decimal: The decimal mark: `.` or `point`, `,` or `comma`.
         encoding: The name of a Python codec.
+        missing: The texts that mean a missing value, in place of words such as `NA`.
+        century: The first of the hundred years in which a year of two digits lies.
+        strict: Refuse a file in which one row could change how the others are read.
     """
 
     columns: Sequence[str] | None = None
@@ -26,6 +29,9 @@ class TableFormat:
     delimiter: str | None = None
     decimal: str | None = None
     encoding: str | None = None
+    missing: Sequence[str] | None = None
+    century: int | None = None
+    strict: bool = False
 
     def __post_init__(self) -> None:
         for field in ("delimiter", "decimal"):
@@ -45,6 +51,11 @@ class TableFormat:
                 f"--encoding cannot be {quoted(str(self.encoding))}. "
                 "Give a name such as utf-8, utf-16 or cp1252."
             ) from None
+        if self.century is not None and not 1700 <= self.century <= 2100:
+            raise TableError(
+                f"--century cannot be {self.century}. Give the first year that two digits can "
+                "mean, from 1700 to 2100: 1900 for 1900 to 1999, or 1930 for 1930 to 2029."
+            )
         if self.columns is not None:
             object.__setattr__(self, "columns", _checked_names(self.columns))
 

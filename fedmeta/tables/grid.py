@@ -30,6 +30,8 @@ class Grid:
         rows: Each row's number in the file, from 1.
         widths: How many cells each row was written with.
         emptied: The numbers of the blank rows that a text file wrote as cells, such as `""`.
+        lengths: How many cells each row of the file was written with, blank rows included.
+        code_page: The encoding, if it is a guess that a strict reading must not rely on.
     """
 
     texts: NDArray[np.object_]
@@ -38,6 +40,8 @@ class Grid:
     rows: Indices
     widths: Indices
     emptied: Indices
+    lengths: Indices
+    code_page: str | None = None
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -97,7 +101,7 @@ def gather(rows: Iterable[Sequence[Cell]], *, workbook: bool = False) -> Grid:
         widths[:] = width
     filled = np.asarray(codes.any(axis=1))
     emptied = numbers[:0] if workbook else numbers[~filled]  # a sheet keeps cells for their style
-    grid = Grid(texts, typed, codes, numbers, widths, emptied)[filled]
+    grid = Grid(texts, typed, codes, numbers, widths, emptied, np.array(lengths, np.intp))[filled]
     if sizes.max() > limits.CELL_LENGTH:
         index, position = np.argwhere((sizes > limits.CELL_LENGTH)[grid.codes])[0]
         raise TableError(

@@ -22,6 +22,7 @@ class Header(NamedTuple):
     names: dict[int, str]  # by position, without the columns that have no name
     start: int  # the index of the first row of data
     width: int  # the number of cells in the header, or in a usual row if there is no header
+    titles: int  # the number of rows above the header, or above the data if there is no header
 
 
 def is_value(text: str) -> bool:
@@ -42,7 +43,7 @@ def find_header(grid: Grid, columns: Sequence[str] | None, notes: list[str]) -> 
         )
     if columns is None or list(map(folded, names.values())) == list(map(folded, columns)):
         names = dict(zip(names, columns or names.values(), strict=True))
-        titles, header = index, Header(names, index + 1, int(grid.widths[index]))
+        titles, header = index, Header(names, index + 1, int(grid.widths[index]), index)
     else:
         titles = top.count_titles() if len(columns) > 1 else 0
         for each in (index, titles):
@@ -73,7 +74,7 @@ def _name_columns(grid: Grid, start: int, columns: Sequence[str]) -> Header:
             f"--columns names {count} columns, but the table has {len(used)}. "
             "Name every column in order, or give the right --delimiter."
         )
-    return Header(dict(zip(positions, columns, strict=True)), start, width)
+    return Header(dict(zip(positions, columns, strict=True)), start, width, start)
 
 
 class _TopRows:

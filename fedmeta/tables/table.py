@@ -15,6 +15,7 @@ from fedmeta.tables.errors import TableError, listed, quoted
 from fedmeta.tables.format import TableFormat
 from fedmeta.tables.grid import Grid
 from fedmeta.tables.header import find_header
+from fedmeta.tables.strict import check_layout
 
 
 class Table:
@@ -72,7 +73,7 @@ def read_table(path: str | os.PathLike[str], format: TableFormat | None = None) 
     """
     format, notes = format or TableFormat(), list[str]()
     content = _read_bytes(Path(path))
-    if content.startswith(b"PK\x03\x04"):
+    if workbook := content.startswith(b"PK\x03\x04"):
         from fedmeta.tables.workbook import read_workbook  # openpyxl is slow to import
 
         grid = read_workbook(content, format.sheet, notes)
@@ -84,7 +85,10 @@ def read_table(path: str | os.PathLike[str], format: TableFormat | None = None) 
     if not len(grid):
         raise TableError(f"{printable(path)} is empty. Name a file that holds a table.")
     header = find_header(grid, format.columns, notes)
-    return Table(find_body(grid, header, notes), header.names, format, notes)
+    body = find_body(grid, header, notes)
+    if format.strict:
+        check_layout(grid, header, body, named=format.columns is not None, workbook=workbook)
+    return Table(body, header.names, format, notes)
 
 
 def _read_bytes(path: Path) -> bytes:

@@ -1,5 +1,6 @@
 """Dates with a time of day, as people write them. The clock is read as written, in local time."""
 
+import re
 from collections.abc import Callable, Iterable, Sequence
 from itertools import compress
 
@@ -15,23 +16,21 @@ _PARTS = (
 )
 # The formats are listed because a guessing parser swaps the day and the month from row to row.
 _UNAMBIGUOUS = (
-    *("%Y-%m-%d", "%Y/%m/%d", "%Y.%m.%d", "%d.%m.%Y", "%d.%m.%y"),
-    *("%d %b %Y", "%d %B %Y", "%d-%b-%Y", "%d-%b-%y", "%b %d, %Y", "%B %d, %Y"),
+    *("%Y-%m-%d", "%Y/%m/%d", "%Y.%m.%d", "%d.%m.%Y"),
+    *("%d %b %Y", "%d %B %Y", "%d-%b-%Y", "%b %d, %Y", "%B %d, %Y"),
 )
-ORDERS = {
-    "day-first": ("%d/%m/%Y", "%d/%m/%y", "%d-%m-%Y"),
-    "month-first": ("%m/%d/%Y", "%m/%d/%y", "%m-%d-%Y"),
-}
-
+ORDERS = {"day-first": ("%d/%m/%Y", "%d-%m-%Y"), "month-first": ("%m/%d/%Y", "%m-%d-%Y")}
+_SHORT_YEAR = re.compile(r"^(\d\d?/\d\d?/|\d\d?\.\d\d?\.|\d\d?-[A-Za-z]{3}-)(\d\d)(?!\d)")
+_RECENT = 1969  # the century of logged times, as in POSIX
 
 First = Callable[[Iterable[str]], str]  # names the first cell that has one of the texts
 Note = Callable[[str], None]
 Times = NDArray[np.datetime64]
 
 
-def each_alone(texts: Sequence[str], order: str | None) -> Times:
+def each_alone(texts: Sequence[str], order: str | None, century: int | None = None) -> Times:
     """Convert each cell by the first format that fits it, with NaT if none does."""
-    parts = _parts(texts)
+    parts = _parts(texts, century)
     days = np.full(len(texts), np.datetime64("NaT", "m"))
     codes, dates = pd.factorize(parts["date"], use_na_sentinel=False)
     for form in (*_UNAMBIGUOUS, *ORDERS.get(order or "", ())):
@@ -41,30 +40,42 @@ def each_alone(texts: Sequence[str], order: str | None) -> Times:
 
 
 def checked_alone(
-    texts: Sequence[str], order: str | None, first: First, note: Note, strict: bool
+    texts: Sequence[str],
+    order: str | None,
+    century: int | None,
+    first: First,
+    note: Note,
+    strict: bool,
 ) -> Times:
     """Like `each_alone`, but refuse a cell that needs `order`, and if `strict` any other text."""
     _check_order(order)
-    minutes = each_alone(texts, order)
+    minutes = each_alone(texts, order, century)
     unread = list(compress(texts, np.isnat(minutes)))
     for other in ORDERS if unread else ():
-        if slashed := list(compress(unread, ~np.isnat(each_alone(unread, other)))):
+        if slashed := list(compress(unread, ~np.isnat(each_alone(unread, other, century)))):
             fault = f"is not {order}" if order else "has a form that may start with day or month"
             raise TableError(
                 f"{first(slashed)} {fault}. Give --dates day-first or --dates month-first."
             )
     if unread and strict:
         raise TableError(f"{first(unread)} is not a date. Write it as in 2024-01-31, or empty it.")
-    _note_doubts(_parts(texts), first, note, years=True)
+    if century is None:
+        refuse_short_years(list(compress(texts, ~np.isnat(minutes))), first)
+    _note_zones(_parts(texts, century), first, note)
     return minutes
 
 
 def minutes_of(
-    texts: Sequence[str], order: str | None, first: First, note: Note, timed: bool = True
+    texts: Sequence[str],
+    order: str | None,
+    century: int | None,
+    first: First,
+    note: Note,
+    timed: bool = True,
 ) -> Times:
     """Convert cells that share one date format. If `timed`, they need a time of day."""
     _check_order(order)
-    parts = _parts(texts)
+    parts = _parts(texts, century)
     forms = [*_UNAMBIGUOUS, *(f for each in ORDERS if order in (None, each) for f in ORDERS[each])]
     codes, dates = pd.factorize(parts["date"], use_na_sentinel=False)
     readings = np.array([_parse(dates, form) for form in forms])
@@ -84,8 +95,18 @@ def minutes_of(
         )
     if timed and texts and parts["clock"].isna().all():
         raise TableError(f"{first(texts)} has no time of day. Write it as in 2024-01-31 08:15.")
-    _note_doubts(parts, first, note, years=not timed)
+    if century is None and not timed:
+        refuse_short_years(texts, first)
+    _note_zones(parts, first, note)
     return minutes
+
+
+def refuse_short_years(texts: Sequence[str], first: First) -> None:
+    if short := list(filter(_SHORT_YEAR.match, texts)):
+        raise TableError(
+            f"{first(short)} has a year of two digits, so its century is unclear. Give --century "
+            "1900 for 1900 to 1999, 2000 for 2000 to 2099, or any other first year, such as 1930."
+        )
 
 
 def _check_order(order: str | None) -> None:
@@ -93,8 +114,15 @@ def _check_order(order: str | None) -> None:
         raise TableError(f"--dates cannot be {quoted(order)}. Give day-first or month-first.")
 
 
-def _parts(texts: Sequence[str]) -> pd.DataFrame:
-    return pd.Series(list(texts), list(texts), dtype=object).str.extract(_PARTS)
+def _parts(texts: Sequence[str], century: int | None) -> pd.DataFrame:
+    """Split each text into its date, clock and zone. A year of two digits is given four."""
+    start = century or _RECENT
+
+    def in_full(found: re.Match[str]) -> str:
+        return f"{found[1]}{start + (int(found[2]) - start) % 100}"
+
+    whole = [_SHORT_YEAR.sub(in_full, text) for text in texts]
+    return pd.Series(whole, list(texts), dtype=object).str.extract(_PARTS)
 
 
 def _clocks(parts: pd.DataFrame) -> NDArray[np.timedelta64]:
@@ -105,12 +133,9 @@ def _clocks(parts: pd.DataFrame) -> NDArray[np.timedelta64]:
     return np.asarray(hours[which])
 
 
-def _note_doubts(parts: pd.DataFrame, first: First, note: Note, years: bool) -> None:
+def _note_zones(parts: pd.DataFrame, first: First, note: Note) -> None:
     if len(zoned := parts["zone"].dropna().index):
         note(f"{first(zoned)} has a time zone. Its hour is taken as written, and not converted.")
-    short = parts["date"].str.fullmatch(r"\d\d?[-/.]\w+[-/.]\d\d", na=False)
-    if years and short.any():
-        note(f"{first(parts.index[short])} has a year of two digits, read as 1969 to 2068.")
 
 
 def _parse(texts: "pd.Index[str]", form: str) -> NDArray[np.datetime64]:

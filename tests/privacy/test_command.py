@@ -117,6 +117,41 @@ def test_no_row_decides_how_the_others_dates_are_read(value, tmp_path):
     assert value("mean", "--column=flag", "--bounds=0,1", table="e.csv") == pytest.approx(2 / 3)
 
 
+@pytest.mark.parametrize("command", ["privacy mean", "release histogram"])
+def test_one_decimal_comma_is_refused_before_any_charge(ask, value, tmp_path, command):
+    rows = "site,level\n" + "a,1.234\n" * 5
+    Path("points.csv").write_text(rows + "a,1.234\n")
+    Path("comma.csv").write_text(rows + 'a,"1,5"\n')
+    level = ["--column=level", "--bounds=0,10"]
+    asked = level if command == "privacy mean" else ["--column=level=0,10", "--out=model"]
+    line = [*command.split(), "comma.csv", *asked, "--epsilon=1", "--ledger=budget"]
+    with pytest.raises(FedmetaError, match=r"row 7.*--decimal"):
+        CliRunner().invoke(CLI, line, catch_exceptions=False)
+    assert Ledger("budget").entries() == []
+    assert value("mean", *level, table="points.csv") == pytest.approx(1.234)
+
+
+def test_years_of_two_digits_are_counted_once_their_century_is_given(value):
+    rows = "".join(f"{n},15/06/{40 + n % 60}\n" for n in range(600))
+    Path("born.csv").write_text(f"id,born\n{rows}")
+    asked = ("count", "--where=born<1970-01-01", "--dates=day-first")
+    with pytest.raises(FedmetaError, match=r"row 2.*--century"):
+        value(*asked, table="born.csv")
+    assert value(*asked, "--century=1900", table="born.csv") == 300
+
+
+def test_the_region_na_is_counted_and_any_doubt_about_it_is_refused(value):
+    Path("people.csv").write_text("region,spend\nNA,5\nEU,NA\nNA,7\nAPAC,1\n,2\n")
+    assert value("count", "--where=region=NA") == 2
+    assert value("histogram", "--column=region", "--categories=NA,EU") == [2, 1, 2]
+    assert value("count", "--where=spend=?") == 1
+    for test, as_text, as_missing in (("region=?", 1, 3), ("region!=EU", 3, 1)):
+        with pytest.raises(FedmetaError, match=r"row 2.*--missing"):
+            value("count", "--where", test)
+        assert value("count", "--where", test, "--missing=?") == as_text
+        assert value("count", "--where", test, "--missing=NA") == as_missing
+
+
 def test_a_mean_with_a_fill_says_what_its_margin_leaves_out(ask, tmp_path):
     (tmp_path / "whole.csv").write_text(TABLE.replace("?,", "50,").replace("250", "100"))
     line = ["privacy", "mean", "--ledger=budget", *AGE, "--epsilon=1e6", "--fill=50"]
@@ -202,7 +237,7 @@ def test_wanted_values_are_normalised_as_cells_are(value, tmp_path):
 
 
 def test_a_borrowed_decimal_mark_is_noted_on_standard_error(ask, tmp_path):
-    (tmp_path / "de.csv").write_text("age;h\n1.234;0,5\n")
+    (tmp_path / "de.csv").write_text("age;h\n1.234;0,5\n2.345;0,7\n")
     result = CliRunner().invoke(CLI, ["privacy", "mean", "de.csv", *AGE, *SHARP, "--ledger=budget"])
     assert "as 1234" in result.stderr
     assert "as 1234" not in result.stdout
@@ -263,7 +298,10 @@ def test_a_key_repeats_only_the_same_question(ask):
         (["count", "--where", "city=Oslo and age>=65"], "its own --where"),
         (["count", "--where", 'city="Oslo" and pay="low"'], "its own --where"),
         (["count", "--where", 'city="Oslo" or "Moss"'], "enclose one value"),
-        (["count", "--where", "city=NA"], "for missing"),
+        (["count", "--where", "city=#N/A"], "for missing"),
+        (["count", "--where", "city=NA", "--missing", "NA"], "for missing"),
+        (["count", "--where", "age=NA"], "holds numbers.*'age=\\?'"),
+        (["count", "--where", "age<01.01.70"], "--century"),
         (["count", "--where", 'city=""'], "for missing"),
         (["histogram", "--column", "city", "--categories", "Oslo,?"], "for missing"),
         (["count", "--where", "age>old"], "needs a number"),

@@ -68,3 +68,17 @@ def test_a_workbooks_times_are_read_with_midnight_among_them(read, workbook):
 def test_what_is_not_a_time_is_refused_with_its_row(times, cells, message):
     with pytest.raises(TableError, match=message):
         times(cells)
+
+
+@pytest.mark.parametrize(
+    "cells", [["15/06/40", "15/06/29"], ["15.06.40", "15.06.29"], ["15-Jun-40", "15-Jun-29"]]
+)
+def test_a_date_with_a_year_of_two_digits_needs_its_century(read, cells):
+    def years(**options):
+        column = read("id;born\n" + "".join(f"k;{each}\n" for each in cells), **options)
+        return [each.year for each in column.column("born").times(None, timed=False).tolist()]
+
+    with pytest.raises(TableError, match=r"row 2.*--century"):
+        years()
+    assert years(century=1900) == [1940, 1929]
+    assert years(century=1930) == [1940, 2029]

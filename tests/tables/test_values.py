@@ -115,6 +115,27 @@ def test_text_categories_keep_their_spelling(column):
     assert column("b", "None", "B", " b ", "-").categories()[0] == ["-", "B", "None", "b"]
 
 
+@pytest.mark.parametrize("word", ["NA", "N/A", "null", "Nan"])
+def test_a_word_for_missing_is_a_category_among_texts(read, column, labels, word):
+    assert labels(column(word, "EU", "?", "#N/A")) == [word, "EU", None, None]
+    assert labels(column(word, word)) == [word, word]
+    assert labels(column(word, "EU", missing=[word])) == [None, "EU"]
+    for value in ("5", "yes", "31 Jan 2024"):
+        assert labels(column(word, value)) == [None, value]
+    table = read(f"region,n\n{word},1\nEU,5\n")
+    table.column("region").categories()
+    assert f"give --missing '{word}'" in table.notes[0]
+    with pytest.raises(TableError, match=f"row 2.*'{word}' could be text or a missing value"):
+        column(word, "good", "bad").decisions("good")
+
+
+def test_the_missing_option_names_other_markers(column):
+    values = column("5", "-", "None", "-99", missing=["-", "none", "-99"]).numbers()
+    np.testing.assert_equal(values, [5, np.nan, np.nan, np.nan])
+    with pytest.raises(TableError, match="'4O' is not a number"):
+        column("NA", "4O").numbers()
+
+
 @pytest.mark.parametrize(
     "pair", ["yes no", "YES n", "+ -", f"+ {MINUS}", "True FALSE", "t f", "1 0", "1,0 0,0"]
 )
