@@ -1,5 +1,6 @@
 """`fedmeta atr`: an algorithmic transparency report from a table of decisions."""
 
+import json
 import math
 import os
 from contextlib import suppress
@@ -42,7 +43,12 @@ def atr(
         bool, typer.Option("--alpha", help="Fidelity bounds ratios, and not differences.")
     ] = False,
     count: Annotated[
-        str | None, typer.Option(metavar="COLUMN", help="The people in each row. Default: one.")
+        str | None,
+        typer.Option(metavar="COLUMN", help="Each row's weight. The least size still counts rows."),
+    ] = None,
+    people: Annotated[
+        str | None,
+        typer.Option(metavar="COLUMN", help="The number of people in each row. Default: one."),
     ] = None,
     positive: Annotated[
         str | None, typer.Option(metavar="VALUE", help="The favourable outcome.")
@@ -80,12 +86,12 @@ def atr(
     as_json: Annotated[bool, typer.Option("--json", help="Print report.json.")] = False,
     **format: Any,
 ) -> None:
-    """Write a transparency report on decisions, and a private audit.
+    """Audit a transparency report on decisions, and write it if it passes.
 
     The report announces the rule, within the fidelity, that gives a reader the least confidence
     about anyone's private attributes. This bounds confidence. It is not differential privacy.
     """
-    from fedmeta.transparency import inputs, reading, write_report
+    from fedmeta.transparency import inputs, publish, reading, write_report
 
     if (fidelity is None) == (beta is None):
         raise FedmetaError("Give either --fidelity, such as 0.9, or --beta, and not both.")
@@ -102,6 +108,7 @@ def atr(
         private=table_options.names(private),
         decision=decision,
         count=count,
+        people=people,
         positive=positive,
         all_outcomes=all_outcomes,
         few_values=counts.get("") or reading.FEW_VALUES,
@@ -137,20 +144,24 @@ def atr(
             with suppress(OSError):
                 folder.rmdir()
         raise
+    document = b"null\n"
     if report.published:
-        write_atomically(folder / "rule.csv", _rule_csv(report))
+        document = (folder / "report.json").read_bytes()
+        write_atomically(folder / publish.RULE_FILE, publish.rule_csv(json.loads(document)))
     elif out is None:
         folder.rmdir()
 
-    for warning in report.warnings:
-        _note(f"Warning: {warning}")
-    if not as_json:
-        typer.echo(_summary(report))
-    elif report.published:
-        typer.echo((folder / "report.json").read_bytes(), nl=False)
+    if as_json:
+        typer.echo(document, nl=False)
+    lines = [str(report.audit.best_attack), *([] if as_json else _summary(report))]
+    if report.published:
+        for warning in report.warnings:
+            _note(f"Warning: {warning}")
+        lines.append(f"To publish:   {folder}")
     else:
-        typer.echo("null")
-    for line in [*[f"To publish:   {folder}"] * report.published, f"Keep private: {audit}"]:
+        lines += ["Withheld: the report does not pass its audit."]
+        lines += [f"  {warning}" for warning in report.warnings]
+    for line in [*lines, f"Keep private: {audit}"]:
         typer.echo(printable(line, 5000), err=as_json)
 
 
@@ -158,39 +169,20 @@ def _note(text: str) -> None:
     typer.echo(printable(text, 1000), err=True)
 
 
-def _rule_csv(report: "Report") -> bytes:
-    from fedmeta.tables.export import as_csv, for_excel
-
-    shown = report.audit.announcement
-    names = [each.name for each in (*shown.records.public, *shown.records.private)]
-    table = as_csv(
-        [*names, *(f"announced {outcome}" for outcome in shown.records.outcomes)],
-        ([*r["public"], *r["private"], *r["announced"]] for r in shown.rows(slice(None))),
-    )
-    return for_excel(table)
-
-
-def _summary(report: "Report") -> str:
-    from fedmeta.transparency.announcement import rounded_up
+def _summary(report: "Report") -> list[str]:
+    from fedmeta.transparency.announcement import stated_beta
 
     head, records = report.audit.head, report.audit.true
-    lines = [
+    return [
         f"Records: {len(records):,}. Groups: {records.groups.count:,}.",
         f"Maximum confidence at {head['fidelity_kind']}-fidelity {report.fidelity}:",
-        f"  announced rule (beta)  {rounded_up(report.beta)}",
-    ]
-    if head["mass_in_single_record_groups"] and head["beta_of_other_groups"]:
-        lines.append(f"    in the other groups  {rounded_up(head['beta_of_other_groups'])}")
-    lines += [
-        f"  true rule (private)    {rounded_up(head['unprotected_beta'])}",
-        f"  the counts alone       {rounded_up(head['prior_beta'])}",
+        f"  announced rule (beta)  {report.beta:g}",
+        f"  true rule (private)    {stated_beta(head['unprotected_beta']):g}",
+        f"  the counts alone       {stated_beta(head['prior_beta']):g}",
         "The surest guess is really right in "
         f"{head['attacks']['surrogate']['after']['hit_rate']:.1%} of cases (private).",
-        "A reader who knows the counts and the fidelity finds the true rate of "
-        f"{head['attacks']['surrogate_knowing_fidelity']['after']['exact']:.1%} of people.",
         "This bounds confidence. It is not differential privacy.",
     ]
-    return "\n".join(lines)
 
 
 def bin_count(text: str) -> int | None:

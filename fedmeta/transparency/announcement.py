@@ -9,29 +9,28 @@ from typing import Any
 import numpy as np
 
 from fedmeta.arrays import Indices
-from fedmeta.transparency.confidence import confidences
 from fedmeta.transparency.fairness import conditional_parity, individual_bias, parity
 from fedmeta.transparency.fidelity import Kind, bias_bound, bounds
 from fedmeta.transparency.inputs import Reals
-from fedmeta.transparency.pooling import POOLED
+from fedmeta.transparency.pooling import CERTAIN, POOLED
 from fedmeta.transparency.records import Attribute, Records, partition
+from fedmeta.transparency.rounding import rounded_down, rounded_up
 
 MOST_COMPARED = 2000  # individual bias compares every pair of records
 
 ASSUMPTION = (
     "The reader is assumed to know how many people have each combination of attributes. Those "
-    "counts are not printed, but the list of combinations, the bins, beta and the fairness "
-    "measures depend on them."
+    "counts are not printed, and every figure that depends on them is rounded. The list of "
+    "combinations shows which ones occur."
 )
 LIMITS = (
     "This bounds confidence. It is not differential privacy.",
     "Beta limits the belief of a reader who takes the announced rates as true. The reader's "
     "guess can be right more often than that.",
-    "The method is deterministic. An announced rate can equal the true one, and a reader who "
-    "knows the fidelity can often work back to it, and to the count behind it.",
+    "The method is deterministic. A reader who knows the fidelity can narrow a true rate down, "
+    "and can find it exactly for some small records and round rates.",
     "Beta is about all the private attributes together. One of several may be easier to guess.",
 )
-REMEDY = "Use fewer public attributes or wider bins for them, so that groups are larger."
 
 
 def tidy(number: float) -> float:
@@ -39,9 +38,9 @@ def tidy(number: float) -> float:
     return float(f"{number:.12g}")
 
 
-def rounded_up(beta: float) -> str:
-    """Show a bound rounded up, past the solver's tolerance."""
-    return f"{math.ceil(beta * 1e4 * (1 - 1e-8)) / 1e4:g}"
+def stated_beta(beta: float) -> float:
+    """Round β up. Its exact value is a ratio of counts."""
+    return 1.0 if beta > CERTAIN else rounded_up(beta, 2 if beta <= 0.99 else 3)
 
 
 def labelled(records: Records, rows: Indices | slice) -> Iterator[dict[str, Any]]:
@@ -58,22 +57,14 @@ def rates_at(rule: Reals, rows: Indices | slice) -> list[list[float]]:
 @dataclass(frozen=True, eq=False)
 class Announcement:
     records: Records  # with the announced rule in place of the true one
+    beta: float  # as stated: at least the announced rule's
     fidelity: float
     kind: Kind
     protected: tuple[Attribute, ...]
     given: tuple[Attribute, ...]
     title: str
     notes: tuple[str, ...]
-    min_people: int | None = None  # of a record, where that is enforced
-
-    @cached_property
-    def beta(self) -> float:
-        records = self.records
-        return tidy(confidences(records.mass, records.rule, records.groups).max())
-
-    @property
-    def lone_groups(self) -> int:
-        return int((self.records.groups.sizes() == 1).sum())
+    min_people: int
 
     def guarantee(self) -> str:
         if self.kind == "delta":
@@ -85,43 +76,26 @@ class Announcement:
             )
         return (
             "A reader who knows a person's public attributes and outcome, and takes this rule as "
-            f"true, has a confidence of at most {rounded_up(self.beta)} in any guess of that "
+            f"true, has a confidence of at most {self.beta:g} in any guess of that "
             f"person's private attributes. {near} This bounds confidence. It is not differential "
             "privacy."
         )
 
     def pooling(self) -> str:
-        if self.min_people is None:
-            return (
-                "The masses are shares or weights, so a record may stand for any number of people."
-            )
         said = f"Every record stands for {self.min_people:,} people or more."
         if any(POOLED in each.labels for each in (*self.records.public, *self.records.private)):
             said += (
-                f" Smaller ones are merged, and {POOLED} stands for any value that is not listed "
-                "with the same others. Beta takes it for one value, and parity by an attribute "
-                "leaves out the people in whom that attribute is pooled."
+                " Smaller ones are merged, and so are groups that would give a private value "
+                f"away. {POOLED} stands for any value that is not listed with the same others. "
+                "Beta takes it for one value, and parity by an attribute leaves out the people in "
+                "whom that attribute is pooled."
             )
         return said
 
     def warnings(self) -> list[str]:
-        found = []
-        if lone := self.lone_groups:
-            found.append(
-                f"Beta is 1 whatever is announced: in {lone:,} of {self.records.groups.count:,} "
-                "groups everyone has the same private values (a single record), so the rule's "
-                f"list gives those values away. {REMEDY}"
-            )
-        elif self.beta == 1:
-            found.append(
-                "Beta is 1: in some group, an outcome points to one record with certainty. "
-                + ("Lower the fidelity." if self.kind == "delta" else "Use delta-fidelity.")
-            )
-        if self.fidelity == 1:
-            found.append("The fidelity is 1, so the announced rule is the true rule.")
         if self.fidelity == 0:
-            found.append("The fidelity is 0, so the announced rule need not resemble the true one.")
-        return found
+            return ["The fidelity is 0, so the announced rule need not resemble the true one."]
+        return []
 
     def head(self) -> dict[str, Any]:
         """Return the report, less its list of records."""
@@ -129,7 +103,7 @@ class Announcement:
         return {
             "title": self.title,
             "beta": self.beta,
-            "minimum_uncertainty": tidy(math.log(1 / self.beta)),
+            "minimum_uncertainty": rounded_down(math.log(1 / self.beta)),
             "fidelity": self.fidelity,
             "fidelity_kind": self.kind,
             "guarantee": self.guarantee(),
@@ -142,7 +116,7 @@ class Announcement:
             "outcomes": records.outcomes,
             "records": len(records),
             "groups": records.groups.count,
-            "single_record_groups": self.lone_groups,
+            "single_record_groups": int((records.groups.sizes() == 1).sum()),
             "min_people": self.min_people,
             "pooling": self.pooling(),
             "fairness": self.fairness,
@@ -154,16 +128,25 @@ class Announcement:
 
     @cached_property
     def fairness(self) -> dict[str, Any]:
+        """The announced rule's fairness, rounded: an exact mean rate would show its weights."""
         measured = measure_fairness(self.records, self.protected, self.given)
         for entry in measured["parity"]:
             low, high = bounds(np.array(entry["rates"]), self.fidelity, self.kind)
             closest = max(low.max() - high.min(), 0)
-            entry["bias_range"] = [tidy(closest), tidy(high.max() - low.min())]
+            entry["bias_range"] = [rounded_down(closest), rounded_up(high.max() - low.min())]
             entry["ratio_range"] = [
-                tidy(low.min() / high.max()) if high.max() else 1.0,
-                tidy(high.min() / low.max()) if closest else 1.0,
+                rounded_down(low.min() / high.max()) if high.max() else 1.0,
+                rounded_up(high.min() / low.max()) if closest else 1.0,
             ]
-        return measured | {"bias_bound": tidy(bias_bound(fidelity=self.fidelity, kind=self.kind))}
+            entry["rates"] = [round(rate, 2) for rate in entry["rates"]]
+            for key in ("bias", "conditional_bias"):
+                entry[key] = None if entry[key] is None else round(entry[key], 2)
+            # Down, so that a ratio just short of the 80% rule is not shown to meet it.
+            entry["ratio"] = rounded_down(entry["ratio"])
+        if measured["individual_bias"] is not None:
+            measured["individual_bias"] = round(measured["individual_bias"], 2)
+        bound = rounded_up(bias_bound(fidelity=self.fidelity, kind=self.kind))
+        return measured | {"bias_bound": bound}
 
 
 def measure_fairness(

@@ -7,9 +7,11 @@ import numpy as np
 
 from fedmeta.arrays import Indices
 from fedmeta.transparency.confidence import confidences
-from fedmeta.transparency.inputs import Groups, Reals, by_outcome, ratio
+from fedmeta.transparency.inputs import Groups, Mask, Reals, by_outcome, ratio
 
 MOST_BANDS = 10  # the fairness attack tries every sign of every band's gap
+RECOVERED = 0.001  # a guess this near a true rate has recovered it
+_SIMPLE_DENOMINATORS = (*range(1, 11), 20, 100)
 _TIE = 1e-9
 
 
@@ -21,7 +23,8 @@ class Inference:
     hit_rate: float  # how often that guess is really right; the highest, among ties
     overall_hit_rate: float  # the share of all people who are guessed right
     rule_error: float  # the recovered rule's mean distance from the true one
-    exact: float  # the share of people whose true rate is recovered exactly
+    exact: float  # the share of people whose true rate is found exactly
+    recovered: float  # the same, or so nearly that it makes no difference
 
 
 def infer(mass: Reals, true: Reals, believed: Reals, groups: Groups) -> Inference:
@@ -39,24 +42,67 @@ def infer(mass: Reals, true: Reals, believed: Reals, groups: Groups) -> Inferenc
         overall_hit_rate=float(np.average((chance * by_outcome(true)).sum(axis=1), weights=mass)),
         rule_error=float(np.average(error, weights=mass)),
         exact=float(np.average(error < 1e-6, weights=mass)),
+        recovered=float(np.average(_recovered(mass, true, believed, error), weights=mass)),
     )
 
 
-def undo_fidelity(mass: Reals, rates: Reals, low: Reals, high: Reals, groups: Groups) -> Reals:
-    """Work back from announced rates and their bounds, all as (records, outcomes).
+def _recovered(mass: Reals, true: Reals, believed: Reals, error: Reals) -> Mask:
+    """Return the records whose rate is recovered.
 
-    The optimizer often moves a rate as far as it may, and a true rate is often a whole number
-    of people. So a bound that gives a whole number is taken, first the one away from the
-    group's mean. Failing that, a rate that may be 0 or 1 is taken to be so.
+    A guess that everyone in a record has one outcome also counts if it has a few exceptions: at
+    most a tenth of the share that it would have in the whole table.
     """
-    below = rates < groups.mean(rates, mass)[groups.codes]
-    guess = np.where(low < _TIE, 0, np.where(high > 1 - _TIE, 1, rates))
-    for bound in (np.where(below, high, low), np.where(below, low, high)):
-        people = mass[:, None] * bound
-        whole = (abs(people - people.round()) < 1e-6) & (bound > _TIE) & (bound < 1 - _TIE)
-        guess = np.where(whole, bound, guess)
-    total = guess.sum(axis=1, keepdims=True)
-    return np.where(total > 0, ratio(guess, total), rates)
+    guess = by_outcome(believed)
+    overall = np.average(by_outcome(true), axis=0, weights=mass)
+    allowed = np.where(guess.max(axis=1) > 1 - _TIE, (1 - overall[guess.argmax(axis=1)]) / 10, 0)
+    return np.asarray(error <= np.maximum(allowed, RECOVERED) + _TIE)
+
+
+def round_to_certainty(rates: Reals) -> Reals:
+    """Take everyone in a record to have its likeliest outcome. `rates` is (records, outcomes)."""
+    return np.asarray(np.eye(rates.shape[1])[rates.argmax(axis=1)])
+
+
+@dataclass(frozen=True, eq=False)
+class Band:
+    """What fidelity tells a reader about each true rate. All are (records, outcomes).
+
+    The optimizer moves many rates as far as it may. The true one then lies within one `step` of
+    rounding from the `edge` of the announced rate's bounds.
+    """
+
+    announced: Reals
+    edge: Reals  # the bound on the true rate's side, or the announced rate if that did not move
+    step: Reals
+
+    def undone(self) -> Reals:
+        """Move each rate back by all that fidelity allows."""
+        return self._as_rule(self.edge)
+
+    def whole_people(self, people: Reals) -> Reals:
+        """Take the likeliest fraction over each record's number of people."""
+        # The optimizer's bounds are multiples of the step, so no other rate lies at one.
+        at_bound = abs(self.announced - (self.announced / self.step).round() * self.step) < _TIE
+        middle = self.edge - 0.49 * self._outward * self.step  # a tie goes to the edge
+        guess = np.where(at_bound, middle, self.announced)
+        size = people[:, None]
+        return self._as_rule(((guess * size).round() / size).clip(0, 1))
+
+    def simple_fractions(self) -> Reals:
+        """Take the simplest fraction within a step of the edge, which needs no counts."""
+        guess = self.edge
+        for size in reversed(_SIMPLE_DENOMINATORS):
+            fraction = self._outward * np.floor(self._outward * self.edge * size + _TIE) / size
+            guess = np.where(abs(fraction - self.edge) < self.step - _TIE, fraction, guess)
+        return self._as_rule(guess)
+
+    @property
+    def _outward(self) -> Reals:
+        return np.asarray(np.sign(self.edge - self.announced))
+
+    def _as_rule(self, guess: Reals) -> Reals:
+        total = guess.sum(axis=1, keepdims=True)
+        return np.where(total > 0, ratio(guess, total), self.announced)
 
 
 def rule_from_fairness(shares: Reals, rates: Reals, gaps: Reals, known: float) -> Reals:

@@ -18,25 +18,48 @@ from fedmeta.transparency.announcement import (
 )
 from fedmeta.transparency.anonymity import measure_anonymity
 from fedmeta.transparency.confidence import confidences, group_priors
-from fedmeta.transparency.fidelity import bounds
 from fedmeta.transparency.inputs import Mask, Reals, by_outcome
 from fedmeta.transparency.optimizer import trade_off
 from fedmeta.transparency.records import Attribute, Records, partition
+from fedmeta.transparency.rounding import outcome_bounds, steps
 
 PRIVATE = "PRIVATE. Do not publish: this audit holds the true rule and the counts."
-_MOST_POINTS = 5000
+ATTACKS = {
+    "rounding": "Rounding to 0 or 1",
+    "surrogate": "Reading the rule",
+    "surrogate_knowing_fidelity": "Undoing the fidelity's band",
+    "whole_people": "Fractions of the known counts",
+    "simple_fractions": "Simple fractions",
+    "fairness": "Fairness measures",
+    "qii": "Input influence (QII)",
+}
+
+
+@dataclass(frozen=True)
+class BestAttack:
+    name: str
+    recovered: float  # the share of people whose true rate it recovers
+
+    def __str__(self) -> str:
+        return (
+            f"The best attack recovers the true rate of {self.recovered:.1%} of people. "
+            f"Attack: {ATTACKS[self.name]}."
+        )
 
 
 @dataclass(frozen=True, eq=False)
 class Audit:
     true: Records
     announcement: Announcement
-    # The fidelity that an attacker is assumed to know: one number, or a column with one a record.
-    known_fidelity: float | Reals
 
     @property
     def announced(self) -> Reals:
         return self.announcement.records.rule
+
+    @cached_property
+    def best_attack(self) -> BestAttack:
+        name = max(self._after, key=lambda each: round(self._after[each].recovered, 12))
+        return BestAttack(name, round(self._after[name].recovered, 12))
 
     @cached_property
     def head(self) -> dict[str, Any]:
@@ -48,9 +71,9 @@ class Audit:
         if len(true.private) > 1:
             subjects.append(true.private)
         return {
-            "marking": PRIVATE,
+            "best_attack": asdict(self.best_attack),
             "title": shown.title,
-            "beta": shown.beta,
+            "beta": tidy(self._beliefs.max()),
             "unprotected_beta": tidy(confidences(true.mass, true.rule, true.groups).max()),
             "prior_beta": tidy(group_priors(true.mass, true.groups).max()),
             "beta_of_other_groups": None if lone.all() else tidy(self._beliefs[~lone].max()),
@@ -82,6 +105,7 @@ class Audit:
         real = confidences(true.mass, true.rule, true.groups)[rows]
         columns = {
             "mass": true.mass[rows].tolist(),
+            "people": true.people[rows].tolist(),
             "true": rates_at(true.rule, rows),
             "announced": rates_at(self.announced, rows),
             "confidence": self._beliefs[rows].max(axis=1).round(12).tolist(),
@@ -99,36 +123,60 @@ class Audit:
     def _beliefs(self) -> Reals:
         return confidences(self.true.mass, self.announced, self.true.groups)
 
-    def _attacks(self) -> dict[str, Any]:
-        """Run each attack on the true rule and on the announced one."""
-        true, shown = self.true, self.announcement
+    @cached_property
+    def _after(self) -> dict[str, attacks.Inference]:
+        return self._attack(self.announced, self.announcement.fidelity)
+
+    @cached_property
+    def _sides(self) -> Attribute | None:
+        """The public attribute whose parity measures are attacked."""
+        public = self.true.public
+        candidates = (each for each in (*self.announcement.protected, *public) if each in public)
+        return next((each for each in candidates if len(each.labels) > 1), None)
+
+    def _attack(self, rule: Reals, fidelity: float) -> dict[str, attacks.Inference]:
+        true, kind = self.true, self.announcement.kind
         mass, groups, values = true.mass, true.groups, partition(true.private, len(true))
-        positive = by_outcome(true.rule)[:, 0]
-        public = [each for each in (*shown.protected, *true.public) if each in true.public]
-        sides = next((each for each in public if len(each.labels) > 1), None)
+        real, shown = by_outcome(true.rule), by_outcome(rule)
 
-        def run(rule: Reals, fidelity: float | Reals) -> dict[str, attacks.Inference]:
-            rates = by_outcome(rule)[:, 0]
-            limits = bounds(by_outcome(rule), fidelity, shown.kind)
-            undone = attacks.undo_fidelity(mass, by_outcome(rule), *limits, groups)
-            influences = attacks.private_influences(mass, rates, groups, values)
-            from_influences = attacks.rule_from_influences(*influences, groups)
-            found = {
-                "surrogate": attacks.infer(mass, true.rule, rule, groups),
-                "surrogate_knowing_fidelity": attacks.infer(mass, true.rule, undone, groups),
-                "qii": attacks.infer(mass, positive, from_influences, groups),
-            }
-            if sides:
-                split = partition([sides], len(true))
-                found["fairness"] = attacks.fairness_attack(mass, positive, rates, split, values)
-            return found
+        def score(believed: Reals) -> attacks.Inference:
+            return attacks.infer(mass, real, believed, groups)
 
-        before, after = run(true.rule, 1), run(self.announced, self.known_fidelity)
-        results: dict[str, Any] = {
-            name: {"before": _plain(before[name]), "after": _plain(after[name])} for name in before
+        # To err on the safe side, the attacker is told which way each rate moved. The method is
+        # deterministic, so she can often find that by trying.
+        low, high = outcome_bounds(shown, fidelity, kind)
+        edge = np.select([real < shown - 1e-9, real > shown + 1e-9], [low, high], shown)
+        band = attacks.Band(shown, edge, steps(shown, fidelity, kind))
+        # Weights may be counts that the user did not declare.
+        sizes = (true.people, mass) if true.weighted else (true.people,)
+        counted = [score(band.whole_people(each)) for each in sizes]
+
+        influences = attacks.private_influences(mass, shown[:, 0], groups, values)
+        from_influences = attacks.rule_from_influences(*influences, groups)
+        found = {
+            "rounding": score(attacks.round_to_certainty(shown)),
+            "surrogate": score(shown),
+            "surrogate_knowing_fidelity": score(band.undone()),
+            "whole_people": max(counted, key=lambda each: each.recovered),
+            "simple_fractions": score(band.simple_fractions()),
+            "qii": attacks.infer(mass, real[:, 0], from_influences, groups),
         }
-        if sides:
-            results["fairness"]["attribute"] = sides.name
+        if self._sides:
+            split = partition([self._sides], len(true))
+            found["fairness"] = attacks.fairness_attack(
+                mass, real[:, 0], shown[:, 0], split, values
+            )
+        return found
+
+    def _attacks(self) -> dict[str, Any]:
+        """Return each attack's success on the true rule and on the announced one, best first."""
+        before, after = self._attack(self.true.rule, 1), self._after
+        results: dict[str, Any] = {
+            name: {"before": _plain(before[name]), "after": _plain(after[name])}
+            for name in sorted(after, key=lambda each: -round(after[each].recovered, 12))
+        }
+        if self._sides:
+            results["fairness"]["attribute"] = self._sides.name
         return results
 
     def _anonymity(self, attributes: tuple[Attribute, ...]) -> dict[str, Any]:
@@ -171,42 +219,3 @@ def _plain(measures: Any) -> dict[str, float | None]:
         name: round(value, 12) if math.isfinite(value) else None
         for name, value in asdict(measures).items()
     }
-
-
-def audit_figure(audit: Audit) -> bytes:
-    """Draw the trade-off curve, and the announced rates against the true ones.
-
-    It shows no text of the user's.
-    """
-    # Matplotlib is slow to load, and importing the package must not pay for it.
-    from matplotlib.figure import Figure
-
-    from fedmeta.pages import style
-    from fedmeta.pages.style import BLUE, GREY, VERMILION
-
-    head, shown = audit.head, audit.announcement
-    figure = Figure(figsize=(style.WIDTH, 3.9), layout="constrained")
-    left, right = figure.subplots(1, 2)
-
-    curve = head["trade_off"]
-    partial = curve["omits_single_record_groups"]
-    style.tidy(left, "Least β" + (", without groups of a single record" if partial else ""))
-    left.plot(curve["fidelity"], curve["beta"], color=BLUE, label="optimal rule")
-    left.axhline(curve["beta"][0], color=GREY, linestyle=":", label="the counts alone")
-    beta = head["beta_of_other_groups"] if partial else head["beta"]
-    left.plot(shown.fidelity, beta, "o", color=VERMILION, label="this report")
-    left.set(xlabel=f"fidelity ({shown.kind})", ylabel="maximum confidence", ylim=(0, 1.04))
-    left.legend(frameon=False, loc="best")
-
-    largest = np.argsort(-audit.true.mass, kind="stable")[:_MOST_POINTS]
-    some = f", the {_MOST_POINTS:,} largest records" if len(largest) < len(audit.true) else ""
-    style.tidy(right, f"Announced against true{some}")
-    grid = np.linspace(0, 1, 201)
-    allowed = bounds(grid, shown.fidelity, shown.kind)
-    right.fill_between(grid, *allowed, color=BLUE, alpha=0.12, linewidth=0, label="allowed")
-    right.plot([0, 1], [0, 1], color=GREY, linewidth=0.8)
-    true, announced = audit.true.rule[largest].ravel(), audit.announced[largest].ravel()
-    right.scatter(true, announced, s=16, color=BLUE, alpha=0.7, linewidths=0, label="a record")
-    right.set(xlabel="true rate", ylabel="announced rate")
-    right.legend(frameon=False, loc="upper left")
-    return style.stamped_png(figure, "Private audit: drawn from the true rule", VERMILION)

@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 from fedmeta import series
 from fedmeta.arrays import Indices
 from fedmeta.errors import FedmetaError, printable
+from fedmeta.tables import cells
 
 Reals = NDArray[np.float64]
 Mask = NDArray[np.bool_]
@@ -35,6 +36,11 @@ class Groups:
             values = np.asarray(_numbered(labels) if series.is_pandas(labels) else labels)
             if values.shape != (size,):
                 raise ValueError
+            if values.dtype == object:
+                known = np.array([not is_missing(label) for label in values])
+                distinct, codes = np.unique(values[known], return_inverse=True)
+                values = np.full(size, len(distinct))  # missing labels are one value, the last
+                values[known] = codes
             if values.dtype.kind in "iu" and values.min() >= 0 and values.max() < 4 * size:
                 numbers = np.cumsum(np.bincount(values.astype(np.int64, copy=False)) > 0) - 1
                 return cls(numbers[values], int(numbers[-1]) + 1)
@@ -80,6 +86,13 @@ class Groups:
         return Groups.of(self.codes[records], int(records.sum()))
 
 
+def is_missing(label: object) -> bool:
+    """Tell whether a label is blank, or any library's missing value. The text NA is a label."""
+    if isinstance(label, str):
+        return label.strip().lower() in cells.BLANKS
+    return label is np.ma.masked or str(label).lower() in ("none", "nan", "nat", "<na>")
+
+
 def _numbered(labels: Any) -> Any:
     """Number a Series' labels in sorted order, or an ordered category's, with missing ones last."""
     import pandas as pd
@@ -116,8 +129,8 @@ def checked_numbers(values: ArrayLike, name: str, most: float = np.inf) -> Reals
     try:
         if np.iscomplexobj(values):
             raise TypeError
-        cells = series.objects(values, np.nan) if series.is_pandas(values) else values
-        array = np.asarray(cells, np.float64)
+        given = series.objects(values, np.nan) if series.is_pandas(values) else values
+        array = np.asarray(given, np.float64)
     except (TypeError, ValueError, OverflowError):
         raise TransparencyError(f"{name} must be a list or an array of real numbers.") from None
     if array.ndim == 0 or array.size == 0:
@@ -147,12 +160,12 @@ def checked_rule(rule: ArrayLike, name: str = "rule") -> Reals:
     return ratio(rates, totals[:, None])
 
 
-def checked_mass(mass: ArrayLike | None, size: int) -> Reals:
+def checked_mass(mass: ArrayLike | None, size: int, name: str = "mass") -> Reals:
     """Return the masses, or one for each record where none are given."""
-    masses = np.ones(size) if mass is None else checked_numbers(mass, "mass")
+    masses = np.ones(size) if mass is None else checked_numbers(mass, name)
     if masses.shape != (size,):
         raise TransparencyError(
-            f"mass has the shape {masses.shape}. Give one mass for each of the {size:,} records."
+            f"{name} has the shape {masses.shape}. Give one for each of the {size:,} records."
         )
     if not masses.any():
         raise TransparencyError("Every mass is 0. At least one record needs a positive mass.")

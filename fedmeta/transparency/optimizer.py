@@ -19,6 +19,7 @@ from fedmeta.transparency.inputs import (
     Mask,
     Reals,
     TransparencyError,
+    by_outcome,
     checked_records,
     checked_share,
     ratio,
@@ -88,6 +89,14 @@ def _solve_binary(
     floor, ceiling = groups.max(low), groups.min(high)
     constant = np.clip(groups.mean(rule, mass), floor, ceiling)
     return betas, np.where((floor <= ceiling)[groups.codes], constant[groups.codes], mixed)
+
+
+def solve_within(mass: Reals, rates: Reals, low: Reals, high: Reals, groups: Groups) -> Reals:
+    """Return the rule with the least β between two bounds. All are (records, outcomes)."""
+    if rates.shape[1] == 2:
+        return by_outcome(_solve_binary(mass, rates[:, 0], low[:, 0], high[:, 0], groups)[1])
+    multiclass.check_size(rates)
+    return multiclass.solve(mass, rates, low, high, groups)[1]
 
 
 class _Problem:

@@ -1,4 +1,4 @@
-"""Pooling records until each that is published stands for several people.
+"""Pooling records until each stands for several people, and no group gives a private value away.
 
 Which records are pooled depends on the counts alone, and on no decision.
 """
@@ -11,58 +11,70 @@ import numpy as np
 from fedmeta.arrays import Indices
 from fedmeta.errors import printable
 from fedmeta.transparency.inputs import Groups, Mask, Reals, TransparencyError
-from fedmeta.transparency.records import Attribute, Records
+from fedmeta.transparency.records import Attribute, Records, partition
 
 MIN_PEOPLE, LEAST_MIN_PEOPLE = 5, 3
 POOLED = "(pooled)"
+CERTAIN = 0.999  # a confidence above this is stated as 1
 
 _MANY_VALUES, _NEAR_UNIQUE = 20, 0.75  # the share of people whose value is rare
-_MANY_WEIGHTED_VALUES = 100
-
-
-def are_shares(records: Records) -> bool:
-    """Tell whether the masses are shares of a population whose size is not given."""
-    return len(records) > 1 and records.mass.sum() < 2
-
-
-def are_counts(records: Records) -> bool:
-    return bool((records.mass % 1 == 0).all())
 
 
 def refuse_near_unique(records: Records, least: int) -> None:
     for attribute in (*records.public, *records.private):
-        people = np.bincount(attribute.codes, records.mass)
-        if are_counts(records):
-            rare = people[people < least].sum() > _NEAR_UNIQUE * people.sum()
-            is_unique = len(people) > _MANY_VALUES and rare
-        else:  # a weight does not say how many people it is, and a value in one record may be one
-            is_unique = len(people) > max(_MANY_WEIGHTED_VALUES, _NEAR_UNIQUE * len(records))
-        if is_unique:
+        people = np.bincount(attribute.codes, records.people)
+        rare = people[people < least].sum() > _NEAR_UNIQUE * people.sum()
+        if len(people) > _MANY_VALUES and rare:
+            hint = (
+                " If the weights count people, give them as --people." if records.weighted else ""
+            )
             raise TransparencyError(
                 f"The values of {printable(attribute.name)!r} would single people out: it has "
                 f"{len(people):,}, and most may belong to fewer than {least} people. Leave it "
                 "out, or make it coarser. Numbers and dates can be binned, by --bins or --edges."
+                + hint
             )
 
 
+def given_away(groups: Groups, private: Sequence[Attribute], beliefs: Reals) -> Mask:
+    """Return the groups in which a reader is certain of a record, or of one private value.
+
+    `beliefs` has the reader's confidence in each row, with a column for each outcome.
+    """
+
+    def certain(values: Groups, belief: Reals) -> Mask:
+        cells = groups.split_by(values)
+        surest = cells.sum(belief).max(axis=1)
+        return groups.max(surest[cells.codes]) > CERTAIN
+
+    found = certain(partition(private, len(beliefs)), beliefs)
+    for each in private:
+        known = np.array([label != POOLED for label in each.labels])[each.codes]
+        found |= certain(Groups(each.codes, len(each.labels)), beliefs * known[:, None])
+    return found
+
+
 def pooled(records: Records, least: int) -> Records | None:
-    """Return records of `least` people or more, or None if that leaves nothing to tell apart.
+    """Return records of `least` people or more, or None if that leaves nothing to hide among.
 
     A small record gives up its private values, the most varied first, until it has company. A
-    group that this leaves with one record gives up its public values likewise.
+    group that is small, or that gives a private value away, gives up its public values likewise.
     """
-    if records.mass.min() >= least:
-        return records
-    mass, public, private = records.mass, _Ladder(records.public), _Ladder(records.private)
-    if mass.sum() < least:
+    people, public, private = records.people, _Ladder(records.public), _Ladder(records.private)
+    everyone = Groups.of(None, len(records))
+
+    def failing(groups: Groups, attributes: Sequence[Attribute]) -> Mask:
+        shares = records.mass / groups.sum(records.mass)[groups.codes]
+        exposed = given_away(groups, attributes, shares[:, None])
+        return np.asarray((exposed | (groups.sum(people) < least))[groups.codes])
+
+    if failing(everyone, records.private).all():
         return None
     level = np.zeros(len(records), np.int64)
     while True:
-        groups = public.cells(level, Groups.of(None, len(records)))
-        inner = _levels(groups, private, mass, least)
-        was_lone = _count(groups, private.cells(np.zeros_like(inner), groups)) == 1
-        is_lone = _count(groups, private.cells(inner, groups)) == 1
-        failed = ((groups.sum(mass) < least) | (is_lone & ~was_lone))[groups.codes]
+        groups = public.cells(level, everyone)
+        inner = _levels(groups, private, people, least)
+        failed = failing(groups, private.attributes(inner))
         if not failed.any():
             break
         if (level[failed] < public.top).any():
@@ -70,9 +82,10 @@ def pooled(records: Records, least: int) -> Records | None:
         elif failed.all():
             return None
         else:
-            level[_smallest(Groups.of(None, len(mass)), groups, mass, ~failed)] = public.top
-    attributes = public.attributes(level), private.attributes(inner)
-    return Records.merge(*attributes, records.rule, mass, records.outcomes)
+            level[_smallest(everyone, groups, people, ~failed)] = public.top
+    if not level.any() and not inner.any():
+        return records
+    return records.relabelled(public.attributes(level), private.attributes(inner))
 
 
 class _Ladder:
@@ -105,26 +118,22 @@ class _Ladder:
         return list(map(at_level, self._attributes))
 
 
-def _levels(groups: Groups, ladder: _Ladder, mass: Reals, least: int) -> Indices:
+def _levels(groups: Groups, ladder: _Ladder, people: Reals, least: int) -> Indices:
     """Return the level at which each row has enough company in its group."""
-    level = np.zeros(len(mass), np.int64)
+    level = np.zeros(len(people), np.int64)
     for _ in range(ladder.top + 1):
         cells = ladder.cells(level, groups)
-        small = (cells.sum(mass) < least)[cells.codes]
+        small = (cells.sum(people) < least)[cells.codes]
         if not small.any():
             return level
         level += small & (level < ladder.top)
     lacks = (groups.sum(small) > 0)[groups.codes]
-    level[_smallest(groups, cells, mass, lacks & ~small)] = ladder.top
+    level[_smallest(groups, cells, people, lacks & ~small)] = ladder.top
     return level
 
 
-def _smallest(groups: Groups, cells: Groups, mass: Reals, among: Mask) -> Mask:
+def _smallest(groups: Groups, cells: Groups, people: Reals, among: Mask) -> Mask:
     """Return the rows of each group's smallest cell, of those in `among`."""
-    rank = np.argsort(np.argsort(cells.sum(mass), kind="stable"))[cells.codes]
+    rank = np.argsort(np.argsort(cells.sum(people), kind="stable"))[cells.codes]
     ranks = np.where(among, rank, np.inf)
     return np.asarray(among & (ranks == groups.min(ranks)[groups.codes]))
-
-
-def _count(groups: Groups, cells: Groups) -> Indices:
-    return np.bincount(groups.codes[cells.members()], minlength=groups.count)

@@ -1,7 +1,6 @@
 """Writing the publishable report and the private audit, each into its own folder."""
 
 import json
-import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -9,32 +8,28 @@ from numbers import Integral
 from pathlib import Path
 from typing import Any
 
-from fedmeta.files import write_atomically
+from fedmeta.files import Json, atomic_file, write_atomically
 from fedmeta.pages.html import render
-from fedmeta.transparency.announcement import Announcement, rounded_up
-from fedmeta.transparency.audit import Audit, audit_figure
+from fedmeta.tables.export import as_csv, for_excel
+from fedmeta.transparency.audit import ATTACKS, PRIVATE, Audit
 from fedmeta.transparency.fidelity import Kind
-from fedmeta.transparency.inputs import Reals, TransparencyError
-from fedmeta.transparency.optimizer import greatest_fidelity, optimal_rule
-from fedmeta.transparency.pooling import (
-    LEAST_MIN_PEOPLE,
-    MIN_PEOPLE,
-    are_counts,
-    are_shares,
-    pooled,
-    refuse_near_unique,
-)
+from fedmeta.transparency.figure import audit_figure
+from fedmeta.transparency.inputs import TransparencyError
+from fedmeta.transparency.pooling import LEAST_MIN_PEOPLE, MIN_PEOPLE, pooled, refuse_near_unique
 from fedmeta.transparency.records import Records
+from fedmeta.transparency.rounding import rounded_up
+from fedmeta.transparency.verdict import Terms, Verdict, judge
 
-FORMAT = 1
+FORMAT = 2
 PAGE_ROWS = 200
 PUBLIC_FILES = ("report.html", "report.json")
+RULE_FILE = "rule.csv"
 AUDIT_FILES = ("PRIVATE-audit.html", "PRIVATE-audit.json")
 POOLED_AUDIT_FILES = ("PRIVATE-pooled-audit.html", "PRIVATE-pooled-audit.json")
 
 _UNPOOLED = (
     "This audit is of every record, with the rule that would be announced without pooling. "
-    f"{POOLED_AUDIT_FILES[0]} is of the report that was written."
+    f"{POOLED_AUDIT_FILES[0]} is of the report that was judged."
 )
 # Every file opens with its format and its name, so that a later call can recognise it.
 _OPENING = re.compile(rb'"format": (\d{1,9}),\s+"document": "fedmeta transparency ')
@@ -45,41 +40,19 @@ class Report:
     """What `write_report` wrote.
 
     Attributes:
-        beta: The maximum confidence under the announced rule.
+        beta: The maximum confidence that the report states: the announced rule's, rounded up.
         fidelity: The fidelity that the report states.
-        warnings: What to read before publishing, such as why β is 1.
-        published: False if the table is too small for any report, and only the audit was written.
+        warnings: Why the report is withheld and what would make it pass, and what was pooled.
+        published: The verdict. If False, only the audit was written.
+        recovered: The share of people whose true rate the best attack recovers. Keep it private.
     """
 
     beta: float
     fidelity: float
     warnings: tuple[str, ...]
     audit: Audit = field(repr=False)  # for the command; not a stable interface
-    published: bool = True
-
-
-@dataclass(frozen=True)
-class Terms:
-    """The settings of `write_report`."""
-
-    fidelity: float | None
-    beta: float | None
-    kind: Kind
-    title: str
-    notes: tuple[str, ...]
-    protected: Sequence[str] | None = None
-    given: Sequence[str] | None = None
-    min_people: int = MIN_PEOPLE
-
-    def review(self, records: Records, *remarks: str) -> Audit:
-        sides = records.public if self.protected is None else records.named(self.protected)
-        strata = records.private if self.given is None else records.named(self.given)
-        rule, level, known = _optimize(records, self.fidelity, self.beta, self.kind)
-        holds = are_counts(records) and records.mass.min() >= self.min_people
-        least = self.min_people if holds else None
-        about = self.title, (*remarks, *self.notes), least
-        shown = Announcement(replace(records, rule=rule), level, self.kind, sides, strata, *about)
-        return Audit(records, shown, known)
+    published: bool
+    recovered: float
 
 
 def write_report(
@@ -96,14 +69,15 @@ def write_report(
     given: Sequence[str] | None = None,
     min_people: int = MIN_PEOPLE,
 ) -> Report:
-    """Optimize the rule, and write a publishable report and a private audit.
+    """Optimize the rule, write a private audit, and write the report if it passes that audit.
 
-    The same input gives the same bytes. Files of an earlier call are replaced, and no others.
+    The same input gives the same bytes. Files of an earlier call are replaced, or removed if this
+    report is withheld. No other file is touched.
 
     Args:
         records: The true decisions.
         fidelity: The fidelity to keep. Give this or `beta`.
-        beta: The maximum confidence to stay within, at the greatest fidelity.
+        beta: The maximum confidence to stay within, at the greatest fidelity that passes.
         kind: `delta` or `alpha`.
         public: The folder for `report.html` and `report.json`.
         audit: The folder for the audit, outside `public`.
@@ -122,91 +96,84 @@ def write_report(
     check_folders(Path(public), Path(audit))
     records.named([*(protected or ()), *(given or ())])
     refuse_near_unique(records, terms.min_people)
-    listed = records if are_shares(records) else pooled(records, terms.min_people)
-    if listed is None and records.mass.sum() >= 2 * min_people:
-        raise TransparencyError(
-            f"No two records of {min_people:,} people or more can be made from this table, so a "
-            "report would single people out or say nothing. Make the private attributes coarser."
-        )
+    listed = pooled(records, terms.min_people)
     return write_files(records, listed, terms, Path(public), Path(audit))
 
 
 def write_files(
     records: Records, listed: Records | None, terms: Terms, public: Path, audit: Path
 ) -> Report:
-    """Publish `listed`, which are the `records` once pooled. Without them, write only the audit."""
+    """Audit `listed`, which are the `records` once pooled, and publish them if they pass."""
     check_folders(public, audit)
-    warnings, audits = [], {}
-    if not are_counts(records):
-        warnings.append(
-            "The masses are shares or weights, so a record may be one person's. Give counts, or "
-            "leave the masses out, to have the least size hold."
-        )
-    if listed is None:
-        warnings.append(
-            f"Nothing is written to publish: there are too few people for two records of "
-            f"{terms.min_people:,} each. The private audit has the rule."
-        )
-        review = audits[AUDIT_FILES] = terms.review(records, *warnings)
-    elif listed is records:
-        review = audits[AUDIT_FILES] = terms.review(records)
+    verdict = judge(records, listed, terms)
+    review, shown = verdict.review, verdict.review.announcement
+    warnings = list(verdict.faults)
+    if listed is None or listed is records:
+        private = dict(zip(AUDIT_FILES, _audit_files(review, verdict), strict=True))
     else:
-        try:
-            review = audits[POOLED_AUDIT_FILES] = terms.review(listed)
-        except TransparencyError as error:
-            if terms.beta is None:
-                raise
-            raise TransparencyError(f"{error} That is with small records pooled.") from None
-        whole = replace(terms, fidelity=review.announcement.fidelity, beta=None)
-        audits[AUDIT_FILES] = whole.review(records, _UNPOOLED)
+        notes = (_UNPOOLED, *terms.notes)
+        whole = replace(terms, fidelity=shown.fidelity, beta=None, notes=notes).review(records)
+        contents = [*_audit_files(whole, verdict), *_audit_files(review, verdict)]
+        private = dict(zip((*AUDIT_FILES, *POOLED_AUDIT_FILES), contents, strict=True))
         warnings.append(
-            f"Records of fewer than {terms.min_people:,} people are pooled, which leaves "
-            f"{len(listed):,} of {len(records):,}. The private audit has them all."
+            f"Records of fewer than {terms.min_people:,} people, and groups that would give a "
+            f"private value away, are pooled. That leaves {len(listed):,} of {len(records):,} "
+            "records. The private audit has them all."
         )
 
-    shown, private, published = review.announcement, dict[str, bytes](), dict[str, bytes]()
-    for names, each in audits.items():
-        private.update(zip(names, _audit_files(each), strict=True))
-    if listed is not None:
-        head = shown.head()
-        page = _page("report", head, rows=shown.rows(slice(PAGE_ROWS)))
-        contents = [page, _json("report", head, shown.rows(slice(None)))]
-        published.update(zip(PUBLIC_FILES, contents, strict=True))
-    _make_private(audit)
-    _replace(audit, (*AUDIT_FILES, *POOLED_AUDIT_FILES), private)
-    for name in private:
-        (audit / name).chmod(0o600)
-    _replace(public, PUBLIC_FILES, published)
-    found = (*warnings, *(shown.warnings() if published else ()))
-    return Report(shown.beta, shown.fidelity, found, review, bool(published))
+    published = {}
+    had_rule_file = _has_our_rule_file(public)
+    if verdict.passed:
+        head, rows = shown.head(), shown.rows(slice(None))
+        contents = [_page("report", head, rows=rows[:PAGE_ROWS]), _json("report", head, rows)]
+        published = dict(zip(PUBLIC_FILES, contents, strict=True))
+        if had_rule_file:
+            published[RULE_FILE] = rule_csv(head | {"rule": rows})
+
+    # The earlier report goes first, so that no failure leaves it beside a newer audit.
+    for name in (RULE_FILE, *PUBLIC_FILES) if had_rule_file else PUBLIC_FILES:
+        (public / name).unlink(missing_ok=True)
+    _write_private(audit, private)
+    for name, content in published.items():
+        write_atomically(public / name, content)
+    found = (*warnings, *verdict.remedies, *shown.warnings())
+    recovered = review.best_attack.recovered
+    return Report(shown.beta, shown.fidelity, found, review, verdict.passed, recovered)
 
 
-def _audit_files(review: Audit) -> list[bytes]:
+def rule_csv(report: Json) -> bytes:
+    """Return the announced rule of a `report.json` as a table."""
+    rates = [f"announced {outcome}" for outcome in report["outcomes"]]
+    rows = ([*row["public"], *row["private"], *row["announced"]] for row in report["rule"])
+    return for_excel(as_csv([*report["public"], *report["private"], *rates], rows))
+
+
+def _has_our_rule_file(public: Path) -> bool:
+    """Tell the command's `rule.csv` from a user's file. It has no mark, but matches its report."""
+    try:
+        table = (public / RULE_FILE).read_bytes()
+        return table == rule_csv(json.loads((public / "report.json").read_bytes()))
+    except (OSError, ValueError, KeyError):
+        return False
+
+
+def _audit_files(review: Audit, verdict: Verdict) -> list[bytes]:
+    judged = {
+        "published": verdict.passed,
+        "best_attack": str(verdict.review.best_attack),
+        "faults": verdict.faults,
+        "remedies": verdict.remedies,
+    }
+    head = {"marking": PRIVATE, "verdict": judged} | review.head
     page = _page(
         "audit",
-        review.head,
+        head,
+        attack_names=ATTACKS,
         rows=review.rows(review.most_exposed(PAGE_ROWS)),
         report=review.announcement.head(),
         figure=audit_figure(review),
     )
-    return [page, _json("audit", review.head, review.rows(slice(None)))]
-
-
-def _optimize(
-    records: Records, fidelity: float | None, beta: float | None, kind: Kind
-) -> tuple[Reals, float, float | Reals]:
-    """Return the rule to announce, the fidelity to state, and the one an attacker may know."""
-    mass, rule, groups = records.mass, records.rule, records.groups.codes
-    if fidelity is not None and beta is None:
-        best = optimal_rule(mass, rule, fidelity, kind=kind, groups=groups)
-        return best.rule, best.fidelity, best.fidelity
-    if beta is not None and fidelity is None:
-        best = greatest_fidelity(mass, rule, beta=beta, kind=kind, groups=groups)
-        # The exact fidelity is a point of the true rule's trade-off curve, so it is rounded down.
-        stated = math.floor(best.fidelity * 100 + 1e-8) / 100
-        # Each group moves as far as its own fidelity lets it, and a reader can search for that.
-        return best.rule, stated, best.group_fidelities[groups, None]
-    raise TransparencyError("Give either a fidelity to keep or a beta to reach, and not both.")
+    return [page, _json("audit", head, review.rows(slice(None)))]
 
 
 def check_folders(public: Path, audit: Path) -> None:
@@ -240,20 +207,20 @@ def _check_replaceable(path: Path) -> None:
         )
 
 
-def _make_private(folder: Path) -> None:
+def _write_private(folder: Path, contents: Mapping[str, bytes]) -> None:
+    """Replace an earlier audit with files that only their owner can read."""
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    if not any(folder.iterdir()):
+    for name in (*AUDIT_FILES, *POOLED_AUDIT_FILES):
+        (folder / name).unlink(missing_ok=True)
+    # A folder that holds the user's own files keeps its mode.
+    if {path.name for path in folder.iterdir()} <= {".gitignore"}:
         folder.chmod(0o700)
-        write_atomically(folder / ".gitignore", "*\n")
-
-
-def _replace(folder: Path, ours: Sequence[str], contents: Mapping[str, bytes]) -> None:
-    """Write `contents`, and remove what an earlier call wrote beside them."""
-    for name in ours:
-        if name in contents:
-            write_atomically(folder / name, contents[name])
-        else:
-            (folder / name).unlink(missing_ok=True)
+        if not (folder / ".gitignore").exists():
+            contents = {".gitignore": b"*\n", **contents}
+    for name, content in contents.items():
+        with atomic_file(folder / name) as file:
+            Path(file.name).chmod(0o600)  # while it is still empty
+            file.write(content)
 
 
 def _page(name: str, head: dict[str, Any], **values: Any) -> bytes:

@@ -35,7 +35,8 @@ class Layout:
     public: Sequence[str]
     private: Sequence[str]
     decision: str
-    count: str | None = None
+    count: str | None = None  # each row's weight
+    people: str | None = None  # the number of people in each row
     positive: str | None = None
     all_outcomes: bool = False
     default_bins: int | None = DEFAULT_BINS
@@ -48,16 +49,18 @@ def read_records(table: Table, layout: Layout, note: Note) -> Records:
     """Label, bin and merge a table's rows. `note` is called with each omission or choice."""
     public, private = ([table.column(n) for n in each] for each in (layout.public, layout.private))
     decision = table.column(layout.decision)
-    count = None if layout.count is None else table.column(layout.count)
+    count, people = (None if n is None else table.column(n) for n in (layout.count, layout.people))
     bins = {table.column(name).name: each for name, each in layout.bins.items()}
-    _check_roles(public, private, [decision, *([] if count is None else [count])], bins)
+    sizes = {each.name: each for each in (count, people) if each is not None}
+    _check_roles(public, private, [decision, *sizes.values()], bins)
 
-    mass = np.ones(len(table)) if count is None else _counts(count)
-    rows = np.flatnonzero(~decision.missing & (mass > 0))
+    heads = np.ones(len(table)) if people is None else _people(people)
+    mass = heads if count is None else _counts(count)
+    rows = np.flatnonzero(~decision.missing & (mass > 0) & (heads > 0))
     if not rows.size:
         raise TableError(
             f"No row has both people and a value in column {quoted(decision.name)}. "
-            "Check --decision and --count."
+            "Check --decision, --count and --people."
         )
     read = _outcomes if layout.all_outcomes else _rates
     rates, outcomes = read(decision, layout.positive, note)
@@ -74,7 +77,9 @@ def read_records(table: Table, layout: Layout, note: Note) -> Records:
         return _attribute(column, rows, mass, choice, layout.dates, note)
 
     attributes = list(map(attribute, public)), list(map(attribute, private))
-    return Records.merge(*attributes, rates[rows], mass[rows], outcomes)
+    weights = None if count is None else mass[rows]
+    declared = None if people is None else heads[rows]
+    return Records.merge(*attributes, rates[rows], weights, declared, outcomes)
 
 
 def _check_roles(
@@ -100,6 +105,12 @@ def _counts(column: Column) -> Reals:
     counts = column.numbers()
     valid = (counts >= 0) & (counts <= MOST_MASS)
     _refuse(column, ~valid, f"a count from 0 to {MOST_MASS:g}. Correct it.")
+    return counts
+
+
+def _people(column: Column) -> Reals:
+    counts = _counts(column)
+    _refuse(column, counts % 1 > 0, "a whole number of people. Give weights with --count.")
     return counts
 
 

@@ -12,7 +12,14 @@ from numpy.typing import ArrayLike
 from fedmeta import series
 from fedmeta.arrays import Indices
 from fedmeta.errors import printable
-from fedmeta.transparency.inputs import Groups, Reals, TransparencyError, checked_mass, checked_rule
+from fedmeta.transparency.inputs import (
+    Groups,
+    Reals,
+    TransparencyError,
+    checked_mass,
+    checked_rule,
+    is_missing,
+)
 
 MOST_ATTRIBUTES = 30
 MOST_OUTCOMES = 20
@@ -31,8 +38,8 @@ class Attribute:
 
     @classmethod
     def from_labels(cls, name: str, values: Any) -> "Attribute":
-        cells = series.objects(values, MISSING) if series.is_pandas(values) else values
-        texts = [str(value) for value in cells]
+        cells = series.objects(values) if series.is_pandas(values) else values
+        texts = [MISSING if is_missing(value) else str(value) for value in cells]
         ordered = series.is_categorical(values) and bool(values.dtype.ordered)
         scale = [str(each) for each in values.dtype.categories] if ordered else []
         labels = tuple(dict.fromkeys([*scale, *sorted(set(texts), key=_natural)]))
@@ -71,6 +78,8 @@ class Records:
     mass: Reals
     rule: Reals
     outcomes: tuple[str, ...]  # the positive one alone for a binary rule
+    people: Reals  # what the least size counts
+    weighted: bool  # the masses are weights, and each row is taken for one person
 
     @classmethod
     def from_rows(
@@ -80,6 +89,7 @@ class Records:
         decision: ArrayLike,
         *,
         mass: ArrayLike | None = None,
+        people: ArrayLike | None = None,
         outcome: str | Sequence[str] = "approved",
     ) -> "Records":
         """Merge rows with equal attributes. Rows without mass are left out.
@@ -89,11 +99,13 @@ class Records:
             private: The same for what must stay uncertain.
             decision: Each row's rate of the positive outcome, from 0 to 1; or a row of rates
                 over more outcomes.
-            mass: The people in each row. Default: one.
+            mass: Each row's weight, such as a survey's. Default: its people.
+            people: The number of people in each row, for an aggregated table. Default: one.
             outcome: The positive outcome's name, or a name for each column of `decision`.
         """
         given = [*public.items(), *private.items()]
-        *columns, decision, mass = series.aligned(*(each for _, each in given), decision, mass)
+        values = [each for _, each in given]
+        *columns, decision, mass, people = series.aligned(*values, decision, mass, people)
         attributes = list(map(Attribute.from_labels, [name for name, _ in given], columns))
         split = len(list(public))
         return cls.merge(
@@ -101,6 +113,7 @@ class Records:
             attributes[split:],
             decision,
             mass,
+            people,
             (outcome,) if isinstance(outcome, str) else tuple(outcome),
         )
 
@@ -111,10 +124,14 @@ class Records:
         private: Sequence[Attribute],
         decision: ArrayLike,
         mass: ArrayLike | None,
+        people: ArrayLike | None,
         outcomes: tuple[str, ...],
     ) -> "Records":
         rates = checked_rule(decision, "decision")
-        masses = checked_mass(mass, len(rates))
+        counts = checked_mass(people, len(rates), "people")
+        masses = counts if mass is None else checked_mass(mass, len(rates))
+        if (counts % 1).any():
+            raise TransparencyError("people must be whole numbers. Give weights as mass.")
         check_names([each.name for each in public], [each.name for each in private])
         for attribute in (*public, *private):
             if len(attribute.codes) != len(rates):
@@ -129,7 +146,9 @@ class Records:
         if masses.max() > MOST_MASS:
             raise TransparencyError(f"A mass is above {MOST_MASS:g}. Scale the masses down.")
 
-        present = masses > 0
+        present = (masses > 0) & (counts > 0)
+        if not present.any():
+            raise TransparencyError("No row has both people and a positive mass.")
         merged = partition([*public, *private], len(rates)).only(present)
         rows = np.flatnonzero(present)[merged.members()]
         return cls(
@@ -138,6 +157,19 @@ class Records:
             merged.sum(masses[present]),
             np.minimum(merged.mean(rates[present], masses[present]), 1),
             outcomes,
+            merged.sum(counts[present]),
+            weighted=mass is not None and people is None,
+        )
+
+    def relabelled(self, public: Sequence[Attribute], private: Sequence[Attribute]) -> "Records":
+        """Give the records coarser attributes, and merge those that become alike."""
+        merged = Records.merge(public, private, self.rule, self.mass, self.people, self.outcomes)
+        return replace(merged, weighted=self.weighted)
+
+    def without(self, attribute: Attribute) -> "Records":
+        return self.relabelled(
+            [each for each in self.public if each is not attribute],
+            [each for each in self.private if each is not attribute],
         )
 
     def __len__(self) -> int:

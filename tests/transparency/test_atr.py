@@ -1,5 +1,6 @@
 import csv
 import json
+import re
 from collections import Counter
 from datetime import date, timedelta
 from pathlib import Path
@@ -22,6 +23,11 @@ F,top,3,1
 M,low,9,0
 M,middle,7,0.5
 M,top,4,1
+"""
+MIXED = """gender,income,people,approved
+F,low,1237,0.0713
+F,middle,1051,0.2371
+F,top,1319,0.9137
 """
 ROLES = "--public gender --private income --decision approved --min-people 3"
 PLAIN = f"{ROLES} --fidelity 0.9"
@@ -46,7 +52,7 @@ def ages(values):
 
 @pytest.fixture
 def atr(tmp_path, monkeypatch):
-    """Run the command in this process, and return its JSON with what it said beside."""
+    """Run the command in this process. Return the audit that it judged, its report and words."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("fedmeta.transparency.publish.audit_figure", lambda _: b"")
 
@@ -57,7 +63,11 @@ def atr(tmp_path, monkeypatch):
         line = ["atr", str(table), *options.split(), "--json"]
         result = CliRunner().invoke(CLI, line, catch_exceptions=False)
         assert result.exit_code == 0, result.output
-        return json.loads(result.stdout) | {"said": result.stderr}
+        folder = Path(result.stderr.split("Keep private: ")[1].strip())
+        audit = json.loads(max(folder.glob("*.json")).read_text())  # the pooled one, if any
+        report = json.loads(result.stdout)
+        assert ("To publish" in result.stderr) == audit["verdict"]["published"] == bool(report)
+        return audit | {"report": report, "said": result.stderr}
 
     return atr
 
@@ -67,15 +77,58 @@ def labels(report):
 
 
 def test_the_plain_command_writes_a_report_and_an_audit_beside_it(command, tmp_path):
-    (tmp_path / "table.csv").write_text(people())
-    result = command("atr", "table.csv", *PLAIN.split())
+    (tmp_path / "table.csv").write_text(MIXED)
+    result = command("atr", "table.csv", *PLAIN.split(), "--people", "people")
     assert result.returncode == 0, result.stderr
-    assert "(beta)  0.675\n" in result.stdout
+    assert result.stdout.startswith("The best attack recovers the true rate of 0.0% of people.")
+    assert "To publish" in result.stdout
     public, audit = sorted((tmp_path / "outputs").iterdir())
     assert audit.name == f"{public.name}-PRIVATE"
     assert {path.name for path in public.iterdir()} == {"report.html", "report.json", "rule.csv"}
     rule = (public / "rule.csv").read_text().splitlines()
-    assert rule[:3] == ["gender,income,announced approved", "F,low,0.1", "F,middle,0.02"]
+    assert rule[:3] == ["gender,income,announced approved", "F,low,0.15", "F,middle,0.3"]
+
+
+WARDS = "ward,status,treated,n\nA,positive,1,6\nB,positive,0.5,40\nB,negative,0.3,60\n"
+BY_WARD = "--public ward --private status --decision treated"
+
+
+def test_a_ward_with_one_private_value_is_pooled_or_withheld(atr):
+    weighted = atr(WARDS, f"{BY_WARD} --count n --fidelity 0.9 --out rows")
+    assert weighted["report"] is None
+    assert not Path("rows").exists()
+    assert "--people in place of --count" in weighted["said"]
+    assert "It passes with --fidelity 0.8." in weighted["said"]
+    report = atr(WARDS, f"{BY_WARD} --people n --fidelity 0.8")["report"]
+    assert [row["public"] for row in report["rule"]] == [["(pooled)"]] * 2
+    assert report["beta"] == 0.57  # 60 of 106 people
+
+
+def test_weights_do_not_make_one_widow_five_people(atr):
+    rows = [f"{'FM'[n % 2]},{['single', 'married'][n // 2 % 2]},{n % 3 // 2}" for n in range(80)]
+    others = "".join(f"{row},{20_000 + n}\n" for n, row in enumerate(rows))
+    table = f"sex,status,approved,weight\nF,widowed,1,18340\n{others}"
+    options = "--public sex --private status --decision approved --count weight --fidelity 0.9"
+    audit = atr(table, f"{options} --out out")
+    assert sorted(row["people"] for row in audit["rule"]) == [20, 20, 20, 21]
+    assert ["widowed" in path.read_text() for path in Path("out").iterdir()] == [False] * 3
+
+
+def test_an_aggregated_table_is_told_how_to_count_its_people(atr):
+    assert "It then passes." in atr(MIXED, f"{PLAIN} --count people")["said"]
+    assert atr(MIXED, f"{PLAIN} --people people")["report"]["min_people"] == 3
+
+
+@pytest.mark.parametrize("option", ["--count", "--people"])
+def test_a_rule_that_rounding_undoes_is_withheld_and_its_audit_says_so_first(atr, option):
+    table = "gender,income,approved,n\nF,low,0,120\nF,middle,0,50\nF,top,1,30\n"
+    options = f"--public gender --private income --decision approved {option} n --fidelity 0.9"
+    audit = atr(table, f"{options} --out out")
+    assert audit["best_attack"] == {"name": "rounding", "recovered": 1}
+    assert audit["said"].startswith("The best attack recovers the true rate of 100.0% of people.")
+    assert not Path("out").exists()
+    page = Path("out-PRIVATE/PRIVATE-audit.html").read_text()
+    assert page.index("100.0% of people") < page.index("is withheld") < page.index("<table>")
 
 
 @pytest.mark.parametrize(
@@ -87,10 +140,10 @@ def test_the_plain_command_writes_a_report_and_an_audit_beside_it(command, tmp_p
         (people(">50K", "<=50K"), ""),
         (people("1", "2"), "--positive 1"),
         (people() + "F,top,?\n", ""),
-        (COUNTS, "--count people"),
-        (COUNTS + "F,none,0,0.77\n", "--count people"),
-        (COUNTS.replace(",", ";").replace("0.5", "0,5"), "--count people"),
-        (COUNTS.split("\n", 1)[1], "--count people --columns gender,income,people,approved"),
+        (COUNTS, "--people people"),
+        (COUNTS + "F,none,0,0.77\n", "--people people"),
+        (COUNTS.replace(",", ";").replace("0.5", "0,5"), "--people people"),
+        (COUNTS.split("\n", 1)[1], "--people people --columns gender,income,people,approved"),
     ],
     ids=range(10),
 )
@@ -102,21 +155,13 @@ def test_every_spelling_of_the_table_gives_the_same_rule(atr, table, options):
 
 def test_alpha_a_required_beta_and_the_protected_attribute(atr):
     men = "".join(line for line in COUNTS.splitlines(True) if not line.startswith("F"))
-    assert atr(men, f"{PLAIN} --count people --alpha")["beta"] == pytest.approx(0.700389, abs=1e-6)
+    exact = 0.700389  # rounding keeps 0.5 from moving the last 0.01 of its way to 0.45
+    assert exact <= atr(men, f"{PLAIN} --people people --alpha")["beta"] < exact + 0.01
     report = atr(people(), f"{ROLES} --beta 0.6 --protected income --given gender")
-    assert (report["beta"], report["fidelity"]) == (0.6, 0.72)
+    assert report["beta"] == 0.6
+    assert 0.65 <= report["fidelity"] <= 0.727273  # the greatest, without rounding
     (entry,) = report["fairness"]["parity"]
     assert (entry["attribute"], entry["given"]) == ("income", ["gender"])
-
-
-def test_the_audit_of_a_required_beta_attacks_with_the_exact_fidelity(atr):
-    table = "gender,income,n,approved\nF,low,50,0.2\nF,top,50,0.84\n"
-    audits = []
-    for name, option in [("a", "--beta 0.7"), ("b", "--fidelity 0.872")]:
-        atr(table, f"{ROLES} --count n {option} --out {name}")
-        audit = json.loads(Path(f"{name}-PRIVATE/PRIVATE-audit.json").read_text())
-        audits.append(audit["attacks"]["surrogate_knowing_fidelity"]["after"])
-    assert audits[0] == pytest.approx(audits[1], abs=1e-6)
 
 
 def test_an_unknown_pair_of_outcomes_is_not_guessed(atr):
@@ -151,7 +196,7 @@ def test_no_birthday_is_published(atr, form):
 def test_a_table_too_small_for_any_report_gets_only_its_audit(command, tmp_path):
     (tmp_path / "table.csv").write_text(ages([1, 2, 3]))
     result = command("atr", "table.csv", "--private=age", "--decision=approved", "--fidelity=0.9")
-    assert "Nothing is written to publish" in result.stderr
+    assert "too few people" in result.stdout
     assert "To publish" not in result.stdout
     assert [path.name[-7:] for path in (tmp_path / "outputs").iterdir()] == ["PRIVATE"]
 
@@ -167,7 +212,7 @@ def test_three_outcomes(atr):
         table, "--private income --decision verdict --fidelity 0.8 --all-outcomes --positive grant"
     )
     assert report["outcomes"] == ["grant", "deny", "review"]
-    assert report["beta"] == pytest.approx(8 / 9)
+    assert 8 / 9 - 1e-9 <= report["beta"] < 8 / 9 + 0.01
 
 
 @pytest.mark.parametrize(
@@ -196,7 +241,9 @@ def test_edges_give_even_bins_at_any_scale_and_are_nobodys_value(scale):
 
 
 def test_cells_stay_text_in_the_csv_and_on_the_terminal(atr):
-    table = "income,approved\n" + 5 * "=1+1,approved\x1b[2J\n@été,b\x1b[2J\n"
+    yes, no = "approved\x1b[2J", "b\x1b[2J"
+    rows = [f"=1+1,{yes}"] * 23 + [f"=1+1,{no}"] * 77 + [f"@été,{yes}"] * 64 + [f"@été,{no}"] * 36
+    table = "\n".join(["income,approved", *rows])
     said = atr(table, "--private income --decision approved --fidelity 0.9 --out out")["said"]
     assert "\x1b" not in said
     rows = csv.reader(Path("out/rule.csv").read_text("utf-8-sig").splitlines()[1:])
@@ -209,7 +256,7 @@ def test_cells_stay_text_in_the_csv_and_on_the_terminal(atr):
         (COUNTS, ROLES, "either --fidelity"),
         (COUNTS, f"{PLAIN} --beta 0.7", "not both"),
         (COUNTS, f"{ROLES} --fidelity nan", "--fidelity must be"),
-        (COUNTS, f"{ROLES} --count people --beta 0.5", r"at least 0\.6,"),
+        (COUNTS, f"{ROLES} --people people --beta 0.5", r"at least 0\.6,"),
         (COUNTS, f"{PLAIN} --public sex", "'gender'"),
         (COUNTS, f"{PLAIN} --public income", "named twice"),
         (COUNTS, f"{PLAIN} --public approved", "two roles"),
@@ -222,12 +269,13 @@ def test_cells_stay_text_in_the_csv_and_on_the_terminal(atr):
         (COUNTS, f"{PLAIN} --out a --audit a/b", "would be published"),
         (COUNTS.replace("12", "-1"), f"{PLAIN} --count people", "row 2, column 'people'"),
         (COUNTS.replace("12", ""), f"{PLAIN} --count people", "row 2, column 'people'"),
+        (COUNTS.replace("12", "1.5"), f"{PLAIN} --people people", "row 2.*whole number"),
         (COUNTS.replace("0.5", "50"), PLAIN, "row 6, column 'approved'"),
         (people() + "F,low,yse\n", PLAIN, "row 82, column 'approved'.*--all-outcomes"),
         ("gender,income,approved\nF,low,?\n", PLAIN, "No row"),
         (ages([*range(30), "3O"]), f"{PLAIN} --public= --private age", "row 32, column 'age'"),
     ],
-    ids=range(20),
+    ids=range(21),
 )
 def test_bad_input_is_named_and_nothing_is_written(atr, tmp_path, table, options, message):
     with pytest.raises(FedmetaError, match=message):
@@ -255,25 +303,19 @@ def test_the_credit_table(atr, tables):
     path, names = tables / "crx.data", ",".join(f"A{n}" for n in range(1, 17))
     options = f"--columns {names} --private A9,A11 --decision A16 --fidelity 0.9"
     report = atr(path, f"{options} --public A4,A5,A6,A7 --out out")
-    whole, shown = (
-        json.loads(Path(f"out-PRIVATE/PRIVATE-{name}.json").read_text())
-        for name in ("audit", "pooled-audit")
-    )
-    assert (whole["beta"], whole["mass_in_single_record_groups"], len(whole["rule"])) == (
-        1,
-        42,
-        203,
-    )
-    assert (len(shown["rule"]), shown["mass"]) == (report["records"], 690)
-    assert min(record["mass"] for record in shown["rule"]) >= 5
+    whole = json.loads(Path("out-PRIVATE/PRIVATE-audit.json").read_text())
+    assert (whole["beta"], whole["mass_in_single_record_groups"]) == (1, 42)
+    assert (len(whole["rule"]), report["mass"], report["report"]) == (203, 690, None)
+    assert min(record["mass"] for record in report["rule"]) >= 5
 
     def key(row):
         return row[11], (row[8], int(row[10]) >= 1, int(row[10]) >= 4), row[15] == "+"
 
-    atr(path, f"{options} --public A12 --out few")
+    assert atr(path, f"{options} --public A12 --out few")["report"]
     beta = json.loads(Path("few-PRIVATE/PRIVATE-audit.json").read_text())["beta"]
-    assert beta == pytest.approx(beta_by_counting(path, key))
-    assert beta == pytest.approx(0.5907, abs=1e-4)
+    least = beta_by_counting(path, key)
+    assert least == pytest.approx(0.5907, abs=1e-4)
+    assert least <= beta < least + 0.04
 
 
 def test_the_adult_table(atr, tables):
@@ -282,8 +324,10 @@ def test_the_adult_table(atr, tables):
     report = atr(path, f"--columns {ADULT} {options} --out out")
     expected = beta_by_counting(path, lambda row: (row[8] + row[9], row[5], row[14] == ">50K"))
     audit = json.loads(Path("out-PRIVATE/PRIVATE-audit.json").read_text())
-    assert audit["beta"] == pytest.approx(expected)
-    assert audit["beta"] == pytest.approx(0.7573, abs=1e-4)
-    assert report["records"] < len(audit["rule"])
+    assert expected == pytest.approx(0.7573, abs=1e-4)
+    assert expected <= audit["beta"] < expected + 0.04
+    assert report["report"]["records"] < len(audit["rule"])
+    assert not re.search(r"\.\d{3}", Path("out/report.json").read_text())
+    assert report["best_attack"]["recovered"] < 0.1
     assert audit["mass"] == 32_561
     assert audit["fairness"]["parity"][0]["rates"] == pytest.approx([1179 / 10771, 6662 / 21790])

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from fedmeta.transparency import attacks, fidelity_bounds, qii
+from fedmeta.transparency import attacks, qii
 from fedmeta.transparency.inputs import Groups, by_outcome
 
 MASS = np.array([139.0, 9, 2, 117, 18, 5])
@@ -77,8 +77,25 @@ def test_influences_pin_the_rule_to_within_what_its_gap_leaves_open():
         assert (error <= (1 - gap) / 2 + 1e-9).all()
 
 
-def test_knowing_the_fidelity_and_the_counts_undoes_the_protection():
-    mass, true = np.array([21.0, 33, 7]), np.array([8 / 21, 30 / 33, 0])
-    announced, one = by_outcome(true + np.array([0.1, -0.1, 0.04])), Groups.of(None, 3)
-    limits = fidelity_bounds(announced, fidelity=0.9)
-    assert attacks.undo_fidelity(mass, announced, *limits, one)[:, 0] == pytest.approx(true)
+def band(announced, edge):
+    return attacks.Band(by_outcome(np.array(announced)), by_outcome(np.array(edge)), 0.05)
+
+
+def test_known_counts_give_the_fraction_within_a_step_of_the_edge():
+    found = band([0.45, 0.85, 0.31], [0.35, 0.95, 0.21]).whole_people(np.array([21, 11, 7]))
+    assert found[:, 0] == pytest.approx([8 / 21, 10 / 11, 2 / 7])
+
+
+def test_simple_fractions_need_no_counts():
+    found = band([0.4, 0.6, 0.3], [0.3, 0.7, 0.19]).simple_fractions()
+    assert found[:, 0] == pytest.approx([1 / 3, 2 / 3, 1 / 5])
+
+
+@pytest.mark.parametrize(
+    ("true", "recovered"),
+    [([0, 1], 1), ([0.02, 0.99], 1), ([0.3, 0.99], 0.5), ([0.004, 0.02], 0)],
+)
+def test_rounding_recovers_a_record_with_few_exceptions_unless_all_have_few(true, recovered):
+    guess = attacks.round_to_certainty(by_outcome(np.array(true)))
+    found = attacks.infer(np.ones(2), np.array(true), guess, Groups.of(None, 2))
+    assert found.recovered == recovered

@@ -233,7 +233,7 @@ def test_the_curve_rises_from_the_prior_to_the_unprotected_confidence(kind, outc
         ({"fidelity": "0.9"}, "must be a number"),
         ({"kind": "beta"}, "'delta' or 'alpha'"),
         ({"groups": [1]}, "2 labels"),
-        ({"groups": [1, None]}, "2 labels"),
+        ({"groups": np.array([1, "a"], object)}, "2 labels"),
         ({"mass": np.ones(5000), "rule": np.full((5000, 4), 0.25)}, "the limit"),
     ],
 )

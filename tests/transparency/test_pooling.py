@@ -14,7 +14,7 @@ ROW = st.tuples(*[st.sampled_from("abc")] * 4, st.integers(1, 7), st.floats(0, 1
 
 def records_of(rows):
     a, b, c, d, mass, rates = zip(*rows, strict=True)
-    return Records.from_rows({"a": a, "b": b}, {"c": c, "d": d}, rates, mass=mass)
+    return Records.from_rows({"a": a, "b": b}, {"c": c, "d": d}, rates, people=mass)
 
 
 def listed(records):
@@ -27,11 +27,15 @@ def listed(records):
 def test_pooling_keeps_everyone_and_lists_no_small_record(rows, least):
     records = records_of(rows)
     if (found := pooled(records, least)) is None:
-        assert (records.mass >= least).sum() < 2 or records.mass.min() < least
+        assert records.mass.min() < least or any(len(each.labels) == 1 for each in records.private)
         return
     assert found.mass.min() >= least
     assert found.mass.sum() == records.mass.sum()
     assert found.mass @ found.rule == pytest.approx(records.mass @ records.rule)
+    for group in {labels[:2] for labels in listed(found)}:
+        inside = [labels[2:] for labels in listed(found) if labels[:2] == group]
+        assert len(inside) > 1
+        assert all(len(set(each)) > 1 or POOLED in each for each in zip(*inside, strict=True))
     people = Counter()
     for *labels, mass, _ in rows:
         people[tuple(labels)] += mass
@@ -43,18 +47,32 @@ def test_pooling_keeps_everyone_and_lists_no_small_record(rows, least):
 
 def test_a_small_record_gives_up_as_little_as_it_can():
     private = {"job": "xxyz", "sex": "FMFF"}
-    found = pooled(Records.from_rows({}, private, [0, 0, 1, 0], mass=[9, 9, 2, 3]), 5)
+    found = pooled(Records.from_rows({}, private, [0, 0, 1, 0], people=[9, 9, 2, 3]), 5)
     assert listed(found) == {("x", "F"): 9, ("x", "M"): 9, (POOLED, "F"): 5}
     assert found.rule[-1] == 0.4
+
+
+def test_a_group_in_which_one_of_two_private_attributes_is_constant_is_pooled():
+    private = {"status": "++++--", "age": "yoyoyo"}
+    found = pooled(Records.from_rows({"ward": "AABBBB"}, private, [0] * 6, people=[9] * 6), 5)
+    assert found.public[0].labels == (POOLED,)
+
+
+def test_the_least_size_counts_rows_unless_people_are_given():
+    rows = {}, {"status": "aaaaabbbbbw"}, [0] * 11
+    assert "w" not in pooled(Records.from_rows(*rows, mass=[900] * 11), 5).private[0].labels
+    assert "w" in pooled(Records.from_rows(*rows, people=[900] * 11), 5).private[0].labels
+    both = Records.from_rows(*rows, mass=[900] * 11, people=[5] * 10 + [4])
+    assert listed(pooled(both, 5)) == {("b",): 4500, (POOLED,): 5400}
 
 
 @pytest.fixture
 def write(tmp_path, monkeypatch):
     monkeypatch.setattr("fedmeta.transparency.publish.audit_figure", lambda _: b"")
 
-    def write(mass, **options):
+    def write(people, **options):
         private = {"income": ["low", "middle", "top"]}
-        records = Records.from_rows({}, private, [0, 0, 1], mass=mass)
+        records = Records.from_rows({}, private, [0.23, 0.4, 1], people=people)
         folders = {"public": tmp_path / "out", "audit": tmp_path / "audit"}
         return write_report(records, title="", **{"fidelity": 0.9} | folders | options)
 
@@ -62,31 +80,30 @@ def write(tmp_path, monkeypatch):
 
 
 def test_the_unpooled_rule_is_only_in_the_audit(write, tmp_path):
-    assert "pooled" in write([12, 5, 3]).warnings[0]
+    assert "pooled" in write([200, 97, 3]).warnings[0]
     report, whole, shown = (
         json.loads((tmp_path / f"{name}.json").read_text())
         for name in ("out/report", "audit/PRIVATE-audit", "audit/PRIVATE-pooled-audit")
     )
     assert [row["private"] for row in report["rule"]] == [["low"], [POOLED]]
     assert "5 people or more" in (tmp_path / "out/report.html").read_text()
-    assert [row["announced"][0] for row in whole["rule"]] == [0.1, 0.02, 0.9]
-    assert [(row["mass"], row["true"]) for row in shown["rule"]] == [(12, [0]), (8, [3 / 8])]
-    assert write([12, 5, 3], min_people=3).beta == 0.675
+    assert [row["true"][0] for row in whole["rule"]] == [0.23, 0.4, 1]
+    assert [(row["mass"], row["true"]) for row in shown["rule"]] == [(200, [0.23]), (100, [0.418])]
+    write([200, 97, 3], min_people=3)
     assert not (tmp_path / "audit/PRIVATE-pooled-audit.json").exists()
 
 
 def test_what_cannot_be_pooled_is_not_published(write, tmp_path):
-    write([12, 5, 5])
-    assert not write([2, 1, 1]).published
-    assert not list((tmp_path / "out").iterdir())
-    with pytest.raises(TransparencyError, match="No two records of 5 people"):
-        write([4, 4, 4])
+    assert "too few people" in write([2, 1, 1]).warnings[0]
+    assert "too few people" in write([2, 1, 1], fidelity=None, beta=0.4).warnings[0]
+    assert "No two records of 5 people" in write([4, 4, 4]).warnings[0]
+    assert not (tmp_path / "out").exists()
     with pytest.raises(TransparencyError, match="3 or more"):
         write([12, 5, 3], min_people=1)
     with pytest.raises(TransparencyError, match="with small records pooled"):
         write([6, 4, 4], fidelity=None, beta=0.5)
-    assert "shares" in write([0.334] * 3).warnings[0]
-    assert "weights" in write([12.5, 50.2, 30]).warnings[0]
-    named = Records.from_rows({}, {"name": range(200)}, np.arange(200) % 2, mass=[1 / 200] * 200)
+    with pytest.raises(TransparencyError, match="whole numbers"):
+        write([12.5, 50.2, 30])
+    named = Records.from_rows({}, {"name": range(200)}, np.arange(200) % 2, mass=[900] * 200)
     with pytest.raises(TransparencyError, match="single people out"):
         write_report(named, fidelity=0.9, public=tmp_path / "a", audit=tmp_path / "b", title="")

@@ -8,8 +8,9 @@ from statistics import median
 from fedmeta.config.schema import Config
 from fedmeta.server.reporting import ClientRow
 from fedmeta.transparency.pooling import MIN_PEOPLE, pooled
-from fedmeta.transparency.publish import Terms, write_files
+from fedmeta.transparency.publish import write_files
 from fedmeta.transparency.records import Records
+from fedmeta.transparency.verdict import Terms
 
 _NOT_DP = (
     "No ε covers this folder, and it is not charged to the ledger. It is computed from exact "
@@ -52,7 +53,7 @@ def write_decisions(
         return [*warnings, *report.warnings]
     with suppress(OSError):
         public.rmdir()  # an earlier report's
-    return [f"It is left out, as the clients are too few for two records of {MIN_PEOPLE} each."]
+    return [f"It is left out. {report.warnings[0]}"]
 
 
 def _halves(values: Sequence[float | None]) -> list[str]:
