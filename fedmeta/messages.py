@@ -33,6 +33,7 @@ IDENTIFY = "identify"  # the query that asks a node which client it is
 PARTITION_ID = "partition-id"
 EXAMPLES = "num-examples"
 ROUND = "server-round"
+FROZEN = "frozen"  # in a user's own app, the record and key by which a reply names frozen tensors
 SHARED_METRICS = ("accuracy", "sanitized_accuracy")
 
 # All that a server may set on a client: these numbers, each within its limits, and the

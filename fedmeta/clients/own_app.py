@@ -1,12 +1,13 @@
 """A client's round in a user's own Flower app, on the user's own module."""
 
+from collections import ChainMap
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from flwr.app import ArrayRecord, Message, MetricRecord, RecordDict
+from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
 
 from fedmeta.arrays import Floats, Indices, Rng
 from fedmeta.clients.benign import BenignClient
@@ -20,7 +21,7 @@ from fedmeta.learning.choice import create_engine
 from fedmeta.learning.losses import softmax
 from fedmeta.learning.models.base import Model
 from fedmeta.learning.state import Learner, ReptileConfig
-from fedmeta.messages import EXAMPLES, ROUND
+from fedmeta.messages import EXAMPLES, FROZEN, ROUND
 from fedmeta.randomness import stream
 from fedmeta.settings import value_problems
 from fedmeta.workers import Workers
@@ -49,7 +50,7 @@ def client_update(
     """Load a message's weights into `module`, train it by Reptile, and return the reply.
 
     Args:
-        message: A `train` message whose `arrays` are the module's state dict.
+        message: A `train` message whose arrays are the module's state dict.
         module: It takes floats from 0 to 1, of shape (count, channels, size, size).
         classes: The client's images: a list or a dict with such a tensor for each class.
         loss: "matching" trains the module as an embedding, on augmented images. With
@@ -75,13 +76,15 @@ def client_update(
     ):
         raise ConfigError("\n".join(problems))
     own = as_classes(classes)
+    records = message.content.array_records
+    key = next(iter(records)) if len(records) == 1 else "arrays"
     try:
-        module.load_state_dict(message.content.array_records["arrays"].to_torch_state_dict())
+        module.load_state_dict(records[key].to_torch_state_dict())
     except (KeyError, RuntimeError) as error:
         raise ConfigError(
             f"The message's arrays are not this module's state dict: {error}"
         ) from error
-    asked: Mapping[str, Any] = message.content.config_records.get("config", {})
+    asked = ChainMap(*message.content.config_records.values())
     number = found if isinstance(found := asked.get(ROUND), int) and found >= 0 else 0
     seed = int(np.random.default_rng().integers(2**62)) if seed is None else seed
 
@@ -98,8 +101,20 @@ def client_update(
         weights = model.start(rng)
         weights += client.train(weights, settings, number)
     give_back(module, model, weights, own, rng)
-    arrays, metrics = ArrayRecord(module.state_dict()), MetricRecord({EXAMPLES: data.examples})
-    return Message(RecordDict({"arrays": arrays, "metrics": metrics}), reply_to=message)
+    content = RecordDict({key: ArrayRecord(module.state_dict())})
+    content["metrics"] = MetricRecord({EXAMPLES: data.examples})
+    content[FROZEN] = ConfigRecord({FROZEN: _frozen_names(module, records[key])})
+    return Message(content, reply_to=message)
+
+
+def _frozen_names(module: "nn.Module", sent: ArrayRecord) -> list[str]:
+    """Name the tensors that take no gradient, but for the statistics that this round measured."""
+    before = sent.to_torch_state_dict()
+    return [
+        name
+        for name, tensor in module.state_dict(keep_vars=True).items()
+        if not tensor.requires_grad and tensor.cpu().equal(before[name].to(tensor.dtype))
+    ]
 
 
 class _OnLogits(Reptile):

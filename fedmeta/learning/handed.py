@@ -69,7 +69,8 @@ def give_back(
 ) -> None:
     """Put trained weights into `module`, with the running statistics that go with them."""
     device = str(next(module.parameters()).device)
-    trained = {**model.built_in, **model.tensors(weights)}
+    # A frozen tensor is left alone, since the model's copy of it is rounded to float32.
+    trained = {**(model.built_in if model.is_blank else {}), **model.tensors(weights)}
     own = {n.removeprefix(PREFIX): each for n, each in trained.items() if n.startswith(PREFIX)}
     set_tensors(module, own, device)
     stale = [name for name in batch_norms(module) if name not in model.template.frozen_norms]

@@ -22,7 +22,7 @@ class Updates:
 
     changes: Floats  # (client, parameter), read-only
     clients: Sequence[int]  # whose each row is
-    examples: Sequence[int]  # each row's weight in the plain average
+    examples: Sequence[float]  # each row's weight in the plain average
     weights: Floats  # the model that the changes apply to
     round_number: int
     rng: np.random.Generator  # seeded in a simulation; in a deployment, unknown to clients

@@ -1,0 +1,43 @@
+"""Aggregating running statistics, which clients measure and do not train."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedmeta.server.own_replies import VARIANCES
+
+STATISTICS = (*VARIANCES, "running_mean", "moving_mean", "num_batches_tracked")
+
+_OUTLYING = 10  # times as far from the median as a typical client is
+_NORM_EPSILON = 1e-5  # what batch normalisation adds to a variance
+
+
+def robust_statistic(
+    name: str, current: NDArray[Any], values: NDArray[Any], accepted: Sequence[int]
+) -> NDArray[Any]:
+    """Return each entry's median over the clients, kept within the accepted clients' range.
+
+    A rule such as Krum accepts one client, for its weights alone. So if the accepted range lies
+    far from what the other clients measured, the median itself is returned.
+
+    Args:
+        current: The server's tensor.
+        values: The clients' tensors, stacked.
+        accepted: The rows of `values` that the defence accepted.
+    """
+    ordered, count = np.sort(values, axis=0), len(values)
+    # Of two middle values one may be hostile, so the server's own value decides between them.
+    median: NDArray[Any] = np.clip(current, ordered[(count - 1) // 2], ordered[count // 2])
+    kept = values[list(accepted)]
+    within: NDArray[Any] = np.clip(median, kept.min(axis=0), kept.max(axis=0))
+
+    def distance(tensor: NDArray[Any]) -> float:
+        pair = np.array([tensor, median], np.float64)
+        if name.endswith(VARIANCES):  # a variance near zero does as much harm as a huge one
+            pair = np.log(pair + _NORM_EPSILON)
+        return float(np.abs(pair[0] - pair[1]).max())
+
+    typical = sorted(map(distance, values))[count // 2]
+    return within if distance(within) <= _OUTLYING * typical else median
