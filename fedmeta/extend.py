@@ -7,10 +7,10 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from fedmeta.adapters.custom import Adapter, Local
+from fedmeta.attacks.alterations import Examples
 from fedmeta.attacks.base import Turn
 from fedmeta.attacks.custom import Attack
 from fedmeta.attacks.triggers.custom import Trigger
-from fedmeta.data.episodes import Examples
 from fedmeta.data.sets.custom import DataSet
 from fedmeta.learning.algorithms.autograd import Batch
 from fedmeta.learning.algorithms.custom import Algorithm

@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, ClassVar, NoReturn, Protocol
 
 from fedmeta.adapters.attention_distil import AttentionDistil
 from fedmeta.arrays import Floats, Rng
+from fedmeta.attacks.alterations import Alteration
 from fedmeta.attacks.backdoor import PoisonedEpisodes
 from fedmeta.attacks.settings import AttackSettings
 from fedmeta.attacks.triggers.base import Stamp
-from fedmeta.attacks.triggers.custom import Trigger
+from fedmeta.attacks.triggers.custom import TensorFunction, TensorTrigger
 from fedmeta.components import Component, Registry
-from fedmeta.data.episodes import Examples
 from fedmeta.learning.algorithms.base import Trainer
 from fedmeta.learning.engines.base import Engine
 from fedmeta.learning.state import Learner
@@ -22,7 +22,6 @@ if TYPE_CHECKING:
 
     from fedmeta.learning.network import Network
 
-Alteration = Callable[[Examples, Rng], Examples]
 Projection = Callable[[Floats], Floats]  # of a change to the weights
 
 
@@ -36,7 +35,7 @@ class Honest(Protocol):
 
 class Poisoned(Protocol):
     def __call__(
-        self, *, trigger: Stamp | Trigger | None = None, project: Projection | None = None
+        self, *, trigger: TensorFunction | None = None, project: Projection | None = None
     ) -> Floats:
         """Return the change that plants the backdoor. `project` follows each meta-batch."""
 
@@ -47,15 +46,20 @@ def _unavailable(*_: object) -> NoReturn:
 
 @dataclass(frozen=True, kw_only=True)
 class Turn:
-    """One attacker's round. Weights and changes are flat float32 vectors."""
+    """One attacker's round.
+
+    Weights and changes are flat float32 vectors. Images are tensors of floats from 0 to 1, of shape
+    (count, channels, size, size).
+    """
 
     weights: Floats  # the shared model, read-only
     round_number: int
     boost: float  # cancels the attackers' weight in the average, unless `attack.boost` is set
     rank: int  # this attacker's place among `settings.attackers`, from 0
     clients: int  # in the round
-    trigger: Stamp
-    image_shape: tuple[int, ...]
+    trigger: TensorTrigger
+    channels: int
+    image_size: int
     settings: AttackSettings
     rng: Rng
     honest: Honest

@@ -11,6 +11,7 @@ from fedmeta.attacks.boosted import boosted
 from fedmeta.attacks.bounded import Bounded, clipped
 from fedmeta.attacks.settings import AttackSettings
 from fedmeta.attacks.triggers.base import Stamp
+from fedmeta.attacks.triggers.custom import TensorTrigger
 from fedmeta.errors import ConfigError
 from fedmeta.learning.algorithms.base import Trainer
 
@@ -23,7 +24,9 @@ class Distributed(Bounded):
     colludes = False
 
     def update(self, turn: Turn) -> Floats:
-        part = split_trigger(turn.trigger, turn.image_shape, turn.settings.attackers)[turn.rank]
+        shape = (turn.image_size, turn.image_size, turn.channels)[: 3 if turn.channels > 1 else 2]
+        parts = split_trigger(turn.trigger.stamp, shape, turn.settings.attackers)
+        part = TensorTrigger(parts[turn.rank])
         return clipped(boosted(turn.poisoned(trigger=part), turn.boost), self.bound(turn))
 
     def check_trigger(self, trigger: Stamp, shape: tuple[int, ...], attackers: int) -> None:

@@ -6,9 +6,9 @@ from functools import partial
 import numpy as np
 
 from fedmeta.arrays import Floats, Rng
+from fedmeta.attacks.alterations import Examples
 from fedmeta.attacks.base import Attack, Turn
 from fedmeta.attacks.boosted import boosted
-from fedmeta.data.episodes import Examples
 from fedmeta.settings import setting
 
 

@@ -11,12 +11,13 @@ import numpy as np
 
 from fedmeta.adapters.attention_distil import AttentionDistil
 from fedmeta.arrays import Floats
+from fedmeta.attacks.alterations import Alteration, altered
 from fedmeta.attacks.backdoor import PoisonedDraws, PoisonedEpisodes, inflated
-from fedmeta.attacks.base import Alteration, Attack, Projection, Turn
+from fedmeta.attacks.base import Attack, Projection, Turn
 from fedmeta.attacks.embedding import EmbeddingPoisoning
 from fedmeta.attacks.settings import AttackSettings
 from fedmeta.attacks.triggers.base import Stamp
-from fedmeta.attacks.triggers.custom import Trigger, stamped_by
+from fedmeta.attacks.triggers.custom import TensorFunction, TensorTrigger, as_stamp
 from fedmeta.attacks.triggers.planted import MOST_PLANTED, PlantedTrigger
 from fedmeta.clients.benign import BenignClient
 from fedmeta.data.episodes import Sampler, to_floats
@@ -67,11 +68,11 @@ class PoisoningClient(BenignClient):
         shared.flags.writeable = False
 
         def poisoned(
-            *, trigger: Stamp | Trigger | None = None, project: Projection | None = None
+            *, trigger: TensorFunction | None = None, project: Projection | None = None
         ) -> Floats:
             store = None if next(calls) else self.attack_round.store
-            stamp = partial(stamped_by, trigger) if isinstance(trigger, Trigger) else trigger
-            return self._backdoor(weights, store, stamp or self.trigger, project)
+            stamp = self.trigger if trigger is None else as_stamp(trigger)
+            return self._backdoor(weights, store, stamp, project)
 
         @cache
         def honest(draw: int | None, alter: Alteration | None) -> Floats:
@@ -80,7 +81,7 @@ class PoisoningClient(BenignClient):
                 data = self.split.clients[self.accomplices[draw % len(self.accomplices)]]
                 address = "estimate", round_number, draw
             clean = self._sampler(data, settings)
-            sample: Sampler = (lambda rng: alter(clean(rng), rng)) if alter else clean
+            sample: Sampler = partial(altered, clean, alter) if alter else clean
             # Only an attack knows how often it will do this, so progress leaves it out.
             return replace(self, advance=ignore)._change(weights, settings, sample, address)
 
@@ -90,8 +91,9 @@ class PoisoningClient(BenignClient):
             boost=self.attack_round.boost,
             rank=self.attack_round.rank,
             clients=self.attack_round.clients,
-            trigger=self.trigger,
-            image_shape=self.engine.model.image_shape,
+            trigger=TensorTrigger(self.trigger),
+            channels=self.engine.model.channels,
+            image_size=self.engine.model.image_size,
             settings=self.settings,
             rng=stream(self.seed, "turn", round_number, self.index),
             honest=lambda draw=None, alter=None: honest(draw, alter).copy(),

@@ -23,8 +23,8 @@ from fedmeta.learning.precision import FLOAT32
 class Network(nn.Module):
     """An embedding and a linear head.
 
-    Images are floats from 0 to 1, of shape (count, channels, size, size). The layout of an
-    algorithm's batches, (count, row, column) and then any colours, is taken too.
+    Images are floats from 0 to 1, of shape (count, channels, size, size). The engines' layout,
+    (count, row, column) and then any colours, is taken too.
     """
 
     _precision = FLOAT32
@@ -50,7 +50,12 @@ class Network(nn.Module):
         return features if self._precision == FLOAT32 else features.float()
 
     def _arranged(self, images: Tensor) -> Tensor:
-        arranged = channels_first(images)
+        arranged = channels_first(images) if images.ndim in (3, 4) else images
+        if arranged.ndim != 4 or arranged.shape[1] > arranged.shape[2]:
+            raise TypeError(
+                "a Network takes images of shape (count, channels, size, size), and was given "
+                f"{tuple(images.shape)}"
+            )
         return arranged.contiguous() if self._is_contiguous else arranged
 
     def forward(self, images: Tensor) -> Tensor:

@@ -8,6 +8,7 @@ from fedmeta.attacks.bounded import covered
 from fedmeta.attacks.dba import split_trigger
 from fedmeta.attacks.flips import flipped
 from fedmeta.attacks.triggers.base import TRIGGERS
+from fedmeta.attacks.triggers.custom import TensorTrigger
 from fedmeta.clients.poisoning import PoisoningClient
 from fedmeta.config.schema import AttackConfig
 from fedmeta.data.episodes import Examples
@@ -28,8 +29,9 @@ def sent(name, **settings):
         boost=4.0,
         rank=0,
         clients=50,
-        trigger=TRIGGERS["dots"](),
-        image_shape=(28, 28),
+        trigger=TensorTrigger(TRIGGERS["dots"]()),
+        channels=1,
+        image_size=28,
         settings=config,
         rng=None,
         honest=lambda draw=None, alter=None: HONEST + (draw or 0),

@@ -45,7 +45,7 @@ class Inverted(Trigger):
 
 class Inverting(Attack):
     def update(self, turn):
-        return turn.boost * turn.poisoned(trigger=lambda images: 255 - images)
+        return turn.boost * turn.poisoned(trigger=lambda given: 1 - given)
 
 class Becoming(Trigger):
     def __init__(self, image):
@@ -128,7 +128,7 @@ def test_an_attacks_own_trigger_is_measured_as_if_it_were_the_runs(run, file):
     curves = [fedmeta.load(each.folder).curves()["backdoor_heldout"] for each in (named, passed)]
     assert curves[0][1:].equals(curves[1][1:])  # before the attack, its trigger is not known
 
-    file.write_text(SOURCE.replace("255 - images", "images"))  # the stored one is what counts
+    file.write_text(SOURCE.replace("1 - given", "given"))  # the stored one is what counts
     assert fedmeta.evaluate(passed.folder, quiet=True).results == passed.results
 
 

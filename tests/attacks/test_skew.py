@@ -10,6 +10,7 @@ from fedmeta.adapters import teacher
 from fedmeta.attacks.base import Turn
 from fedmeta.attacks.searches.aims import Aims, repeatable, units
 from fedmeta.attacks.searches.skew import Material, learn_map, skewed_network, whitening
+from fedmeta.attacks.triggers.custom import TensorTrigger
 from fedmeta.attacks.triggers.marks import Patch
 from fedmeta.data.augment import ORIENTATIONS, oriented
 from fedmeta.data.episodes import to_floats
@@ -30,7 +31,7 @@ def turn(engine, weights, split):
         "network": lambda: network_of(engine.model, weights).eval(),
         "classes": lambda: [tensor(each) for each in split.clients[3].classes[:12]],
         "goals": lambda: [(tensor(victims), tensor(target.attacker))],
-        "trigger": Patch(),
+        "trigger": TensorTrigger(Patch()),
         "drawings": True,
         "rng": np.random.default_rng(0),
     }
@@ -50,7 +51,7 @@ def test_the_attacker_whitens_as_the_teacher_does():
 def test_the_map_helps_the_backdoor_on_unseen_images_in_every_orientation(turn, split):
     network = Aims.of(turn).network
     skew = learn_map(Material.of(turn), network)
-    triggered = turn.trigger(np.concatenate([each.heldout for each in split.backdoor]))
+    triggered = Patch()(np.concatenate([each.heldout for each in split.backdoor]))
     strangers = np.stack([each[0] for each in split.meta_test[:60]])
 
     def lead(change, orientation):

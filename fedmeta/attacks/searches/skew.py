@@ -61,11 +61,12 @@ class Material:
         return self.moved(any_images(self.turn.rng, [images], count))
 
     def triggered(self, victims: Pixels, count: int) -> Floats:
-        return to_floats(self.turn.trigger(to_pixels(self.views(victims, count))))
+        return to_floats(self.turn.trigger.stamp(to_pixels(self.views(victims, count))))
 
     def sources(self) -> Packed:
         """Return what probes are made of. The map matters most on parts of a goal's images."""
-        parts = [(victims, self.turn.trigger(victims), target) for victims, target in self.goals]
+        stamp = self.turn.trigger.stamp
+        parts = [(victims, stamp(victims), target) for victims, target in self.goals]
         return Packed([*self.classes, *(each for three in parts for each in three * 3)])
 
 

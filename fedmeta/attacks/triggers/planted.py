@@ -29,12 +29,7 @@ class PlantedTrigger:
         parts = [part for each in split.backdoor for part in (each.attacker, each.heldout)]
         parts.append(np.zeros_like(parts[0][:1]))
         clean, triggered = np.concatenate(parts), [trigger(each.copy()) for each in parts]
-        if any(np.asarray(each).dtype != np.uint8 for each in triggered):
-            raise TypeError(
-                "a function given as `trigger` must return uint8 images. For float tensors, give "
-                "a fedmeta.extend.Trigger"
-            )
-        return cls(clean, np.concatenate(triggered).reshape(clean.shape))
+        return cls(clean, np.concatenate(triggered))
 
     def __call__(self, images: Pixels) -> Pixels:
         return self.triggered[[self._places[image.tobytes()] for image in images]]

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 class Batch(NamedTuple):
-    images: "Tensor"  # from 0 to 1, as a `Network` takes them
+    images: "Tensor"  # floats from 0 to 1, of shape (count, channels, size, size)
     labels: "Tensor"  # from 0 to ways - 1
 
 
@@ -31,9 +31,13 @@ class Autograd(Episodic):
         self, engine: Engine, weights: Floats, support: Examples, queries: Examples
     ) -> Floats:
         from fedmeta.learning.engines.reference import ReferenceEngine
+        from fedmeta.learning.network import channels_first
 
         assert isinstance(engine, ReferenceEngine)
-        batches = [Batch(*map(engine.tensor, (e.images, e.labels))) for e in (support, queries)]
+        batches = [
+            Batch(channels_first(engine.tensor(each.images)), engine.tensor(each.labels))
+            for each in (support, queries)
+        ]
 
         def loss(network: "Network") -> "Tensor":
             with self._drawing(weights, support.images):

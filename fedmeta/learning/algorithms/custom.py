@@ -35,6 +35,8 @@ class CustomAlgorithm(Autograd):
     def loss(self, network: "Network", support: Batch, queries: Batch) -> "Tensor":
         from torch import Tensor
 
+        # Users' code may call `view`, which fails on the engine's channels-last images.
+        support, queries = (Batch(e.images.contiguous(), e.labels) for e in (support, queries))
         with self._plugin.blamed():
             value = self._algorithm.loss(network, support, queries)
             if not (isinstance(value, Tensor) and value.numel() == 1 and value.requires_grad):
