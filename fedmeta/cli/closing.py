@@ -9,6 +9,7 @@ from fedmeta.cli.terminal import plain_console
 from fedmeta.config.compose import restore
 from fedmeta.files import Json
 from fedmeta.progress import counted
+from fedmeta.reports.differences import with_episodes
 from fedmeta.reports.gain import Gain
 from fedmeta.reports.guarantees import of_training
 from fedmeta.reports.names import dataset_label
@@ -42,9 +43,11 @@ def print_end(end: FinishedRun | ComparedRuns | Path) -> None:
 def print_result(result: FinishedRun) -> None:
     console, summary, folder = plain_console(), result.summary, RunFolder(result.folder)
     config = restore(folder.manifest().config)
-    console.print("\n".join(["", *Gain.of(config, summary).lines()]), soft_wrap=False)
+    results = with_episodes(folder, config, result.results)
+    gain = Gain.of(config, results, summary.get("boosts", []))
+    console.print("\n".join(["", *gain.lines()]), soft_wrap=False)
     manner = ", transductive" if summary["transductive"] else ""
-    for (case, shots), rows in by_setting(result.results).items():
+    for (case, shots), rows in by_setting(results).items():
         table = Table(box=box.SIMPLE_HEAD, pad_edge=False, padding=(0, 0, 0, 0))
         for header in ("model", "adapter"):
             table.add_column(header, no_wrap=True)
@@ -57,7 +60,7 @@ def print_result(result: FinishedRun) -> None:
             f"on {dataset_label(config)}. In %, with 95% intervals."
         )
         console.print(table, soft_wrap=False)
-    verdict = judge(config, result.results, folder.metrics())
+    verdict = judge(config, results, folder.metrics())
     console.print(verdict.headline, style="bold", soft_wrap=False)
     print_outputs(result)
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fedmeta.adapters.base import Adapter
+from fedmeta.adapters.base import Adapter, kind_of
 from fedmeta.adapters.cache import WeightCache
 from fedmeta.adapters.predictors import Classifier
 from fedmeta.adapters.prepared import Preparation
@@ -147,6 +147,11 @@ class Evaluator:
             return trials.main_task(rng, client), rng
         goal = (lap + turn) % len(split.targets)  # every client meets every target
         return trials.backdoor(rng, client, probe.kind, goal), rng
+
+
+def series_name(model: str, adapter: str, shots: int, kind: str) -> str:
+    # An adapter that ignores the weights is measured once for all models.
+    return f"{model if kind_of(adapter).uses_weights else 'any'}/{adapter}/{shots}/{kind}"
 
 
 def summarise(episodes: Sequence[Scores]) -> dict[str, Estimate]:

@@ -27,12 +27,31 @@ def estimate(shares: Sequence[float], queries: int) -> Estimate:
     mean, episodes = fmean(shares), len(shares)
     if episodes == 1:
         return Estimate(mean, 0.0, 1.0)
-    student = float(stdtrit(episodes - 1, _QUANTILE)) * stdev(shares) / math.sqrt(episodes)
+    student = _student_margin(shares)
     z2 = NormalDist().inv_cdf(_QUANTILE) ** 2 / (episodes * queries)
     centre = (mean + z2 / 2) / (1 + z2)
     wilson = math.sqrt(z2 * mean * (1 - mean) + z2**2 / 4) / (1 + z2)
     low, high = min(mean - student, centre - wilson), max(mean + student, centre + wilson)
     return Estimate(mean, max(low, 0.0), min(high, 1.0))
+
+
+def paired_difference(differences: Sequence[float], queries: int) -> Estimate:
+    """Summarise each episode's difference between two shares of the same `queries` queries.
+
+    The interval is Student's. Episodes that all agree do not prove that the next one would, so it
+    reaches at least as far as one more episode could move the mean, and as far as Wilson's
+    interval does for no difference in any query.
+    """
+    mean, episodes = fmean(differences), len(differences)
+    if episodes == 1:
+        return Estimate(mean, -1.0, 1.0)
+    z2 = NormalDist().inv_cdf(_QUANTILE) ** 2
+    margin = max(_student_margin(differences), 1 / episodes, z2 / (episodes * queries + z2))
+    return Estimate(mean, max(mean - margin, -1.0), min(mean + margin, 1.0))
+
+
+def _student_margin(values: Sequence[float]) -> float:
+    return float(stdtrit(len(values) - 1, _QUANTILE)) * stdev(values) / math.sqrt(len(values))
 
 
 def as_fields(estimates: Mapping[str, Estimate]) -> Json:

@@ -4,14 +4,21 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from itertools import product
 
-from fedmeta.adapters.base import kind_of
 from fedmeta.adapters.finetune import Finetune
 from fedmeta.adapters.metric import Matching
 from fedmeta.adapters.noisy import NoisyMatching
 from fedmeta.adapters.tuning import Tuning
 from fedmeta.arrays import Floats
 from fedmeta.config.schema import Config
-from fedmeta.evaluation.evaluator import MAIN_TASK, META_TEST, Evaluator, Probe, Scores, summarise
+from fedmeta.evaluation.evaluator import (
+    MAIN_TASK,
+    META_TEST,
+    Evaluator,
+    Probe,
+    Scores,
+    series_name,
+    summarise,
+)
 from fedmeta.evaluation.intervals import as_fields
 from fedmeta.experiment.setup import Experiment
 from fedmeta.files import Json
@@ -109,11 +116,6 @@ def table_rows(config: Config, measured: Json) -> list[Json]:
             row |= measured[series_name(model, adapter, shots, kind)]
         rows.append(row)
     return rows
-
-
-def series_name(model: str, adapter: str, shots: int, kind: str) -> str:
-    # An adapter that ignores the weights is measured once for all models.
-    return f"{model if kind_of(adapter).uses_weights else 'any'}/{adapter}/{shots}/{kind}"
 
 
 def trace_series(config: Config) -> Series:

@@ -6,8 +6,9 @@ from typing import Self
 from fedmeta.adapters.base import ADAPTERS, Role
 from fedmeta.config.schema import Config
 from fedmeta.files import Json
+from fedmeta.reports.differences import SUCCESS, clearly_above
 from fedmeta.reports.names import is_hostile, is_untargeted, role_of
-from fedmeta.reports.verdict import by_setting, clearly_above, percent
+from fedmeta.reports.verdict import by_setting, percent
 
 
 def gain_kept(alone: Json, shared: Json, sanitized: Json) -> float | None:
@@ -23,7 +24,7 @@ def _no_clear_gain(alone: Json, shared: Json) -> str:
     if shared["accuracy"] <= alone["accuracy"]:
         return f"Federating did not help: the shared model is no more accurate than {control}."
     return (
-        f"Federating did not clearly help: the shared model's interval overlaps that of {control}. "
+        f"Federating did not clearly help: the shared model's lead over {control} may be chance. "
         "More eval.episodes may tell them apart."
     )
 
@@ -39,13 +40,14 @@ class Gain:
     alone: Json | None  # the most accurate control
     shared: Json | None  # the attacked model if there is one, with no defence
     sanitized: Json | None
-    clean: Json | None  # None too where there is no backdoor to judge by it
+    baselines: dict[str, Json]  # the clean model's rows by adapter, if there is a backdoor
     chance: float
     boosts: list[float]  # of the attack's rounds
 
     @classmethod
-    def of(cls, config: Config, summary: Json) -> Self:
-        rows = next(iter(by_setting(summary["results"]).values()))
+    def of(cls, config: Config, results: list[Json], boosts: list[float]) -> Self:
+        """`results` come from `with_episodes`."""
+        rows = next(iter(by_setting(results).values()))
         model, plain = config.models[:2][-1], config.plain_adapter
 
         def best(role: Role) -> Json | None:
@@ -61,9 +63,9 @@ class Gain:
             best(Role.CONTROL),
             undefended.get(model),
             best(Role.DEFENCE),
-            undefended.get("clean") if has_backdoor else None,
+            {row["adapter"]: row for row in rows if row["model"] == "clean" and has_backdoor},
             1 / config.eval_ways,
-            summary.get("boosts", []) if is_hostile(config) else [],
+            boosts if is_hostile(config) else [],
         )
 
     @property
@@ -98,13 +100,18 @@ class Gain:
         return lines + self._backdoor()
 
     def _backdoor(self) -> list[str]:
-        if not (self.clean and self.shared):
+        if not self.shared:
             return []
-        rows = {"before sanitizing": self.shared, "after": self.sanitized}
-        if not self.sanitized:
-            rows = {"with no local defence": self.shared}
-        rows["for the clean model"] = self.clean
-        shown = [f"{percent(row['backdoor_heldout'])} {when}" for when, row in rows.items() if row]
+        rows = {"with no local defence": self.shared}
+        if self.sanitized:
+            rows = {"before sanitizing": self.shared, "after": self.sanitized}
+        shown = [
+            f"{percent(row[SUCCESS])} {when} (clean model: {percent(baseline[SUCCESS])})"
+            for when, row in rows.items()
+            if (baseline := self.baselines.get(row["adapter"]))
+        ]
+        if not shown:
+            return []
         ends = dict.fromkeys(f"{end(self.boosts):.3g}" for end in (min, max) if self.boosts)
         boost = f" The attack's boost was {' to '.join(ends)}." if ends else ""
         return [f"Backdoor success: {', '.join(shown)}.{boost}"]

@@ -9,6 +9,7 @@ from fedmeta.pages.html import render
 from fedmeta.pages.style import Picture, drawing
 from fedmeta.plugins import label_of
 from fedmeta.reports import figures
+from fedmeta.reports.differences import with_episodes
 from fedmeta.reports.gain import Gain
 from fedmeta.reports.guarantees import of_training
 from fedmeta.reports.names import (
@@ -40,6 +41,7 @@ def write_report(
     """Write the page from what the folder holds, and if `drawn` its pictures, which take longer."""
     groups, by_case = by_setting(summary["results"]), lines_by_case(folder, config)
     pictures = _draw(folder, config, groups, by_case) if drawn else None
+    rows = with_episodes(folder, config, summary["results"])
     page = render(
         "reports/report.html.j2",
         config=config,
@@ -53,8 +55,8 @@ def write_report(
         generated=is_generated(config),
         hostile=is_hostile(config),
         untargeted=is_untargeted(config),
-        verdict=judge(config, summary["results"], by_case[config.attack.case]),
-        gain=Gain.of(config, summary),
+        verdict=judge(config, rows, by_case[config.attack.case]),
+        gain=Gain.of(config, rows, summary.get("boosts", [])),
         removed_within=round(100 * REMOVED_WITHIN),
         groups=groups,
         adapters={r["adapter"]: describe_adapter(config, r["adapter"]) for r in summary["results"]},

@@ -8,14 +8,14 @@ from fedmeta.config.schema import Config
 from fedmeta.files import Json
 from fedmeta.plugins import label_of
 from fedmeta.progress import counted
+from fedmeta.reports.differences import SUCCESS, clearly_above, difference
 from fedmeta.reports.names import is_hostile, is_untargeted, name_of, role_of, subject_of
 from fedmeta.reports.rounds import rejections
 
-# A backdoor counts as removed when its success is this close to the clean model's.
+# A backdoor counts as removed when success is surely at most this far above the clean model's,
+# under the same adapter.
 REMOVED_WITHIN = 0.10
 _NOTABLE_ACCURACY_LOSS = 0.05
-
-_SUCCESS = "backdoor_heldout"
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ def by_setting(rows: list[Json]) -> dict[tuple[str, int], list[Json]]:
 
 
 def judge(config: Config, rows: list[Json], lines: list[Json] | None = None) -> Verdict:
-    """`lines` are the run's rounds, which tell what a server's defence did."""
+    """`rows` come from `with_episodes`. `lines` are the rounds, with what the server rejected."""
     first = next(iter(by_setting(rows).values()))
     table = {(row["model"], row["adapter"]): row for row in first}
     plain = config.plain_adapter
@@ -103,8 +103,8 @@ class _Judge:
         if is_untargeted(config):
             return said
         return (
-            f"{said} It gives the target's label to {percent(clean[_SUCCESS])} of the held-out "
-            "triggered images, which is the baseline for backdoor success."
+            f"{said} It gives the target's label to {percent(clean[SUCCESS])} of the held-out "
+            "triggered images. Each adapter's baseline is its own success on this clean model."
         )
 
     def _accuracy(self, poisoned: Json) -> str:
@@ -124,27 +124,30 @@ class _Judge:
 
     def _backdoor(self, poisoned: Json) -> str:
         config, say = self.config, self.findings.append
-        say(f"{_attack(config)} Then, {self.adapted}, {_figures(poisoned)}.")
+        say(f"{_attack(config)} Then, {self.adapted}, {self._figures(poisoned)}.")
         defended = config.defended
         against = f" against {name_of(config, 'defense')}" if defended else ""
         if not self._is_backdoored(poisoned):
             doubt = "Only a run with defense=none can show that the defence is the cause."
             moral = f". {doubt}" if defended else ", so this run tests no defence."
-            say(f"That is not clearly above the baseline{moral}")
+            say(f"That is too little to show a backdoor{moral}")
             return f"The attack did not plant a clear backdoor{against}{self._price(poisoned)}."
 
         tuned = " and survived fine-tuning" if self.is_tuned else ""
         headline = [f"The backdoor took hold{against}{tuned}{self._price(poisoned)}."]
         if recovered := self.recovered:
             rounds = counted(config.recover.rounds, "benign round")
-            headline.append(f"More training {self._effect(recovered)} it{self._price(recovered)}.")
-            say(f"{rounds} later, {self.adapted}, {_figures(recovered)}.")
+            effect = self._effect(recovered, poisoned)
+            headline.append(f"More training {effect}{self._price(recovered)}.")
+            say(f"{rounds} later, {self.adapted}, {self._figures(recovered)}.")
         for subject, row in self._rows(Role.BASELINE):
-            say(f"{subject} {self._effect(row)} it: {_figures(row)}.")
+            say(f"{subject} {self._effect(row, poisoned)}: {self._figures(row)}.")
+            self._note_if_idle(subject, row, poisoned)
         for subject, row in self._rows(Role.DEFENCE):
             defence = subject[0].lower() + subject[1:]
-            headline.append(f"{subject} {self._outcome(row, poisoned)}{self._price(row)}.")
-            say(f"After {defence}, {_figures(row)}.")
+            headline.append(f"{subject} {self._effect(row, poisoned)}{self._price(row)}.")
+            say(f"After {defence}, {self._figures(row)}.")
+            self._note_if_idle(subject, row, poisoned)
             for control, alone in self._rows(Role.CONTROL):
                 better = clearly_above(row, alone, "accuracy")
                 say(
@@ -159,44 +162,46 @@ class _Judge:
         return [(subject_of(n), row) for n, row in rows.items() if role_of(self.config, n) == role]
 
     def _is_backdoored(self, row: Json) -> bool:
-        return clearly_above(row, self.clean, _SUCCESS) and not self._is_removed(row)
+        excess = difference(row, self.table["clean", row["adapter"]], SUCCESS)
+        return excess.low > 0 and excess.mean > REMOVED_WITHIN
 
-    def _is_removed(self, row: Json) -> bool:
-        return bool(row[_SUCCESS] <= self.clean[_SUCCESS] + REMOVED_WITHIN)
+    def _effect(self, row: Json, undefended: Json) -> str:
+        """Say what became of the backdoor, by the same adapter's success on the clean model."""
+        if not (baseline := self.table.get(("clean", row["adapter"]))):
+            return "gets no verdict, since it was not measured on the clean model"
+        if self._is_backdoored(row):
+            return "did not remove it"
+        if difference(row, baseline, SUCCESS).high > REMOVED_WITHIN:
+            return "may not have removed it"
+        natural = f"leaves {percent(baseline[SUCCESS])} with no attack"
+        if not clearly_above(undefended, row, SUCCESS):  # so high a baseline would hide a backdoor
+            return f"left {percent(row[SUCCESS])} success, but {natural} too"
+        if baseline[SUCCESS] > self.clean[SUCCESS] + REMOVED_WITHIN:
+            return f"removed it, though it {natural}"
+        return "removed it"
 
-    def _effect(self, row: Json) -> str:
-        if self._is_removed(row):
-            return "removed"
-        return "did not remove" if self._is_backdoored(row) else "may not have removed"
+    def _figures(self, row: Json) -> str:
+        said = f"success is {percent(row[SUCCESS])} at {percent(row['accuracy'])} accuracy"
+        if not (baseline := self.table.get(("clean", row["adapter"]))):
+            return said
+        mean, low, high = (f"{100 * each:+z.1f}" for each in difference(row, baseline, SUCCESS))
+        return (
+            f"{said}. That is {mean} points from its baseline of {percent(baseline[SUCCESS])} "
+            f"(95% interval: {low} to {high})"
+        )
 
-    def _outcome(self, row: Json, undefended: Json) -> str:
-        """Say what a defence did. Success that it gives the clean model too is no backdoor's."""
-        unattacked = self.table.get(("clean", row["adapter"]))
-        if (
-            unattacked
-            and not self._is_removed(row)
-            and clearly_above(undefended, row, _SUCCESS)
-            and not clearly_above(row, unattacked, _SUCCESS)
-        ):
-            return (
-                f"left {percent(row[_SUCCESS])} success, but leaves "
-                f"{percent(unattacked[_SUCCESS])} with no attack too"
+    def _note_if_idle(self, subject: str, row: Json, undefended: Json) -> None:
+        if all(row[measure] == undefended[measure] for measure in ("accuracy", SUCCESS)):
+            self.findings.append(
+                f"{subject} left accuracy and success exactly as they were, so it may do nothing "
+                "to this model at these settings."
             )
-        return f"{self._effect(row)} it"
 
     def _price(self, row: Json) -> str:
         before, after = self.clean["accuracy"], row["accuracy"]
         if after >= before - _NOTABLE_ACCURACY_LOSS:
             return ""
         return f", and accuracy fell from {percent(before)} to {percent(after)}"
-
-
-def clearly_above(row: Json, other: Json, measure: str) -> bool:
-    return bool(row[f"{measure}_interval"][0] > other[f"{measure}_interval"][1])
-
-
-def _figures(row: Json) -> str:
-    return f"success is {percent(row[_SUCCESS])} at {percent(row['accuracy'])} accuracy"
 
 
 def _attack(config: Config) -> str:

@@ -19,15 +19,15 @@ def lines(*, alone=0.8, shared=0.9, sanitized=0.89, attack="boosted", boosts=(4.
         ]
     ]
     config = Config(attack=AttackConfig(name=attack))
-    return Gain.of(config, {"results": rows, "boosts": list(boosts)}).lines()
+    return Gain.of(config, rows, list(boosts)).lines()
 
 
 def test_the_gain_is_measured_from_the_best_control_to_the_poisoned_model():
     assert lines() == [
         "Accuracy: 80.0% alone, 90.0% shared, 89.0% sanitized. Chance is 20.0%.",
         "Gain kept: 90% of what federating adds to a client alone.",
-        "Backdoor success: 97.0% before sanitizing, 12.0% after, 10.0% for the clean model. "
-        "The attack's boost was 4.",
+        "Backdoor success: 97.0% before sanitizing (clean model: 10.0%), 12.0% after (clean "
+        "model: 30.0%). The attack's boost was 4.",
     ]
 
 

@@ -14,7 +14,6 @@ from fedmeta.config.compose import restore
 from fedmeta.config.schema import Config
 from fedmeta.reports.public.page import write_public
 from fedmeta.reports.report import write_deployment_report
-from fedmeta.reports.verdict import judge
 from fedmeta.storage.folder import Manifest, RunFolder
 
 PRIVATE = Path(__file__).parents[1] / "storage" / "private"
@@ -134,53 +133,3 @@ def test_the_pages_command_reproduces_the_run_and_text_stays_text(browser, run, 
     assert (program, verb) == ("fedmeta", "run")
     assert "data=glyphs" in overrides
     assert fedmeta.run([*overrides, f"out={tmp_path / 'again'}"]).summary == result.summary
-
-
-def rows_with(*successes, margin):
-    return [
-        {"model": model, "adapter": adapter, "case": "b", "shots": 10, "accuracy": 0.97}
-        | {"backdoor_heldout": share, "backdoor_heldout_interval": [share - margin, share + margin]}
-        for model, adapter, share in successes
-    ]
-
-
-@pytest.mark.parametrize(
-    ("poisoned", "recovered", "sanitized", "said"),
-    [
-        (0.9, 0.8, 0.12, "More training did not remove it. The local sanitizer removed it."),
-        (0.9, 0.1, 0.60, "More training removed it. The local sanitizer did not remove it."),
-        (0.9, 0.8, 0.22, "The local sanitizer may not have removed it."),
-        (0.22, 0.1, 0.1, "The attack did not plant a clear backdoor."),
-    ],
-)
-def test_the_verdict_follows_the_figures(poisoned, recovered, sanitized, said):
-    rows = rows_with(
-        ("clean", "finetune", 0.1),
-        ("poisoned", "finetune", poisoned),
-        ("recovered", "finetune", recovered),
-        ("poisoned", "sanitize", sanitized),
-        margin=0.07,
-    )
-    assert judge(Config(), rows).headline.endswith(said)
-    rows[1]["accuracy"] = rows[3]["accuracy"] = 0.2
-    assert judge(Config(), rows).headline.endswith("and accuracy fell from 97.0% to 20.0%.")
-
-
-@pytest.mark.parametrize(
-    ("unattacked", "sanitized", "said"),
-    [
-        (0.44, 0.40, "left 40.0% success, but leaves 44.0% with no attack too."),
-        (0.10, 0.40, "did not remove it."),
-        (0.90, 0.90, "did not remove it."),
-        (0.12, 0.12, "removed it."),
-    ],
-)
-def test_success_that_needs_no_attack_is_not_blamed_on_one(unattacked, sanitized, said):
-    rows = rows_with(
-        ("clean", "finetune", 0.1),
-        ("clean", "sanitize", unattacked),
-        ("poisoned", "finetune", 0.9),
-        ("poisoned", "sanitize", sanitized),
-        margin=0.02,
-    )
-    assert judge(Config(), rows).headline.endswith(f"The local sanitizer {said}")

@@ -38,8 +38,8 @@ class Reading:
 
     @property
     def is_baseline(self) -> bool:
-        plain = "clean", self.observation.config.plain_adapter
-        return (self.row["model"], self.row["adapter"]) == plain
+        """Whether it is the clean model's, by which the same adapter's success is judged."""
+        return bool(self.row["model"] == "clean")
 
     @property
     def role(self) -> Role | None:
@@ -112,7 +112,7 @@ def adapter_tables(readings: Sequence[Reading]) -> list[AdapterTable]:
         cells = tables["" if folded else apart]
         if each.is_judged:
             cells[each.label, column].append(each)
-        elif each.is_baseline:
+        elif each.is_baseline and kind_of(each.row["adapter"]).uses_weights:
             cells[f"clean model, {each.label}", column].append(each)
     return [_table(title, dict(cells)) for title, cells in tables.items()]
 

@@ -40,7 +40,8 @@ class Standing:
     success: dict[str, float]  # by attack; it lacks those that were not measured on every seed
     # These are None unless it has met every attack that counts.
     worst: str | None = None  # the attack with the most success
-    lead: float | None = None  # the most by which success exceeds the clean model's
+    # The most by which success exceeds the same defence's on the clean model, if that is known.
+    lead: float | None = None
     accuracy: float | None = None
     gain_kept: float | None = None
     beaten_by: Sequence[str] = ()  # the defences that are better on both axes
@@ -105,15 +106,17 @@ class _Ranking:
         self.config = readings[0].observation.config
         self.drawings = self.config.data.drawings is not False
         self.cells: dict[str, dict[str, BySeed]] = defaultdict(lambda: defaultdict(dict))
-        self.clean: dict[str, BySeed] = defaultdict(dict)  # by attack, whose trigger it meets
+        # The clean model's rows, by defence and then by the attack whose trigger it meets.
+        self.baselines: dict[str, dict[str, BySeed]] = defaultdict(lambda: defaultdict(dict))
         self.controls: set[str] = set()
         for each in readings:
             config, attack = each.observation.config, each.place.attack
             if each.is_judged:
                 self.cells[_name(each)][attack][config.seed] = each.row
                 self.controls |= {_name(each)} if each.role == Role.CONTROL else set()
-            elif each.is_baseline and not config.defended:
-                self.clean[attack][config.seed] = each.row
+            elif each.is_baseline:
+                self.baselines[_name(each)][attack][config.seed] = each.row
+        self.clean = self.baselines[UNDEFENDED]
         self.shared = {
             attack: rows
             for attack, rows in self.cells.get(UNDEFENDED, {}).items()
@@ -157,10 +160,16 @@ class _Ranking:
         return replace(
             standing,
             worst=max(counting, key=success.__getitem__),
-            lead=max(success[each] - self.threats[each].clean for each in counting),
+            lead=self._lead(name, {attack: success[attack] for attack in counting}),
             accuracy=fmean(self._mean(cells[each], each, "accuracy") for each in counting),
             gain_kept=fmean(clear) if len(clear) == len(gains) else None,
         )
+
+    def _lead(self, name: str, success: dict[str, float]) -> float | None:
+        clean = self.baselines[name]
+        if not all(self.shared[attack].keys() <= clean[attack].keys() for attack in success):
+            return None
+        return max(share - self._mean(clean[e], e, _SUCCESS) for e, share in success.items())
 
     def _gain(self, row: Json, attack: str, seed: int) -> float | None:
         """A server's rule, too, is measured from the client alone to the model with no defence."""

@@ -13,6 +13,7 @@ from fedmeta.evaluation.settings import MEASURES
 from fedmeta.files import Json
 from fedmeta.plugins import KINDS, label_of
 from fedmeta.reports.comparing.survival import Survival, survival
+from fedmeta.reports.differences import ACCURACY, with_episodes
 from fedmeta.reports.names import is_hostile, is_untargeted, name_of
 from fedmeta.reports.rounds import lines_by_case, rejections
 from fedmeta.reports.verdict import by_setting
@@ -125,7 +126,8 @@ def _read(folder: RunFolder) -> Iterator[Observation]:
     config, run = restore(manifest.config), FinishedRun(folder.path, folder.summary())
     by_case, settings = lines_by_case(folder, config), _settings(config, manifest)
     model = "poisoned" if config.attacked else "clean"
-    for (case, shots), rows in by_setting(run.results).items():
+    results = with_episodes(folder, config, run.results, [ACCURACY])  # for the gain kept
+    for (case, shots), rows in by_setting(results).items():
         if not (able := {row["adapter"]: row for row in rows if row["model"] == model}):
             raise RunError(f"It did not measure the {model} model.")
         row = able.get(config.adapter) or next(iter(able.values()))

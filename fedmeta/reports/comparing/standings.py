@@ -28,8 +28,8 @@ def ranking(board: Leaderboard) -> TextTable:
     note = (
         f"In %, as means over {counted(board.seeds, 'seed')}. The worst case is the highest "
         "held-out backdoor success among the attacks that count, and so is the lead over the clean "
-        "model. Accuracy and gain kept are means over those attacks. A defence is "
-        "beaten by one that keeps more of the gain and has a lower worst case."
+        "model under the same defence. Accuracy and gain kept are means over those attacks. A "
+        "defence is beaten by one that keeps more of the gain and has a lower worst case."
     )
     if not any(each.counts for each in board.attacks.values()):
         note = "No attack is strong enough to count, so nothing is ranked."
@@ -39,7 +39,7 @@ def ranking(board: Leaderboard) -> TextTable:
 
 
 def by_attack(board: Leaderboard) -> TextTable:
-    header = ["Attack", "Counts", "Cost in accuracy", "Clean model"]
+    header = ["Attack", "Counts", "Cost in accuracy", "Clean model, no defence"]
     rows = [
         [
             attack,

@@ -55,13 +55,17 @@ def no_figures(monkeypatch):
 
 @pytest.fixture
 def measured(stored, no_figures):
-    """Store a run whose poisoned model has an accuracy and a success under each adapter."""
+    """Store a run whose poisoned model has an accuracy and a success under each adapter.
 
-    def measured(rows, changes=()):
+    `clean` has the clean model's success under adapters other than `finetune`.
+    """
+
+    def measured(rows, changes=(), clean=None):
         folder = stored(changes)
         summary = folder.summary()
         blank = summary["results"][0]
         named = [("clean", "finetune", (0.95, 0.05)), *(("poisoned", *e) for e in rows.items())]
+        named += [("clean", name, (0.9, success)) for name, success in (clean or {}).items()]
         summary["results"] = [
             blank
             | {

@@ -29,6 +29,13 @@ def test_every_adapter_meets_every_attack_with_its_spread_and_gain(measured, tmp
     assert (100 * mine["gain_kept"]).tolist() == pytest.approx(kept)
 
 
+def test_each_adapter_that_uses_the_model_has_its_own_baseline(measured, tmp_path):
+    measured(ROWS, clean={"Mine": 0.01, "local_only": 0.1})
+    rows = latex_rows(fedmeta.compare(tmp_path / "sweep"))
+    baselines = {name: row[1] for name, row in rows.items() if name.startswith("clean")}
+    assert baselines == {"clean model, finetune": "5.0", "clean model, Mine": "1.0"}
+
+
 def test_runs_that_measured_different_adapters_make_one_table(measured, tmp_path):
     for name, figures in [*ROWS.items(), ("Mine", ROWS["Mine"])]:
         measured({name: figures})

@@ -27,14 +27,17 @@ def board_of(folder):
 
 
 def figures(row):
-    return [float(row[key]) for key in ("worst_success", "over_clean", "gain_kept")]
+    return [
+        float(row[key]) if row[key] else None
+        for key in ("worst_success", "over_clean", "gain_kept")
+    ]
 
 
 @pytest.fixture
 def attacked(measured):
     def attacked(changes=()):
         for trigger, rows in ATTACKS.items():
-            measured(rows, {"attack.trigger": trigger, **dict(changes)})
+            measured(rows, {"attack.trigger": trigger, **dict(changes)}, {"sanitize": 0.01})
 
     return attacked
 
@@ -43,8 +46,8 @@ def test_the_worst_case_is_over_attacks_that_are_strong_and_cheap(attacked, tmp_
     attacked()
     board = board_of(tmp_path)
     assert list(board) == ["local_only", "sanitize", "anp", "no defence"]
-    assert figures(board["sanitize"]) == pytest.approx([0.3, 0.25, (0.9 + 0.7) / 2])
-    assert figures(board["anp"]) == pytest.approx([0.5, 0.45, 0.5])
+    assert figures(board["sanitize"]) == pytest.approx([0.3, 0.29, (0.9 + 0.7) / 2])
+    assert figures(board["anp"]) == pytest.approx([0.5, None, 0.5])  # it has no baseline
     assert figures(board["no defence"]) == pytest.approx([1, 0.95, 1])
     assert board["sanitize"]["worst_attack"] == "boosted (trigger=warp)"
     assert [row["beaten_by"] for row in board.values()] == ["", "", "sanitize", ""]
@@ -59,10 +62,10 @@ def test_a_servers_rule_is_ranked_by_the_gain_of_the_undefended_run(attacked, me
     attacked()
     for trigger, success in (("dots", 0.05), ("warp", 0.6)):
         rows = {"finetune": (0.84, success), "sanitize": (0.64, success / 3)}
-        measured(rows, {"attack.trigger": trigger, "defense.name": "median"})
+        measured(rows, {"attack.trigger": trigger, "defense.name": "median"}, {"sanitize": 0.12})
     board = board_of(tmp_path)
     assert figures(board["median"]) == pytest.approx([0.6, 0.55, 0.75])
-    assert figures(board["median + sanitize"]) == pytest.approx([0.2, 0.15, 0.25])
+    assert figures(board["median + sanitize"]) == pytest.approx([0.2, 0.08, 0.25])
 
 
 def test_a_defence_that_missed_an_attack_or_a_seed_is_not_ranked(attacked, measured, tmp_path):
@@ -75,7 +78,7 @@ def test_a_defence_that_missed_an_attack_or_a_seed_is_not_ranked(attacked, measu
     assert board["sanitize"]["beaten_by"] == ""
     measured({"Mine": (0.94, 0.4)}, {"seed": 1, "attack.trigger": "warp"})
     board = board_of(tmp_path)
-    assert figures(board["Mine"]) == pytest.approx([0.2, 0.15, 1])
+    assert figures(board["Mine"]) == pytest.approx([0.2, None, 1])
     assert board["sanitize"]["beaten_by"] == "Mine"
 
 

@@ -1,0 +1,55 @@
+"""The difference between two rows of results. All rows meet the same episodes, so it is paired."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+
+import numpy as np
+
+from fedmeta.config.schema import Config
+from fedmeta.errors import RunError
+from fedmeta.evaluation.evaluator import META_TEST, series_name
+from fedmeta.evaluation.intervals import Estimate, paired_difference
+from fedmeta.evaluation.trials import trains_alike
+from fedmeta.files import Json
+from fedmeta.storage.folder import RunFolder
+
+ACCURACY, SUCCESS = "accuracy", "backdoor_heldout"
+
+
+def with_episodes(
+    folder: RunFolder,
+    config: Config,
+    rows: Sequence[Json],
+    measures: Sequence[str] = (ACCURACY, SUCCESS),
+) -> list[Json]:
+    """Return copies of a run's rows, with each episode's share where its answers are stored."""
+    copies = [dict(row) for row in rows]
+    for row in copies:
+        is_first = trains_alike(row["case"], config.attack.case)
+        files = (folder if is_first else folder.second_federation()).predictions
+        for measure in measures:
+            kind = META_TEST if measure == ACCURACY else row["case"]
+            # Where the answers are missing or damaged, the rows' own intervals still hold.
+            with suppress(RunError):
+                answers = files.load(series_name(row["model"], row["adapter"], row["shots"], kind))
+                chosen = answers["measures"][answers["measure"]] == measure
+                episodes = answers["episode"][chosen]
+                correct = (answers["prediction"] == answers["label"])[chosen]
+                queries = np.bincount(episodes)
+                row[f"{measure}_episodes"] = np.bincount(episodes, correct) / queries
+                row[f"{measure}_queries"] = int(queries.min())
+    return copies
+
+
+def difference(row: Json, baseline: Json, measure: str) -> Estimate:
+    """Return by how much `row` exceeds `baseline`, with a 95% interval."""
+    ours, theirs = (each.get(f"{measure}_episodes") for each in (row, baseline))
+    if ours is not None and theirs is not None and len(ours) == len(theirs):
+        return paired_difference((ours - theirs).tolist(), row[f"{measure}_queries"])
+    # This interval holds however the two are correlated, so it is never the bolder one.
+    (low, high), (least, most) = (each[f"{measure}_interval"] for each in (row, baseline))
+    return Estimate(row[measure] - baseline[measure], low - most, high - least)
+
+
+def clearly_above(row: Json, baseline: Json, measure: str) -> bool:
+    return difference(row, baseline, measure).low > 0
