@@ -31,6 +31,15 @@ class LittleIsEnough(Attack):
         change: Floats = draws.mean(axis=0) - np.float32(z) * draws.std(axis=0, ddof=1)
         return change
 
+    def why_idle(self, clients: int, hostile: int) -> str | None:
+        if self.z is not None or unnoticed_z(clients, hostile) > 0:
+            return None
+        return (
+            f"attack=alie attacks nothing when {hostile} of a round's {clients} clients run it, "
+            "since its default shift is then 0. Set attack.z, for example to 1.5, or raise "
+            "attack.attackers."
+        )
+
 
 def unnoticed_z(clients: int, hostile: int) -> float:
     """Return the shift beyond which lie just enough honest updates to make up a majority."""

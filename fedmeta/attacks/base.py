@@ -113,5 +113,9 @@ class Attack(Component, ABC):
         """Yield a message for each setting that does not suit this attack."""
         return ()
 
+    def why_idle(self, clients: int, hostile: int) -> str | None:
+        """Say why its defaults attack nothing, if so, in a round with so many of each."""
+        return None
+
 
 ATTACKS: Registry[Attack] = Registry(Attack)

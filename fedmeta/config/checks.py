@@ -22,6 +22,8 @@ from fedmeta.learning.choice import engines_for
 from fedmeta.learning.models.base import MODELS
 from fedmeta.learning.models.conv4 import Conv4
 from fedmeta.plugins import CUSTOM, KINDS, is_target, label_of
+from fedmeta.progress import counted
+from fedmeta.server.aggregators.base import AGGREGATORS
 from fedmeta.settings import MOST_PER_ROUND, Spec, value_problems
 
 _MOST_WORKERS_PER_GPU = 100
@@ -60,8 +62,26 @@ def check_new_run(config: Config, typed: Iterable[str]) -> None:
             f"Case {case} cannot be measured on a model trained with attack.case="
             f"{config.attack.case}. Set attack.case={case}, or list both in eval.cases."
         )
-    _refuse([*_idle_settings(config, set(typed)), *objective_problems(config)])
+    _refuse(
+        [*_idle_settings(config, set(typed)), *idle_components(config), *objective_problems(config)]
+    )
     check_adapters_arguments(config, config.eval.args)
+
+
+def idle_components(config: Config) -> Iterator[str]:
+    """Yield a message if the attack or the server's defence can do nothing in the run's rounds."""
+    attack, clients = config.attack, config.per_round
+    hostile = attack.per_round or attack.attackers
+    if config.attacked and not attack.stay:  # the attackers whose turn it is not are away
+        clients = min(clients, config.federation.clients - attack.attackers + hostile)
+    if attack.name != CUSTOM and (why := ATTACKS.build(attack).why_idle(clients, hostile)):
+        yield why
+    if config.defense.name != CUSTOM and AGGREGATORS.build(config.defense).is_idle(clients):
+        yield (
+            f"defense={config.defense.name} defends nothing in rounds of "
+            f"{counted(clients, 'client')}, where it is the plain mean. Raise federation.clients "
+            "or .per_round, or choose another defence."
+        )
 
 
 def check_adapters_arguments(config: Config, labels: Iterable[str]) -> None:

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from fedmeta.adapters.base import Role, kind_of
 from fedmeta.attacks.base import ATTACKS
+from fedmeta.config.checks import idle_components
 from fedmeta.config.schema import Config
 from fedmeta.files import Json
 from fedmeta.plugins import label_of
@@ -47,7 +48,8 @@ def judge(config: Config, rows: list[Json], lines: list[Json] | None = None) -> 
         models = Verdict(f"No verdict: it needs the clean model under {plain} as its baseline.")
     server = _screening(config, lines or [])
     triggers = _own_triggers(config, table.get(("poisoned", plain)) or first[-1])
-    parts = models, triggers, server
+    idle = Verdict("", list(idle_components(config)))  # a new run is refused for these
+    parts = models, triggers, server, idle
     headline = " ".join(filter(None, (each.headline for each in parts)))
     return Verdict(headline, [finding for each in parts for finding in each.findings])
 

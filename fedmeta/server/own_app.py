@@ -104,6 +104,13 @@ class ReptileStrategy(FedAvg):
                 len(weighted),
             )
             return None, None
+        if isinstance(self._rule, Aggregator) and self._rule.is_idle(len(weighted)):
+            _LOG.warning(
+                "Round %s is undefended: with %s, %s is the plain mean.",
+                server_round,
+                counted(len(weighted), "update"),
+                self._rule.label(),
+            )
         trained, statistics = self._kinds(weighted)
         changes, accepted = self._aggregate_weights(server_round, trained, weighted)
         new = self._sent | self._stepped(changes)

@@ -55,7 +55,7 @@ def test_a_copy_of_a_preset_and_a_shown_config_give_that_preset(write):
 
 @pytest.mark.parametrize("way", [PRIMARY, EXPERIMENT])
 def test_the_command_line_beats_the_file(write, way):
-    write("experiment: smoke\ndefense: {_target_: 'mine.py:Mine', count: 2}\nattack: {name: alie}")
+    write("experiment: smoke\ndefense: {_target_: 'mine.py:Mine', count: 2}\nattack: {name: skew}")
     own = config(*way).defense
     assert (own.name, own._target_, own.args) == ("custom", "mine.py:Mine", {"count": 2})
     typed = "defense=median", "attack=neurotoxin"

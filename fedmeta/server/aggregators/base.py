@@ -60,6 +60,10 @@ class Aggregator(Component, ABC):
     def check(self, clients: int) -> None:
         """Raise `ValueError` if the rule is undefined for rounds of this many updates."""
 
+    def is_idle(self, clients: int) -> bool:
+        """Tell whether the rule is just the mean, whatever so many updates are."""
+        return False
+
     def label(self) -> str:
         return getattr(self, "name", type(self).__name__)
 

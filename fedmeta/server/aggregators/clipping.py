@@ -36,6 +36,9 @@ class Clip(Defense):
 
     norm: float | None = setting(None, "The L2 bound. Default: the median norm.", (1e-9, 10**9))
 
+    def is_idle(self, clients: int) -> bool:
+        return clients < 2 and self.norm is None
+
     def aggregate(self, updates: Updates) -> Decision:
         return Decision(clipped_mean(updates, np.array(updates.examples, float), self.norm, 0))
 
@@ -44,6 +47,9 @@ class Clip(Defense):
 class ClipNoise(Clip, Noised):
     name = "clip_noise"
     about = "does as `clip` does, and adds Gaussian noise"
+
+    def is_idle(self, clients: int) -> bool:
+        return False  # it still adds its noise
 
     def aggregate(self, updates: Updates) -> Decision:
         noise = 0.005 if self.noise is None else self.noise  # 0.025 at a bound of 5

@@ -13,6 +13,9 @@ class Median(Defense):
     name = "median"
     about = "takes each parameter's median"
 
+    def is_idle(self, clients: int) -> bool:
+        return clients < 3
+
     def aggregate(self, updates: Updates) -> Decision:
         return _trimmed(updates, (len(updates.changes) - 1) // 2)
 

@@ -23,6 +23,9 @@ class FoolsGold(Defense):
     def check(self, clients: int) -> None:
         require_clients("FoolsGold", clients, 2)
 
+    def is_idle(self, clients: int) -> bool:
+        return clients < 3  # each of two resembles the other equally
+
     def aggregate(self, updates: Updates) -> Decision:
         self.check(n := len(updates.changes))
         weights = self._weights(cosines(_histories(updates)))

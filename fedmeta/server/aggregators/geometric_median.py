@@ -15,6 +15,9 @@ class GeometricMedian(Defense):
     name = "geometric_median"
     about = "finds the point with the least weighted sum of distances to the updates"
 
+    def is_idle(self, clients: int) -> bool:
+        return clients < 2
+
     def aggregate(self, updates: Updates) -> Decision:
         # Every iterate is a mixture of the updates, so a step needs only their inner products.
         products = gram(updates.changes)

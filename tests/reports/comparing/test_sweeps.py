@@ -66,7 +66,7 @@ def rule(tmp_path):
 
 @pytest.mark.slow
 def test_a_sweeps_jobs_get_their_own_arguments_and_are_each_checked(rule):
-    axes = ["experiment=smoke,paper", "attack=none,alie", f"defense=median,{rule}:First"]
+    axes = ["experiment=smoke,paper", "attack=none,sign_flip", f"defense=median,{rule}:First"]
     jobs = compose_sweep([*axes, "seed=0,1", "defense.args.sound=true"])
     assert len(jobs) == 16
     for job in (jobs[5], jobs[7], jobs[14]):
