@@ -180,3 +180,13 @@ def test_a_state_dict_starts_a_run_that_outlives_the_file(run, pretrain, tmp_pat
     student = result.model("poisoned", adapter="sanitize")
     assert isinstance(student.embedding.norm, nn.BatchNorm2d)
     assert student.embedding.norm.running_mean is None
+
+
+@pytest.mark.slow
+def test_a_defences_noise_never_reaches_frozen_tensors(run, pretrain, tmp_path, no_report):
+    file = pretrain()
+    model = [f"model={tmp_path / 'net.py'}:Net", f"model.args.file={file}", "engine=auto"]
+    result = run(*model, "model.args.freeze=backbone", "defense=clip_noise", "attack=sign_flip")
+    found = fedmeta.load(result.folder).model("recovered").embedding.state_dict()
+    moved = [name for name, each in load_file(file).items() if not each.equal(found[name])]
+    assert sorted(moved) == ["place", "top.bias", "top.weight"]
