@@ -91,7 +91,7 @@ def run(
     return Comparison._of(sweep(arguments, _progress(quiet)))
 
 
-def load(folder: str | os.PathLike[str]) -> Result:
+def load(folder: str | os.PathLike[str], overrides: _Settings = ()) -> Result:
     """Open a finished run, or an evaluation of one.
 
     Example:
@@ -99,15 +99,24 @@ def load(folder: str | os.PathLike[str]) -> Result:
         >>> network = run.model("poisoned", adapter="sanitize", client=0)
         >>> run.predictions().groupby(["adapter", "measure", "client"]).correct.mean()
 
+    Args:
+        overrides: The code of a run that you did not start, as in `{"model": "FILE.py:Name"}`.
+            Without it, no code that the folder names is run. `data.root` may be given too.
+
     Raises:
         FedmetaError: The folder holds no finished run.
     """
+    from fedmeta.config.mappings import as_arguments
+    from fedmeta.config.overrides import require_keys
     from fedmeta.files import user_path
     from fedmeta.storage.folder import RunFolder
 
     stored = RunFolder(user_path(os.fspath(folder)))
+    require_keys(arguments := as_arguments(overrides), ["data.root"], "a loaded run")
     stored.manifest()
-    return Result(stored.path, stored.summary())
+    if damage := stored.damage():
+        Progress().warn(damage)
+    return Result(stored.path, stored.summary(), arguments)
 
 
 def evaluate(

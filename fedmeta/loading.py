@@ -15,8 +15,11 @@ if TYPE_CHECKING:
     from fedmeta.learning.network import Network
 
 
+@dataclass(frozen=True)
 class Result(FinishedRun):
     """A finished run. `docs/python.md` describes its tables' columns."""
+
+    _arguments: Sequence[str] = field(default=(), repr=False, compare=False)  # of `load`
 
     def model(self, stage: str, *, adapter: str | None = None, client: int = 0) -> "Network":
         """Return a model as a new `nn.Module`, in evaluation mode.
@@ -55,10 +58,10 @@ class Result(FinishedRun):
     def _stored(self) -> "StoredRun":
         from fedmeta.experiment.stored import StoredRun
 
-        return StoredRun(self.folder)
+        return StoredRun(self.folder, self._arguments)
 
     def __getstate__(self) -> dict[str, object]:
-        return {"folder": self.folder, "summary": self.summary}
+        return {"folder": self.folder, "summary": self.summary, "_arguments": self._arguments}
 
     @classmethod
     def _of(cls, run: FinishedRun) -> Self:

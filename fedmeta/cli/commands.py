@@ -135,6 +135,7 @@ def resume(context: typer.Context, folder: Folder, overrides: Overrides = None) 
 
     Only these may change: workers, data.root, runtime and runtime.*, timeout.*,
     federation.min_replies, aggregation.range, ledger.path and tensorboard.
+    If you did not start the run, name its code again, as in model=FILE.py:Name.
     """
     from fedmeta.cli.closing import print_result
     from fedmeta.experiment import simulation
@@ -150,6 +151,8 @@ def evaluate(context: typer.Context, folder: Folder, overrides: Overrides = None
     Results go to DIR/evaluations/N, or to out=FOLDER. For example:
       eval.episodes=200   eval.shots=[1,5]   eval.cases=[b,c]   eval.adapters=[finetune]
       eval.finetune.steps=500   eval.own_characters=5   eval.transductive=true
+
+    If you did not start the run, name its code again, as in model=FILE.py:Name.
     """
     from fedmeta.cli.closing import print_result
     from fedmeta.experiment import simulation

@@ -102,8 +102,9 @@ _ours = lru_cache(maxsize=256)(_composed)
 
 
 def amend(config: Config, arguments: Sequence[str]) -> Config:
-    """Apply arguments, none of which names a group other than `runtime`, to a config."""
-    values = {"runtime.name" if k == "runtime" else k: v for k, v in assignments(arguments).items()}
+    """Apply arguments, which may choose a runtime or a component but no preset, to a config."""
+    chosen = {group: f"{group}.name" for group in ("runtime", *KINDS)}
+    values = {chosen.get(key, key): value for key, value in assignments(arguments).items()}
     return _updated(literal(asdict(config)), values)
 
 

@@ -148,10 +148,16 @@ def is_among(key: str, keys: Sequence[str]) -> bool:
     return key in keys or ("." in key and f"{key.partition('.')[0]}.*" in keys)
 
 
+def names_code(key: str) -> bool:
+    """Tell whether `key` can name a user's code, or is one of its arguments."""
+    return key.removesuffix("._target_") in (*KINDS, *_CODE) or is_argument(key)
+
+
 def require_keys(arguments: Sequence[str], allowed: Sequence[str], what: str) -> None:
+    """Refuse any key for a stored run but the `allowed`, and those that name its code again."""
     flags = [key_of(argument) for argument in arguments if is_flag(argument)]
     for key in [*flags, *(override.key_or_group for override in parse(arguments))]:
-        if not is_among(key, allowed):
+        if not (is_among(key, allowed) or names_code(key)):
             raise ConfigError(f"{key} cannot change in {what}. These can: {', '.join(allowed)}.")
 
 

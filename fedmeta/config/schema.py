@@ -229,6 +229,17 @@ class Config(GeneralSettings):
         return self.reported or self.dp.secret
 
     @property
+    def has_own_images(self) -> bool:
+        """Whether the images are the user's, and not those of a public data set."""
+        source = DATA_SETS[self.data.name]
+        return not (source.like_omniglot or source.photographs)
+
+    @property
+    def is_private(self) -> bool:
+        """Whether a simulation's folder is for its owner's eyes alone."""
+        return self.charged or self.has_own_images
+
+    @property
     def attackers(self) -> list[int]:
         """The hostile clients. Without an attack they keep their data, as an exact control."""
         clients = self.federation.clients

@@ -13,6 +13,7 @@ from fedmeta.data.folders import read_classes
 from fedmeta.data.split import ClientData
 from fedmeta.errors import ConfigError, DataError, RunError
 from fedmeta.experiment.budget import require_budget, with_ledger
+from fedmeta.experiment.consent import consented, remember
 from fedmeta.experiment.plugins import Plugins, model_of
 from fedmeta.experiment.simulation import (
     RECOVERY_KEYS,
@@ -92,7 +93,9 @@ def create_run(config: Config, arguments: Sequence[str], parent: Path) -> RunFol
     command = shlex.join(["fedmeta", "deploy", "submit", "KIT", *kept])
     with folder.writing():
         folder.require_unused()
-        folder.write_manifest(replace(Manifest.new(config, command, ""), deployment=True))
+        manifest = replace(Manifest.new(config, command, ""), deployment=True)
+        remember(manifest, config, Progress())
+        folder.write_manifest(manifest)
         folder.write_initial(config, model)
     return folder
 
@@ -123,7 +126,8 @@ def reopen_run(folder: RunFolder, arguments: Sequence[str]) -> None:
     require_keys(arguments, RECOVERY_KEYS, "a resumed run")
     config_of(folder)
     with folder.writing(patience=10):
-        record_changes(folder, arguments)
+        config, _ = Plugins.find(consented(folder, arguments, Progress()), Progress())
+        record_changes(folder, arguments, config, Progress())
         folder.failure.unlink(missing_ok=True)
 
 

@@ -23,6 +23,7 @@ from fedmeta.deployment.pulse import beating
 from fedmeta.errors import ConfigError, FedmetaError, RunError
 from fedmeta.experiment.privacy import RunPrivacy
 from fedmeta.experiment.recorder import Recorder, with_events
+from fedmeta.experiment.reopening import initial_of, warn_of_other_versions
 from fedmeta.experiment.schedule import make_schedule
 from fedmeta.experiment.strategy import create_strategy
 from fedmeta.files import Json, write_atomically
@@ -44,10 +45,11 @@ app = ServerApp()
 
 @app.main()
 def main(grid: Grid, context: Context) -> None:
-    arguments = shlex.split(str(context.run_config["overrides"]))
+    arguments, kit = shlex.split(str(context.run_config["overrides"])), os.environ.get(SERVER_KIT)
     if path := context.run_config["resume"]:
         folder = RunFolder(Path(str(path)))
-        if arguments or folder.failure.exists():
+        # With a kit, `submit` or `resume` has checked that this user invited the folder's code.
+        if arguments or folder.failure.exists() or not kit:
             runs.reopen_run(folder, arguments)
     else:
         config = runs.compose_submission(arguments, None)
@@ -55,7 +57,6 @@ def main(grid: Grid, context: Context) -> None:
             raise ConfigError("Name the federation's ledger with ledger.path=FILE.")
         folder = runs.create_run(config, arguments, Path("outputs"))
     config, log = runs.config_of(folder), Log(folder.log)
-    kit = os.environ.get(SERVER_KIT)
     pulse = beating(Path(kit), context.run_id) if kit else nullcontext()
     with pulse, folder.writing(patience=_LOCK_SECONDS):
         try:
@@ -70,14 +71,19 @@ def main(grid: Grid, context: Context) -> None:
 
 
 def _run(grid: Grid, config: Config, folder: RunFolder, log: Log) -> None:
-    config, plugins, model, root = runs.server_parts(config, log, folder.initial())
+    folder.require_whole_manifest()
+    warn_of_other_versions(folder.manifest(), log)
+    config, plugins, model, root = runs.server_parts(config, log, initial_of(folder, log))
+    folder.write_initial(config, model)
+    folder.discard_damaged_results()
     try:
         folder = with_events(folder, config)
     except ConfigError as error:  # released servers took the setting without the package
         log.warn(f"The run goes on without events. {error}")
     stage = replace(make_schedule(config)[0], model="global")
     privacy = RunPrivacy(config, folder, log)
-    recorder, began = Recorder(folder, [stage], config, model, log), time.monotonic()
+    released, began = privacy.released(model), time.monotonic()
+    recorder = Recorder(folder, [stage], config, model, log, released, repeatable=False)
     log.note(f"Run folder: {folder.path}")
     if reached := recorder.latest.round_number:
         log.note(f"Resuming after round {reached}.")
@@ -96,7 +102,7 @@ def _run(grid: Grid, config: Config, folder: RunFolder, log: Log) -> None:
     strategy.connect = partial(
         Roster, connect_seconds=config.timeout.connect, progress=log, door=door
     )
-    server = Server(strategy, after_round, log, privacy.release(model))
+    server = Server(strategy, after_round, log, released.release if released else None)
     while True:
         revoked, reached = door.revoked(), recorder.latest.round_number
         strategy.rounds = _without(revoked, stage.rounds, config)

@@ -1,7 +1,5 @@
-"""Where a federation's ledger is, and whether it can pay for a run."""
+"""Whether a federation's ledger can pay for a run."""
 
-import hashlib
-import json
 import math
 import os
 from collections import defaultdict
@@ -10,7 +8,6 @@ from dataclasses import replace
 from pathlib import Path
 
 import filelock
-import platformdirs
 
 from fedmeta.config.schema import Config, LedgerConfig
 from fedmeta.errors import ConfigError
@@ -24,16 +21,6 @@ from fedmeta.server.reporting import price_of
 _NEW_BUDGET = {"epsilon": 10.0, "delta": 1e-4}
 
 
-def simulated_ledger(config: Config, dataset_sha256: str) -> Path:
-    """Return the ledger of a simulated partition. It is not in the cache, which may be deleted."""
-    data = config.data
-    sizes = [config.federation.clients, data.spread, config.generated_characters, *data.dealing]
-    partition = [dataset_sha256, data.split_seed, *sizes]
-    key = hashlib.sha256(json.dumps(partition).encode()).hexdigest()[:12]
-    name = f"{data.name}-{config.federation.clients}-clients-{key}.json"
-    return platformdirs.user_data_path("fedmeta") / "ledgers" / name
-
-
 def with_ledger(config: Config, default: Path) -> Config:
     """Settle the ledger's path, so that the run can be resumed from anywhere."""
     if not config.charged:
@@ -42,9 +29,12 @@ def with_ledger(config: Config, default: Path) -> Config:
     return replace(config, ledger=replace(config.ledger, path=str(path.absolute())))
 
 
+def training_rounds(config: Config) -> int:
+    return sum(len(stage.rounds) for stage in make_schedule(config))
+
+
 def training_account(config: Config) -> Account:
-    rounds = sum(len(stage.rounds) for stage in make_schedule(config))
-    return account(config.dp, rounds, config.per_round / config.federation.clients)
+    return account(config.dp, training_rounds(config), config.per_round / config.federation.clients)
 
 
 def runs_beside(ledger: Path) -> Path:

@@ -11,7 +11,7 @@ from fedmeta.adapters.custom import CustomAdapter
 from fedmeta.attacks.triggers.picture import trigger_plugin
 from fedmeta.config.schema import Config
 from fedmeta.data.imageset import IMAGE_SIZE
-from fedmeta.errors import ConfigError, FedmetaError
+from fedmeta.errors import ConfigError, FedmetaError, RunError
 from fedmeta.files import user_path
 from fedmeta.learning.algorithms.base import ALGORITHMS
 from fedmeta.learning.models.base import Model, create_model
@@ -130,6 +130,11 @@ def model_of(
     if config.init:
         path = user_path(config.init).resolve()
         config, model = replace(config, init=str(path)), with_initial(model, path, progress)
+    if config.model.initial_sha256 not in (None, model.given.sha256):
+        raise RunError(
+            "This run's initial.safetensors is lost, and the weights that it started from have "
+            "changed in their own file. Restore either one."
+        )
     if any(each.size and each.min() != each.max() for each in model.given.values()):
         config = replace(config, model=replace(config.model, initial_sha256=model.given.sha256))
     return config, model

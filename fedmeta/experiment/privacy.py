@@ -7,14 +7,13 @@ from pathlib import Path
 
 from fedmeta.config.schema import Config
 from fedmeta.errors import RunError
-from fedmeta.experiment.budget import runs_beside, training_account
+from fedmeta.experiment.budget import runs_beside, training_account, training_rounds
 from fedmeta.files import Json
 from fedmeta.learning.models.base import Model
 from fedmeta.privacy import BudgetError, Ledger
 from fedmeta.progress import Progress
 from fedmeta.reports.public.page import write_public
 from fedmeta.server.aggregators.dp import PrivateMean, SecretMean, SeededMean
-from fedmeta.server.app import Release
 from fedmeta.server.reporting import client_rows, draw_statistics, price_of
 from fedmeta.storage.folder import RunFolder
 from fedmeta.storage.released_rounds import ReleasedRounds
@@ -58,10 +57,10 @@ class RunPrivacy:
             return SeededMean(**settings, seed=config.seed)
         return SecretMean(**settings)
 
-    def release(self, model: Model) -> Release | None:
+    def released(self, model: Model) -> ReleasedRounds | None:
         if not self.training or self.training["seeded"]:
             return None
-        return ReleasedRounds(runs_beside(self._path) / f"{self._run}.safetensors", model).release
+        return ReleasedRounds(runs_beside(self._path) / f"{self._run}.safetensors", model)
 
     def report(self, accuracy: Mapping[int, float], examples: Mapping[int, int]) -> None:
         """Release the statistics, and write the `public` folder."""
@@ -103,6 +102,7 @@ class RunPrivacy:
             return _statement(self._config)
         ledger, key = Ledger(self._path), f"{self._run}/training"
         if entry := ledger.find(key):
+            self._require_as_charged(entry.answer)
             return dict(entry.answer)
         if self._folder.metrics():
             raise RunError(
@@ -118,6 +118,20 @@ class RunPrivacy:
             draw=lambda: statement,
         )
         return dict(stored)
+
+    def _require_as_charged(self, charged: Json) -> None:
+        """The ledger says what was paid for. The run's folder could have been edited since."""
+        config = self._config
+        asked = {
+            "rounds": training_rounds(config),
+            "sampling_rate": config.per_round / config.federation.clients,
+        }
+        for name, value in asked.items():
+            if value != charged[name]:
+                raise RunError(
+                    f"This run was charged to {self._path} for {name} = {charged[name]:g}, and its "
+                    f"settings now give {value:g}. Its ε would not hold, so start a new run."
+                )
 
 
 def _statement(config: Config) -> Json:

@@ -6,17 +6,17 @@ import time
 from collections.abc import Sequence
 
 from fedmeta.config.schema import Config
-from fedmeta.errors import RunError
+from fedmeta.experiment.recovery import Recovery, note_of
 from fedmeta.experiment.schedule import Stage
 from fedmeta.extras import require
 from fedmeta.files import Json
 from fedmeta.learning.models.base import Model
 from fedmeta.progress import Progress
-from fedmeta.randomness import stream
 from fedmeta.server.aggregators.base import Memory
 from fedmeta.server.rounds import Aggregate, Outcome
-from fedmeta.storage.checkpoints import Checkpoint, DefenseMemory, load_checkpoint, save_checkpoint
+from fedmeta.storage.checkpoints import Checkpoint, DefenseMemory, save_checkpoint
 from fedmeta.storage.folder import RunFolder
+from fedmeta.storage.released_rounds import ReleasedRounds
 
 _SAVE_SECONDS = 1.0
 
@@ -25,7 +25,7 @@ class Recorder:
     """Writes each round's metrics, the aggregator's memory and a checkpoint, in that order.
 
     A kill between any two leaves a run that can be resumed. Making a recorder takes the folder
-    back to its last sound checkpoint, which is then `latest`.
+    back to its last whole state, which is then `latest`.
     """
 
     def __init__(
@@ -35,27 +35,23 @@ class Recorder:
         config: Config,
         model: Model,
         progress: Progress,
+        released: ReleasedRounds | None = None,
+        *,
+        repeatable: bool = True,
     ) -> None:
-        self._folder, self._model, self._with_norms = folder, model, config.reported
+        self._folder, self._config, self._model = folder, config, model
         self._memories = DefenseMemory(folder.checkpoint("latest").parent)
-        self.latest = Checkpoint(model.start(stream(config.seed, "initialize")), 0)
-        for name in ["latest", *(stage.model for stage in reversed(stages))]:
-            if folder.checkpoint(name).exists():
-                try:
-                    self.latest = load_checkpoint(folder.checkpoint(name), model)
-                    break
-                except RunError as error:
-                    progress.warn(f"{error} Its rounds will be trained again.")
-        self._saved = reached = self.latest.round_number
-        self._saved_at = -math.inf
+        repeatable = repeatable and not released
+        state = Recovery(folder, stages, config, model, progress, released, repeatable).recover()
+        self.latest = state.checkpoint
+        self.memory = state.memory  # the strategy updates it in place
+        self._saved, self._saved_at = self.latest.round_number, -math.inf
         self._unsaved: tuple[Stage, Checkpoint, Memory] | None = None
-        if lost := folder.lost_rounds(reached):
-            progress.warn(f"In {folder.path}, {lost}")
-        folder.write_metrics([line for line in folder.metrics() if line["round"] <= reached])
-        self.memory = self._memories.load(reached)  # the strategy updates it in place
+        if lost := folder.lost_rounds(self._saved):
+            progress.warn(f"In {folder.path}, {lost}. Curves and counts of updates leave that out.")
         for stage in stages:
-            if not folder.checkpoint(stage.model).exists():
-                self._save_if_last(stage, self.latest)
+            if stage.end == self._saved and not folder.checkpoint(stage.model).exists():
+                self._save(stage.model, self.latest, self.memory)
 
     def record(
         self,
@@ -82,8 +78,9 @@ class Recorder:
         (stage, checkpoint, memory), self._unsaved = self._unsaved, None
         self._folder.sync_metrics()
         self._memories.save(number := checkpoint.round_number, memory)
-        self._save_if_last(stage, checkpoint)
-        save_checkpoint(self._folder.checkpoint("latest"), self._model, checkpoint)
+        if number == stage.end:
+            self._save(stage.model, checkpoint, memory)
+        self._save("latest", checkpoint, memory)
         if self._saved >= stage.rounds[0].number:  # a run can also go back to a stage's end
             self._memories.discard(self._saved)
         self._saved, self._saved_at = number, time.monotonic()
@@ -97,7 +94,7 @@ class Recorder:
         line["rejected"] = aggregate.rejected
         line |= {"screened": sorted(aggregate.screened)} if aggregate.screened else {}
         line |= {"capped": aggregate.capped} if aggregate.capped else {}
-        line |= {"norms": aggregate.norms} if self._with_norms else {}
+        line |= {"norms": aggregate.norms} if self._config.reported else {}
         self._folder.append_metrics(line | (measures or {}))
 
     def note_start(self, stage: Stage, measures: Json) -> None:
@@ -105,9 +102,9 @@ class Recorder:
         self.note(stage, 0, Aggregate(), measures)
         self._folder.sync_metrics()
 
-    def _save_if_last(self, stage: Stage, checkpoint: Checkpoint) -> None:
-        if checkpoint.round_number == stage.end:
-            save_checkpoint(self._folder.checkpoint(stage.model), self._model, checkpoint)
+    def _save(self, name: str, checkpoint: Checkpoint, memory: Memory) -> None:
+        note = note_of(self._folder, self._config, memory)
+        save_checkpoint(self._folder.checkpoint(name), self._model, checkpoint, note)
 
 
 def with_events(folder: RunFolder, config: Config) -> RunFolder:

@@ -1,22 +1,24 @@
 """Making a stored run's experiment ready again."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from fedmeta.attacks.triggers.picture import PictureTrigger
 from fedmeta.config.checks import check_adapters_arguments
-from fedmeta.config.compose import amend, restore
+from fedmeta.config.compose import restore
 from fedmeta.config.overrides import key_of, owner_of
 from fedmeta.data.sets.base import DATA_SETS
 from fedmeta.errors import DataError, RunError
+from fedmeta.experiment.consent import consented
 from fedmeta.experiment.setup import Experiment
 from fedmeta.learning.models.base import Model
 from fedmeta.learning.models.module import ModuleModel
+from fedmeta.learning.tensors import Tensors
 from fedmeta.progress import Progress
 from fedmeta.storage.folder import Manifest, RunFolder
+from fedmeta.storage.versions import changes, installed_versions
 
 
 def simulation_in(folder: RunFolder, otherwise: str) -> Manifest:
@@ -31,19 +33,26 @@ def reopen(
     folder: RunFolder,
     arguments: Sequence[str],
     progress: Progress,
-    manifest: Manifest,
+    trained: RunFolder | None = None,
     *,
     measuring: bool = False,
 ) -> Experiment:
-    """Load the data and code that `manifest` names, and the starting weights that `folder` has.
+    """Load the data and code that a folder names, and the weights that its run started from.
 
-    For `measuring` anew, the adapters' code may have been edited.
+    Args:
+        trained: The run that has the models, if `folder` is an evaluation of it.
+        measuring: Whether the models are measured anew, so that the adapters may be others.
     """
-    config = replace(restore(manifest.config), out=None)
-    if "runtime=local" in arguments and not config.runtime.local:
+    manifest, trained = folder.manifest(), trained or folder
+    config = consented(folder, arguments, progress, measuring=measuring)
+    typed, was_local = set(map(key_of, arguments)), restore(manifest.config).runtime.local
+    warn_of_other_versions(manifest, progress)
+    if "out" not in typed:
+        config.out = None
+    if config.runtime.local and not was_local and "workers" not in typed:
         config.workers = None  # it counted the cluster's
     root = config.data.root
-    gone = root and not Path(root).exists() and "data.root" not in map(key_of, arguments)
+    gone = root and not Path(root).exists() and "data.root" not in typed
     if gone:
         config.data.root = None  # the run has moved; look where a new run would
     if measuring:
@@ -51,7 +60,6 @@ def reopen(
     moved = f"This run's images were in {root}, which is gone. Name their place: data.root=FOLDER."
     if gone and any(DATA_SETS[config.data.name].problems(config.data)):
         raise DataError(moved)
-    config = amend(config, arguments)
     owners = [owner.split(".") for owner in map(owner_of, arguments) if owner]
     check_adapters_arguments(config, [each[2] for each in owners if len(each) > 2])
 
@@ -60,7 +68,7 @@ def reopen(
     trigger = PictureTrigger(picture) if rows else None
     try:
         experiment = Experiment.prepare(
-            config, progress, trigger, folder.initial(), keeps_precision=not measuring
+            config, progress, trigger, initial_of(trained, progress), keeps_precision=not measuring
         )
     except DataError as error:
         if gone:
@@ -72,12 +80,32 @@ def reopen(
             "Name that copy with data.root=FOLDER."
         )
     if manifest.trigger_sha256 and manifest.trigger_sha256 != experiment.trigger_sha256:
-        progress.warn(
-            f"The trigger {config.attack.trigger} no longer does what it did when this run began, "
-            "so success is not measured with the one that was planted."
-        )
-    warn_if_it_was_unfrozen(folder, experiment.model, progress)
+        changed = f"The trigger {config.attack.trigger} no longer does what it did in this run"
+        if "attack.trigger" not in typed:
+            raise RunError(
+                f"{changed}, so its success would not be the planted backdoor's. Restore it, or "
+                "name it again with attack.trigger= to use it as it is now."
+            )
+        progress.warn(f"{changed}, so success is not measured with the one that was planted.")
+    warn_if_it_was_unfrozen(trained, experiment.model, progress)
     return experiment
+
+
+def initial_of(folder: RunFolder, progress: Progress) -> Tensors | None:
+    """Return the tensors that a run started from. None: they must be made as they were at first."""
+    try:
+        return folder.initial()
+    except RunError as error:
+        progress.warn(f"{error} The starting weights are read again from where they came.")
+        return None
+
+
+def warn_of_other_versions(manifest: Manifest, progress: Progress) -> None:
+    if changed := changes(manifest.versions, installed_versions()):
+        progress.warn(
+            f"The software has changed since this run began: {changed}. What is computed now may "
+            "differ from what the earlier version gave, so a table has only rows measured now."
+        )
 
 
 def warn_if_it_was_unfrozen(folder: RunFolder, model: Model, progress: Progress) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Self
 
 import numpy as np
@@ -20,8 +21,9 @@ from fedmeta.data.imageset import ImageSet
 from fedmeta.data.split import Split
 from fedmeta.evaluation.evaluator import Evaluator
 from fedmeta.evaluation.trials import trains_alike
-from fedmeta.experiment.budget import simulated_ledger, with_ledger
+from fedmeta.experiment.budget import with_ledger
 from fedmeta.experiment.data import load_data, split_of
+from fedmeta.experiment.ledgers import simulated_ledger
 from fedmeta.experiment.plugins import Plugins, model_of
 from fedmeta.experiment.schedule import Stage, make_schedule
 from fedmeta.experiment.strategy import create_defense
@@ -31,11 +33,13 @@ from fedmeta.learning.engines.base import Engine
 from fedmeta.learning.models.base import Model
 from fedmeta.learning.precision import settled_precision
 from fedmeta.learning.tensors import Tensors
+from fedmeta.plugins import KINDS
 from fedmeta.progress import Progress
 from fedmeta.runtime.grids import node_of
 from fedmeta.server.rounds import Round
-from fedmeta.storage.caches import EVERY_RUN, PreparedCache, computed_by
+from fedmeta.storage.caches import EVERY_RUN, PreparedCache, computed_by, digest
 from fedmeta.storage.folder import RunFolder
+from fedmeta.storage.versions import installed_versions
 from fedmeta.workers import Workers
 
 _MOST_SHOWN = 5  # images of a class, in the report
@@ -75,7 +79,10 @@ class Experiment:
             here = config.runtime.local or not config.runtime.address
             precision = settled_precision(config.precision, config.engine, progress, here=here)
             config = replace(config, precision=precision)
-        config = with_ledger(config, simulated_ledger(config, images.sha256))
+        if config.charged:
+            config = with_ledger(
+                config, Path(config.ledger.path or simulated_ledger(config, images))
+            )
         split = split_of(config, images)
         config, model = model_of(config, plugins, progress, split.classes, initial)
         for name in [config.algorithm.adapter, *config.eval.adapters]:
@@ -114,6 +121,14 @@ class Experiment:
         """A hash of what the run's trigger does, which its code alone need not determine."""
         images = np.concatenate([each.attacker[:_MOST_SHOWN] for each in self.split.backdoor])
         return Tensors({"triggered": self.trigger(images)}).sha256
+
+    @cached_property
+    def code_sha256(self) -> str:
+        """A hash of all the software that measures the run: fedmeta, libraries and the user's."""
+        config = self.config
+        own = [getattr(config, kind).sha256 for kind in KINDS]
+        own += [config.attack.trigger_sha256, config.eval.sha256]
+        return digest([installed_versions(), own])
 
     @cached_property
     def stages(self) -> list[Stage]:

@@ -5,6 +5,7 @@ import shlex
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from itertools import count
 from pathlib import Path
 
@@ -15,11 +16,13 @@ from fedmeta.config.schema import Config
 from fedmeta.errors import ConfigError, RunError
 from fedmeta.evaluation.trials import trains_alike
 from fedmeta.experiment.budget import require_budget, with_ledger
+from fedmeta.experiment.consent import remember, require_own_ledger, with_code_of
 from fedmeta.experiment.measuring import measure_all, steps_left, table_rows, trace_rows
 from fedmeta.experiment.memory import require_memory
 from fedmeta.experiment.population import survey, survey_steps
 from fedmeta.experiment.privacy import RunPrivacy
 from fedmeta.experiment.recorder import require_extras, with_events
+from fedmeta.experiment.recovery import require_triggers
 from fedmeta.experiment.reopening import reopen, simulation_in
 from fedmeta.experiment.setup import Experiment
 from fedmeta.experiment.training import Training
@@ -65,7 +68,9 @@ def start(
         folder = chosen or RunFolder(new_output_folder(job.config))
         stack.enter_context(folder.writing())
         folder.require_unused()
-        folder.write_manifest(_manifest(experiment, command))
+        stack.enter_context(folder.kept_private(experiment.config.is_private))
+        remember(manifest := _manifest(experiment, command), experiment.config, progress)
+        folder.write_manifest(manifest)
         folder.write_initial(experiment.config, experiment.model)
         return _Run(experiment, with_events(folder, job.config), progress, drawn).finish(cluster)
 
@@ -81,29 +86,42 @@ def resume(
     folder = RunFolder(path)
     manifest = simulation_in(folder, "Go on with it by `fedmeta deploy resume`.")
     require_keys(arguments, (*MACHINE_KEYS, *RECOVERY_KEYS, "tensorboard"), "a resumed run")
-    if not folder.finished:
-        with folder.writing():
-            if not folder.finished:
-                _warn_of_upgrades(manifest, progress)
-                record_changes(folder, arguments)
-                experiment = reopen(folder, arguments, progress, manifest)
-                require_memory(experiment)
-                folder.write_initial(experiment.config, experiment.model)
-                run = _Run(experiment, with_events(folder, experiment.config), progress, drawn)
-                folder.failure.unlink(missing_ok=True)
-                return run.finish(cluster)
+    if not folder.finished or folder.damage():
+        with folder.writing(), folder.kept_private(restore(manifest.config).is_private):
+            if not folder.finished or folder.damage():
+                return _resumed(folder, arguments, progress, drawn).finish(cluster)
     progress.note(f"The run in {path} is already finished.")
     return FinishedRun(path, folder.summary())
 
 
-def record_changes(folder: RunFolder, arguments: Sequence[str]) -> None:
-    """Store the `RECOVERY_KEYS` among a resumed run's arguments, since they shape its result."""
+def _resumed(
+    folder: RunFolder, arguments: Sequence[str], progress: Progress, drawn: bool
+) -> "_Run":
+    experiment = reopen(folder, arguments, progress)
+    if folder.manifest().evaluation:
+        raise RunError(f"{folder.damage()} Evaluate its run again.")
+    require_own_ledger(folder, experiment.config, arguments)
+    require_memory(experiment)
+    record_changes(folder, arguments, experiment.config, progress)
+    for file in folder.discard_damaged_results():
+        progress.warn(f"{file} is damaged, so it is made again.")
+    folder.write_initial(experiment.config, experiment.model)
+    folder.failure.unlink(missing_ok=True)
+    return _Run(experiment, with_events(folder, experiment.config), progress, drawn)
+
+
+def record_changes(
+    folder: RunFolder, arguments: Sequence[str], settled: Config, progress: Progress
+) -> None:
+    """Store what a resumed run keeps of its arguments: `RECOVERY_KEYS`, and where its code is."""
     manifest = folder.manifest()
     changes = [argument for argument in arguments if is_among(key_of(argument), RECOVERY_KEYS)]
     stored = restore(manifest.config)
-    ledger = Path(stored.ledger.path or "")
-    if changes and (config := with_ledger(amend(stored, changes), ledger)) != stored:
-        command = f"{manifest.command} {shlex.join(changes)}"
+    config = with_ledger(amend(stored, changes), Path(stored.ledger.path or ""))
+    config = with_code_of(settled, config)
+    remember(manifest, replace(config, runtime=settled.runtime), progress)
+    if config != stored:
+        command = f"{manifest.command} {shlex.join(changes)}".rstrip()
         folder.write_manifest(replace(manifest, config=asdict(config), command=command))
 
 
@@ -118,10 +136,10 @@ def evaluate(path: Path, arguments: Sequence[str], progress: Progress) -> Finish
     require_keys(arguments, (*_EVALUATE_KEYS, "eval.*"), "an evaluation")
     if curve_keys := set(_CURVE_KEYS) & set(map(key_of, arguments)):
         raise ConfigError(f"{min(curve_keys)} shapes the curves, which only training can measure.")
-    experiment = reopen(source, arguments, progress, manifest, measuring=True)
+    experiment = reopen(source, arguments, progress, measuring=True)
     require_memory(experiment, trains=False)
     chosen = chosen_folder(experiment.config)
-    federations = [(e.with_triggers_of(home), home) for e, home in _federations(experiment, source)]
+    federations = _federations(experiment, source)
     for federation, home in federations:
         if not home.path.exists():
             raise ConfigError(
@@ -129,6 +147,8 @@ def evaluate(path: Path, arguments: Sequence[str], progress: Progress) -> Finish
                 "clients train on the backdoor characters in cases b and c, and never in case a. "
                 "Start a run with that case in eval.cases."
             )
+        require_triggers(home, home.checkpoint(federation.config.models[-1]))
+    federations = [(each.with_triggers_of(home), home) for each, home in federations]
     models = [_models(federation, home) for federation, home in federations]
     final = _models(experiment, source)[experiment.config.models[-1]]
     metrics, second_metrics = source.metrics(), source.second_federation().metrics()
@@ -145,10 +165,12 @@ def evaluate(path: Path, arguments: Sequence[str], progress: Progress) -> Finish
 
     kept = [argument for argument in arguments if key_of(argument) != "out"]
     command = f"{manifest.command} out=RUN\n{shlex.join(['fedmeta', 'evaluate', 'RUN', *kept])}"
-    record = replace(_manifest(experiment, command), evaluation=True, identity=None)
+    record = replace(_manifest(experiment, command), evaluation=True)
     record = replace(record, source=os.path.relpath(path.resolve(), folder.path.resolve()))
-    with folder.writing():
+    with folder.writing(), ExitStack() as stack:
         folder.require_unused()
+        stack.enter_context(folder.kept_private(experiment.config.is_private))
+        remember(record, experiment.config, progress)
         for (_, home), held in zip(_federations(experiment, folder), answers, strict=True):
             for name, columns in held.items():
                 home.predictions.save(name, columns)
@@ -199,7 +221,8 @@ class _Run:
             trainings = [Training(*each, machine, progress, privacy) for each in federations]
             if trainings[0].latest.round_number:
                 progress.note(f"Resuming after round {trainings[0].latest.round_number}.")
-            steps = sum(steps_left(each, home.measured()) for each, home in federations)
+            code = experiment.code_sha256
+            steps = sum(steps_left(each, home.measured.load(code)) for each, home in federations)
             steps += survey_steps(experiment) if config.reported else 0
             per_core = steps / machine.cores + sum(each.steps_per_core() for each in trainings)
             _announce(config, machine, per_core, progress)
@@ -209,8 +232,15 @@ class _Run:
                     progress.note(f"The federation for case {' and '.join(part.eval_cases)}:")
                 training.run()
                 evaluator = machine.evaluator(federation.with_triggers_of(home))
-                given = federation, evaluator, _models(federation, home), progress, home.measured()
-                series = measure_all(*given, home.write_measured, home.predictions.save)
+                series = measure_all(
+                    federation,
+                    evaluator,
+                    _models(federation, home),
+                    progress,
+                    measured=home.measured.load(code),
+                    save=partial(home.measured.save, code=code),
+                    keep=home.predictions.save,
+                )
                 measured.append((part, series))
             final = _models(experiment, self.folder)[config.models[-1]]
             if config.reported:
@@ -232,6 +262,7 @@ class _Run:
             "transductive": config.eval.transductive,
             "results": sorted(rows, key=lambda row: config.eval_cases.index(row["case"])),
             "boosts": self.experiment.boosts,
+            "versions": dict(installed_versions()),
             **trained,
         }
         folder.write_drawings(self.experiment.drawings())
@@ -260,15 +291,6 @@ def _manifest(experiment: Experiment, command: str) -> Manifest:
     manifest = Manifest.new(experiment.config, command, experiment.images.sha256)
     effect = experiment.trigger_sha256 if experiment.plugins.trigger else None
     return replace(manifest, trigger=experiment.trigger_rows, trigger_sha256=effect)
-
-
-def _warn_of_upgrades(manifest: Manifest, progress: Progress) -> None:
-    for name, now in installed_versions().items():
-        if (then := manifest.versions.get(name, now)) != now:
-            progress.warn(
-                f"This run began with {name} {then} and goes on with {now}, so its weights may "
-                "differ from an unbroken run's."
-            )
 
 
 def _unaliased(argument: str) -> str:

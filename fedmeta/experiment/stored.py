@@ -1,5 +1,6 @@
 """Taking models and clients' data out of a finished run."""
 
+from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from fedmeta.arrays import Floats
 from fedmeta.config.compose import restore
 from fedmeta.errors import ConfigError, RunError
 from fedmeta.evaluation.evaluator import Evaluator
+from fedmeta.experiment.consent import consented
 from fedmeta.experiment.reopening import reopen, simulation_in, warn_if_it_was_unfrozen
 from fedmeta.experiment.setup import Experiment
 from fedmeta.learning.choice import create_engine, fastest_engine
@@ -27,8 +29,9 @@ from fedmeta.workers import Workers
 class StoredRun:
     """It reads the run's data set only for what needs a client's images."""
 
-    def __init__(self, path: Path) -> None:
-        self._folder = RunFolder(path)
+    def __init__(self, path: Path, arguments: Sequence[str]) -> None:
+        """`arguments` may name the run's code again, and say where its images are."""
+        self._folder, self._arguments = RunFolder(path), arguments
         self._manifest = self._folder.manifest()
         self._config = restore(self._manifest.config)
 
@@ -38,7 +41,7 @@ class StoredRun:
             raise ConfigError(f"This run has no model {stage!r}. It has: {', '.join(stages)}.")
         path = self._trained.checkpoint(stage)
         if adapter is None:
-            plugin, initial = Plugin.find("model", self._config.model), self._trained.initial()
+            plugin, initial = self._model_plugin(), self._trained.initial()
             model, checkpoint = load_untrusted(path, plugin, initial=initial)
             warn_if_it_was_unfrozen(self._trained, model, Progress())
             return network_of(model, checkpoint.weights).eval()
@@ -50,6 +53,12 @@ class StoredRun:
             evaluator = self._evaluator(workers)
         classes = evaluator.own_classes(self._known(index))
         return Local._of(classes, stream(evaluator.seed, "prepare", index), self._experiment.model)
+
+    def _model_plugin(self) -> Plugin | None:
+        if not self._config.model._target_:
+            return None
+        config = consented(self._folder, self._arguments, Progress(), only="model")
+        return Plugin.find("model", config.model)
 
     def _prepared(self, weights: Floats, adapter: Adapter, client: int) -> tuple[Model, Floats]:
         model, client = self._experiment.model, self._known(client)
@@ -69,7 +78,7 @@ class StoredRun:
         if not isinstance(name, str):
             raise ConfigError('Name an adapter as its rows do, or by its file: "FILE.py:Name".')
         if is_target(name):
-            arguments = self._config.eval.args.get(label_of(name), {})
+            arguments = experiment.config.eval.args.get(label_of(name), {})
             plugin = Plugin.find("adapter", PluginConfig(name, arguments))
             assert plugin
             return CustomAdapter(plugin)
@@ -97,7 +106,7 @@ class StoredRun:
     @cached_property
     def _experiment(self) -> Experiment:
         simulation_in(self._folder, "Each client's own models are in its kit.")
-        experiment = reopen(self._trained, [], Progress(), self._manifest)
+        experiment = reopen(self._folder, self._arguments, Progress(), self._trained)
         return experiment.with_triggers_of(self._trained)
 
     @cached_property

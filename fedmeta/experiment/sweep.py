@@ -5,8 +5,9 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from fedmeta.config.overrides import is_among, key_of
+from fedmeta.config.overrides import is_among, is_argument, key_of
 from fedmeta.errors import FedmetaError, RunError
+from fedmeta.experiment.consent import naming_again
 from fedmeta.experiment.planning import Planned
 from fedmeta.experiment.simulation import MACHINE_KEYS, resume, start
 from fedmeta.files import write_atomically
@@ -113,7 +114,8 @@ def run_job(planned: Planned, progress: Progress, cluster: Cluster | None) -> Fi
         if planned.is_new:
             return start(job, progress, cluster, drawn=False, sweep=planned.sweep)
         free = [each for each in job.overrides if is_among(key_of(each), _FREE_KEYS)]
-        arguments = [f"runtime={job.config.runtime.name}", *free]
+        own = [each for each in job.overrides if is_argument(key_of(each))]
+        arguments = [*free, *own, *naming_again(job.config)]
         return resume(folder.path, arguments, progress, cluster, drawn=False)
     except FedmetaError as error:
         if folder.started and not folder.finished:

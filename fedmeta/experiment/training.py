@@ -63,7 +63,8 @@ class Training:
         self.stages = experiment.stages
         # Nothing vouches for what a folder already holds, so none of it may enter the cache.
         self._may_store = not folder.checkpoint("latest").parent.exists()
-        self._recorder = Recorder(folder, self.stages, config, self._model, progress)
+        released = privacy.released(self._model)
+        self._recorder = Recorder(folder, self.stages, config, self._model, progress, released)
         lines = folder.metrics()
 
         # Weights that a dropped reply has shaped are not what the settings determine.
@@ -91,7 +92,7 @@ class Training:
             progress,
             experiment.locate,
         )
-        self._release = privacy.release(self._model)
+        self._release = released.release if released else None
 
     @property
     def latest(self) -> Checkpoint:

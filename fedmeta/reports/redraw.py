@@ -37,9 +37,12 @@ def _redraw(folder: RunFolder, progress: Progress) -> Path:
     manifest = folder.manifest()
     write = write_deployment_report if manifest.deployment else write_report
     config, summary = restore(manifest.config), folder.summary()
+    if damage := folder.damage():
+        progress.warn(damage)
     if lost := lost_rounds(folder, config):
         progress.warn(f"In {folder.path}, {lost}")
-    for warning in write_public(folder, config):
-        progress.warn(warning)
-    write(folder, manifest, config, summary)
+    with folder.kept_private(manifest.deployment or config.is_private):
+        for warning in write_public(folder, config):
+            progress.warn(warning)
+        write(folder, manifest, config, summary)
     return folder.report

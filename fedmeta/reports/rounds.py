@@ -34,7 +34,11 @@ def lost_rounds(folder: RunFolder, config: Config) -> str | None:
     last = config.pretrain.rounds
     last += config.attack_schedule[-1] + config.recover.rounds if config.attacked else 0
     second = folder.second_federation()
-    return folder.lost_rounds(last) or (second.lost_rounds(last) if second.path.exists() else None)
+    lost = folder.lost_rounds(last) or (second.lost_rounds(last) if second.path.exists() else None)
+    return lost and (
+        f"{lost}, so curves and counts of updates leave that out. The models and their results "
+        "are whole."
+    )
 
 
 def rejections(config: Config, lines: list[Json]) -> tuple[Rejections, Rejections]:

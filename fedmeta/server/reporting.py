@@ -18,9 +18,6 @@ from fedmeta.release.models.densities import plan_density
 from fedmeta.release.models.regression import plan_regression
 from fedmeta.server.settings import ReportingConfig
 
-# Leaving a client out would make the number of rows depend on it, so it gets a public value.
-UNSHARED_ACCURACY = 0.5
-UNSEEN_NORM = 0.0
 _MODELS = 2
 BANDWIDTH = 0.1
 _ACCURACY, _SIZE = "local accuracy", "training images"
@@ -79,19 +76,18 @@ def draw_statistics(
     price = {"epsilon": _part(epsilon, parts), "delta": _part(delta, parts - settings.models)}
     terms: Json = price | {"mechanism": settings.mechanism}
 
-    def filled(values: list[float | None], default: float) -> list[float]:
-        return [default if value is None else value for value in values]
-
-    accuracy = [row.accuracy for row in rows]
+    # A client that lacks a value keeps its row, so that the number of rows stays public.
+    accuracy = np.array([row.accuracy for row in rows], dtype=np.float64)
+    shares = [row.sent / rounds for row in rows]
     asked = {
-        "participation": queries.mean([row.sent / rounds for row in rows], bounds=(0, 1), **terms),
-        "mean_accuracy": queries.mean(filled(accuracy, UNSHARED_ACCURACY), bounds=(0, 1), **terms),
+        "participation": queries.mean(shares, bounds=(0, 1), complete=True, **terms),
+        "mean_accuracy": queries.mean(accuracy, bounds=(0, 1), **terms),
         "accuracy_histogram": queries.histogram(
-            filled(accuracy, math.nan), edges=settings.accuracy_edges, rest=True, **terms
+            accuracy, edges=settings.accuracy_edges, rest=True, **terms
         ),
     }
     if sees_updates:
-        norms = filled([row.norm for row in rows], UNSEEN_NORM)
+        norms = np.array([row.norm for row in rows], dtype=np.float64)
         asked["mean_update_norm"] = queries.mean(norms, bounds=(0, settings.norm_bound), **terms)
     answers = {name: query.answer() for name, query in asked.items()}
     release = {"epsilon": epsilon, "delta": delta, "clients": len(rows), "answers": answers}

@@ -1,5 +1,6 @@
 """Weights as safetensors files, with a format version and a checksum."""
 
+import hashlib
 import json
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -57,7 +58,13 @@ def save_checkpoint(
 
 def load_note(path: Path) -> dict[str, Any]:
     with _read(path) as (_, about):
-        return dict(json.loads(about["note"]))
+        return dict(json.loads(about.get("note", "{}")))
+
+
+def require_whole(path: Path) -> None:
+    """Raise `RunError` if any of our safetensors files is missing or damaged."""
+    with _read(path):
+        pass
 
 
 def require_file(path: Path) -> None:
@@ -218,25 +225,32 @@ class DefenseMemory:
     folder: Path
 
     def load(self, round_number: int) -> Memory:
-        if not (path := self._path(round_number)).exists():
+        if not (path := self.path(round_number)).exists():
             return {}
         with _read(path) as (tensors, _):
             return {name: tensor.copy() for name, tensor in tensors.items()}
 
     def save(self, round_number: int, memory: Memory) -> None:
         if memory:
-            _write(self._path(round_number), memory, {})
+            _write(self.path(round_number), memory, {})
 
     def discard(self, round_number: int) -> None:
-        self._path(round_number).unlink(missing_ok=True)
+        self.path(round_number).unlink(missing_ok=True)
 
-    def _path(self, round_number: int) -> Path:
+    def path(self, round_number: int) -> Path:
         return self.folder / f"defense-{round_number}.safetensors"
 
 
 def _write(path: Path, tensors: Mapping[str, NDArray[Any]], about: dict[str, str]) -> None:
     contiguous = {name: np.asarray(tensor, order="C") for name, tensor in tensors.items()}
-    write_atomically(path, save(contiguous, {"fedmeta_format": "1", **about}))
+    about = {"fedmeta_format": "1", **about}
+    write_atomically(path, save(contiguous, about | {"checksum": _checksum(contiguous, about)}))
+
+
+def _checksum(tensors: Mapping[str, NDArray[Any]], about: dict[str, str]) -> str:
+    """Hash a whole file's content. The other hashes leave out its metadata, such as the round."""
+    described = json.dumps([Tensors(tensors).sha256, about], sort_keys=True)
+    return hashlib.sha256(described.encode()).hexdigest()
 
 
 @contextmanager
@@ -249,6 +263,8 @@ def _read(path: Path) -> Iterator[tuple[dict[str, Floats], dict[str, str]]]:
             tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
         if int(about["fedmeta_format"]) > FORMAT:
             raise ValueError("a newer fedmeta wrote it, so upgrade")
+        if "checksum" in about and about.pop("checksum") != _checksum(tensors, about):
+            raise ValueError("it does not match its checksum")
         yield tensors, about
     except FileNotFoundError as error:
         raise RunError(f"The checkpoint {path} is missing.") from error

@@ -21,6 +21,9 @@ class LoggedFolder(RunFolder):
         super().write_metrics(lines)
         self.tensorboard.mkdir(exist_ok=True)
         for file in self._files():
+            if file.is_symlink():  # in somebody else's folder, it could lead to any file
+                file.unlink()
+                continue
             file.write_bytes(b"")  # an open reader would wait for ever at one that is deleted
         # A reader that is open takes a later name for a new file, and START for a restart.
         file = self.tensorboard / f"{_PREFIX}{time.time_ns()}.fedmeta"

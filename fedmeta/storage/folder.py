@@ -8,7 +8,7 @@ import json
 import os
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from datetime import datetime
 from pathlib import Path
@@ -16,22 +16,28 @@ from typing import Self
 
 import filelock
 import numpy as np
-from safetensors import SafetensorError
 from safetensors.numpy import load, save
 
 from fedmeta.arrays import Pixels
 from fedmeta.config.schema import Config
 from fedmeta.errors import RunError
-from fedmeta.files import Json, claim_folder, is_partial, naming, numbered, write_atomically
+from fedmeta.files import (
+    Json,
+    claim_folder,
+    is_partial,
+    make_private,
+    naming,
+    numbered,
+    write_atomically,
+)
 from fedmeta.learning.models.base import Model
 from fedmeta.learning.tensors import Tensors
+from fedmeta.storage import records
 from fedmeta.storage.checkpoints import load_tensors, save_tensors
-from fedmeta.storage.migrations import upgraded
+from fedmeta.storage.measured import MeasuredSeries
 from fedmeta.storage.predictions import PredictionFiles
 from fedmeta.storage.triggers import TriggerFiles
 from fedmeta.storage.versions import installed_versions
-
-FORMAT = 4
 
 _LOCK = ".lock"
 _TOO_LONG = "its update's norm"  # the reason by which lines without `screened` tell of screening
@@ -50,17 +56,14 @@ class Manifest:
     evaluation: bool = False  # the results of `fedmeta evaluate`, with no checkpoints
     trigger: list[str] | None = None  # the user's picture: each row of pixels in hexadecimal
     deployment: bool = False  # real clients trained it, and the folder holds none of their data
-    identity: str | None = None  # what the ledger knows the run by
+    identity: str | None = None  # what a ledger, and the user's record of runs, know it by
     trigger_sha256: str | None = None  # of what a user's trigger did to some images
     source: str | None = None  # of an evaluation: the run's folder, relative to this one
 
     @classmethod
     def new(cls, config: Config, command: str, dataset_sha256: str) -> Self:
         created = datetime.now().astimezone().isoformat(timespec="seconds")
-        identity, versions = (
-            uuid.uuid4().hex if config.charged else None,
-            dict(installed_versions()),
-        )
+        identity, versions = uuid.uuid4().hex, dict(installed_versions())
         return cls(asdict(config), command, dataset_sha256, versions, created, identity=identity)
 
 
@@ -73,10 +76,10 @@ class RunFolder:
         self._metrics = path / "metrics.jsonl"
         self._drawings = path / "drawings.safetensors"
         self._summary = path / "summary.json"
-        self._measured = path / "measured.json"
         self._traces = path / "traces.json"
         self.figures = path / "figures"
         self.public = path / "public"  # the only part that is meant for publication
+        self.decisions = path / "transparency-not-dp"  # no ε covers it, so it is not in `public`
         self.audit = path / "audit"
         self._reporting = path / "reporting.json"
         self.log = path / "server.log"  # of a deployment
@@ -85,6 +88,7 @@ class RunFolder:
         self.tensorboard = path / "tensorboard"
         self.triggers = TriggerFiles(path / "triggers")
         self.predictions = PredictionFiles(path / "predictions")
+        self.measured = MeasuredSeries(path / "measured.json", self.predictions)
         self._initial = path / "initial.safetensors"
 
     def second_federation(self) -> Self:
@@ -93,6 +97,10 @@ class RunFolder:
 
     def checkpoint(self, name: str) -> Path:
         return self.path / "checkpoints" / f"{name}.safetensors"
+
+    def attackers(self) -> list[Path]:
+        """Return the files with the attackers' states."""
+        return sorted(self.path.glob("checkpoints/attacker*"))
 
     @property
     def started(self) -> bool:
@@ -134,11 +142,23 @@ class RunFolder:
                     file.unlink()
             yield
 
+    @contextmanager
+    def kept_private(self, is_private: bool) -> Iterator[None]:
+        """If `is_private`, let only the owner read what the folder has and gains, but `public`."""
+        if is_private:
+            make_private(self.path)  # which guards the files until they have their own modes
+        try:
+            yield
+        finally:
+            for path in self.path.rglob("*") if is_private else []:
+                if not (path.is_symlink() or path.is_relative_to(self.public)):
+                    make_private(path)
+
     def write_manifest(self, manifest: Manifest) -> None:
-        _write_json(self._manifest, asdict(manifest))
+        records.write_record(self._manifest, asdict(manifest))
 
     def stored_format(self) -> int:
-        with _reading(self._manifest):
+        with records.reading(self._manifest):
             return int(json.loads(self._manifest.read_bytes())["format"])
 
     def manifest(self) -> Manifest:
@@ -147,10 +167,37 @@ class RunFolder:
                 f"{self.path} is not a run folder: it has no run.json. A run that was stopped "
                 "before training began has nothing to resume; start it again."
             )
-        with _reading(self._manifest):
-            return Manifest(
-                **{k: v for k, v in _read_json(self._manifest).items() if k != "format"}
+        stored = records.without_checksum(records.read_record(self._manifest))
+        del stored["format"]
+        with records.reading(self._manifest):
+            manifest = Manifest(**stored)
+            if manifest.identity and not str(manifest.identity).isalnum():  # it names a file
+                raise ValueError("its identity is not made of letters and digits")
+        return manifest
+
+    def require_whole_manifest(self) -> None:
+        """Refuse to compute anything from settings that may not be the run's own."""
+        if not records.is_whole(self._manifest):
+            raise RunError(
+                f"{self._manifest} does not match its checksum, so it was edited or damaged. "
+                "Restore it, or start a new run from one of its checkpoints with init=FILE."
             )
+
+    def damage(self) -> str | None:
+        """Tell which file of a finished run's record is not as fedmeta wrote it, if any."""
+        files = self._manifest, self._summary, self._traces, self._reporting
+        damaged = [file for file in files if file.exists() and not records.is_whole(file)]
+        if not damaged:
+            return None
+        return f"{damaged[0]} does not match its checksum, so it was edited or damaged."
+
+    def discard_damaged_results(self) -> list[Path]:
+        """Delete each damaged file that finishing the run writes again, and return those."""
+        files = self._summary, self._traces, self._reporting
+        damaged = [file for file in files if file.exists() and not records.is_whole(file)]
+        for file in [*damaged, self._summary] if damaged else []:
+            file.unlink(missing_ok=True)
+        return damaged
 
     def write_initial(self, config: Config, model: Model) -> None:
         """Keep pretrained tensors, so that the run never needs their files again."""
@@ -162,7 +209,7 @@ class RunFolder:
 
     def append_metrics(self, line: Json) -> None:
         with naming(self._metrics), self._metrics.open("a", encoding="utf-8") as file:
-            file.write(json.dumps(line) + "\n")
+            file.write(records.as_line(line))
 
     def sync_metrics(self) -> None:
         """Wait until the lines are on the disk. They must be, before their checkpoint is."""
@@ -170,16 +217,10 @@ class RunFolder:
             os.fsync(file.fileno())
 
     def write_metrics(self, lines: list[Json]) -> None:
-        write_atomically(self._metrics, "".join(json.dumps(line) + "\n" for line in lines))
+        write_atomically(self._metrics, "".join(map(records.as_line, lines)))
 
     def metrics(self) -> list[Json]:
-        if not self._metrics.exists():
-            return []
-        with _reading(self._metrics):
-            # After the last newline there is nothing, or a line that a kill cut short.
-            lines = self._metrics.read_bytes().split(b"\n")[:-1]
-            whole = (line for line in lines if b"\0" not in line)  # a power cut can leave zeros
-            return [_having(json.loads(line), "round", "stage", "rejected") for line in whole]
+        return records.whole_lines(self._metrics)
 
     def lost_rounds(self, reached: int) -> str | None:
         """Tell which of the rounds up to `reached` have no metrics, if any."""
@@ -189,74 +230,59 @@ class RunFolder:
         which = (
             f"{len(lost):,} rounds from {lost[0]} to {lost[-1]}" if lost[1:] else f"round {lost[0]}"
         )
-        return (
-            f"{self._metrics.name} lacks {which}, so curves and counts of updates leave that out. "
-            "The models and their results are whole."
-        )
+        return f"{self._metrics.name} lacks {which}"
 
     def write_drawings(self, drawings: dict[str, Pixels]) -> None:
         tensors = {name: np.ascontiguousarray(some) for name, some in drawings.items()}
         write_atomically(self._drawings, save(tensors))
 
     def drawings(self) -> dict[str, Pixels]:
-        with _reading(self._drawings):
+        with records.reading(self._drawings):
             drawings: dict[str, Pixels] = load(self._drawings.read_bytes())
             return drawings
 
-    def write_measured(self, measured: Json) -> None:
-        """Keep the finished parts of the evaluation until the summary is written."""
-        _write_json(self._measured, {"measured": measured})
-
-    def measured(self) -> Json:
-        """Return nothing if the file is absent or damaged: its parts can be measured again."""
-        with suppress(RunError), _reading(self._measured):
-            return dict(_read_json(self._measured)["measured"])
-        return {}
-
     def write_traces(self, rows: list[Json]) -> None:
         if rows:
-            _write_json(self._traces, {"traces": rows})
+            records.write_record(self._traces, {"traces": rows})
 
     def traces(self) -> list[Json]:
-        with _reading(self._traces):
-            return list(_read_json(self._traces)["traces"]) if self._traces.exists() else []
+        if not self._traces.exists():
+            return []
+        return list(records.read_record(self._traces, "traces")["traces"])
 
     def write_met(self, clients: Json) -> None:
-        _write_json(self._met, {"clients": clients})
+        records.write_record(self._met, {"clients": clients})
 
     def met(self) -> Json:
         """Return what a deployment's clients have said of themselves, by their numbers."""
-        with _reading(self._met):
-            return dict(_read_json(self._met)["clients"]) if self._met.exists() else {}
+        if not records.is_whole(self._met):  # they say it again when they next join
+            return {}
+        return dict(records.read_record(self._met, "clients")["clients"])
 
     def write_reporting(self, record: Json) -> None:
-        _write_json(self._reporting, record)
+        records.write_record(self._reporting, record)
 
     def reporting(self) -> Json | None:
         """Return what `public` is drawn from: the released statistics, and the raw rows."""
         if not self._reporting.exists():
             return None
-        with _reading(self._reporting):
-            keys = "statistics", "training", "budget", "clients"
-            return _having(_read_json(self._reporting), *keys)
+        return records.read_record(self._reporting, "statistics", "training", "budget", "clients")
 
     def finish(self, summary: Json) -> None:
-        _write_json(self._summary, summary)
+        records.write_record(self._summary, summary)
         for folder in (self, self.second_federation()):
-            attackers = folder.path.glob("checkpoints/attacker*")
+            attackers = folder.attackers()
             memories = folder.path.glob("checkpoints/defense-*")
-            for scaffold in (folder._measured, folder.checkpoint("latest"), *attackers, *memories):
+            for scaffold in (folder.checkpoint("latest"), *attackers, *memories):
                 scaffold.unlink(missing_ok=True)
+            folder.measured.discard()
 
     def summary(self) -> Json:
         if not self.finished:
             raise RunError(f"The run in {self.path} is not finished. Use `fedmeta resume` first.")
-        with _reading(self._summary):
-            summary = _having(_read_json(self._summary), *_SUMMARY_KEYS)
-            is_deployment = summary["dataset"] == "clients"
-            return _having(
-                summary, *(["clients"] if is_deployment else ["episodes", "transductive"])
-            )
+        is_deployment = records.read_record(self._summary, *_SUMMARY_KEYS)["dataset"] == "clients"
+        keys = ["clients"] if is_deployment else ["episodes", "transductive"]
+        return records.read_record(self._summary, *keys)
 
 
 @contextmanager
@@ -281,31 +307,3 @@ def screened(line: Json) -> list[int]:
 
 def dated_folder(name: str, parent: Path = Path("outputs")) -> Path:
     return claim_folder(numbered(parent / f"{datetime.now():%Y-%m-%d_%H-%M-%S}_{name}"))
-
-
-def _write_json(path: Path, content: Json) -> None:
-    write_atomically(path, json.dumps({"format": FORMAT, **content}, indent=2) + "\n")
-
-
-def _read_json(path: Path) -> Json:
-    content: Json = json.loads(path.read_bytes())
-    if content["format"] > FORMAT:
-        raise ValueError(f"it has format {content['format']}, which needs a newer fedmeta")
-    return upgraded(content)
-
-
-def _having(content: Json, *keys: str) -> Json:
-    for key in keys:
-        if key not in content:
-            raise KeyError(key)
-    return content
-
-
-@contextmanager
-def _reading(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except KeyError as error:
-        raise RunError(f"Cannot read {path}: it lacks {error}.") from error
-    except (FileNotFoundError, SafetensorError, TypeError, ValueError) as error:
-        raise RunError(f"Cannot read {path}: {error}.") from error

@@ -107,7 +107,4 @@ def _renamed(content: Json, names: dict[str, str]) -> Json:
         config["eval"]["adapters"], content["command"] = adapters, command
     for row in content.get("results", []):
         row["adapter"] = renamed(row["adapter"])
-    if "measured" in content:
-        series = content["measured"].items()
-        content["measured"] = {"/".join(map(renamed, key.split("/"))): v for key, v in series}
     return content

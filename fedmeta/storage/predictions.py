@@ -1,5 +1,6 @@
 """Every query's answer, in a compressed NumPy archive for each series of episodes."""
 
+import hashlib
 import zipfile
 import zlib
 from collections.abc import Mapping, Sequence
@@ -59,7 +60,14 @@ class PredictionFiles:
                 "run again with fedmeta.evaluate, whose result has them."
             ) from error
         except (EOFError, KeyError, ValueError, zipfile.BadZipFile, zlib.error) as error:
-            raise RunError(f"Cannot read {path}: {error}.") from error
+            raise RunError(
+                f"Cannot read {path}: {error}. Measure the run again with fedmeta.evaluate."
+            ) from error
+
+    def sha256(self, series: str) -> str | None:
+        """Return the hash of a series' file, or None if it has none."""
+        path = self._path(series)
+        return hashlib.sha256(path.read_bytes()).hexdigest() if path.exists() else None
 
     def _path(self, series: str) -> Path:
         # The checksum tells a user's `Matching` from ours on a file system that ignores case.

@@ -10,6 +10,7 @@ from pathlib import Path
 import filelock
 
 from fedmeta.errors import RunError
+from fedmeta.files import make_private
 from fedmeta.learning.models.base import Model
 from fedmeta.server.rounds import Aggregate, Outcome
 from fedmeta.storage.checkpoints import Checkpoint, load_checkpoint, load_note, save_checkpoint
@@ -19,40 +20,46 @@ _BY_CLIENT = ("failed", "screened", "norms")
 
 class ReleasedRounds:
     def __init__(self, path: Path, model: Model) -> None:
-        self._path, self._model = path, model
+        self.path, self._model = path, model
 
     def release(self, round_number: int, draw: Callable[[], Outcome]) -> Outcome:
         """Return the round's outcome, which is drawn only if it never was before."""
-        self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with filelock.FileLock(self._path.with_suffix(".lock")):
-            last = self._last()
-            reached = last.round_number if last else 0
-            if last and reached == round_number:
+        self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with filelock.FileLock(self.path.with_suffix(".lock")):
+            last = self.require_next(round_number)
+            if last and last.round_number == round_number:
                 return last
-            if reached > round_number:
-                raise RunError(
-                    f"Round {reached} of this run was released, and this folder has only "
-                    f"{round_number - 1}. Noise is never drawn twice for a round. Resume the "
-                    "folder that got furthest, or start a new run."
-                )
-            if reached < round_number - 1:
-                raise RunError(
-                    f"{self._path} must hold this run's round {round_number - 1}, to show that "
-                    "no later one was released. Bring it along with the ledger, or start a new run."
-                )
             outcome = draw()
             self._store(outcome)
             return outcome
 
+    def require_next(self, round_number: int) -> Outcome | None:
+        """Refuse to go on at any round but the last released one or the next. Return the last."""
+        last = self._last()
+        reached = last.round_number if last else 0
+        if reached > round_number:
+            raise RunError(
+                f"Round {reached} of this run was released, and this folder is whole only up to "
+                f"round {round_number - 1}. Noise is never drawn twice for a round. Resume the "
+                "folder that got furthest, or start a new run."
+            )
+        if reached < round_number - 1:
+            raise RunError(
+                f"{self.path} must hold this run's round {round_number - 1}, to show that "
+                "no later one was released. Bring it along with the ledger, or start a new run."
+            )
+        return last
+
     def _store(self, outcome: Outcome) -> None:
         note = {name: getattr(outcome.aggregate, name) for name in ("accepted", *_BY_CLIENT)}
         checkpoint = Checkpoint(outcome.weights, outcome.round_number)
-        save_checkpoint(self._path, self._model, checkpoint, note)
+        save_checkpoint(self.path, self._model, checkpoint, note)
+        make_private(self.path)
 
     def _last(self) -> Outcome | None:
-        if not self._path.exists():
+        if not self.path.exists():
             return None
-        checkpoint, note = load_checkpoint(self._path, self._model), load_note(self._path)
+        checkpoint, note = load_checkpoint(self.path, self._model), load_note(self.path)
         aggregate = Aggregate(accepted=note["accepted"])
         for name in _BY_CLIENT:
             getattr(aggregate, name).update({int(k): value for k, value in note[name].items()})

@@ -23,9 +23,12 @@ class TriggerFiles:
         tensors = Tensors({"clean": triggers[0].clean, "triggered": triggered})
         save_tensors(self.folder / f"client-{client}.safetensors", tensors)
 
+    def files(self) -> list[Path]:
+        return sorted(self.folder.glob("client-*"))
+
     def load(self) -> list[PlantedTrigger]:
         """Return each distinct trigger once, up to a limit."""
-        files = map(load_tensors, sorted(self.folder.glob("client-*")))
+        files = map(load_tensors, self.files())
         found = [
             PlantedTrigger(file["clean"], each) for file in files for each in file["triggered"]
         ]

@@ -163,5 +163,7 @@ def test_a_trigger_that_has_changed_is_not_measured_in_silence(run, file, caplog
     fedmeta.evaluate(result.folder, quiet=True)
     assert not caplog.text
     file.with_name("mine.py.txt").write_text("0.9")
-    fedmeta.evaluate(result.folder, quiet=True)
+    with pytest.raises(fedmeta.FedmetaError, match="no longer does what it did"):
+        fedmeta.evaluate(result.folder, quiet=True)
+    fedmeta.evaluate(result.folder, [f"attack.trigger={file}:FromFile"], quiet=True)
     assert "no longer does what it did" in caplog.text

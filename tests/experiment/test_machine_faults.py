@@ -89,7 +89,9 @@ def test_rounds_that_the_record_has_lost_are_named(cli, smoke, tmp_path, monkeyp
         cli("run", *smoke, *BRIEF, "pretrain.rounds=4", "recover.rounds=2")
     file.write_bytes(file.read_bytes()[: file.read_bytes().index(b"\n") + 9])
     assert "metrics.jsonl lacks 2 rounds from 2 to 3" in cli("resume", "run").stderr
-    file.write_bytes(file.read_bytes()[:-3])
+    lines = file.read_bytes().splitlines(keepends=True)
+    assert len(lines) == 7  # they were trained again
+    file.write_bytes(b"".join([lines[0], *lines[3:]])[:-3])
     assert "lacks 3 rounds from 2 to 7" in cli("report", "run").stderr
     assert "lacks 3 rounds from 2 to 7" in (tmp_path / "run" / "report.html").read_text()
     file.unlink()

@@ -48,7 +48,7 @@ def assert_at(recorder, path, number):
     assert recorder.latest.round_number == number
     assert [line["round"] for line in folder.metrics()] == list(range(1, number + 1))
     memory = {name: values.tolist() for name, values in recorder.memory.items()}
-    assert memory == ({"rounds": [number]} if number else {})
+    assert memory == ({"rounds": [number]} if 0 < number < 6 else {})  # the end needs none
     assert not number or (recorder.latest.weights == number).all()
     for name, end in ENDS.items():
         if end <= number:

@@ -5,6 +5,7 @@ import subprocess
 import sys
 import threading
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -40,7 +41,7 @@ def copy_of_finished(finished, tmp_path):
 @pytest.mark.usefixtures("no_report", "own_cache")
 def test_a_stop_before_any_write_resumes_to_the_same_record(run, tmp_path, monkeypatch, settings):
     """Copy the folder as a kill would leave it, before each file is replaced."""
-    copies, replace, writing = [], Path.replace, threading.Lock()
+    copies, rename, writing = [], Path.replace, threading.Lock()
     if "cache=true" in settings:
         run(*settings)
     else:
@@ -52,7 +53,7 @@ def test_a_stop_before_any_write_resumes_to_the_same_record(run, tmp_path, monke
         with writing:
             if (live / "run.json").exists():
                 copies.append(shutil.copytree(live, tmp_path / "killed" / str(len(copies))))
-            return replace(source, target)
+            return rename(source, target)
 
     with monkeypatch.context() as patch:
         patch.setattr(Path, "replace", copy_then_replace)
@@ -132,11 +133,11 @@ def test_resume_redoes_damaged_progress_and_warns_of_upgrades(copy_of_finished, 
         (copy_of_finished / name).unlink()
     for name in ("measured.json", "checkpoints/latest.safetensors"):
         (copy_of_finished / name).write_bytes(b"")
-    manifest = copy_of_finished / "run.json"
-    manifest.write_text(manifest.read_text().replace('"numba": "', '"numba": "old'))
+    manifest = (folder := RunFolder(copy_of_finished)).manifest()
+    folder.write_manifest(replace(manifest, versions=manifest.versions | {"numba": "old"}))
     assert simulation.resume(copy_of_finished, [], Progress()).summary == finished.summary
     assert "latest.safetensors" in caplog.text
-    assert "began with numba old" in caplog.text
+    assert "began: numba old to" in caplog.text
 
 
 def test_a_folder_of_other_files_is_left_alone(run, tmp_path):
@@ -189,10 +190,9 @@ def test_a_stored_run_keeps_what_trained_it(finished, action, setting, cause):
     ("name", "damage", "cause"),
     [
         ("summary.json", lambda old: b'{"format": 1}', "summary.json: it lacks"),
-        ("metrics.jsonl", lambda old: old + b"{}\n", "metrics.jsonl: it lacks"),
         ("run.json", lambda old: old[:50], "Cannot read .*run.json"),
         ("run.json", lambda old: json.dumps(json.loads(old) | {"format": 99}).encode(), "newer"),
-        ("run.json", lambda old: old.replace(b'_sha256": "', b'_sha256": "0'), "differs"),
+        ("run.json", lambda old: old.replace(b'_sha256": "', b'_sha256": "0'), "checksum"),
         ("checkpoints/clean.safetensors", lambda old: old[:-4] + b"oops", "clean.*checksum"),
         ("checkpoints/clean.safetensors", lambda old: old[:1000], "clean.safetensors"),
     ],

@@ -183,7 +183,7 @@ def test_a_resumed_run_pays_once_and_keeps_the_round_that_a_kill_cut_off(
 ):
     ledger, lost = tmp_path / "ledger.json", []
 
-    def killed(path, model, checkpoint):
+    def killed(path, model, checkpoint, note):
         lost.append(checkpoint.weights)
         raise KeyboardInterrupt
 

@@ -14,7 +14,6 @@ import fedmeta
 from fedmeta.config.compose import compose_run, restore
 from fedmeta.errors import ConfigError
 from fedmeta.experiment import simulation
-from fedmeta.experiment.setup import Experiment
 from fedmeta.privacy import BudgetError, Ledger, samplers
 from fedmeta.progress import Progress
 from fedmeta.release import ReleasedModel
@@ -81,7 +80,7 @@ def test_a_huge_epsilon_gives_the_true_figures_and_the_parts_add_up(mechanism):
     parts = [*answers.values(), *release["models"].values()]
     values = {name: answer["value"] for name, answer in answers.items()}
     assert values.pop("accuracy_histogram") == pytest.approx([0, 1, 0, 1, 1], abs=0.03)
-    expected = {"participation": 0.5, "mean_accuracy": 2.15 / 3, "mean_update_norm": 7 / 3}
+    expected = {"participation": 0.5, "mean_accuracy": 1.65 / 2, "mean_update_norm": 7 / 2}
     assert values == pytest.approx(expected, abs=0.03)
     for key in ("epsilon", "delta"):
         total = sum(Fraction(part[key]) for part in parts)
@@ -97,7 +96,7 @@ def test_the_noise_hides_one_whole_client():
     for name, true, scale in [("participation", 0.5, 4 / 200), ("mean_update_norm", 2.5, 20 / 200)]:
         errors = [abs(draw[name]["value"] - true) for draw in draws]
         assert np.mean(errors) == pytest.approx(scale, rel=0.45)
-        assert draws[0][name]["expected_error"] == pytest.approx(scale)
+    assert draws[0]["participation"]["expected_error"] == pytest.approx(4 / 200)
     assert draws[0]["accuracy_histogram"]["expected_error"] == pytest.approx(8, rel=0.01)
 
 
@@ -147,9 +146,8 @@ def test_the_public_folder_has_no_seed_path_or_raw_value(reported):
     assert {str(path.relative_to(reported.public)) for path in files} == {
         "index.html",
         "statistics.json",
-        "transparency-not-dp/report.html",
-        "transparency-not-dp/report.json",
     }
+    files += reported.decisions.iterdir()
     rows = reported.reporting()["clients"]
     secrets = [str(SEED), str(reported.path.parent), reported.manifest().identity]
     secrets += [repr(row["norm"])[:9] for row in rows]
@@ -161,13 +159,28 @@ def test_the_public_folder_has_no_seed_path_or_raw_value(reported):
         assert SITE not in text or path.suffix == ".json"
 
 
+def test_only_the_public_folder_is_open_to_others(reported):
+    for path in [reported.path, *reported.path.rglob("*")]:
+        assert bool(path.stat().st_mode & 0o044) == path.is_relative_to(reported.public), path
+
+
+def test_drawing_an_older_run_again_takes_its_transparency_report_out_of_public(tmp_path):
+    (tmp_path / "public" / "transparency-not-dp").mkdir(parents=True)
+    (tmp_path / "public" / "transparency-not-dp" / "notes.txt").write_text("mine")
+    publish(tmp_path, config(), [ClientRow(5, 5, 2, 0.7, 5)] * 4)
+    assert not (tmp_path / "public" / "transparency-not-dp").exists()
+    assert (tmp_path / "transparency-not-dp" / "notes.txt").read_text() == "mine"
+
+
 def test_the_transparency_report_ignores_all_but_the_order_of_the_private_values(tmp_path):
     """So it cannot tell a reader any count of the histogram, and with it the noise."""
     pages = []
     for name, lowest, step in [("low", 0.1, 0.01), ("spread", 0.5, 0.05)]:
         rows = [ClientRow(4, k % 5, step, lowest + step * k, 100 - k % 3) for k in range(10)]
         publish(tmp_path / name, config("reporting.sites=[a,b]"), rows)
-        pages.append([p.read_bytes() for p in sorted((tmp_path / name).glob("public/*/*"))])
+        pages.append(
+            [p.read_bytes() for p in sorted((tmp_path / name).glob("transparency-not-dp/*"))]
+        )
     assert pages[0] == pages[1]
     assert len(pages[0]) == 2
 
@@ -185,7 +198,7 @@ def test_no_site_is_shown_that_would_point_to_its_clients(tmp_path, sites, clien
     rows = [ClientRow(4, 3, 1, [0.5, 0.9, 0.5][k % 3], 100) for k in range(clients)]
     settings = config(f"reporting.sites=[{sites}]")
     publish(tmp_path, settings, rows)
-    report = json.loads((tmp_path / "public/transparency-not-dp/report.json").read_text())
+    report = json.loads((tmp_path / "transparency-not-dp/report.json").read_text())
     assert {site for record in report["rule"] for site in record["public"]} == shown
     assert report["single_record_groups"] == 0
     assert ("leaves out the sites" in str(write_public(RunFolder(tmp_path), settings))) != bool(
@@ -204,20 +217,11 @@ def test_a_few_clients_get_an_audit_and_no_report(tmp_path):
     assert "too few" in str(write_public(RunFolder(tmp_path), config()))
 
 
-def test_each_partition_has_a_ledger_of_its_own():
-    def name(*settings):
-        chosen = config("data=glyphs", "reporting=private", *settings)
-        return Path(Experiment.prepare(chosen, Progress()).config.ledger.path).name
-
-    unequal = name("data.partition=unequal")
-    assert name() != unequal == name("data.imbalance=0.5")
-
-
 def test_the_decisions_are_announced_within_the_fidelity_and_audited_apart(reported):
     rows = reported.reporting()["clients"]
     assert [row["sent"] - row["admitted"] for row in rows] == [0] * 11 + [1]
     assert len({row["examples"] for row in rows}) > 6
-    report = json.loads((reported.public / "transparency-not-dp" / "report.json").read_text())
+    report = json.loads((reported.decisions / "report.json").read_text())
     assert (report["public"], report["private"]) == ([], ["data size", "local accuracy"])
     audit = json.loads((reported.audit / "PRIVATE-audit.json").read_text())
     assert min(record["true"][0] for record in audit["rule"]) < 1

@@ -52,14 +52,12 @@ def test_format_1_gets_a_report_whose_command_reproduces_it(old, cli, no_report)
     assert_as_stored(fedmeta.run([*overrides, f"out={old / 'again'}"], quiet=True))
 
 
-def test_an_unfinished_format_1_run_keeps_what_it_had_measured(old, no_report):
-    (old / "summary.json").unlink()
-    assert_as_stored(simulation.resume(old, [], Progress()))
-
+def test_an_unfinished_format_1_run_is_measured_anew_and_says_so(old, no_report, caplog):
     (old / "summary.json").unlink()
     series = {"clean/sanitize/10/meta-test": {"accuracy": 0.125}}
     (old / "measured.json").write_text(json.dumps({"format": 1, "measured": series}))
-    assert simulation.resume(old, [], Progress()).results[1]["accuracy"] == 0.125
+    assert_as_stored(simulation.resume(old, [], Progress()))
+    assert "has changed since this run began: fedmeta 0.1.0 to" in caplog.text
 
 
 def test_a_stored_private_report_is_drawn_again_with_the_same_figures(tmp_path):

@@ -7,18 +7,17 @@ from itertools import pairwise
 from matplotlib.figure import Figure
 
 from fedmeta.config.schema import Config
-from fedmeta.files import Json, write_atomically
+from fedmeta.files import Json, numbered, write_atomically
 from fedmeta.pages.html import render
 from fedmeta.pages.style import BLUE, DRAWING, WIDTH, stamped_png, tidy
 from fedmeta.reports import guarantees
 from fedmeta.reports.public import models as public_models
 from fedmeta.reports.public.decisions import write_decisions
 from fedmeta.reports.public.models import WIDEST_MARGIN
-from fedmeta.server.reporting import UNSEEN_NORM, UNSHARED_ACCURACY, ClientRow
+from fedmeta.server.reporting import ClientRow
 from fedmeta.storage.folder import RunFolder
 
-FORMAT = 1
-NOT_DP = "transparency-not-dp"
+FORMAT = 2
 
 _TITLES = {
     "participation": "Participation",
@@ -29,15 +28,16 @@ _TITLES = {
 _MEANINGS = {
     "participation": "The share of the rounds in which a client sent an update, admitted or not.",
     "mean_accuracy": (
-        "The final model's accuracy after fine-tuning, on a client's own held-out images. "
-        f"A client that shares none counts as {UNSHARED_ACCURACY:g}."
+        "The final model's accuracy after fine-tuning, on a client's own held-out images."
     ),
     "accuracy_histogram": "Clients in each bin. The last count is of those that share none.",
     "mean_update_norm": (
         "The mean L2 norm of a client's updates before screening and clipping, cut off at the "
-        f"upper bound. A client that sent none counts as {UNSEEN_NORM:g}."
+        "upper bound."
     ),
 }
+# What a client with no value counted as, in the answers of format 1 that runs have stored.
+_FILLS = {"mean_accuracy": 0.5, "mean_update_norm": 0}
 
 
 def write_public(folder: RunFolder, config: Config) -> list[str]:
@@ -45,7 +45,9 @@ def write_public(folder: RunFolder, config: Config) -> list[str]:
     if (record := folder.reporting()) is None:
         return []
     document = _document(record["statistics"], record["training"], record["budget"])
-    rows, decisions = [ClientRow(**row) for row in record["clients"]], folder.public / NOT_DP
+    rows, decisions = [ClientRow(**row) for row in record["clients"]], folder.decisions
+    if (earlier := folder.public / decisions.name).exists():  # formats up to 4 kept it there
+        earlier.rename(next(each for each in numbered(decisions) if not each.exists()))
     with DRAWING:
         warnings = write_decisions(config, rows, decisions, folder.audit)
         histogram = _histogram(document)
@@ -57,7 +59,6 @@ def write_public(folder: RunFolder, config: Config) -> list[str]:
         curves=curves,
         histogram=histogram,
         bins=_bins(document["statistics"]["accuracy_histogram"]),
-        decisions=NOT_DP if decisions.exists() else None,
     )
     text = json.dumps(document, indent=2, ensure_ascii=False, allow_nan=False)
     write_atomically(folder.public / "statistics.json", f"{text}\n")
@@ -68,7 +69,7 @@ def write_public(folder: RunFolder, config: Config) -> list[str]:
 def _document(statistics: Json, training: Json | None, budget: Json) -> Json:
     """It is given no raw value and no config, so it can print none."""
     answers = {
-        name: {"meaning": _MEANINGS[name], **answer, "too_noisy": _noisiness(answer) > 1}
+        name: {"meaning": _meaning(name, answer), **answer, "too_noisy": _noisiness(answer) > 1}
         for name, answer in statistics["answers"].items()
     }
     clients, models = statistics["clients"], public_models.described(statistics.get("models", {}))
@@ -85,6 +86,13 @@ def _document(statistics: Json, training: Json | None, budget: Json) -> Json:
     }
 
 
+def _meaning(name: str, answer: Json) -> str:
+    if name not in _FILLS:
+        return _MEANINGS[name]
+    lacking = "is left out" if "present" in answer else f"counts as {_FILLS[name]:g}"
+    return f"{_MEANINGS[name]} A client that has none {lacking}."
+
+
 def _noisiness(answer: Json) -> float:
     """Compare the noise with what is tolerable. Both are public, so the verdict is too."""
     low, high = answer.get("bounds", (0, answer["rows"]))
@@ -94,18 +102,17 @@ def _noisiness(answer: Json) -> float:
 def _warnings(clients: int, answers: Json) -> list[str]:
     warnings = []
     if noisy := [_TITLES[name].lower() for name, each in answers.items() if each["too_noisy"]]:
-        needed = math.ceil(clients * max(map(_noisiness, answers.values())))
+        # The histogram needs the most clients, as long as they share their values.
+        needed = math.ceil(clients * _noisiness(answers["accuracy_histogram"]))
+        advice = f" At this ε it takes about {needed:,}." if needed > clients else ""
         which = "any of these figures" if len(noisy) == len(answers) else ", ".join(noisy)
         warnings.append(
-            f"Too few clients ({clients:,}) for {which} to mean anything: the noise can exceed "
-            f"{WIDEST_MARGIN:.0%} of the possible range. At this ε it takes about {needed:,}."
+            f"Too few clients ({clients:,}) give values for {which} to mean anything: the noise "
+            f"can exceed {WIDEST_MARGIN:.0%} of the possible range.{advice}"
         )
     histogram = answers["accuracy_histogram"]
     if (unshared := histogram["value"][-1]) > 2 * histogram["margin"]:
-        warnings.append(
-            f"About {unshared:,.0f} clients shared no accuracy, which pulls the mean towards "
-            f"{UNSHARED_ACCURACY:g}."
-        )
+        warnings.append(f"About {unshared:,.0f} clients shared no accuracy.")
     return warnings
 
 
