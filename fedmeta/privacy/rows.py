@@ -76,6 +76,10 @@ def places(column: Column, wanted: Sequence[str], *, as_text: bool = False) -> N
             )
         labels, codes = column.texts()
         keys, seen = wanted, [folded(each) for each in labels]
+        if not as_text:  # some files end each row with a full stop
+            matches = {each.rstrip("."): each for each in wanted if each.strip(".")}
+            matches |= {each: each for each in wanted}
+            seen = [matches.get(each) or matches.get(each.rstrip("."), each) for each in seen]
         truths: dict[object, str] = {TRUTHS[each]: each for each in wanted if each in TRUTHS}
         if truths and not as_text:
             meant = (

@@ -20,6 +20,7 @@ from fedmeta.tables.header import Header, is_value
 REMARK = re.compile(r"#\s|(sources?|notes?) ?:|\([0-9]+ rows?\b.*\)$", re.IGNORECASE)
 _MOST_FOOTNOTES = 20
 _SHORT_BLOCK = 10
+_SAMPLE_ROWS = 200
 _SUMMARY = re.compile(
     r"(?i)((grand |sub-?)?totals?|sum|summe|gesamt|totaal|totale|average|mean)( ?\(.*\))?:?"
 )
@@ -48,6 +49,8 @@ def find_body(grid: Grid, header: Header, notes: list[str]) -> Grid:
             "If that row is data, name the columns with --columns."
         )
     _refuse_ragged(body, header)
+    if not single:
+        _refuse_units(body)
     body = _without_totals(body, notes)
     steps = np.diff(body.rows)
     gaps = np.flatnonzero(steps > steps.min(initial=body.rows[-1]))
@@ -115,6 +118,23 @@ def _refuse_ragged(body: Grid, header: Header) -> None:
         raise TableError(
             f"Row {body.rows[index]} has {width} cell{'s' * (width != 1)}, not {expected}: "
             f"{body.show(index)}. {remedy}"
+        )
+
+
+def _refuse_units(body: Grid) -> None:
+    """Refuse a first row that has no number, but has text above columns of numbers, such as kg."""
+    first, below = body.row(0), body[1:_SAMPLE_ROWS]
+    if any(map(numbers.is_number, first)):
+        return
+    filled = [position for position, cell in enumerate(first) if not is_missing(cell)]
+    units = 0
+    for position in filled:
+        cells = [cell for cell in below.texts[below.codes[:, position]] if not is_missing(cell)]
+        units += len(cells) > 1 and all(map(numbers.is_number, cells))
+    if units > 1 or units == len(filled) == 1:
+        raise TableError(
+            f"Row {body.rows[0]} looks like units or a second header, not data: {body.show(0)}. "
+            "Delete it. If it is data, move it down."
         )
 
 
@@ -215,7 +235,9 @@ def _last_row_addends(body: Grid) -> int:
     """Return the most addends of a number in the last row, or 0 unless each of them is a sum."""
     most = 0
     for position, cell in enumerate(body.row(-1)):
-        sample = next(_readings(body[-200:], position), [0]) if numbers.is_number(cell) else [0]
+        sample = (
+            next(_readings(body[-_SAMPLE_ROWS:], position), [0]) if numbers.is_number(cell) else [0]
+        )
         if not sample[-1]:
             continue
         # The sample nearly always settles it, and saves parsing a column that is not asked for.

@@ -28,8 +28,8 @@ def tidy(text: str) -> str:
 
 
 def folded(text: str) -> str:
-    """Return a key that is equal for names that differ only in case and spacing."""
-    return " ".join(tidy(text).casefold().split())
+    """Return a key that is equal for texts that differ only in case, spacing or letter width."""
+    return " ".join(unicodedata.normalize("NFKC", tidy(text)).casefold().split())
 
 
 def is_missing(text: str) -> bool:

@@ -236,6 +236,13 @@ def test_wanted_values_are_normalised_as_cells_are(value, tmp_path):
     assert value("histogram", "--column", "city", "--categories", wanted) == [2, 1, 0]
 
 
+def test_a_full_stop_or_wide_letters_do_not_hide_a_value(value):
+    Path("people.csv").write_text("city,n\nRom,4\nRom.,1\n\uff32\uff4f\uff4d,2\nOslo,9\n")
+    assert value("count", "--where=city=Rom") == 3
+    assert value("count", '--where=city="Rom."') == 1
+    assert value("histogram", "--column=city", "--categories=Rom.,Rom") == [1, 2, 1]
+
+
 def test_a_borrowed_decimal_mark_is_noted_on_standard_error(ask, tmp_path):
     (tmp_path / "de.csv").write_text("age;h\n1.234;0,5\n2.345;0,7\n")
     result = CliRunner().invoke(CLI, ["privacy", "mean", "de.csv", *AGE, *SHARP, "--ledger=budget"])

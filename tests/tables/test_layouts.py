@@ -112,6 +112,8 @@ def test_what_is_not_data_is_skipped_with_a_note(read, assert_clean, text, note)
         (CLEAN + "Sum,113,1288.25,\nMean,37.7,322,\n", "Row 6 looks like a summary"),
         (CLEAN + "Subtotal,,1288.25,\n" + ROWS, "Row 6 looks like a summary"),
         (CLEAN + ",113,1288.25,\n", "Row 6 looks like a summary"),
+        (HEADER + "-,years,EUR,-\n" + ROWS, "Row 2 looks like units"),
+        (HEADER + ",,EUR,\n" + ROWS, "Row 2 looks like units"),
         (ROWS, "Row 1 looks like data.*Name the 4 columns with --columns"),
         ("m,no\nf,yes\nm,yes\n", "Row 1 looks like data"),
         ("1,5;2,5\n3,5;4,5\n", "Row 1 looks like data"),
