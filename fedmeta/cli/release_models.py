@@ -108,7 +108,8 @@ def publish(plan: "Plan", cells: Cells, ledger_path: Path, out: Path, key: str |
         *(f"Warning: {each}" for each in pages.warnings(model)),
     ]
     lines = [line.replace("ε", "epsilon").replace("δ", "delta") for line in lines]
-    lines += [f"To publish: {printable(saved)} and {printable(public)}"]
+    verdict = "Too weakly protected to hand out" if pages.objections(model) else "To publish"
+    lines += [f"{verdict}: {printable(saved)} and {printable(public)}"]
     lines += [f"Not to publish: {printable(audit)}"]
     heading = f"{printable(pages.title(model))}, from {model.rows:,} rows"
     typer.echo("\n  ".join([heading, *lines]) + f"\n{privacy_text.balance(ledger.balance())}")

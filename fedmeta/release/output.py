@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fedmeta.errors import FedmetaError, printable
-from fedmeta.files import user_path, write_atomically
+from fedmeta.files import make_private, user_path, write_atomically
 
 PAGE = "index.html"
 AUDIT_PAGE = "PRIVATE-audit.html"
@@ -27,17 +27,18 @@ class Output:
         """Write into `private`, which only its owner can open and which Git ignores."""
         folder = self.path / "private"
         folder.mkdir(mode=0o700, exist_ok=True)
-        write_atomically(folder / ".gitignore", "*\n")
-        write_atomically(file := folder / name, content)
-        file.chmod(0o600)
-        return file
+        for file, text in ((folder / ".gitignore", "*\n"), (folder / name, content)):
+            write_atomically(file, text)
+            make_private(file)
+        return folder / name
 
 
 @contextmanager
 def claim(path: Path) -> Iterator[Output]:
     """Take a new or empty folder, even against another process doing the same.
 
-    If the block fails before it has written a file, the folders made here are removed again.
+    The folders made here are removed again if they stay empty, so `public` exists only if
+    something was published.
 
     Example:
         >>> with claim(Path("out")) as output:
@@ -56,8 +57,7 @@ def claim(path: Path) -> Iterator[Output]:
         raise taken from None
     try:
         yield Output(path)
-    except BaseException:
+    finally:
         with suppress(OSError):  # a folder with a file in it stays
             for folder in made:
                 folder.rmdir()
-        raise

@@ -86,7 +86,9 @@ def test_a_release_is_charged_once_and_its_page_follows_from_the_model_alone(
     assert Path("out/public/index.html").read_bytes() == pages.public_page(model)
     assert "Do not publish" in Path("out/private/PRIVATE-audit.html").read_text()
     assert stat.S_IMODE(Path("out/private").stat().st_mode) == 0o700
+    assert {stat.S_IMODE(file.stat().st_mode) for file in Path("out/private").iterdir()} == {0o600}
     assert "differentially private for each whole row" in said
+    assert "To publish" in said
     assert len(invoke("predict", "out/public/model.json", "people.csv").splitlines()) == 61
 
 
@@ -99,6 +101,17 @@ def test_a_row_with_a_missing_cell_adds_nothing_and_only_the_audit_counts_it(led
     header, *lines = invoke("predict", "out/public/model.json", "gaps.csv").split()
     assert (header, lines.pop(60)) == ("prediction", "?")
     assert list(map(float, lines)) == pytest.approx([*(2 * AGES + 10), 70], abs=1e-3)
+
+
+@pytest.mark.usefixtures("no_figures")
+def test_a_guarantee_that_stops_no_attack_is_not_marked_to_publish(ledger):
+    ledger.path.unlink()
+    Ledger.create("budget", epsilon=100, delta=0.5)
+    said = fit(*LINE, epsilon=50)
+    said += fit("density", "--column", AGE, "--delta", 0.1, out="other")
+    assert "To publish" not in said
+    assert "Give --epsilon 10 or less" in said
+    assert "Give a --delta well under 0.02" in said
 
 
 @pytest.mark.usefixtures("no_figures")

@@ -121,13 +121,15 @@ def test_no_neighbour_passes_the_sensitivity_and_some_come_close(name, changes, 
     amplitudes = Features(box, 0.5, changes.get("frequencies", 256)).amplitudes
     for trial in range(40):
         rows, y = rng.uniform(-1, 1, (1 + trial % 4, 1)), rng.choice([-1.0, 1.0], 1 + trial % 4)
-        other_rows, other_y = rows.copy(), np.r_[np.nan if trial % 7 == 6 else -y[0], y[1:]]
+        other_rows, other_y = rows.copy(), np.r_[-y[0], y[1:]]
+        if trial % 7 == 6 and name != "mean-labels-only":
+            other_y[0] = np.nan
         if trial % 3 and name != "mean-labels-only":
             other_rows[0] = np.nan if trial % 5 == 4 else -np.sign(rows[0])
         one, two = planned(name, rows, y, **changes), planned(name, other_rows, other_y, **changes)
-        gap = np.linalg.norm(
-            (one.exact() - two.exact()) / amplitudes, 1 if "delta" in changes else 2
-        )
+        # A density's statistics are sums of features, and the other models' are their weights.
+        unit = 1 / (len(rows) * 0.5 * math.sqrt(math.tau)) if name == "density" else 1 / amplitudes
+        gap = np.linalg.norm((one.exact() - two.exact()) * unit, 1 if "delta" in changes else 2)
         ratios.append(gap / one.blank.settings["sensitivity"])
     assert reached < max(ratios) <= kernels.SLACK
 
@@ -142,8 +144,10 @@ def test_random_features_can_need_their_larger_sensitivity(frequencies, bandwidt
     first, distances = plan([-1]), np.linspace(0, 2, 20_001)
     kernel = np.cos(np.outer(distances, first.blank.frequencies)).mean(axis=1)
     worst = plan([distances[kernel.argmin()] - 1])
-    gap = np.linalg.norm(first.exact() - worst.exact()) * math.sqrt(frequencies)
-    ratio = gap / first.blank.settings["sensitivity"]
+    ratio = np.linalg.norm(first.exact() - worst.exact()) / 2
+    peak = 1 / (bandwidth * math.sqrt(math.tau))
+    assert first.blank.settings["sensitivity"] == pytest.approx(2 * peak)
+    assert np.linalg.norm(first.exact() - plan([np.nan]).exact()) == pytest.approx(2)
     assert ratio == pytest.approx(math.sqrt((1 - kernel.min()) / 2))
     assert ratio == pytest.approx(reached, abs=1e-4)
 
@@ -151,7 +155,6 @@ def test_random_features_can_need_their_larger_sensitivity(frequencies, bandwidt
 @pytest.mark.parametrize(
     ("name", "changes", "deviation"),
     [
-        ("density", {}, 3.7306 * math.sqrt(2) / (120 * math.tau * 0.25)),
         ("huber", {"alpha": 100}, 3.7306 * 0.6 / 100),
         ("svm", {"calibration": "hall"}, 4.940865 * 0.2),
     ],
@@ -166,13 +169,16 @@ def test_real_noise_is_a_path_of_the_models_kernel_of_the_right_size(name, chang
     assert noise.std() == pytest.approx(deviation, rel=0.07)  # six standard errors
 
 
-def test_a_density_without_delta_and_a_histogram_have_real_laplace_noise():
+def test_a_density_and_a_histogram_have_real_noise_of_the_right_size():
+    plan = plan_density(X, **PRICED)
+    noise = np.array([plan.noisy() - plan.exact() for _ in range(30)])
+    assert noise.std() == pytest.approx(3.7306 * math.sqrt(2), rel=0.07)
     plan = plan_density(X, **PRICED | {"delta": 0})
-    amplitudes = Features(plan.blank.box, 0.5, 256).amplitudes
-    noise = np.array([plan.noisy() - plan.exact() for _ in range(12)]) / amplitudes
-    assert abs(noise).mean() == pytest.approx(plan.blank.settings["sensitivity"], rel=0.15)
+    scale = plan.blank.settings["sensitivity"] * 120 * math.tau * 0.25
+    noise = np.array([plan.noisy() - plan.exact() for _ in range(12)])
+    assert abs(noise).mean() == pytest.approx(scale, rel=0.15)
     plan = plan_histogram(np.arange(10**5) % 1000, epsilon=1, bounds_X=(0, 1000), bins=1000)
-    assert abs(plan.noisy() * 10**5 - 100).mean() == pytest.approx(2, rel=0.2)
+    assert abs(plan.noisy()[:-1] - 100).mean() == pytest.approx(2, rel=0.2)
 
 
 def test_repeated_queries_come_from_one_sample_path():

@@ -40,6 +40,8 @@ def test_only_the_noisy_weights_depend_on_the_rows_and_no_seed_is_kept(estimator
         assert set(vars(fitted)) == {*estimator.get_params(), "model_", "n_features_in_"}
         files.append(json.loads((tmp_path / name).read_text()))
     first, again, other, fewer = (each.pop("weights") for each in files)
+    if isinstance(estimator, release.PrivateHistogram | release.PrivateKernelDensity):
+        assert len({each.pop("margin") for each in files}) == 4  # it follows from the noisy counts
     # A seed, a row or a statistic of the rows would differ between these.
     assert files[0] == files[1] == files[2]
     assert first != again

@@ -67,7 +67,12 @@ def plan_gaussian_process(
     labels_only = checks.one_of("method", method, GP_METHODS) == "mean-labels-only"
     scaled = target.scaled(column("y", y, nan=True))
     # Leaving a row out for its label would change the inputs, which that bound holds fixed.
-    rows = Rows(X, bounds_X, np.nan_to_num(scaled) if labels_only else scaled)
+    if labels_only and np.isnan(scaled).any():
+        raise PrivacyError(
+            "The method mean-labels-only needs a target in every row, and some are missing. "
+            "Use the method huber, which leaves those rows out."
+        )
+    rows = Rows(X, bounds_X, scaled)
 
     def sensitivity(alpha: float) -> float:
         return gp_sensitivity(method, alpha, len(rows))

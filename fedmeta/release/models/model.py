@@ -46,7 +46,7 @@ class ReleasedModel:
     Attributes:
         protects: "rows", or "labels" if the inputs are taken to be public.
         hardened: Whether the noise is safe from attacks on floating-point rounding.
-        margin: The noise's 95% bound at any one point. None where it depends on the data.
+        margin: The noise's 95% bound at any one point. None for a linear model.
     """
 
     kind: str

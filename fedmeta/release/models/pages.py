@@ -7,6 +7,7 @@ from fedmeta.release.models import figures
 from fedmeta.release.models.model import DENSITIES, LINEAR, ReleasedModel
 from fedmeta.release.page import Listing, Page, Plot, shown
 
+_MOST_EPSILON = 10
 _WIDEST_MARGIN = 0.25  # of the output's range; beyond it the model says next to nothing
 _TITLES = {
     "linear": "Linear regression",
@@ -24,16 +25,30 @@ def title(model: ReleasedModel) -> str:
     return f"{_TITLES[model.kind]} of {model.target or ', '.join(model.columns or [])}"
 
 
-def warnings(model: ReleasedModel) -> list[str]:
-    """Return warnings that follow from the released model alone, and so may be published."""
+def objections(model: ReleasedModel) -> list[str]:
+    """Return why the guarantee is too weak for the model to be marked "To publish", if it is."""
     found = []
-    if _mostly_noise(model):
+    if model.epsilon > _MOST_EPSILON:
         found.append(
-            f"Too few rows ({model.rows:,}) for this ε: the noise, or the damping that holds it "
-            "down, decides much of this model."
+            f"With ε above {_MOST_EPSILON}, the guarantee does not stop an attacker from telling "
+            f"whether a row was used. Give --epsilon {_MOST_EPSILON} or less."
         )
     if model.delta * model.rows >= 1:
-        found.append("δ is not below one over the number of rows, so it allows rows to leak whole.")
+        found.append(
+            "δ is not below one over the number of rows, so it allows rows to leak whole. "
+            f"Give a --delta well under {1 / model.rows:.1g}."
+        )
+    return found
+
+
+def warnings(model: ReleasedModel) -> list[str]:
+    """Return warnings that follow from the released model alone, and so may be published."""
+    found = objections(model)
+    if _mostly_noise(model):
+        found.append(
+            "Too few rows with values for this ε: the noise, or the damping that holds it down, "
+            "decides much of this model."
+        )
     if not model.hardened:
         found.append("This method's noise is not hardened against floating-point attacks.")
     if model.kind == "density" and model.settings["features"] == "random":
@@ -69,13 +84,6 @@ def public_page(model: ReleasedModel) -> bytes:
     )
     settings = [["rows", model.rows]]
     settings += [[k.replace("_", " "), v] for k, v in model.settings.items() if k != "bandwidth"]
-    missing = (
-        "A row with a missing cell, if any, counts among the rows and adds nothing to the fit."
-    )
-    if model.protects == "labels":
-        missing += " A missing label counts as the middle of its bounds."
-    if model.kind == "density":
-        missing += " The density's area is the share of complete rows, less what passes the bounds."
     parts: list[Listing | Plot] = [
         Plot("The model and its noise", figures.model_figure(model), _caption(model)),
         Plot("Risk", figures.risk_figure(model), risk),
@@ -84,7 +92,8 @@ def public_page(model: ReleasedModel) -> bytes:
     ]
     notes = [
         "Neighbouring tables differ by replacing one row, and the number of rows is public. A "
-        f"person with several rows is protected less. Values are clipped to the bounds. {missing}",
+        "person with several rows is protected less. Values are clipped to the bounds. The model "
+        "describes the rows that have no missing cell.",
         "model.json holds the model. Use it with: fedmeta release predict model.json TABLE",
     ]
     return Page(title(model), model.guarantee, parts, warnings=warnings(model), notes=notes).html()

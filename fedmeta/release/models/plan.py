@@ -11,28 +11,35 @@ from fedmeta.release.models.model import ReleasedModel
 Draw = Callable[[], Floats]
 
 
+def _as_weights(blank: ReleasedModel, weights: Floats) -> ReleasedModel:
+    return replace(blank, weights=weights.tolist())
+
+
 @dataclass(frozen=True)
 class Plan:
     """A plan holds the private rows, so it is never kept or shown.
 
     Attributes:
         blank: The model without its weights. All of it is public before the draw.
-        noisy: Draws the weights. Each call spends the price again.
-        exact: Returns the weights without privacy, for the audit.
+        noisy: Draws the private statistics. Each call spends the price again.
+        exact: Returns the statistics without privacy, for the audit.
+        finish: Makes the model from `blank` and the statistics, and sees no row. By default the
+            statistics are the weights.
     """
 
     blank: ReleasedModel
     noisy: Draw = field(repr=False)
     exact: Draw = field(repr=False)
+    finish: Callable[[ReleasedModel, Floats], ReleasedModel] = _as_weights
 
     def named(self, columns: list[str] | None, target: str | None = None) -> Self:
         return replace(self, blank=replace(self.blank, columns=columns, target=target))
 
     def draw(self) -> ReleasedModel:
-        return replace(self.blank, weights=self.noisy().tolist())
+        return self.finish(self.blank, self.noisy())
 
     def unprotected(self) -> ReleasedModel:
-        return replace(self.blank, weights=self.exact().tolist())
+        return self.finish(self.blank, self.exact())
 
     def charge(self, ledger: Ledger, key: str | None = None) -> ReleasedModel:
         """Record the model and its cost in the ledger, then return it. A known key is free."""

@@ -56,8 +56,9 @@ def plan_regression(
     noisy, facts = mechanism(design, rows.y, epsilon, ridge, l1, method)
 
     def exact() -> Floats:
-        padding = max(ridge, _LEAST_RIDGE * len(rows)) * np.eye(design.shape[1])
-        return solvers.quadratic(design.T @ design + padding, rows.y @ design, l1)
+        share = rows.complete.mean()
+        padding = max(share * ridge, _LEAST_RIDGE * len(rows)) * np.eye(design.shape[1])
+        return solvers.quadratic(design.T @ design + padding, rows.y @ design, share * l1)
 
     penalties = {"l2_penalty": penalty * (1 - l1_ratio), "l1_penalty": penalty * l1_ratio}
     blank = ReleasedModel(
@@ -101,9 +102,12 @@ def _functional(
 
     def draw() -> Floats:
         A, b = noisy_moments(X, y, epsilon, sensitivity)
+        # The constant's entry is a noisy count of the complete rows. Only those bear a penalty.
+        share = float(np.clip(A[-1, -1] / n, 0, 1))
         # The noisy A is seldom positive definite. Drawing again until it is would leak.
         values, vectors = np.linalg.eigh(A)
-        return solvers.quadratic((vectors * (np.maximum(values, floor) + ridge)) @ vectors.T, b, l1)
+        repaired = (vectors * (np.maximum(values, floor) + share * ridge)) @ vectors.T
+        return solvers.quadratic(repaired, b, share * l1)
 
     return draw, {"sensitivity": sensitivity, "damping": floor}
 
