@@ -1,7 +1,8 @@
 """The figures in docs/synthetic-data.md, as Markdown tables.
 
 `scale` runs the commands on Adult and on the bike trips, at their size and at ten times that.
-`reference` repeats the reference experiments on red wine and on the bike trips.
+`reference` repeats the reference experiments on red wine and on the bike trips, and counts the
+exact values that a release of Adult holds.
 """
 
 import argparse
@@ -20,13 +21,11 @@ from random import Random
 ADULT, BIKES, WINE = "adult.data", "bayarea_bike_trips_2014-09.csv", "winequality-red.csv"
 METHODS = ["linear", "tree", "forest", "network"]
 MODELS = ["spatial", "temporal", "spatio-temporal"]
-TABLE = (
-    "--columns age,workclass,fnlwgt,education,education-num,marital-status,occupation,"
-    "relationship,race,sex,capital-gain,capital-loss,hours-per-week,native-country,income "
-    "--identifying sex,race,marital-status,education,occupation "
-    "--sensitive age,hours-per-week,income"
+COLUMNS = (
+    "age,workclass,fnlwgt,education,education-num,marital-status,occupation,relationship,race,sex,"
+    "capital-gain,capital-loss,hours-per-week,native-country,income"
 )
-KEYS = "--keys sex,race,marital-status,education,occupation,age --tolerance age=2"
+TABLE = f"--columns {COLUMNS} --identifying sex,education --sensitive age,hours-per-week,income"
 TRIPS = (
     "--id bike_id --origin origin --destination destination --start start_time --end end_time "
     "--communities 3"
@@ -73,7 +72,7 @@ def measure(command: str, table: Path, options: str) -> tuple[str, Path]:
 
 
 def scale(data: Path, sizes: Sequence[int], only: Sequence[str]) -> None:
-    jobs = {name: ("table", ADULT, f"{TABLE} {KEYS} --method {name}") for name in METHODS}
+    jobs = {name: ("table", ADULT, f"{TABLE} --method {name}") for name in METHODS}
     jobs["full"] = ("table", ADULT, f"{TABLE} --full")
     jobs |= {name: ("trips", BIKES, f"{TRIPS} --model {name}") for name in MODELS}
     print("| Job | Size | CPU seconds | Peak MiB | Scores |\n| --- | ---: | ---: | ---: | --- |")
@@ -138,6 +137,26 @@ def wine(data: Path, seeds: range) -> None:
     print(f"| unaltered | | | {' | '.join(span([each]) for each in risk([real['alcohol']]))} |\n")
 
 
+def exact_values(data: Path, seeds: range) -> None:
+    """Print how many people of Adult find their own `fnlwgt` anywhere in the five copies."""
+    import numpy as np
+
+    from fedmeta.release import synthetic
+    from fedmeta.tables import TableFormat, read_table
+
+    source = read_table(data / ADULT, TableFormat(columns=COLUMNS.split(",")))
+    real = {
+        "sex": source.column("sex").categories()[1],
+        "fnlwgt": source.column("fnlwgt").numbers(),
+    }
+    shares, scores = [], []
+    for seed in seeds:
+        made = synthetic.synthesize(real, identifying=["sex"], sensitive=["fnlwgt"], seed=seed)
+        shares.append(np.isin(real["fnlwgt"], [copy["fnlwgt"] for copy in made.copies]).mean())
+        scores.append(synthetic.utility(real, made)["fnlwgt"].kl_score)
+    print(f"Exact values of fnlwgt: {span(shares)}, at a KL score of {span(scores)}\n")
+
+
 def bikes(data: Path, seeds: range) -> None:
     from sklearn.metrics import adjusted_rand_score
 
@@ -195,6 +214,7 @@ def main() -> None:
     if options.what == "scale":
         scale(options.data, options.sizes, options.only)
     else:
+        exact_values(options.data, range(options.seeds))
         wine(options.data, range(options.seeds))
         bikes(options.data, range(options.seeds))
 

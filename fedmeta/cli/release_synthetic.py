@@ -1,6 +1,5 @@
 """`fedmeta release`: synthetic tables and trips."""
 
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -57,11 +56,11 @@ def table(
 ) -> None:
     """Write synthetic tables (not differentially private).
 
-    A column that is neither sensitive nor identifying is left out.
+    A column that is neither sensitive nor identifying is left out. If an attack on the tables
+    succeeds, nothing is published, and the exit status is 1.
     """
     from fedmeta.cli import synthetic_inputs as inputs
     from fedmeta.release.output import claim
-    from fedmeta.release.small_groups import few_in_table
     from fedmeta.release.synthetic import synthesize
     from fedmeta.release.synthetic.audit import audit
     from fedmeta.release.synthetic.risk import check_keys
@@ -76,14 +75,9 @@ def table(
             for option in (identifying, sensitive, categorical, keys)
         )
         real = {name: inputs.values(source.column(name), name in codes) for name in kept + drawn}
-        if absent := [name for name in known if name not in real]:
-            raise FedmetaError(
-                f"The key '{printable(absent[0])}' is not released, so nothing can match it. "
-                "Add it to --identifying, or take it out of --keys."
-            )
-        known, widths = known or list(real), inputs.tolerances(source, tolerance or [])
-        if drawn:
-            check_keys(encode(real, [], known), widths)
+        widths = inputs.tolerances(source, tolerance or [])
+        if drawn and set(known) <= set(real):  # otherwise `synthesize` says what is wrong
+            check_keys(encode(real, [], known or real), widths)
         mask = None if where is None else inputs.selected(source, where)
         population = None
         if frame is not None:
@@ -102,13 +96,15 @@ def table(
             frame=population,
             rows=rows,
             categorical=codes,
+            keys=known,
             seed=seed,
         )
         replaced = made.real_rows if mask is None else int(mask.sum())
-        report = audit(real, made, known, widths, replaced=replaced, framed=frame is not None)
-        for number, copy in enumerate(made.copies, 1):
-            output.publish(f"synthetic-{number}.csv", copy.to_csv())
-        _finish(report, output, credit, as_json, few_in_table(real, made, replaced))
+        framed = frame is not None
+        report = audit(real, made, known or list(real), widths, replaced=replaced, framed=framed)
+        files = {f"synthetic-{number}.csv": copy for number, copy in enumerate(made.copies, 1)}
+        report.write(output, files, credit)
+    _announce(report, output, as_json)
 
 
 @app.command("trips")
@@ -126,7 +122,7 @@ def trips(
         str, typer.Option(metavar="spatial|temporal|spatio-temporal")
     ] = "spatio-temporal",
     walkers: Annotated[int, typer.Option(help="Synthetic travellers in each community.")] = 1000,
-    min_ids: Annotated[int, typer.Option(help="Leave out edges that fewer ids use.")] = 1,
+    min_ids: Annotated[int, typer.Option(help="Leave out edges that fewer ids use.")] = 5,
     restarts: Annotated[int, typer.Option(help="Fits to choose the likeliest from.")] = 8,
     dates: table_options.Dates = None,
     credit: Credit = "",
@@ -140,7 +136,6 @@ def trips(
     """
     from fedmeta.cli.synthetic_inputs import labels
     from fedmeta.release.output import claim
-    from fedmeta.release.small_groups import few_on_edges
     from fedmeta.release.trips import synthesize
     from fedmeta.release.trips.audit import audit
 
@@ -160,18 +155,19 @@ def trips(
             seed=seed,
         )
         report = audit(made, min_ids)
-        output.publish("synthetic-trips.csv", made.trips.to_csv())
-        _finish(report, output, credit, as_json, few_on_edges(min_ids))
+        report.write(output, {"synthetic-trips.csv": made.trips}, credit)
+    _announce(report, output, as_json)
 
 
-def _finish(report: "Report", output: "Output", credit: str, as_json: bool, few: list[str]) -> None:
-    """`few` has each way in which the release falls short of the least group size."""
-    report = replace(report, warnings=[*few, *report.warnings])
-    report.write(output, credit)
+def _announce(report: "Report", output: "Output", as_json: bool) -> None:
     for warning in report.warnings:
         typer.echo(printable(f"Warning: {warning}", 1000), err=True)
     typer.echo(f"{report.notice}.", err=as_json)
     typer.echo(report.audit_json() if as_json else report.text(), nl=not as_json)
-    shared = "Review first:" if few else "To publish:  "
-    for label, name in ((shared, "public"), ("Keep private:", "private")):
-        typer.echo(printable(f"{label} {output.path / name}", 5000), err=as_json)
+    if report.verdict.publishable:
+        typer.echo(printable(f"To publish:   {output.path / 'public'}", 5000), err=as_json)
+    typer.echo(printable(f"Keep private: {output.path / 'private'}", 5000), err=as_json)
+    for disclosure in report.verdict.disclosures:
+        typer.echo(printable(f"Withheld: {disclosure}", 2000), err=True)
+    if not report.verdict.publishable:
+        raise typer.Exit(1)

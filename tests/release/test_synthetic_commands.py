@@ -1,6 +1,8 @@
 import csv
 import json
+import os
 import shutil
+import stat
 import subprocess
 import sys
 from pathlib import Path
@@ -26,9 +28,9 @@ TRIPS = (
 
 
 def staff():
-    rng = np.random.default_rng(0)
+    rng, jobs = np.random.default_rng(0), ["=1+1", HOSTILE, "?"]
     return [["name", "zip", "age", "pay", "job", "high"]] + [
-        [f"secret{n}", f"0213{n % 3}", 20 + n % 30, pay, ["=1+1", HOSTILE, "?"][n % 3], pay > 0]
+        [f"secret{n}", f"0213{n % 3}", 20 + n % 2, pay, jobs[n // 6 % 3], pay > 0]
         for n, pay in enumerate(rng.normal(0, 9, 60).round(1).tolist())
     ]
 
@@ -46,11 +48,11 @@ def journeys():
 def release(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
-    def release(rows, line, *more, out="out", delimiter=","):
+    def release(rows, line, *more, out="out", delimiter=",", status=0):
         with Path("in.csv").open("w", newline="", encoding="utf-8") as file:
             csv.writer(file, delimiter=delimiter).writerows(rows)
         result = CliRunner().invoke(CLI, [*line.split(), *more, "-o", out], catch_exceptions=False)
-        assert result.exit_code == 0, result.output
+        assert result.exit_code == status, result.output
         return result
 
     return release
@@ -61,15 +63,69 @@ def no_plots(monkeypatch):
     monkeypatch.setattr("fedmeta.release.synthetic.report.stamped_png", lambda *_: b"")
 
 
+def grades():
+    return [["grade", "points"]] + [["ABCD"[n % 4], 4 - n % 4] for n in range(400)]
+
+
+def commutes():
+    """Ten ids share a route, and each has one of its own."""
+    shared = [[f"secret{n % 10}", "a", "b", "2024-01-13 08:00"] for n in range(50)]
+    own = [[f"secret{n}", "b", f"home{n}", "2024-01-13 18:00"] for n in range(10)]
+    return [["card", "from", "to", "at"], *shared, *own]
+
+
 @pytest.mark.usefixtures("no_plots")
-def test_only_what_singles_nobody_out_is_marked_to_publish(release):
-    coarse = TABLE.replace("zip,age", "zip")
-    cases = [(staff, TABLE, False), (staff, coarse, True), (staff, f"{coarse} --where high", False)]
-    cases += [(journeys, TRIPS, False), (journeys, f"{TRIPS} --min-ids 5", True)]
-    for number, (rows, line, is_fit) in enumerate(cases):
-        result = release(rows(), line, out=str(number))
-        assert ("To publish" in result.stdout) == is_fit, line
-        assert ("can single people out" in result.stderr) != is_fit
+@pytest.mark.parametrize(
+    ("rows", "line", "message"),
+    [
+        (grades, "table in.csv --identifying grade --sensitive points", "real 'points' of 100%"),
+        (grades, "table in.csv --sensitive grade,points --keys grade", "real 'points' of 100%"),
+        (staff, f"{TABLE} --identifying zip,name", "Take 'name' out of --identifying"),
+        (staff, f"{TABLE} --where high", "28 rows stay wholly real. Leave out --where"),
+        (commutes, f"{TRIPS} --communities 1 --min-ids 1", "10 routes that fewer than 5 ids"),
+    ],
+)
+def test_a_disclosure_keeps_every_file_out_of_public(release, rows, line, message):
+    result = release(rows(), line, status=1)
+    assert "To publish" not in result.output
+    assert message in result.stderr
+    assert [path.name for path in Path("out").iterdir()] == ["private"]
+    audit = json.loads(Path("out/private/audit.json").read_text())
+    assert audit["publishable"] is False
+    assert any(message in each for each in audit["disclosures"])
+    assert "Withheld: " in Path("out/private/PRIVATE-audit.html").read_text()
+
+
+@pytest.mark.usefixtures("no_plots")
+def test_by_default_no_route_of_few_ids_is_published(release):
+    assert "To publish" in release(commutes(), f"{TRIPS} --communities 1").stdout
+    routes = {
+        (row["origin"], row["destination"]) for row in rows_of("out/public/synthetic-trips.csv")
+    }
+    assert routes == {("a", "b")}
+
+
+@pytest.mark.usefixtures("no_plots")
+@pytest.mark.parametrize(("options", "status"), [("", 0), ("--where high", 1)])
+def test_private_files_are_the_owners_alone_whatever_the_umask(release, options, status):
+    before = os.umask(0)
+    try:
+        release(staff(), f"{TABLE} {options}", status=status)
+    finally:
+        os.umask(before)
+    assert stat.S_IMODE(Path("out/private").stat().st_mode) == 0o700
+    assert {stat.S_IMODE(file.stat().st_mode) for file in Path("out/private").iterdir()} == {0o600}
+
+
+@pytest.mark.usefixtures("no_plots")
+def test_a_release_of_format_1_still_reads_and_its_fields_remain(release):
+    stored = Path(__file__).parent / "synthetic_format1"
+    assert read_table(stored / "synthetic-1.csv").names == ["site", "pay", "synthetic"]
+    release(staff(), TABLE)
+    for file in (Path("out/public/synthetic.json"), Path("out/private/audit.json")):
+        old, new = json.loads((stored / file.name).read_text()), json.loads(file.read_text())
+        assert (old["format"], new["format"]) == (1, 2)
+        assert old.keys() <= new.keys()
 
 
 def rows_of(file):
@@ -82,7 +138,9 @@ def rows_of(file):
     ("rows", "line"), [(staff, TABLE), (staff, f"{TABLE} --full"), (journeys, TRIPS)]
 )
 def test_everything_is_marked_and_nothing_holds_an_id_or_the_seed(release, content_of, rows, line):
-    assert NOTICE in release(rows(), line).stdout
+    said = release(rows(), line).stdout
+    assert NOTICE in said
+    assert "To publish" in said
     printed = release(rows(), line, "--json", out="again")
     assert NOTICE in printed.stderr
     assert json.loads(printed.stdout) == json.loads(Path("out/private/audit.json").read_text())
@@ -102,14 +160,23 @@ def test_everything_is_marked_and_nothing_holds_an_id_or_the_seed(release, conte
 @pytest.mark.usefixtures("no_plots")
 def test_cells_keep_their_kind_and_unselected_rows_are_announced(release):
     real = staff()[1:]
-    said = release(staff(), TABLE, "--where", "high").stderr
-    copy = rows_of("out/public/synthetic-1.csv")
+    said = release(staff(), TABLE, "--where", "high", status=1).stderr
+    copy = rows_of("out/private/WITHHELD-synthetic-1.csv")
     assert [(row["zip"], row["age"]) for row in copy] == [(row[1], str(row[2])) for row in real]
     assert {row["job"] for row in copy} == {"'=1+1", HOSTILE, ""}
     kept = [(row[3], float(new["pay"])) for row, new in zip(real, copy, strict=True) if not row[5]]
     assert all(old == new for old, new in kept)
-    assert f"{len(kept)} rows were not selected" in said
+    assert f"{len(kept)} rows stay wholly real" in said
     assert "Left out: 'name', 'high'.\nRead as categories: 'zip', 'job'." in said
+
+
+@pytest.mark.usefixtures("no_plots")
+def test_the_region_na_stays_a_region(release):
+    regions = ["NA", "EU", "APAC"] * 100
+    spend = np.random.default_rng(0).integers(1, 20, 300)
+    rows = [["region", "spend"], *zip(regions, spend, strict=True)]
+    release(rows, "table in.csv --identifying region --sensitive spend --seed 0")
+    assert [row["region"] for row in rows_of("out/public/synthetic-1.csv")] == regions
 
 
 @pytest.mark.usefixtures("no_plots")
@@ -131,11 +198,11 @@ def test_a_frame_is_read_like_the_table(release):
 
 
 @pytest.mark.usefixtures("no_plots")
-def test_names_and_near_duplicate_categories_are_pointed_out(release):
+def test_rare_and_near_duplicate_categories_are_pointed_out(release):
     rows = staff()
     rows[1][4], rows[2][4] = "Cook", "cook."
-    said = release(rows, TABLE, "--identifying=name").stderr
-    assert "'name' has a value that no other row" in said
+    said = release(rows, TABLE, status=1).stderr
+    assert "fewer than 5 people have 'Cook', 'cook.'" in said
     assert "'Cook' and 'cook.' are two categories" in said
 
 
@@ -149,7 +216,7 @@ def test_names_and_near_duplicate_categories_are_pointed_out(release):
         (staff(), f"{TABLE} --full --keys age", "Leave out --keys"),
         (staff(), f"{TABLE} --where zip", "COLUMN=VALUE"),
         (staff(), f"{TABLE} --where zip=9", "never has '9'"),
-        ([*staff(), ["x", "02130", "4o", 1, "a", True]], TABLE, "row 62.*--categorical"),
+        ([*staff(), ["x", "02130", 20, "4o", "a", True]], TABLE, "row 62.*--categorical"),
         (
             [[*r[:3], f"({n})" if n else "pay", *r[4:]] for n, r in enumerate(staff())],
             TABLE,
@@ -204,18 +271,3 @@ def test_the_packages_load_no_training_code_and_no_plotting():
     code = "import sys, fedmeta.release.synthetic, fedmeta.release.trips; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert not {"torch", "flwr", "hydra", "numba", "matplotlib"} & set(loaded)
-
-
-@pytest.mark.usefixtures("no_plots")
-@pytest.mark.parametrize(
-    ("options", "warned"),
-    [
-        ("--identifying age --where high", True),
-        ("--identifying pay", True),
-        ("--identifying age", False),
-        ("--identifying pay --full", False),
-    ],
-)
-def test_a_column_that_comes_back_as_it_was_is_warned_of(release, options, warned):
-    said = release(staff(), f"table in.csv --sensitive high --seed 0 {options}").stderr
-    assert ("got its real 'high' back" in said) == warned

@@ -42,7 +42,6 @@ def test_copies_keep_the_spread_the_domain_and_the_relations(method, full):
         )
         # This follows the synthetic pay. Following the real pay would agree about 80% of the time.
         assert ((copy["pay"] > 60) == (copy["rich"] == "yes")).mean() > 0.84
-        assert set(copy["pay"]) <= set(real["pay"]) or method in ("linear", "network")
 
 
 @pytest.mark.parametrize(
@@ -139,6 +138,7 @@ def test_every_object_says_that_it_is_not_private():
         ({"sensitive": ["huge"]}, "infinite"),
         ({"sensitive": ["short"]}, "differ in length"),
         ({"categorical": ["name"]}, "not released"),
+        ({"keys": ["name"]}, "not released"),
         ({"method": "gan"}, "Choose 'linear'"),
         ({"copies": 1}, "from 2 to 100"),
         ({"copies": 2.5}, "whole number"),

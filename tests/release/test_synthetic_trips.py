@@ -39,7 +39,7 @@ def test_each_model_finds_the_communities_that_it_can_see(model, communities, pl
 
 
 def test_walkers_follow_their_communitys_edges_lengths_and_hours():
-    real, made = commuters(), made_from()
+    real, made = commuters(), made_from(min_ids=1)
     trips, same = made.trips, np.diff(made.trips["walker"]) == 0
     assert [each.members for each in made.communities] == [24, 16]
     assert Counter(trips["walker"]) == dict.fromkeys(range(1, 201), 12)
@@ -51,6 +51,18 @@ def test_walkers_follow_their_communitys_edges_lengths_and_hours():
     assert set(slots) == {7, 8, 9, 41, 42, 43}
     assert (np.diff(slots)[same] >= 0).all()
     assert all("not differentially private" in repr(x) for x in (made, trips, made.communities))
+
+
+def test_the_verdict_fails_only_if_a_route_of_few_ids_can_be_walked():
+    assert made_from().verdict.publishable
+    assert "Give --min-ids 5" in made_from(min_ids=1).verdict.disclosures[0]
+    one_route = {"origins": np.zeros(480), "destinations": np.ones(480), "communities": 1}
+    assert made_from(min_ids=1, **one_route).verdict.publishable
+
+
+def test_no_walker_makes_as_many_trips_as_the_one_busiest_id():
+    ids = np.append(np.zeros(280), np.repeat(np.arange(1, 21), 10))
+    assert set(Counter(made_from(ids=ids, communities=1).trips["walker"]).values()) == {10}
 
 
 def test_a_sweep_is_the_update_rule_with_the_event_left_out():

@@ -1,6 +1,6 @@
 """The report on a synthetic table."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from matplotlib.figure import Figure
@@ -13,10 +13,9 @@ from fedmeta.release.synthetic.report import Report, png
 from fedmeta.release.synthetic.risk import copied_rows, match_risk
 from fedmeta.release.synthetic.synthesis import SyntheticTable
 from fedmeta.release.synthetic.usefulness import Utility, utility
-from fedmeta.release.synthetic.variables import Columns, Variable, encode
-from fedmeta.tables.errors import listed, quoted
+from fedmeta.release.synthetic.variables import Columns
+from fedmeta.tables.errors import listed
 
-_BARELY = 0.05  # of the values that shuffling the column would change
 _PANELS = 6
 
 
@@ -83,14 +82,14 @@ def audit(
         "sensitive": made.sensitive,
         "every_row_replaced": replaced == made.real_rows,
     }
-    warnings = list(_warnings(table, made, replaced))
+    warnings = []
     if adjusted := [name for name, each in useful.items() if each.adjusted]:
         warnings.append(
             f"For {listed(adjusted)}, the full combining rule gave a variance of 0 or less, and "
             "the copies' own variance stands in. More copies make that rarer."
         )
     about = _about(made, replaced, framed)
-    return Report("table", settings, about, scores, listings, figures, warnings)
+    return Report("table", settings, about, scores, listings, figures, warnings, made.verdict)
 
 
 def _about(made: SyntheticTable, replaced: int, framed: bool) -> list[tuple[str, object]]:
@@ -114,35 +113,6 @@ def _about(made: SyntheticTable, replaced: int, framed: bool) -> list[tuple[str,
             "of the estimates.",
         ),
     ]
-
-
-def _warnings(table: Columns, made: SyntheticTable, replaced: int) -> Iterator[str]:
-    if replaced < made.real_rows:
-        yield f"{made.real_rows - replaced:,} rows were not selected, and are released as they are."
-    for variable in encode(table, made.copies, made.copies[0], made.categorical):
-        name = variable.name
-        if name in made.sensitive and not made.full and _barely_changed(variable, replaced):
-            yield (
-                f"Nearly every replaced row got its real {quoted(name)} back, since the other "
-                "columns or the choice of rows decide it. Synthesis does not hide this column."
-            )
-        is_drawn = name in made.sensitive and variable.labels is None
-        if is_drawn and made.method in ("linear", "network"):
-            continue
-        counts = np.unique(variable.real, return_counts=True)[1]
-        if (share := (counts == 1).sum() / made.real_rows) > 0.5:
-            yield (
-                f"In {share:.0%} of the real rows, {quoted(name)} has a value that no other row "
-                "has, and such values are released. If they identify people, leave it out."
-            )
-
-
-def _barely_changed(variable: Variable, replaced: int) -> bool:
-    """Tell whether the copies repeat the real column, which the match rates would not show."""
-    real, copies = variable.real, np.array(variable.copies)
-    changed = ((copies != real) & ~(np.isnan(copies) & np.isnan(real))).sum(axis=1).mean()
-    shares = np.unique(real, return_counts=True)[1] / len(real)
-    return bool(changed < _BARELY * (1 - shares @ shares) * replaced)
 
 
 @drawing()

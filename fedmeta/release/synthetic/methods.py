@@ -1,7 +1,8 @@
 """The methods that draw one column of every copy, given the columns before it.
 
 The linear model and the network draw from a fit, with new parameters for each copy. The tree and
-the forest give each row the value of a donor, which is a real row in its leaf.
+the forest give each row the value of a donor, which is a real row in its leaf. Numbers
+are smoothed afterwards.
 """
 
 import warnings
@@ -55,7 +56,7 @@ def linear(predictors: Sequence[Variable], target: Variable, rng: Rng) -> list[R
         sigma = np.sqrt(squares / rng.chisquare(freedom))
         beta = fitted + sigma * linalg.solve_triangular(root, rng.normal(size=len(kept)))
         drawn.append(mean + scale * rng.normal(copy[:, kept] @ beta, sigma))
-    return _in_domain(drawn, target.real)
+    return drawn
 
 
 def network(predictors: Sequence[Variable], target: Variable, rng: Rng) -> list[Reals]:
@@ -73,8 +74,7 @@ def network(predictors: Sequence[Variable], target: Variable, rng: Rng) -> list[
             random_state=int(rng.integers(2**32)),
         )
 
-    drawn = _bootstrapped(create, predictors, target, rng)
-    return _in_domain(drawn, target.real) if target.labels is None else drawn
+    return _bootstrapped(create, predictors, target, rng)
 
 
 def trees(
@@ -190,16 +190,6 @@ def _chunks(matrix: Any) -> Iterator[Any]:
 def _classes(model: Any, features: Any, rng: Rng) -> Reals:
     below = model.predict_proba(features).cumsum(axis=1)[:, :-1]
     return np.asarray(model.classes_[(below <= rng.random((len(below), 1))).sum(axis=1)])
-
-
-def _in_domain(drawn: list[Reals], real: Reals) -> list[Reals]:
-    """Round to the decimals that nearly all real values have, and clip to their range."""
-    shown = real[real != 0]
-    for decimals in range(13):
-        if np.isclose(shown.round(decimals), shown, rtol=1e-13, atol=0).mean() >= 0.95:
-            drawn = [values.round(decimals) + 0.0 for values in drawn]
-            break
-    return [values.clip(real.min(), real.max()) for values in drawn]
 
 
 def draw_donors(real_leaves: Indices, leaves: Indices, rng: Rng) -> Indices:

@@ -1,7 +1,7 @@
 """What is said about a synthetic release: a public description, and a private audit."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -11,9 +11,10 @@ from fedmeta.errors import printable
 from fedmeta.pages.style import VERMILION, stamped_png
 from fedmeta.release.output import AUDIT_PAGE, PAGE, Output
 from fedmeta.release.page import Listing, Page, Plot, shown
-from fedmeta.release.synthetic.notice import STAMP
+from fedmeta.release.synthetic.notice import STAMP, SyntheticColumns
+from fedmeta.release.verdict import Verdict
 
-FORMAT = 1
+FORMAT = 2
 BANNER = (
     f"{STAMP}. It is made from real records, may repeat some of them, and has no formal "
     "guarantee of privacy."
@@ -22,7 +23,7 @@ BANNER = (
 
 @dataclass(frozen=True)
 class Report:
-    """A release's files, apart from its data.
+    """What a release's pages and JSON files say.
 
     Attributes:
         settings: How the data was made. It is published, so it holds no seed and no score.
@@ -38,10 +39,12 @@ class Report:
     listings: list[Listing] = field(repr=False)
     plots: list[Plot] = field(repr=False)
     warnings: Sequence[str]
+    verdict: Verdict
     notice: str = STAMP
 
     def audit_json(self) -> str:
-        return self._json(self.scores | {"warnings": list(self.warnings)})
+        verdict = {"publishable": self.verdict.publishable, "disclosures": self.verdict.disclosures}
+        return self._json(verdict | self.scores | {"warnings": list(self.warnings)})
 
     def text(self) -> str:
         lines = []
@@ -51,15 +54,23 @@ class Report:
             lines += ["", *("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)]
         return "\n".join([*lines, ""])
 
-    def write(self, output: Output, credit: str) -> None:
+    def write(self, output: Output, data: Mapping[str, SyntheticColumns], credit: str) -> None:
+        """Write the audit, and `data` by file name. It is public only if the verdict allows."""
         title, notes = f"Synthetic {self.kind}", [f"Source: {credit}"] if credit else []
         about = Listing("How it was made", [], self.about)
         parts: list[Listing | Plot] = [*self.listings, *self.plots, about]
-        audit = Page(title, BANNER, parts, private=True, warnings=self.warnings, notes=notes).html()
-        output.publish(PAGE, Page(title, BANNER, [about], notes=notes).html())
-        output.publish("synthetic.json", self._json({"credit": credit or None}))
+        warnings = [*(f"Withheld: {each}" for each in self.verdict.disclosures), *self.warnings]
+        audit = Page(title, BANNER, parts, private=True, warnings=warnings, notes=notes).html()
         output.keep_private(AUDIT_PAGE, audit)
         output.keep_private("audit.json", self.audit_json())
+        if not self.verdict.publishable:
+            for name, columns in data.items():
+                output.keep_private(f"WITHHELD-{name}", columns.to_csv())
+            return
+        for name, columns in data.items():
+            output.publish(name, columns.to_csv())
+        output.publish(PAGE, Page(title, BANNER, [about], notes=notes).html())
+        output.publish("synthetic.json", self._json({"credit": credit or None}))
 
     def _json(self, more: dict[str, Any]) -> str:
         head = {"format": FORMAT, "notice": self.notice, "differentially_private": False}

@@ -17,6 +17,7 @@ from fedmeta.release.synthetic.variables import (
     Variable,
     as_names,
     encode,
+    group_codes,
     row_codes,
 )
 from fedmeta.tables.errors import quoted
@@ -54,9 +55,8 @@ def copied_rows(table: Columns, copies: Sequence[Columns], names: Sequence[str])
     """Find the synthetic rows that repeat a real one in all of these columns."""
     if not (variables := encode(table, copies, as_names(names))) or not copies:
         raise FedmetaError("Give at least one copy, and name at least one column.")
-    rows = len(variables[0].real)
-    codes = row_codes(np.concatenate(each.parts) for each in variables)
-    repeats = np.bincount(codes[:rows], minlength=len(codes))[codes[rows:]]
+    real, drawn = group_codes(variables)
+    repeats = np.bincount(real, minlength=drawn.max() + 1)[drawn]
     return CopiedRows(float((repeats > 0).mean()), float((repeats == 1).mean()))
 
 

@@ -11,8 +11,10 @@ from fedmeta.arrays import Rng
 from fedmeta.errors import DataError, FedmetaError
 from fedmeta.extras import require
 from fedmeta.release.synthetic.combining import Estimate, combine
+from fedmeta.release.synthetic.disclosure import judge
 from fedmeta.release.synthetic.methods import LEAF, METHODS, Method
 from fedmeta.release.synthetic.notice import Marked, SyntheticColumns
+from fedmeta.release.synthetic.smoothing import rounded, smoothed
 from fedmeta.release.synthetic.variables import (
     Columns,
     Mask,
@@ -23,6 +25,7 @@ from fedmeta.release.synthetic.variables import (
     encode,
     generator,
 )
+from fedmeta.release.verdict import Verdict
 from fedmeta.tables import limits
 from fedmeta.tables.errors import listed, quoted
 
@@ -36,6 +39,7 @@ class SyntheticTable(Marked):
 
     Attributes:
         real_rows: The rows of the real table.
+        verdict: Hand the copies out only if `verdict.publishable`.
         copies: Each copy's columns: floats with NaN, or objects with None, where one is missing.
         categorical: The columns that were treated as categories.
     """
@@ -45,6 +49,7 @@ class SyntheticTable(Marked):
     identifying: list[str]
     sensitive: list[str]
     real_rows: int
+    verdict: Verdict
     copies: list[SyntheticColumns] = field(repr=False)
     categorical: list[str] = field(repr=False)
 
@@ -66,13 +71,14 @@ def synthesize(
     frame: Columns | None = None,
     rows: int | None = None,
     categorical: Sequence[str] = (),
+    keys: Sequence[str] = (),
     seed: int | None = None,
 ) -> SyntheticTable:
     """Draw new values for the sensitive columns. The result is not differentially private.
 
     Example:
         >>> made = synthesize(table, identifying=["sex", "age"], sensitive=["income"])
-        >>> made.copies[0]["income"]
+        >>> made.verdict.publishable, made.copies[0]["income"]
 
     Args:
         table: Columns by name. One that is neither sensitive nor identifying is left out.
@@ -86,11 +92,12 @@ def synthesize(
             Default: a Bayesian bootstrap of the real rows.
         rows: In full synthesis, the rows of a copy. Default: as many as the table has.
         categorical: Columns of numbers that are codes. A pandas `category` is one anyway.
+        keys: Released columns that an intruder knows. The verdict assumes the identifying ones.
         seed: For a repeatable result. Keep it as secret as the table.
     """
     sensitive, identifying = as_names(sensitive), as_names(identifying)
-    categorical = as_names(categorical)
-    _check_roles(sensitive, identifying, categorical)
+    categorical, keys = as_names(categorical), as_names(keys)
+    _check_roles(sensitive, identifying, categorical, keys)
     if method not in METHODS:
         raise FedmetaError(f"There is no method {quoted(method)}. Choose {listed(list(METHODS))}.")
     if full and where is not None:
@@ -140,10 +147,20 @@ def synthesize(
         for index in range(copies)
     ]
     coded = [each.name for each in kept if each.labels is not None]
-    return SyntheticTable(method, bool(full), identifying, sensitive, count, made, coded)
+    released = encode(table, made, names, coded)
+    verdict = judge(
+        released[: len(identifying)],
+        released[len(identifying) :],
+        keys,
+        unreplaced=int((~chosen).sum()),
+        framed=frame is not None,
+    )
+    return SyntheticTable(method, bool(full), identifying, sensitive, count, verdict, made, coded)
 
 
-def _check_roles(sensitive: list[str], identifying: list[str], categorical: list[str]) -> None:
+def _check_roles(
+    sensitive: list[str], identifying: list[str], categorical: list[str], keys: list[str]
+) -> None:
     names = [*identifying, *sensitive]
     if not sensitive:
         raise FedmetaError("Name at least one sensitive column, or nothing would be synthetic.")
@@ -159,6 +176,12 @@ def _check_roles(sensitive: list[str], identifying: list[str], categorical: list
             raise FedmetaError(
                 f"Column {quoted(name)} is categorical, but is not released. "
                 "Make it identifying or sensitive."
+            )
+    for name in keys:
+        if name not in names:
+            raise FedmetaError(
+                f"The key {quoted(name)} is not released, so nothing can match it. "
+                "Make it identifying, or take it out of the keys."
             )
 
 
@@ -190,7 +213,12 @@ def _impute(method: Method, predictors: list[Variable], target: Variable, rng: R
         return [np.where(g == 1, np.nan, v) for g, v in zip(gaps, values, strict=True)]
     if np.ptp(target.real) == 0:
         return [np.full(len(each), target.real[0]) for each in predictors[0].copies]
-    return method(predictors, target, rng)
+    drawn = method(predictors, target, rng)
+    if target.labels is not None:
+        return drawn
+    drawn = [smoothed(each, target.real, rng) for each in drawn]
+    # A clock rounds its own times.
+    return drawn if target.clock else [rounded(each, target.real) for each in drawn]
 
 
 def _from_frame(

@@ -115,6 +115,12 @@ def row_codes(columns: Iterable[Reals | Indices]) -> Indices:
     return codes
 
 
+def group_codes(variables: Sequence[Variable]) -> tuple[Indices, Indices]:
+    """Number the distinct rows alike in the real table and in all its copies, one after another."""
+    codes = row_codes(np.concatenate(each.parts) for each in variables)
+    return codes[: len(variables[0].real)], codes[len(variables[0].real) :]
+
+
 def checked_count(value: int, name: str, least: int, most: int) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral) or not least <= value <= most:
         raise FedmetaError(

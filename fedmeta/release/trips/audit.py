@@ -21,7 +21,7 @@ _SCORES = {
     "identical": "Identical",
     "real_identical": "Real identical",
 }
-_PANELS, _FEW_MEMBERS, _MANY_IDENTICAL = 6, 5, 0.1
+_PANELS = 6
 
 
 def audit(made: SyntheticTrips, min_ids: int) -> Report:
@@ -61,7 +61,8 @@ def audit(made: SyntheticTrips, min_ids: int) -> Report:
     ]
     settings = {"model": made.model, "walkers": walkers, "trips": trips, "min_ids": min_ids}
     scores = {"communities": rows, "incomplete_trips": made.incomplete, "rare_ids": made.rare_ids}
-    return Report("trips", settings, about, scores, [listing], figures, list(_warnings(made)))
+    warnings = list(_warnings(made))
+    return Report("trips", settings, about, scores, [listing], figures, warnings, made.verdict)
 
 
 def _warnings(made: SyntheticTrips) -> Iterator[str]:
@@ -69,22 +70,6 @@ def _warnings(made: SyntheticTrips) -> Iterator[str]:
         yield f"Trips left out for a missing value: {made.incomplete:,}."
     if made.rare_ids:
         yield f"Ids left out for having fewer than {FEWEST_TRIPS} trips: {made.rare_ids:,}."
-    if rare := sum(each.rare_edges for each in made.communities):
-        yield (
-            f"{rare:,} edges are each used by only one id of their community, and walkers may "
-            "repeat them. --min-ids 5 leaves out the rare edges."
-        )
-    for number, each in enumerate(made.communities, 1):
-        if each.members < _FEW_MEMBERS:
-            yield (
-                f"Community {number} has fewer than {_FEW_MEMBERS} members, so its walkers show "
-                "where those few go. Ask for fewer communities."
-            )
-        if each.identical > _MANY_IDENTICAL:
-            yield (
-                f"In community {number}, {each.identical:.0%} of walkers visit exactly the "
-                f"stations of a real id. So do {each.real_identical:.0%} of its members."
-            )
 
 
 def _figure(communities: list[Community], *, risk: bool) -> bytes:

@@ -10,9 +10,11 @@ from scipy import sparse
 from fedmeta.arrays import Rng
 from fedmeta.errors import DataError, FedmetaError
 from fedmeta.release.synthetic.notice import Marked, SyntheticColumns
+from fedmeta.release.synthetic.smoothing import smoothed
 from fedmeta.release.synthetic.variables import Indices, Reals, checked_count, generator
 from fedmeta.release.trips import lda
 from fedmeta.release.trips.records import SLOTS, Records
+from fedmeta.release.verdict import MIN_PEOPLE, Verdict
 from fedmeta.tables import limits
 from fedmeta.tables.errors import listed, quoted
 
@@ -29,7 +31,7 @@ class Community(Marked):
     Attributes:
         members: The real ids in it.
         edges: The pairs of stations that its walkers may travel between.
-        rare_edges: Those of them that only one member has used.
+        rare_edges: Those of them that fewer than 5 members have used.
         accuracy: The share of walkers that the frozen model assigns to this community.
         jaccard: The mean of each walker's highest Jaccard similarity with a real id's stations.
         identical: The share of walkers with exactly the stations of a real id.
@@ -71,6 +73,17 @@ class SyntheticTrips(Marked):
     incomplete: int
     rare_ids: int
 
+    @property
+    def verdict(self) -> Verdict:
+        """Hand the trips out only if `verdict.publishable`."""
+        if not (rare := sum(each.rare_edges for each in self.communities)):
+            return Verdict([])
+        disclosure = (
+            f"Walkers can take {rare:,} routes that fewer than {MIN_PEOPLE} ids of their community "
+            f"take, which can single those out. Give --min-ids {MIN_PEOPLE} or more."
+        )
+        return Verdict([disclosure])
+
 
 def synthesize(
     *,
@@ -82,7 +95,7 @@ def synthesize(
     communities: int,
     model: str = "spatio-temporal",
     walkers: int = 1000,
-    min_ids: int = 1,
+    min_ids: int = MIN_PEOPLE,
     restarts: int = 8,
     seed: int | None = None,
 ) -> SyntheticTrips:
@@ -120,7 +133,7 @@ def synthesize(
     order = np.argsort(-sizes, kind="stable")
     home, emission = order.argsort()[topics.theta.argmax(axis=1)], topics.emissions[0][:, order]
     counts = np.bincount(real.who)
-    lengths = [rng.choice(counts[home == index], walkers) for index in range(communities)]
+    lengths = [_lengths(counts[home == index], walkers, rng) for index in range(communities)]
     _check_size(int(np.sum(lengths)))
 
     sets, parts, checks = station_sets(real.who, real.places, len(real.stations)), [], []
@@ -130,7 +143,7 @@ def synthesize(
         if not graph.edges:
             raise DataError(
                 f"In community {index + 1}, no edge is used by {min_ids:,} ids. "
-                "Ask for fewer ids to an edge, or for fewer communities."
+                "Ask for fewer communities, or merge nearby stations."
             )
         who, places = np.repeat(np.arange(walkers), length), graph.walk(length, rng)
         slots = rng.choice(real.slots[0, theirs], len(who))
@@ -163,7 +176,7 @@ class Graph:
         edges, edge = np.unique(places[0] * stations + places[1], return_inverse=True)
         users = np.bincount(np.unique(who * len(edges) + edge) % len(edges))
         self.edges = int((users >= min_ids).sum())
-        self.rare_edges = int(((users >= min_ids) & (users == 1)).sum())
+        self.rare_edges = int(((users >= min_ids) & (users < MIN_PEOPLE)).sum())
         # An edge is listed once for each trip, so a uniform pick is in proportion to weight.
         kept = np.sort(edges[edge[users[edge] >= min_ids]])
         self._trips = np.array(np.divmod(kept, stations))
@@ -184,6 +197,12 @@ class Graph:
             low = np.where(ways, self._first[here], 0)
             picked[starts[active] + step] = low + rng.integers(np.where(ways, ways, total))
         return self._trips[:, picked]
+
+
+def _lengths(counts: Indices, walkers: int, rng: Rng) -> Indices:
+    """Draw each walker's number of trips. Smoothing hides the count of an unusual traveller."""
+    real = counts.astype(np.float64)
+    return smoothed(rng.choice(real, walkers), real, rng).round().astype(np.intp)
 
 
 def _check_size(trips: int) -> None:
