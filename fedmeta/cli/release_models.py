@@ -87,7 +87,7 @@ class Cells:
 
 
 def publish(plan: "Plan", cells: Cells, ledger_path: Path, out: Path, key: str | None) -> None:
-    """Claim the folder, spend the budget, and only then write. What is printed may be published."""
+    """Claim the folder, spend the budget, and only then write. Standard output is public."""
     from fedmeta.privacy import Ledger
     from fedmeta.release.models import pages
     from fedmeta.release.output import AUDIT_PAGE, PAGE, claim
@@ -102,6 +102,12 @@ def publish(plan: "Plan", cells: Cells, ledger_path: Path, out: Path, key: str |
         saved = output.publish("model.json", model.text())
         public = output.publish(PAGE, pages.public_page(model))
         audit = output.keep_private(AUDIT_PAGE, pages.audit_page(model, exact, cells.X, cells.y))
+    if any(pages.clipped_cells(model, cells.X, cells.y)):
+        typer.echo(
+            "Warning, not to publish: some values lie outside the bounds, and the model describes "
+            "them as clipped. The audit counts them.",
+            err=True,
+        )
     lines = [
         model.guarantee,
         *(["This is the stored model. Nothing was spent."] if repeated else []),

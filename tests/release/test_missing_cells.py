@@ -1,6 +1,7 @@
 """A private model describes the rows that have values, however many others are empty."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -14,16 +15,17 @@ WITH_GAPS = np.append(PRESENT, np.full(9000, np.nan))
 POINTS = np.linspace(0, 1, 201)
 PUBLIC = {"epsilon": 1, "bounds_X": (0, 1)}
 PLANS = {
-    "histogram": lambda values: plan_histogram(values, **PUBLIC),
-    "gaussian": lambda values: plan_density(values, **PUBLIC, delta=1e-6, bandwidth=0.05),
-    "laplace": lambda values: plan_density(values, **PUBLIC, delta=0, bandwidth=0.05),
+    "histogram": partial(plan_histogram, **PUBLIC),
+    "gaussian": partial(plan_density, **PUBLIC, delta=1e-6, bandwidth=0.05),
+    "laplace": partial(plan_density, **PUBLIC, delta=0, bandwidth=0.05),
 }
 
 
 @pytest.mark.parametrize("name", PLANS)
 def test_a_density_has_area_1_and_only_noisy_fields_depend_on_the_gaps(name):
     plan = PLANS[name](WITH_GAPS)
-    assert plan.draw().predict(POINTS).mean() == pytest.approx(1, abs=0.15)
+    sharp = PLANS[name](WITH_GAPS, epsilon=30).draw()
+    assert sharp.predict(POINTS).mean() == pytest.approx(1, abs=0.05)
     exact = PLANS[name](PRESENT).unprotected().predict(POINTS)
     assert plan.unprotected().predict(POINTS) == pytest.approx(exact, abs=1e-9)
     assert plan.blank.document() == PLANS[name](np.tile(PRESENT, 10)).blank.document()

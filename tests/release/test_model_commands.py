@@ -104,6 +104,15 @@ def test_a_row_with_a_missing_cell_adds_nothing_and_only_the_audit_counts_it(led
 
 
 @pytest.mark.usefixtures("no_figures")
+@pytest.mark.parametrize(("upper", "clipped"), [(50, True), (100, False)])
+def test_clipping_is_told_on_standard_error_alone(ledger, upper, clipped):
+    line = f"histogram people.csv --column age=0,{upper} --epsilon 1 --ledger budget --out out"
+    result = CliRunner().invoke(CLI, ["release", *line.split()])
+    assert ("outside the bounds" in result.stderr) == clipped
+    assert "outside" not in result.stdout
+
+
+@pytest.mark.usefixtures("no_figures")
 def test_a_guarantee_that_stops_no_attack_is_not_marked_to_publish(ledger):
     ledger.path.unlink()
     Ledger.create("budget", epsilon=100, delta=0.5)

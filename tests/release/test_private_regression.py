@@ -240,7 +240,7 @@ def test_booleans_sparse_indicators_and_a_column_of_targets_are_taken():
         ({}, X * np.nan, Y, "no NaN"),
         ({}, X, Y * np.nan, "no NaN"),
         ({}, X, Y[1:], "300 rows and y 299"),
-        ({}, X, None, "y must hold only real numbers"),
+        ({}, X, None, "needs a target"),
         ({}, np.zeros((300, 201)), Y, "from 1 to 200"),
     ],
 )

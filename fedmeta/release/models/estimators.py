@@ -37,6 +37,8 @@ class _Private(BaseEstimator):  # type: ignore[misc]
         settings = self.get_params(deep=False)
         if not isinstance(ledger := settings.pop("ledger"), Ledger | None):
             raise checks.refusal("ledger", "a fedmeta.privacy.Ledger, or None", ledger)
+        if y is None and isinstance(self, RegressorMixin | ClassifierMixin):
+            raise PrivacyError("This model needs a target. Call fit(X, y).")
         cells = matrix(X)
         warn_of_doubts(X, y)
         if getattr(y, "shape", ())[1:] == (1,):  # a data frame of one column

@@ -126,14 +126,19 @@ def _columns(model: ReleasedModel) -> Listing:
     return Listing("Columns", header, list(zip(*parts, strict=True)), note)
 
 
+def clipped_cells(model: ReleasedModel, X: Floats, y: Floats | None) -> list[int]:
+    """Count each column's values that lie outside its bounds. The counts are private."""
+    cells = X if y is None else np.column_stack([X, y])
+    limits = np.hstack([model.bounds_X, model.bounds_y or [[0], [1]]])[:, : cells.shape[1]]
+    return list(((cells < limits[0]) | (cells > limits[1])).sum(axis=0))
+
+
 def audit_page(model: ReleasedModel, exact: ReleasedModel, X: Floats, y: Floats | None) -> bytes:
     """Return the private audit. A missing cell is NaN, and an SVM's classes are 0 and 1."""
     cells = X if y is None else np.column_stack([X, y])
     complete = ~np.isnan(cells).any(axis=1)
-    limits = np.hstack([model.bounds_X, model.bounds_y or [[0], [1]]])[:, : cells.shape[1]]
     names = [*(model.columns or []), model.target][: cells.shape[1]]
-    outside = ((cells < limits[0]) | (cells > limits[1])).sum(axis=0)
-    counts = list(zip(names, outside, np.isnan(cells).sum(axis=0), strict=True))
+    counts = list(zip(names, clipped_cells(model, X, y), np.isnan(cells).sum(axis=0), strict=True))
     note = f"{complete.sum():,} of {len(cells):,} rows are complete."
     parts: list[Listing | Plot] = [Listing("Cells", ["Column", "Clipped", "Missing"], counts, note)]
     if complete.any():
