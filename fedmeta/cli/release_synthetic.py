@@ -57,7 +57,7 @@ def table(
     """Write synthetic tables (not differentially private).
 
     A column that is neither sensitive nor identifying is left out. If an attack on the tables
-    succeeds, nothing is published, and the exit status is 1.
+    succeeds, nothing is published, and the command says what to change.
     """
     from fedmeta.cli import synthetic_inputs as inputs
     from fedmeta.release.output import claim
@@ -169,5 +169,3 @@ def _announce(report: "Report", output: "Output", as_json: bool) -> None:
     typer.echo(printable(f"Keep private: {output.path / 'private'}", 5000), err=as_json)
     for disclosure in report.verdict.disclosures:
         typer.echo(printable(f"Withheld: {disclosure}", 2000), err=True)
-    if not report.verdict.publishable:
-        raise typer.Exit(1)

@@ -48,11 +48,11 @@ def journeys():
 def release(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
-    def release(rows, line, *more, out="out", delimiter=",", status=0):
+    def release(rows, line, *more, out="out", delimiter=","):
         with Path("in.csv").open("w", newline="", encoding="utf-8") as file:
             csv.writer(file, delimiter=delimiter).writerows(rows)
         result = CliRunner().invoke(CLI, [*line.split(), *more, "-o", out], catch_exceptions=False)
-        assert result.exit_code == status, result.output
+        assert result.exit_code == 0, result.output
         return result
 
     return release
@@ -86,7 +86,7 @@ def commutes():
     ],
 )
 def test_a_disclosure_keeps_every_file_out_of_public(release, rows, line, message):
-    result = release(rows(), line, status=1)
+    result = release(rows(), line)
     assert "To publish" not in result.output
     assert message in result.stderr
     assert [path.name for path in Path("out").iterdir()] == ["private"]
@@ -106,11 +106,11 @@ def test_by_default_no_route_of_few_ids_is_published(release):
 
 
 @pytest.mark.usefixtures("no_plots")
-@pytest.mark.parametrize(("options", "status"), [("", 0), ("--where high", 1)])
-def test_private_files_are_the_owners_alone_whatever_the_umask(release, options, status):
+@pytest.mark.parametrize("options", ["", "--where high"])
+def test_private_files_are_the_owners_alone_whatever_the_umask(release, options):
     before = os.umask(0)
     try:
-        release(staff(), f"{TABLE} {options}", status=status)
+        release(staff(), f"{TABLE} {options}")
     finally:
         os.umask(before)
     assert stat.S_IMODE(Path("out/private").stat().st_mode) == 0o700
@@ -160,7 +160,7 @@ def test_everything_is_marked_and_nothing_holds_an_id_or_the_seed(release, conte
 @pytest.mark.usefixtures("no_plots")
 def test_cells_keep_their_kind_and_unselected_rows_are_announced(release):
     real = staff()[1:]
-    said = release(staff(), TABLE, "--where", "high", status=1).stderr
+    said = release(staff(), TABLE, "--where", "high").stderr
     copy = rows_of("out/private/WITHHELD-synthetic-1.csv")
     assert [(row["zip"], row["age"]) for row in copy] == [(row[1], str(row[2])) for row in real]
     assert {row["job"] for row in copy} == {"'=1+1", HOSTILE, ""}
@@ -201,7 +201,7 @@ def test_a_frame_is_read_like_the_table(release):
 def test_rare_and_near_duplicate_categories_are_pointed_out(release):
     rows = staff()
     rows[1][4], rows[2][4] = "Cook", "cook."
-    said = release(rows, TABLE, status=1).stderr
+    said = release(rows, TABLE).stderr
     assert "fewer than 5 people have 'Cook', 'cook.'" in said
     assert "'Cook' and 'cook.' are two categories" in said
 
