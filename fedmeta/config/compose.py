@@ -12,6 +12,7 @@ from omegaconf import MISSING, DictConfig, OmegaConf
 
 from fedmeta.config.checks import check, check_new_run
 from fedmeta.config.groups import Composition, explained
+from fedmeta.config.names import require_text
 from fedmeta.config.overrides import (
     CONFIG_DIR,
     GROUP_KEYS,
@@ -91,6 +92,7 @@ def _composed(folder: Folder, choices: tuple[tuple[str, str], ...]) -> _Composed
     keys = [key for file in files for key in (*file.changed, *file.choices)]
     missing = [key for key, value in given.items() if value == MISSING]
     settings = composition.settings()
+    require_text(settings)
     # A user's file has a name of its own, and stands for the preset that it builds on.
     presets = {settings.get("preset"), *(composition.presets or [])[-1:]}
     if settings["data"].get("name") == OmniglotOrGlyphs.name and not presets & _DEMONSTRATIONS:

@@ -38,7 +38,11 @@ _ARGUMENT = re.compile(rf"({'|'.join(_OWNERS)})(\.[A-Za-z_]\w*)*")
 _CODE = ("attack.trigger", "algorithm.adapter", "eval.adapters")  # beside the kinds' own keys
 _PATHS = [key for key, (_, spec) in SETTINGS.items() if spec.path]
 _INPUTS = ("data.root", "defense.root", "init")
-_CHARACTERS = ("attack.target", "attack.targets", "attack.backdoor")
+_NAMES = ("attack.target", "attack.targets", "attack.backdoor", "reporting.sites")
+# One name among several: in quotes, or up to the next comma or the end of its list.
+_NAME = re.compile(
+    r"""(?P<quoted>'(?:\\.|[^'])*'|"(?:\\.|[^"])*")|[^\s\[\],](?:[^\[\],]|\[[^\[\],]*\])*"""
+)
 LISTS = list(list_keys(Config))
 
 
@@ -223,18 +227,17 @@ def _protect(key: str, value: str) -> str:
     """Quote names that Hydra would misread: `out=007`, or a character of `Japanese_(hiragana)`."""
     if value in ("null", "[]"):
         return value
+    choices = value.split(",")  # a sweep, unless the commas are part of a file's name
     if (key in KINDS or key.endswith("._target_")) and value[:1] not in ("'", '"'):
-        return ",".join(quoted(each) if _is_target(each) else each for each in value.split(","))
+        return ",".join(quoted(each) if _is_target(each) else each for each in choices)
     if key == "experiment" and any(each in value for each in YAML) and value[:1] not in ("'", '"'):
-        choices = value.split(",")  # a sweep, unless the commas are part of a file's name
         is_sweep = all(each.endswith(YAML) or each in options_of(key) for each in choices)
         return ",".join(map(quoted, choices if is_sweep else [value]))
     if key in _PATHS:
         return value if value.removeprefix("null,")[:1] in ("'", '"') else quoted(value)
     if key == "runtime.gpus_per_worker":
         return re.sub(r"\b1/([1-9][0-9]{0,8})\b", lambda share: str(1 / int(share[1])), value)
-    if key == "attack.trigger" and ".png" in value.lower() and value[:1] not in ("'", '"'):
-        choices = value.split(",")  # a sweep, unless the commas are part of a file's name
+    if key == "attack.trigger" and any(map(is_picture, choices)) and value[:1] not in ("'", '"'):
         is_sweep = all(e in TRIGGERS or is_picture(e) or ".py:" in e for e in choices)
         return ",".join(map(quoted, choices if is_sweep else [value]))
     if key in _CODE and ".py:" in value and not set(value) & set("'\""):
@@ -242,9 +245,11 @@ def _protect(key: str, value: str) -> str:
         if key in LISTS and "[" not in value:
             return ",".join(f"[{item}]" for item in value.split(","))
         return value
-    if key in _CHARACTERS and not set(value) & set("'\""):
-        names = ",".join(quoted(name.strip()) for name in value.strip("[]").split(","))
-        value = f"[{names}]" if value.startswith("[") else names
+    if key in _NAMES:
+        form = "[{}]" if key in LISTS and not value.startswith("[") else "{}"
+        return _NAME.sub(lambda name: form.format(name["quoted"] or quoted(name[0].strip())), value)
+    if key not in SETTINGS and "." not in key:  # a group, whose file may be called 1.10.yaml
+        return ",".join(quoted(each) if each[:1].isdigit() else each for each in choices)
     if key in LISTS and not set(value) & set("[("):
         return ",".join(f"[{item}]" for item in value.split(","))
     return value

@@ -1,6 +1,7 @@
 """A user's own YAML: a primary config, an experiment, or another option for a group."""
 
 import difflib
+import io
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,6 +11,7 @@ import yaml
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from fedmeta.config.names import with_names_quoted
 from fedmeta.config.overrides import (
     CONFIG_DIR,
     CONFIG_NAME,
@@ -87,7 +89,7 @@ class UserFile:
 
         The keys of an option of `group` are that section's. `above` are the files that include it.
         """
-        content, is_global = _load(path)
+        content, is_global = _load(path, group)
         entries, package = content.pop("defaults", []), "" if is_global else group
         file, files = cls(path, _nested({package: content} if package else content)), list[Self]()
         for entry in [*entries, *[_SELF] * (_SELF not in entries)]:
@@ -182,10 +184,12 @@ class UserFile:
             self.weak.discard(group)
 
 
-def _load(path: Path) -> tuple[Json, bool]:
+def _load(path: Path, group: str) -> tuple[Json, bool]:
     """Return a file's content, and whether its header gives it the global package."""
     try:
-        loaded, is_global = OmegaConf.load(path), _GLOBAL in path.read_text("utf-8")
+        text = path.read_text("utf-8")
+        is_global = _GLOBAL in text
+        loaded = OmegaConf.load(io.StringIO(with_names_quoted(text, "" if is_global else group)))
     except (OSError, UnicodeError, yaml.YAMLError, OmegaConfBaseException) as error:
         reason = getattr(error, "strerror", None) or " ".join(str(error).split())
         raise ConfigError(f"Cannot read {path}: {reason}.") from error

@@ -164,3 +164,42 @@ def test_a_search_shows_its_first_trial_and_experiments_must_agree_on_hydra(writ
     assert "name: median" in shown.stdout
     write("hydra: {sweeper: {params: {seed: '1,2'}}}")
     assert "each by itself" in cli("run", "-m", f"{EXPERIMENT[0]},smoke").stderr
+
+
+NAMES = ["014", "1e3", "1_000", "0x1F", "12:30", "no", "on", "Null", "1.10", "2024-01-31", "true"]
+
+
+def test_names_and_paths_are_read_as_typed(write):
+    listed = f"[{', '.join(NAMES)}, null]"
+    write(
+        f"defaults: [private]\nseed: 010\nout: 1.10\ninit: null\ndata.root: 014\n"
+        f"attack: {{target: &name 0x1F, backdoor: {listed}}}\nledger: {{<<: {{path: *name}}}}\n"
+        f"reporting:\n  sites: {listed}\n  models: no"
+    )
+    typed = ["experiment=private", "seed=010", "out=1.10", "data.root=014", "attack.target=0x1F"]
+    typed += [f"attack.backdoor={listed}", f"reporting.sites={listed}", "ledger.path=0x1F"]
+    found = config(*EXPERIMENT)
+    assert found == config(*typed, "reporting.models=false")
+    assert found.attack.backdoor == found.reporting.sites == [*NAMES, "null"]
+    assert (found.attack.target, found.ledger.path) == ("0x1F", "0x1F")
+    assert (found.seed, found.out, found.init, found.data.root) == (10, "1.10", None, "014")
+    write(to_yaml(replace(found, preset="shown")))
+    assert config(*EXPERIMENT) == found
+
+
+def test_swept_names_are_read_as_typed(write):
+    jobs = compose_sweep([f"attack.target={','.join(NAMES)}", "attack.backdoor=['a,b',1.20]"])
+    assert [job.config.attack.target for job in jobs] == NAMES
+    assert jobs[0].config.attack.backdoor == ["a,b", "1.20"]
+    write("hydra: {sweeper: {params: {attack.target: 1.10}}}")
+    (job,) = compose_sweep(Sweep.of(PRIMARY).arguments)
+    assert job.config.attack.target == "1.10"
+
+
+def test_an_options_name_and_its_keys_are_read_as_typed_or_refused(write):
+    write("defaults: [smoke, attack: 014]", "experiment/1.10")
+    write("target: 014", "attack/014")
+    assert config("--config-dir=my conf", "experiment=1.10").attack.target == "014"
+    write("# @package _global_\nattack: {target: 014}", "aim/own")
+    with pytest.raises(ConfigError, match=r"attack\.target is a name, and YAML reads it as 12"):
+        config("--config-dir=my conf", "aim=own")
