@@ -18,7 +18,7 @@ from fedmeta.adapters.sanitizer import Sanitizer
 from fedmeta.adapters.untrained import ClassMeans
 from fedmeta.arrays import Floats, Pixels
 from fedmeta.data.augment import MIRRORED, ORIENTATIONS, oriented
-from fedmeta.data.depths import on_one_scale, warn_if_dark
+from fedmeta.data.depths import on_one_scale
 from fedmeta.data.episodes import Examples, to_floats, to_pixels
 from fedmeta.data.folders import blank_among, list_classes, list_images, read_groups, read_labelled
 from fedmeta.data.forms import PHOTO_SIZE, Form
@@ -151,7 +151,6 @@ def classify(
     *labelled, new = on_one_scale([*classes.values(), *others.values(), paths], progress)
     characters = read_labelled(labelled, form, progress)
     (queries,), support = read_groups([new], form, progress), characters[: len(classes)]
-    warn_if_dark(characters, examples, progress)
     if blank := blank_among(paths, queries, form):
         names = ", ".join(map(str, blank))
         progress.warn(f"Blank at {form.side} x {form.side}, so its label means nothing: {names}.")

@@ -46,7 +46,9 @@ def data(
     path = _new_file(out or user_path(config.out or "."))
     config, images = load_data(config, Plugin.find("data", config.data), context.obj)
     plugin = trigger_plugin(config.attack.trigger, config.attack.trigger_args)
-    trigger = create_trigger(config.attack.trigger, images.shape, plugin=plugin)
+    trigger = create_trigger(
+        config.attack.trigger, images.shape, plugin=plugin, drawings=images.drawings
+    )
     preview = Preview(config, images, split_of(config, images), trigger)
     _print(preview)
     write_atomically(path, preview.png())

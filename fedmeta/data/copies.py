@@ -1,92 +1,134 @@
 """Copies of an image. One among the support set and one among the queries is a free answer."""
 
-from collections.abc import Mapping
+import hashlib
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from hashlib import blake2b
 
 import numpy as np
 
-from fedmeta.arrays import Floats, Pixels
-from fedmeta.data.imageset import ImageSet
+from fedmeta.arrays import Pixels
+from fedmeta.data.imageset import ImageSet, cached
+from fedmeta.data.near_copies import near_copies
+from fedmeta.errors import DataError, printable
 
-_NEAR = 0.2  # of the usual distance between two images of a class
-_COMPARED, _VALUES = 600, 256  # the most images of a class, and values of an image
+_VERSION = 1  # part of the cache's key: raise it when `near_copies` changes
+_WORTH_CACHING = 2000  # images
+
+Classes = Mapping[str, Pixels]
+
+
+class Seen:
+    """Remembers images, and leaves out those that copy an earlier one, exactly or nearly."""
+
+    def __init__(self, drawings: bool = True, known: Sequence[Pixels] = ()) -> None:
+        self._drawings, self._known = drawings, list(known)
+        self.copies = 0
+
+    def new_in(self, classes: Classes) -> dict[str, Pixels]:
+        """Return each class's new images, and no class that has none."""
+        different = _without_exact(classes, self._known)
+        kept = _without_near(different, self._drawings, self._known)
+        self._known += different.values()
+        self.copies += _count(classes) - _count(kept)
+        return {name: images for name, images in kept.items() if len(images)}
 
 
 @dataclass(frozen=True)
 class Distinct:
     images: ImageSet
     copies: int  # that were left out
-    across: int  # those of them whose first is in another class
-
-
-class Seen:
-    """Remembers images by their pixels, with the class in which each came first."""
-
-    def __init__(self) -> None:
-        self._first: dict[bytes, str] = {}
-        self.copies = self.across = 0
-
-    def new_among(self, images: Pixels, class_: str = "") -> Pixels:
-        """Return the images that have not been seen, once each."""
-        kept = []
-        for index, image in enumerate(images):
-            key = blake2b(image.tobytes(), digest_size=16).digest()
-            if key in self._first:
-                self.copies += 1
-                self.across += self._first[key] != class_
-            else:
-                self._first[key] = class_
-                kept.append(index)
-        return images if len(kept) == len(images) else images[kept]
-
-    def new_in(self, classes: Mapping[str, Pixels]) -> dict[str, Pixels]:
-        """Return each class's new images, and no class that has none."""
-        kept = {name: self.new_among(images, name) for name, images in classes.items()}
-        return {name: images for name, images in kept.items() if len(images)}
 
 
 @lru_cache(2)
 def distinct(images: ImageSet) -> Distinct:
-    """Keep the first of equal images, or the meta-test's. Clients' folders may share an image."""
-    seen, test = Seen(), set(images.test)
-    own = {client: Seen() for client in images.clients}
-    classes, owners = dict(zip(images.characters, images.images, strict=True)), dict(images.owners)
-    for name in sorted(classes, key=lambda name: name not in test):
-        if name not in owners:
-            classes[name] = seen.new_among(classes[name], name)
-            continue
-        runs = np.split(classes[name], np.cumsum([*owners[name].values()])[:-1])
-        held = {c: own[c].new_among(run, name) for c, run in zip(owners[name], runs, strict=True)}
-        classes[name] = np.concatenate(list(held.values()))
-        owners[name] = {client: len(run) for client, run in held.items()}
-    copies = sum(each.copies for each in (seen, *own.values()))
-    across = sum(each.across for each in (seen, *own.values()))
-    kept = replace(images, images=list(classes.values()), owners=owners) if copies else images
-    return Distinct(kept, copies, across)
+    """Leave out exact copies."""
+    return _filtered(images, _without_exact)
 
 
-@lru_cache(2)
-def near_copies(images: ImageSet) -> list[int]:
-    """Count in each class the images that are almost the same as an earlier one, as if resaved."""
-    distances = [_squared_distances(each[:_COMPARED]) for each in images.images]
-    usual = np.median([np.median(each[np.tril_indices(len(each), -1)]) for each in distances])
-    return [int(np.tril(each < _NEAR**2 * usual, -1).any(axis=1).sum()) for each in distances]
+def without_near_copies(images: ImageSet) -> ImageSet:
+    """Leave out all copies. If they are all exact, return `images`, whose hash runs have stored."""
+    found = _filtered(distinct(images).images, lambda some: _without_near(some, images.drawings))
+    return found.images if found.copies else images
 
 
-def _squared_distances(images: Pixels) -> Floats:
-    rows = images.reshape(len(images), -1)
-    places = np.random.default_rng(0).permutation(rows.shape[1])[:_VALUES]
-    values = rows[:, places].astype(np.float32)
-    values -= values.mean(axis=0)
-    products = values @ values.T
-    squares = np.diagonal(products)
-    return np.asarray(squares[:, None] + squares - 2 * products, np.float32)
+def copies_across_classes(images: ImageSet) -> int:
+    """Count the exact copies whose original is in another class, which may be a wrong label."""
+
+    def in_each_class(classes: Classes) -> Classes:
+        return {name: _without_exact({name: each})[name] for name, each in classes.items()}
+
+    return distinct(images).copies - _filtered(images, in_each_class).copies
+
+
+def require_different(name: str, count: int, least: int) -> None:
+    if count < least:
+        raise DataError(
+            f"The class {printable(name)} needs {least} images or more, and has {count} once "
+            "copies of other images are left out. Add images, or remove the class."
+        )
 
 
 def told(copies: int, where: object) -> str:
     return (
-        f"{copies:,} of the images in {where} are copies of others. They are left out, so that "
-        "no episode asks about an image that it has shown."
+        f"{copies:,} of the images in {where} are copies of others, or almost. They are left out, "
+        "so that no episode asks about an image that it has shown."
     )
+
+
+def _filtered(images: ImageSet, keep: Callable[[Classes], Classes]) -> Distinct:
+    """Filter each client's folder by itself, and the other classes with the meta-test's first."""
+    test = set(images.test)
+    classes = dict(zip(images.characters, images.images, strict=True))
+    unowned = sorted((n for n in classes if n not in images.owners), key=lambda n: n not in test)
+    classes |= keep({name: classes[name] for name in unowned})
+    folders = {client: keep(folder) for client, folder in images.folders.items()}
+    owners = {}
+    for name, clients in images.owners.items():
+        classes[name] = np.concatenate([folders[client][name] for client in clients])
+        owners[name] = {client: len(folders[client][name]) for client in clients}
+    copies = sum(images.counts) - _count(classes)
+    kept = replace(images, images=list(classes.values()), owners=owners) if copies else images
+    return Distinct(kept, copies)
+
+
+def _without_exact(classes: Classes, known: Sequence[Pixels] = ()) -> Classes:
+    def key(image: Pixels) -> bytes:
+        return hashlib.blake2b(image.tobytes(), digest_size=16).digest()
+
+    seen, kept = {key(image) for images in known for image in images}, {}
+    for name, images in classes.items():
+        new = []
+        for index, image in enumerate(map(key, images)):
+            if image not in seen:
+                seen.add(image)
+                new.append(index)
+        kept[name] = images if len(new) == len(images) else images[new]
+    return kept
+
+
+def _without_near(classes: Classes, drawings: bool, known: Sequence[Pixels] = ()) -> Classes:
+    groups, start = [*known, *classes.values()], sum(map(len, known))
+    count = start + _count(classes)
+
+    def search() -> ImageSet:
+        """Return a mark for each image, as a set, so that the cache checks it for damage."""
+        marks = np.zeros((1, count), np.uint8)
+        marks[0, near_copies(groups, drawings, start)] = 1
+        return ImageSet("copies", ["marks"], marks)
+
+    if count < _WORTH_CACHING:
+        found = search()
+    else:
+        content = ImageSet("copies", [repr((_VERSION, drawings, start))], groups).sha256
+        found = cached(f"copies-{content[:16]}", search, content)
+    ends = np.cumsum([len(images) for images in classes.values()], dtype=int)
+    marks = np.split(found.images[0][start:], ends)
+    return {
+        name: images[marked == 0] if marked.any() else images
+        for (name, images), marked in zip(classes.items(), marks, strict=False)
+    }
+
+
+def _count(classes: Classes) -> int:
+    return sum(map(len, classes.values()))

@@ -2,19 +2,23 @@
 
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from numpy.typing import NDArray
+from PIL import ExifTags, Image, ImageOps, TiffImagePlugin, UnidentifiedImageError
 
+from fedmeta.data.deep import DeepFile, is_deep_colour
 from fedmeta.errors import DataError
 
 MOST_PIXELS = 64_000_000
 # Formats that Pillow decodes itself. Others, such as EPS, would start a program.
 FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
+SUFFIXES = {".png", ".jpg", ".jpeg", ".jfif", ".bmp", ".gif", ".tif", ".tiff", ".webp"}
+SUFFIXES |= {".pbm", ".pgm", ".ppm", ".pnm"}
 
 _USUAL_WHITES = (1, *(2**bits - 1 for bits in (8, 10, 12, 14, 16)))
 _MOST_ASPECT = 50  # squaring a longer strip would take much memory and leave nothing to see
@@ -59,14 +63,23 @@ def opened(source: Source, least_side: int | None = None) -> Iterator[Image.Imag
     With `least_side`, a large JPEG is decoded at a fraction of its size, which is much faster.
     """
     with _file(source.source if isinstance(source, Ranged) else source) as file:
-        if least_side and isinstance(source, Path):
+        if least_side and isinstance(source, Path) and isinstance(file, Image.Image):
             file.draft(None, (least_side, least_side))
-        picture = ImageOps.exif_transpose(file)
+        if not _is_deep(file):
+            assert isinstance(file, Image.Image)
+            yield ImageOps.exif_transpose(file)
+            return
+        values, opacity = _values(file)
         if isinstance(source, Ranged):
-            picture = _in_bytes(picture, source.black, source.white)
-        elif found := _extremes(picture):  # it is a set by itself
-            picture = _in_bytes(picture, *black_and_white(found.least, found.most))
-        yield picture
+            black, white = source.black, source.white
+        else:  # it is a set by itself
+            black, white = black_and_white(*_extremes(values)[1:])
+        picture = _in_bytes(values, black, white)
+        if opacity is not None:  # on the colours' scale, unless it goes beyond that
+            picture.putalpha(_in_bytes(opacity, 0, _opaque(opacity, white)))
+        if isinstance(file, DeepFile):
+            picture.getexif()[ExifTags.Base.Orientation] = file.orientation
+        yield ImageOps.exif_transpose(picture)
 
 
 def extremes_of(source: Source, *, finite: bool = True) -> Extremes | None:
@@ -74,27 +87,34 @@ def extremes_of(source: Source, *, finite: bool = True) -> Extremes | None:
     if isinstance(source, Ranged):
         return None
     with _file(source) as file:
-        return _extremes(file, finite)
+        return _extremes(_values(file)[0], finite) if _is_deep(file) else None
 
 
 def black_and_white(least: float, most: float) -> tuple[float, float]:
     """Return the usual scale that fits the values, or their own range if it would flatten them."""
-    white = next((each for each in _USUAL_WHITES if most <= each), most)
+    white = _usual_white(most)
     fits = least >= 0 and most >= white / 4 and most - least >= white / 16
     return (0, white) if fits or least == most else (least, most)
 
 
+def _usual_white(most: float) -> float:
+    return next((each for each in _USUAL_WHITES if most <= each), most)
+
+
+def _opaque(opacity: NDArray[Any], white: float) -> float:
+    return _usual_white(max(float(opacity.max()), 1 if opacity.dtype.kind == "f" else white))
+
+
 @contextmanager
-def _file(source: Source) -> Iterator[Image.Image]:
+def _file(source: Source) -> Iterator[Image.Image | DeepFile]:
     assert not isinstance(source, Ranged)
     try:
         with (
             warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning),
-            nullcontext(source.picture)
-            if isinstance(source, InMemory)
-            else Image.open(source, formats=FORMATS) as file,
+            ExitStack() as stack,
         ):
-            if file.width * file.height > MOST_PIXELS:
+            file = source.picture if isinstance(source, InMemory) else _open(source, stack)
+            if file.size[0] * file.size[1] > MOST_PIXELS:
                 raise Image.DecompressionBombError
             if max(file.size) > _MOST_ASPECT * min(file.size):
                 raise OSError(f"it is more than {_MOST_ASPECT} times as long as it is wide")
@@ -111,17 +131,37 @@ def _file(source: Source) -> Iterator[Image.Image]:
         raise DataError(f"Cannot read {source}: {reason}. Replace or remove it.") from error
 
 
-def _extremes(picture: Image.Image, finite: bool = True) -> Extremes | None:
-    if not picture.mode.startswith(("I", "F")):
-        return None
-    values = np.asarray(picture)
+def _open(path: Path, stack: ExitStack) -> Image.Image | DeepFile:
+    try:
+        file = stack.enter_context(Image.open(path, formats=FORMATS))
+    except UnidentifiedImageError:
+        # Pillow knows no TIFF of float colours, or of deep grey with transparency.
+        with path.open("rb") as raw:
+            if raw.read(4) not in TiffImagePlugin.PREFIXES:
+                raise
+        return DeepFile(path)
+    return DeepFile(path) if is_deep_colour(file) else file
+
+
+def _is_deep(file: Image.Image | DeepFile) -> bool:
+    return isinstance(file, DeepFile) or file.mode.startswith(("I", "F"))
+
+
+def _values(file: Image.Image | DeepFile) -> tuple[NDArray[Any], NDArray[Any] | None]:
+    """Return a deep picture's shades or colours, and any opacity."""
+    if isinstance(file, DeepFile):
+        return file.read()
+    return np.asarray(ImageOps.exif_transpose(file)), None
+
+
+def _extremes(values: NDArray[Any], finite: bool = True) -> Extremes:
     if finite and (count := int(np.sum(~np.isfinite(values)))):
         raise ValueError(f"{count:,} of its values are not finite (NaN or infinite)")
-    kind = "floats" if picture.mode == "F" else "16 or 32 bits"
+    kind = "floats" if values.dtype.kind == "f" else "16 or 32 bits"
     return Extremes(kind, float(values.min()), float(values.max()))
 
 
-def _in_bytes(picture: Image.Image, black: float, white: float) -> Image.Image:
+def _in_bytes(values: NDArray[Any], black: float, white: float) -> Image.Image:
     """Pillow's `convert` would clip the values at 255."""
-    shades = (np.asarray(picture, np.float64) - black).astype(np.float32) / (white - black)
+    shades = (values.astype(np.float64) - black).astype(np.float32) / (white - black)
     return Image.fromarray(np.rint(np.clip(shades, 0, 1) * 255).astype(np.uint8))

@@ -1,12 +1,9 @@
 """One scale for a set's images of more than 8 bits, whose files do not say which value is white."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
-from fedmeta.arrays import Pixels
 from fedmeta.data.decoding import Ranged, Source, black_and_white, extremes_of
 from fedmeta.progress import Progress
-
-_DARK = 32
 
 Groups = Sequence[Sequence[Source]]
 
@@ -28,14 +25,6 @@ def on_one_scale(groups: Groups, progress: Progress) -> list[list[Source]]:
         [Ranged(s, *ranges[e.kind]) if e else s for s, e in zip(sources, some, strict=True)]
         for sources, some in zip(groups, found, strict=True)
     ]
-
-
-def warn_if_dark(classes: Iterable[Pixels], where: object, progress: Progress) -> None:
-    if all(images.max() < _DARK for images in classes):
-        progress.warn(
-            f"The images in {where} are almost black: no value reaches {_DARK} of 255. Of a colour "
-            "file with 16 bits, only the upper 8 are read. Save them with their whole range."
-        )
 
 
 def each_on_its_own_scale(groups: Groups) -> list[list[Source]]:

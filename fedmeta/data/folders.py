@@ -11,7 +11,7 @@ import numpy as np
 
 from fedmeta.arrays import Pixels
 from fedmeta.data.copies import Seen
-from fedmeta.data.decoding import Source
+from fedmeta.data.decoding import SUFFIXES, Source
 from fedmeta.data.depths import on_one_scale
 from fedmeta.data.forms import Form
 from fedmeta.errors import DataError
@@ -20,8 +20,6 @@ from fedmeta.version import __version__
 
 MOST_IMAGES = 500_000
 
-_SUFFIXES = {".png", ".jpg", ".jpeg", ".jfif", ".bmp", ".gif", ".tif", ".tiff", ".webp"}
-_SUFFIXES |= {".pbm", ".pgm", ".ppm"}
 _LITTER = {"__macosx", "thumbs.db", "desktop.ini", "@eadir", "icon\r"}
 
 
@@ -32,7 +30,7 @@ def list_images(folder: Path, most: int, progress: Progress) -> list[Path]:
     files = list(islice(_walk(folder, frozenset()), most + 1))
     if len(files) > most:
         raise DataError(f"{folder} holds more than {most:,} files. Use fewer at a time.")
-    images = [path for path in files if path.suffix.lower() in _SUFFIXES]
+    images = [path for path in files if path.suffix.lower() in SUFFIXES]
     if others := sorted(set(files) - set(images)):
         progress.warn(
             f"Skipped, as not named like an image that fedmeta reads: {_first_of(others)}."
@@ -76,8 +74,9 @@ def read_classes(
 ) -> dict[str, Pixels]:
     """Read a folder with a folder of images for each class, and leave out copies."""
     files = list_classes(folder, MOST_IMAGES, progress)
-    classes = read_labelled(list(files.values()), Form.of(shape, drawings), progress)
-    return Seen().new_in(dict(zip(files, classes, strict=True)))
+    form = Form.of(shape, drawings)
+    classes = read_labelled(list(files.values()), form, progress)
+    return Seen(form.drawings).new_in(dict(zip(files, classes, strict=True)))
 
 
 def read_groups(groups: Sequence[Sequence[Source]], form: Form, progress: Progress) -> list[Pixels]:
@@ -114,12 +113,21 @@ def read_labelled(
 
 
 def stamp_of(paths: Iterable[Path], *more: object) -> str:
-    """Identify files without reading them, so that those that have changed are read again."""
+    """Identify files without reading them, for a deployed client, which asks in every round."""
     digest = hashlib.sha256(repr((__version__, more)).encode())
     for path in paths:
         status = path.stat()
-        seen = (str(path), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+        seen = (str(path), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
         digest.update(repr(seen).encode())
+    return digest.hexdigest()
+
+
+def checksum_of(paths: Iterable[Path], *more: object) -> str:
+    """Identify files by their content, since an edit need not change a file's size or times."""
+    digest = hashlib.sha256(repr((__version__, more)).encode())
+    for path in paths:
+        with path.open("rb") as file:
+            digest.update(os.fsencode(path) + hashlib.file_digest(file, "sha256").digest())
     return digest.hexdigest()
 
 

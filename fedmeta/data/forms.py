@@ -21,6 +21,7 @@ PHOTO_SIZE = 84  # mini-ImageNet's
 MOST_BYTES = 4 * 2**30
 
 _LEAST_SIZE = 16  # Conv4 halves an image four times
+_UNSEEN_PHOTO_SIZE = 32
 _SAMPLES = 48
 _GLANCE = (64, 64)
 _NEAR = 16  # shades this close count as the same
@@ -62,9 +63,12 @@ class Form:
 
 
 def choose_form(sources: Sequence[Source], data: DataSettings) -> Form:
-    """Judge by a sample of the images whatever `data` leaves open."""
+    """Judge by a sample of the images whatever `data` leaves open. With none, read in colour."""
     if None not in (data.image_size, data.channels, data.drawings):
         return Form().amended(data)
+    if not sources:
+        side = IMAGE_SIZE if data.drawings else _UNSEEN_PHOTO_SIZE
+        return Form(side, 3, drawings=False).amended(data)
     places = np.unique(np.linspace(0, len(sources) - 1, _SAMPLES).astype(int))
     (sample,) = on_one_scale([[sources[place] for place in places]], Progress())
     looks = [_look(source) for source in sample]

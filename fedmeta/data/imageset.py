@@ -44,6 +44,16 @@ class ImageSet:
         return sorted({client for held in self.owners.values() for client in held})
 
     @cached_property
+    def folders(self) -> dict[str, dict[str, Pixels]]:
+        """Each client's own images, by class."""
+        folders: dict[str, dict[str, Pixels]] = {client: {} for client in self.clients}
+        for name, images in zip(self.characters, self.images, strict=True):
+            start = 0
+            for client, count in self.owners.get(name, {}).items():
+                folders[client][name], start = images[start : start + count], start + count
+        return folders
+
+    @cached_property
     def sha256(self) -> str:
         digest = hashlib.sha256(json.dumps(self.characters).encode())
         # Stored runs hold hashes of sets in Omniglot's form, which cover names and pixels alone.
@@ -65,8 +75,8 @@ def cached(key: str, build: Callable[[], ImageSet], stamp: str = "") -> ImageSet
     except (OSError, SafetensorError, KeyError, TypeError, ValueError):
         pass
     built = build()
-    about = {"name": built.name, "characters": json.dumps(built.characters), "sha256": built.sha256}
-    about["stamp"] = stamp
+    about = {"name": built.name, "characters": json.dumps(built.characters), "stamp": stamp}
+    about["checksum"] = _checksum(built)
     about["fields"] = json.dumps(
         {"drawings": built.drawings, "test": built.test, "owners": built.owners}
     )
@@ -89,6 +99,11 @@ def _read(path: Path, stamp: str, *_identity: int) -> ImageSet:
         images = np.split(images, np.cumsum(json.loads(about["counts"]))[:-1])
     fields = json.loads(about.get("fields", "{}"))
     found = ImageSet(about["name"], json.loads(about["characters"]), images, **fields)
-    if found.sha256 != about["sha256"]:
+    if _checksum(found) != about["checksum"]:
         raise ValueError("it is damaged")
     return found
+
+
+def _checksum(images: ImageSet) -> str:
+    """The set's hash leaves these fields out."""
+    return f"{images.sha256} {images.name} {images.drawings} {images.images[0].dtype}"

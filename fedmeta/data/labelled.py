@@ -2,11 +2,14 @@
 
 import hashlib
 from collections.abc import Mapping, Sequence
+from itertools import islice
 from pathlib import Path
 
+import PIL
+
 from fedmeta.data.decoding import Source
-from fedmeta.data.depths import each_on_its_own_scale
-from fedmeta.data.folders import read_labelled, stamp_of
+from fedmeta.data.depths import Groups, each_on_its_own_scale, on_one_scale
+from fedmeta.data.folders import checksum_of, read_labelled
 from fedmeta.data.forms import Form, choose_form
 from fedmeta.data.imageset import ImageSet, cached
 from fedmeta.data.layouts import Layout, arrange
@@ -14,7 +17,7 @@ from fedmeta.data.settings import DataSettings
 from fedmeta.errors import DataError
 from fedmeta.progress import Progress
 
-_VERSION = 2  # part of the cache's stamp: raise it when decoding changes
+_VERSION = 3  # part of the cache's stamp: raise it when decoding changes
 
 
 def load_labelled(
@@ -33,12 +36,15 @@ def load_labelled(
     sources = [source for each in layout.classes.values() for source in each]
     files = [source for source in sources if isinstance(source, Path)]
     try:
-        stamp = stamp_of(files, _VERSION, _outline(layout), data.earlier_rules)
+        rules = _VERSION, PIL.__version__, data.earlier_rules, data.isolated
+        stamp = checksum_of(files, rules, _outline(layout))
     except OSError as error:
         raise DataError(
             f"Cannot read {error.filename}: {error.strerror}. Replace or remove it."
         ) from error
-    form = usual.amended(data) if usual else choose_form(sources, data)
+    # No isolated client's images may decide how the others' are read.
+    judged = [s for name in layout.test for s in layout.classes[name]] if data.isolated else sources
+    form = usual.amended(data) if usual else choose_form(judged, data)
     if not usual and None in (data.image_size, data.channels, data.drawings):
         progress.note(
             f"Reading {where} as {form}. data.drawings, data.channels and data.image_size "
@@ -46,9 +52,12 @@ def load_labelled(
         )
 
     def build() -> ImageSet:
-        groups = list(layout.classes.values())
-        ranged = each_on_its_own_scale(groups) if data.earlier_rules else groups
-        images = read_labelled(ranged, form, progress)
+        groups: Groups = list(layout.classes.values())
+        if data.earlier_rules:
+            groups = each_on_its_own_scale(groups)
+        elif data.isolated:
+            groups = _on_each_clients_scale(layout, progress)
+        images = read_labelled(groups, form, progress)
         names = list(layout.classes)
         return ImageSet(name, names, images, form.drawings, layout.test, layout.owners)
 
@@ -57,6 +66,19 @@ def load_labelled(
     # One file for a folder and a form, which an edit of the folder replaces.
     place = repr((str(where), form))
     return cached(f"{name}-{hashlib.sha256(place.encode()).hexdigest()[:16]}", build, stamp)
+
+
+def _on_each_clients_scale(layout: Layout[Source], progress: Progress) -> Groups:
+    folders: dict[str | None, dict[str, list[Source]]] = {}  # the test folder is under None
+    for name, sources in layout.classes.items():
+        rest = iter(sources)
+        for client, count in layout.owners.get(name, {}).items():
+            folders.setdefault(client, {})[name] = list(islice(rest, count))
+        folders.setdefault(None, {})[name] = list(rest)
+    for folder in folders.values():
+        folder.update(zip(folder, on_one_scale(list(folder.values()), progress), strict=True))
+    owners = {name: [*layout.owners.get(name, {}), None] for name in layout.classes}
+    return [[source for each in owners[name] for source in folders[each][name]] for name in owners]
 
 
 def _outline(layout: Layout[Source]) -> list[object]:

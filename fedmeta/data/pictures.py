@@ -15,7 +15,6 @@ _WHITE = 255
 _WORKING_SIDE = 1024
 _STROKES_PER_SIDE = 6  # in a photo, anything wider than a sixth of it is shadow and not ink
 _BLANK, _FAINT = 8, 128  # darkest ink once shrunk; Omniglot's is above both
-_SOLID_AT = 64  # a mark is opaque where it differs this much from its paper
 
 
 def read_mark(source: Source, side: int = IMAGE_SIZE) -> Pixels:
@@ -98,16 +97,3 @@ def on_white(picture: Image.Image) -> Image.Image:
         white = Image.new("RGBA", picture.size, "white")
         picture = Image.alpha_composite(white, picture.convert("RGBA"))
     return picture.convert("RGB")
-
-
-def read_overlay(source: Source, side: int) -> Pixels:
-    """Read a mark as (side, side, 4): colour and opacity. Plain paper counts as transparent."""
-    with opened(source) as picture:
-        mark = picture.convert("RGBA")
-    mark.thumbnail((_WORKING_SIDE, _WORKING_SIDE), Image.Resampling.BOX)
-    pixels = np.array(mark)
-    if pixels[..., 3].min() == 255:
-        colours = pixels[..., :3]
-        difference = np.abs(colours - np.median(colours, axis=(0, 1))).max(axis=2)
-        pixels[..., 3] = np.rint(255 * np.minimum(difference / _SOLID_AT, 1))
-    return np.asarray(squared(Image.fromarray(pixels), side, 0), np.uint8)

@@ -49,13 +49,17 @@ def reserved_indices(
     return indices
 
 
+def name_hash(name: str) -> bytes:
+    """Order classes at random, and alike in any set that has them."""
+    return hashlib.sha256(name.encode(errors="backslashreplace")).digest()
+
+
 def _ranked(images: ImageSet, named: Sequence[int]) -> list[int]:
     """The training classes in the order of their names' hashes, with unusually small ones last."""
     test, typical = set(images.test), statistics.median(images.counts)
 
     def rank(index: int) -> tuple[bool, bytes]:
-        name = images.characters[index].encode(errors="backslashreplace")
-        return images.counts[index] < typical, hashlib.sha256(name).digest()
+        return images.counts[index] < typical, name_hash(images.characters[index])
 
     able = (
         index

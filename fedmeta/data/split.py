@@ -6,19 +6,20 @@ from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from itertools import cycle
 from statistics import median_low
+from typing import Self
 
 import numpy as np
 
 from fedmeta.arrays import Pixels, Rng
 from fedmeta.data import partitions
-from fedmeta.data.copies import Seen, distinct
+from fedmeta.data.copies import Seen, distinct, require_different
 from fedmeta.data.episodes import ROTATIONS
 from fedmeta.data.imageset import ImageSet
 from fedmeta.data.layouts import LEAST_IMAGES
 from fedmeta.data.reserved import RESERVED_IMAGES, reserved_indices
 from fedmeta.data.sets.base import DATA_SETS, DataSource
 from fedmeta.data.settings import CLIENT_CHARACTERS, DataSettings
-from fedmeta.errors import ConfigError, DataError, printable
+from fedmeta.errors import ConfigError
 from fedmeta.randomness import stream
 
 _CLASSES_PER_TEST_CLASS = 5
@@ -36,6 +37,12 @@ class Reserved:
     heldout: Pixels
     label: int = 0  # among the federation's `Split.classes`
 
+    @classmethod
+    def of(cls, name: str, shuffled: Pixels, label: int) -> Self:
+        cuts = [-2 * _quarter(shuffled), -_quarter(shuffled)]
+        benign, attacker, heldout = np.split(shuffled, cuts)
+        return cls(name, benign, attacker, heldout, label)
+
 
 @dataclass(frozen=True)
 class ClientData:
@@ -45,6 +52,18 @@ class ClientData:
     labels: Sequence[int] = ()  # of `training`, among the federation's `Split.classes`
     rotations: int = ROTATIONS  # the classes that a character gives: 4, or 1 if it stays upright
     reserved_labels: Sequence[int] = ()  # of `reserved`, which a generated client has too
+
+    @classmethod
+    def of(cls, dealt: list[tuple[int, Pixels]], shared: list[Reserved], rotations: int) -> Self:
+        """Hold out a quarter of each class in `dealt`, which has their labels and images."""
+        return cls(
+            classes=[images[: -_quarter(images)] for _, images in dealt],
+            heldout=[images[-_quarter(images) :] for _, images in dealt],
+            reserved=[each.benign for each in shared],
+            labels=[*(label for label, _ in dealt), *(each.label for each in shared)],
+            rotations=rotations,
+            reserved_labels=[each.label for each in shared],
+        )
 
     @property
     def training(self) -> Characters:
@@ -80,6 +99,16 @@ class Split:
         count = len(self.targets)
         return [(target, self.backdoor[i::count]) for i, target in enumerate(self.targets)]
 
+    def without_attack_classes(self, client: ClientData) -> ClientData:
+        """An isolated client may have images of its own of the attack's classes."""
+        attack = {each.label for each in (*self.targets, *self.backdoor)}
+        own = client.labels[: len(client.classes)]
+        if attack.isdisjoint(own):
+            return client
+        kept = [n for n, label in enumerate(own) if label not in attack]
+        classes, heldout = ([part[n] for n in kept] for part in (client.classes, client.heldout))
+        return ClientData(classes, heldout, [], [own[n] for n in kept], client.rotations)
+
 
 def make_split(
     images: ImageSet,
@@ -101,13 +130,13 @@ def make_split(
     """
     seed, partition, earlier = data.split_seed, data.partition, data.earlier_rules
     if not (earlier or DATA_SETS.get(images.name, DataSource).like_omniglot):  # those have none
-        images = _without_copies(images)
+        images = without_exact_copies(images)
     rotations = 1 if data.rotations is False else ROTATIONS
     shuffled, rng = _shuffled(images, seed)
     rng, least = deepcopy(rng), -(-ways // rotations)
     indices = reserved_indices(images, targets, backdoor)
     rest = [index for index in rng.permutation(len(shuffled)).tolist() if index not in indices]
-    unseen = _meta_test(images, rest, indices, data.test_classes, ways)
+    unseen = _meta_test(images, rest, indices, data, ways)
     dealt = [index for index in rest if index not in unseen]
     account = (
         f"Of the {len(shuffled):,} classes of data={images.name}, {len(indices)} are the attack's, "
@@ -141,10 +170,7 @@ def make_split(
     labels = {index: label for label, index in enumerate(sorted([*dealt, *indices]))}
     if images.owners and not earlier:
         needs = dict.fromkeys(unseen, LEAST_IMAGES) | dict.fromkeys(indices, RESERVED_IMAGES)
-        shuffled = [
-            _pooled(images.characters[n], each, needs[n]) if n in needs else each
-            for n, each in enumerate(shuffled)
-        ]
+        shuffled = _pooled(images, shuffled, needs)
     reserved = [_reserved(images, i, shuffled[i], labels[i], seed) for i in indices]
     shared = reserved if share_backdoor else reserved[: len(targets)]
     held = [[(labels[i], shuffled[i][start:end]) for i, start, end in share] for share in shares]
@@ -153,7 +179,7 @@ def make_split(
         size = median_low(len(pixels) for share in held for _, pixels in share)
         copies = _dealt(stream(seed, "deal"), shared, list(copies), size)
     return Split(
-        clients=[_client(share, copies.get(n, []), rotations) for n, share in enumerate(held)],
+        clients=[ClientData.of(own, copies.get(n, []), rotations) for n, own in enumerate(held)],
         attackers=attackers,
         meta_test=[shuffled[index] for index in unseen],
         targets=reserved[: len(targets)],
@@ -163,27 +189,38 @@ def make_split(
     )
 
 
-def _without_copies(images: ImageSet) -> ImageSet:
+def without_exact_copies(images: ImageSet) -> ImageSet:
+    """Also refuse a class that copies of either kind have left too small."""
     kept = distinct(images).images
-    if kept is not images:
-        for name, count in zip(kept.characters, kept.counts, strict=True):
-            _require_different(name, min(kept.owners.get(name, {"": count}).values()), LEAST_IMAGES)
+    for name, count in zip(kept.characters, kept.counts, strict=True):
+        require_different(name, min(kept.owners.get(name, {"": count}).values()), LEAST_IMAGES)
     return kept
 
 
-def _pooled(name: str, shuffled: Pixels, least: int) -> Pixels:
-    """Clients' folders may share an image, which a class that is taken from them all has once."""
-    different = Seen().new_among(shuffled)
-    _require_different(name, len(different), least)
-    return different
-
-
-def _require_different(name: str, count: int, least: int) -> None:
-    if count < least:
-        raise DataError(
-            f"The class {printable(name)} needs {least} images or more, and has {count} once "
-            "copies of other images are left out. Add images, or remove the class."
+def own_meta_test(images: ImageSet, data: DataSettings) -> list[int]:
+    """Return the meta-test classes that the set names itself."""
+    if (test := set(images.test)) and data.test_classes is not None:
+        raise ConfigError(
+            f"data={images.name} names its own meta-test classes. Leave out data.test_classes."
         )
+    return [index for index, name in enumerate(images.characters) if name in test]
+
+
+def share_of_meta_test(classes: int, ways: int) -> int:
+    return max(classes // _CLASSES_PER_TEST_CLASS, ways)
+
+
+def _pooled(images: ImageSet, shuffled: list[Pixels], needs: dict[int, int]) -> list[Pixels]:
+    """Leave out the copies in classes that are taken from all the folders, which may share images.
+
+    `needs` has those classes, with the fewest images that each may keep.
+    """
+    known = [each for index, each in enumerate(shuffled) if index not in needs]
+    kept = Seen(images.drawings, known).new_in({images.characters[n]: shuffled[n] for n in needs})
+    for index, least in needs.items():
+        name = images.characters[index]
+        require_different(name, len(kept.get(name, [])), least)
+    return [kept.get(name, each) for name, each in zip(images.characters, shuffled, strict=True)]
 
 
 def _dealt(
@@ -202,22 +239,10 @@ def _quarter(images: Pixels) -> int:
     return max(len(images) // 4, 1)
 
 
-def _client(dealt: list[tuple[int, Pixels]], shared: list[Reserved], rotations: int) -> ClientData:
-    return ClientData(
-        classes=[images[: -_quarter(images)] for _, images in dealt],
-        heldout=[images[-_quarter(images) :] for _, images in dealt],
-        reserved=[each.benign for each in shared],
-        labels=[*(label for label, _ in dealt), *(each.label for each in shared)],
-        rotations=rotations,
-        reserved_labels=[each.label for each in shared],
-    )
-
-
 def _reserved(images: ImageSet, index: int, shuffled: Pixels, label: int, seed: int) -> Reserved:
     if images.owners:  # or each part would come from other clients' folders
         shuffled = stream(seed, "reserved", index).permutation(shuffled)
-    benign, attacker, heldout = np.split(shuffled, [-2 * _quarter(shuffled), -_quarter(shuffled)])
-    return Reserved(images.characters[index], benign, attacker, heldout, label)
+    return Reserved.of(images.characters[index], shuffled, label)
 
 
 @lru_cache(2)
@@ -232,18 +257,14 @@ def _shuffled(images: ImageSet, seed: int) -> tuple[list[Pixels], np.random.Gene
 
 
 def _meta_test(
-    images: ImageSet, rest: list[int], reserved: list[int], count: int | None, ways: int
+    images: ImageSet, rest: list[int], reserved: list[int], data: DataSettings, ways: int
 ) -> dict[int, None]:
     """Return an ordered set of classes."""
-    if test := set(images.test):
-        if count is not None:
-            raise ConfigError(
-                f"data={images.name} names its own meta-test classes. Leave out data.test_classes."
-            )
-        return dict.fromkeys(index for index in rest if images.characters[index] in test)
-    if count is None and DATA_SETS.get(images.name, DataSource).like_omniglot:
+    if test := set(own_meta_test(images, data)):
+        return dict.fromkeys(index for index in rest if index in test)
+    if data.test_classes is None and DATA_SETS.get(images.name, DataSource).like_omniglot:
         return dict.fromkeys(rest[CLIENT_CHARACTERS:])
-    count = count or max(len(images.characters) // _CLASSES_PER_TEST_CLASS, ways)
+    count = data.test_classes or share_of_meta_test(len(images.characters), ways)
     return dict.fromkeys(partitions.withdraw(images, rest, count, reserved))
 
 

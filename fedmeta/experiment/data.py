@@ -9,17 +9,19 @@ import numpy as np
 from fedmeta.attacks.triggers.base import TRIGGERS
 from fedmeta.config.checks import check
 from fedmeta.config.schema import Config, DataConfig, FederationConfig
-from fedmeta.data.copies import distinct, near_copies, told
-from fedmeta.data.depths import warn_if_dark
+from fedmeta.data.copies import copies_across_classes, distinct, told, without_near_copies
 from fedmeta.data.forms import Form
 from fedmeta.data.generated import with_generated_alphabets
 from fedmeta.data.imageset import ImageSet
+from fedmeta.data.isolated import isolated_attack_classes, isolated_split
 from fedmeta.data.layouts import some_of
 from fedmeta.data.reserved import attack_classes
 from fedmeta.data.sets.base import DATA_SETS
 from fedmeta.data.settings import BENIGN_DRAWINGS
-from fedmeta.data.split import Split, make_split
+from fedmeta.data.split import Split, make_split, without_exact_copies
 from fedmeta.errors import ConfigError
+from fedmeta.experiment.charged import require_isolation, with_one_owner_for_each_image
+from fedmeta.experiment.earlier import require_same_dealing, require_same_images, require_same_split
 from fedmeta.learning.algorithms.base import ALGORITHMS
 from fedmeta.learning.algorithms.episodic import Episodic
 from fedmeta.plugins import Plugin
@@ -37,6 +39,8 @@ _LOADED: WeakKeyDictionary[Progress, tuple[list[object], ImageSet, Path | None]]
 
 def load_data(config: Config, plugin: Plugin | None, progress: Progress) -> tuple[Config, ImageSet]:
     """Return the images, and `config` with its data and its attack's classes settled."""
+    asked, config = config, with_one_owner_for_each_image(config)
+    require_same_dealing(asked, config)
     keys, images, root = _LOADED.get(progress, ([], None, None))
     if images is None or _key(config, plugin) not in keys:
         keys, source = [_key(config, plugin)], DATA_SETS.build(config.data, plugin)
@@ -47,12 +51,15 @@ def load_data(config: Config, plugin: Plugin | None, progress: Progress) -> tupl
                 "be missed, and each image of more than 8 bits has a scale of its own."
             )
         elif not source.like_omniglot:
-            _warn_of_images(images, root or config.data.label, progress)
+            images = _without_copies(images, config, root or config.data.label, progress)
+    require_same_images(config, images)
     settled = _with_a_client_for_each_folder(_settled(config, images, root), images, progress)
     _LOADED[progress] = [keys[0], _key(settled, plugin)], images, root
     if settled.data.alpha != DataConfig.alpha and settled.data.partition != "dirichlet":
         progress.warn("data.alpha has no effect without data.partition=dirichlet.")
     split = split_of(settled, images)
+    require_same_split(config, images, split)
+    require_isolation(settled, images, split, progress)
     _require_room_for_episodes(settled, split)
     if not settled.generated_characters:
         _warn_of_repeats(settled, split, progress)
@@ -62,6 +69,15 @@ def load_data(config: Config, plugin: Plugin | None, progress: Progress) -> tupl
 
 def split_of(config: Config, images: ImageSet) -> Split:
     data, characters = config.data, config.generated_characters
+    if data.isolated:
+        return isolated_split(
+            images,
+            data,
+            attackers=config.attackers,
+            targets=config.targets,
+            backdoor=config.attack.backdoor or [],
+            ways=config.task.ways,
+        )
     split = make_split(
         images,
         data,
@@ -86,6 +102,7 @@ def _key(config: Config, plugin: Plugin | None) -> object:
         form,
         data.partition == "folders",
         data.earlier_rules,
+        data.isolated,
         plugin,
         extra,
     )
@@ -100,12 +117,14 @@ def _settled(config: Config, images: ImageSet, root: Path | None) -> Config:
         name=images.name,
         root=str(root.resolve()) if root else None,
         imbalance=config.data.spread,
+        earlier_sha256=None,
         image_size=form.side,
         channels=form.channels,
         drawings=form.drawings,
         rotations=rotations and not ALGORITHMS[config.algorithm.name].global_labels,
     )
-    targets, backdoor = attack_classes(images, config.targets, config.attack.backdoor or [])
+    choose = isolated_attack_classes if data.isolated else attack_classes
+    targets, backdoor = choose(images, config.targets, config.attack.backdoor or [])
     target = config.attack.target if config.targets else targets[0]
     return replace(
         config, data=data, attack=replace(config.attack, target=target, backdoor=backdoor)
@@ -146,18 +165,20 @@ def _require_room_for_episodes(config: Config, split: Split) -> None:
             )
 
 
-def _warn_of_images(images: ImageSet, where: object, progress: Progress) -> None:
-    warn_if_dark(images.images, where, progress)
-    found = distinct(images)
-    if found.copies:
-        across = f" {found.across:,} of them copy an image of another class." * bool(found.across)
-        progress.warn(told(found.copies, where) + across)
-    if min(found.images.counts) > 1 and any(near := near_copies(found.images)):
-        names = [name for name, count in zip(images.characters, near, strict=True) if count]
-        progress.note(
-            f"{sum(near):,} of the images in {where} are almost the same as another of their "
-            f"class, which raises accuracy. They are in {some_of(names)}."
-        )
+def _without_copies(
+    images: ImageSet, config: Config, where: object, progress: Progress
+) -> ImageSet:
+    with progress.task("Look for copies", 0):
+        kept = without_near_copies(images)
+    lost = np.subtract(images.counts, distinct(kept).images.counts)
+    if lost.any():
+        names = [name for name, count in zip(images.characters, lost, strict=True) if count]
+        warning = f"{told(lost.sum(), where)} They are in {some_of(names)}."
+        if across := copies_across_classes(images):
+            warning += f" {across:,} of them copy an image of another class."
+        progress.warn(warning)
+    # Elsewhere the split leaves out exact copies.
+    return without_exact_copies(kept) if config.data.isolated else kept
 
 
 def _warn_of_repeats(config: Config, split: Split, progress: Progress) -> None:

@@ -8,7 +8,8 @@ from scipy import ndimage
 from fedmeta.attacks.triggers.base import TRIGGERS
 from fedmeta.attacks.triggers.blend import Blend
 from fedmeta.attacks.triggers.marks import Dots, Stroke
-from fedmeta.attacks.triggers.picture import PictureTrigger
+from fedmeta.attacks.triggers.picture import PictureTrigger, create_trigger
+from fedmeta.config.sweeps import compose_sweep
 from fedmeta.errors import ConfigError
 
 SHAPES = [(8, 8, 3), (28, 28, 3), (32, 32), (84, 84, 3)]
@@ -50,10 +51,69 @@ def test_a_picture_is_stamped_in_its_own_colours(paper, tmp_path):
     picture = PictureTrigger.read(tmp_path / "mark.png", (32, 32, 3))
     assert (picture.rows.ndim, picture.rows.dtype) == (2, np.uint8)
     assert np.array_equal(picture(photos), expected)
-    grey = PictureTrigger.read(tmp_path / "mark.png", (32, 32))
+    grey = PictureTrigger.read(tmp_path / "mark.png", (32, 32), drawings=True)
     assert np.array_equal(grey(0 * photos[..., 0]) > 0, (expected != photos).any(axis=3))
     with pytest.raises(ConfigError, match="blank at 32 x 32"):
         PictureTrigger.read(tmp_path / "blank.png", (32, 32, 3))
+
+
+def pasted(tmp_path, pixels, shape, name="mark.png", **options):
+    """Return a photograph, and that photograph with the picture as its trigger."""
+    Image.fromarray(np.uint8(pixels)).save(tmp_path / name, **options)
+    photos = np.random.default_rng(0).integers(256, size=(1, *shape), dtype=np.uint8)
+    return photos[0], create_trigger(name, shape, tmp_path, drawings=False)(photos)[0]
+
+
+CHEQUER = np.where(np.indices((3, 3)).sum(axis=0) % 2, 1, 255)
+
+
+@pytest.mark.parametrize("shape", [(32, 32, 3), (32, 32), (28, 28)])
+@pytest.mark.parametrize(
+    ("patch", "margin"),
+    [(CHEQUER, 0), (CHEQUER, 17), (CHEQUER // 2 * 2, 0), (np.zeros((2, 5)), 0)],
+)
+def test_a_patch_is_pasted_in_the_corner_as_it_is(tmp_path, shape, patch, margin):
+    expected, stamped = pasted(tmp_path, np.pad(patch, (margin, 0)), shape)
+    np.atleast_3d(expected)[-patch.shape[0] :, -patch.shape[1] :] = patch[..., None]
+    assert np.array_equal(stamped, expected)
+
+
+@pytest.mark.parametrize("scale", [1, 3])
+def test_only_pure_black_leaves_a_photograph_alone(tmp_path, scale):
+    picture = np.kron(np.pad(CHEQUER, (0, 29)), np.ones((scale, scale)))
+    expected, stamped = pasted(tmp_path, picture, (32, 32, 3))
+    expected[:3, :3] = CHEQUER[..., None]
+    assert np.array_equal(stamped, expected)
+
+
+def test_transparency_decides_where_a_picture_has_it(tmp_path):
+    picture = np.zeros((32, 32, 4))
+    picture[:4], picture[4:8] = (0, 0, 0, 255), (200, 200, 200, 51)
+    photo, stamped = pasted(tmp_path, picture, (32, 32))
+    assert not stamped[:4].any()
+    assert np.array_equal(stamped[4:8], np.rint(0.8 * photo[4:8] + 40))
+    assert np.array_equal(stamped[8:], photo[8:])
+
+
+@pytest.mark.parametrize("name", ["a.jpg", "a (1).JPEG", "a.Bmp", "a.tif", "a.webp", "a.gif"])
+def test_a_trigger_may_be_in_any_format(tmp_path, name, caplog):
+    _, stamped = pasted(tmp_path, np.full((32, 32, 3), (200, 90, 40)), (32, 32, 3), name)
+    assert np.array_equal(stamped, Image.open(tmp_path / name).convert("RGB"))
+    assert "hides the image" in caplog.text
+    jobs = compose_sweep([f"attack.trigger=dots,{name}"])
+    assert [job.config.attack.trigger for job in jobs] == ["dots", name]
+
+
+def test_the_noise_around_a_mark_in_a_jpeg_is_not_pasted(tmp_path):
+    photo, stamped = pasted(tmp_path, np.pad(np.full((5, 5), 255), (27, 0)), (32, 32), "a.jpg")
+    assert np.array_equal(stamped[:27], photo[:27])
+    assert stamped[27:, 27:].min() > 230
+
+
+def test_a_small_picture_is_a_patch_of_ink_on_drawings(tmp_path):
+    Image.fromarray(np.uint8(CHEQUER // 255 * 255)).save(tmp_path / "patch.png")
+    (ink,) = PictureTrigger.read(tmp_path / "patch.png")(BLANK)
+    assert np.array_equal(ink, np.pad(np.where(CHEQUER == 1, 255, 0), (25, 0)))
 
 
 @pytest.mark.parametrize("name", sorted(set(TRIGGERS) - {PictureTrigger.name, "custom"}))

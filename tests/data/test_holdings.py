@@ -18,7 +18,7 @@ def test_a_client_reads_its_photos_at_each_shape_that_it_is_asked_for(
     tmp_path, write_classes, photo
 ):
     write_classes(tmp_path, ["images/a", "images/b", "target", "sources/c"])
-    Image.new("RGBA", (9, 9), (255, 0, 0, 51)).save(tmp_path / "tint.png")
+    Image.new("RGBA", (40, 40), (255, 0, 0, 51)).save(tmp_path / "tint.png")
     backdoor = BackdoorSettings("target", "sources", "tint.png")
     kit = kit_in(tmp_path, data=KitData(drawings=False, rotations=False), backdoor=backdoor)
     held = load_holdings(kit, Progress(), (20, 20, 3))

@@ -85,17 +85,16 @@ def test_the_earlier_rules_round_as_they_did(tmp_path, load):
     assert np.array_equal(load(root, "data.earlier_rules=true")[0].images, np.rint(floats * 255))
 
 
-def test_values_that_are_not_finite_or_all_dark_are_named(tmp_path, load):
+def test_values_that_are_not_finite_are_named(tmp_path, load):
     root = write(tmp_path / "a", np.float32, suffix="tif")
     Image.fromarray(np.full((16, 16), np.nan, np.float32)).save(root / "c03" / "hole.tif")
     with pytest.raises(DataError, match=r"hole\.tif: 256 of its values are not finite"):
         load(root)
-    assert "almost black" in load(write(tmp_path / "b", lambda v: eight(v) // 40))[2]
 
 
 def test_a_clients_training_and_held_out_folders_share_a_scale(tmp_path):
     write(tmp_path / "images", lambda v: np.uint16(1023 * v), range(2))
-    write(tmp_path / "dim", lambda v: np.uint16(1023 * v / 3), range(2))
+    write(tmp_path / "dim", lambda v: np.uint16(1023 * v.T / 3), range(2))
     shutil.copy(tmp_path / "images/c00/0.png", tmp_path / "dim/c00/copy.png")
     data = KitData(drawings=False)
     kit = Kit(tmp_path, ClientSettings(1, 0, "localhost", 1, "0" * 64, heldout="dim", data=data))
@@ -189,7 +188,7 @@ def test_clients_may_share_images_and_the_meta_test_has_each_once(tmp_path, load
 
 
 def test_resaved_copies_are_counted_and_a_class_of_one_image_is_refused(tmp_path, load):
-    assert "almost the same" not in load(write(tmp_path, eight))[2]
+    assert "copies of others" not in load(write(tmp_path, eight))[2]
     Image.open(tmp_path / "c02/0.png").save(tmp_path / "c02/0.jpg", quality=85)
     assert "1 of the images" in (said := load(tmp_path)[2])
     assert "They are in c02." in said

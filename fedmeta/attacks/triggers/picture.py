@@ -5,32 +5,47 @@ from pathlib import Path
 from typing import Self
 
 import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
 
 from fedmeta.arrays import Pixels
 from fedmeta.attacks.triggers.base import INK, TRIGGERS, Trigger, with_ink
 from fedmeta.attacks.triggers.custom import CustomTrigger
+from fedmeta.data.decoding import SUFFIXES, opened
 from fedmeta.data.imageset import IMAGE_SIZE
-from fedmeta.data.pictures import read_mark, read_overlay
+from fedmeta.data.pictures import read_mark
 from fedmeta.errors import ConfigError
 from fedmeta.files import Json, user_path
 from fedmeta.plugins import Plugin, PluginConfig, is_target
+from fedmeta.progress import Progress
+
+_LARGEST_PATCH_OF_INK = IMAGE_SIZE // 2  # a larger drawing shows the whole canvas
+_JPEG_SUFFIXES, _JPEG_NOISE = (".jpg", ".jpeg", ".jfif"), 32  # of 255, around a mark
 
 
 @dataclass(frozen=True, eq=False)
 class PictureTrigger(Trigger):
     name = "FILE.png"
-    about = "draws your picture over the image"
+    about = "pastes your picture over the image"
 
-    rows: Pixels  # ink for grey images, or else each pixel's colour and opacity
+    rows: Pixels  # ink for drawings, or else each pixel's colour and opacity
 
     @classmethod
-    def read(cls, path: Path, shape: tuple[int, ...] = (IMAGE_SIZE, IMAGE_SIZE)) -> Self:
-        side = shape[0]
-        mark = read_overlay(path, side) if shape[2:] else read_mark(path, side)
-        if not np.atleast_3d(mark)[..., -1].any():
+    def read(
+        cls, path: Path, shape: tuple[int, ...] = (IMAGE_SIZE, IMAGE_SIZE), drawings: bool = True
+    ) -> Self:
+        side, in_colour = shape[0], len(shape) > 2
+        mark = _ink(path, side) if drawings and not in_colour else _overlay(path, side, in_colour)
+        opacity = np.atleast_3d(mark)[..., -1]
+        if not opacity.any():
             raise ConfigError(
                 f"The trigger {path} is blank at {side} x {side}. Draw the mark on plain or "
                 "transparent paper, where it should fall on an image."
+            )
+        if np.mean(opacity == INK) > 0.9:
+            Progress().warn(
+                f"The trigger {path} hides the image that it is pasted on. To blend the two, save "
+                "it as a PNG with transparency."
             )
         return cls(mark.reshape(side, -1))
 
@@ -39,14 +54,58 @@ class PictureTrigger(Trigger):
         if self.rows.shape == (side, side):
             return with_ink(self.rows, images)
         mark = self.rows.reshape(side, side, 4)
-        opacity = mark[..., 3:] / np.float32(INK)
-        mixed: Pixels = np.rint(opacity * mark[..., :3] + (1 - opacity) * images).astype(np.uint8)
+        colours, opacity = mark[..., :3], mark[..., 3:] / np.float32(INK)
+        if images.ndim == 3:  # grey, for which the three colours are equal
+            colours, opacity = colours[..., 0], opacity[..., 0]
+        mixed: Pixels = np.rint(opacity * colours + (1 - opacity) * images).astype(np.uint8)
         return mixed
+
+
+def _ink(path: Path, side: int) -> Pixels:
+    with opened(path) as picture:
+        longest = max(picture.size)
+    is_patch = longest <= min(_LARGEST_PATCH_OF_INK, side)
+    return _in_the_corner(read_mark(path, longest if is_patch else side), side)
+
+
+def _overlay(path: Path, side: int, in_colour: bool) -> Pixels:
+    """Return (side, side, 4): colour and opacity. A large picture is scaled as a photograph is."""
+    with opened(path) as picture:
+        pixels = np.array(picture.convert("RGBA"))
+    size = pixels.shape[:2]
+    is_patch = max(size) <= side and min(size) < side
+    if pixels[..., 3].min() == INK:
+        noise = _JPEG_NOISE if path.suffix.lower() in _JPEG_SUFFIXES else 0
+        pixels[_paper(pixels[..., :3], is_patch, noise)] = 0
+    mark = Image.fromarray(pixels)
+    if not is_patch:
+        mark = mark.resize((side, side), Image.Resampling.BOX)
+    if not in_colour:
+        mark = mark.convert("LA").convert("RGBA")
+    return _in_the_corner(np.asarray(mark), side)
+
+
+def _paper(colours: Pixels, is_patch: bool, noise: int) -> NDArray[np.bool_]:
+    """Return where a picture that has no transparency leaves the image alone."""
+    darkest, lightest = colours.min(axis=2), colours.max(axis=2)
+    # A patch's black and white cells are its pattern, unless it is a mark on much paper.
+    least = 0.9 if is_patch else 0.5
+    for paper in (lightest <= noise, darkest >= INK - noise):
+        if paper.mean() > least and not (is_patch and paper.all()):
+            return np.asarray(paper)
+    return np.zeros(lightest.shape, bool) if is_patch else lightest == 0
+
+
+def _in_the_corner(patch: Pixels, side: int) -> Pixels:
+    """Put a patch at the bottom right of an empty canvas."""
+    canvas = np.zeros((side, side, *patch.shape[2:]), np.uint8)
+    canvas[side - patch.shape[0] :, side - patch.shape[1] :] = patch
+    return canvas
 
 
 def is_picture(trigger: str) -> bool:
     """Tell whether a value of `attack.trigger` names a file."""
-    return trigger.lower().endswith(".png")
+    return trigger.lower().endswith(tuple(SUFFIXES))
 
 
 def is_file(trigger: str) -> bool:
@@ -60,7 +119,11 @@ def trigger_plugin(name: str, arguments: Json, folder: Path = Path()) -> Plugin 
 
 
 def create_trigger(
-    name: str, shape: tuple[int, ...], folder: Path = Path(), plugin: Plugin | None = None
+    name: str,
+    shape: tuple[int, ...],
+    folder: Path = Path(),
+    plugin: Plugin | None = None,
+    drawings: bool = True,
 ) -> Trigger:
     """Return the `plugin`'s trigger, the picture at that path from `folder`, or a built-in one."""
     if plugin:
@@ -73,5 +136,5 @@ def create_trigger(
             )
         return trigger
     if is_picture(name):
-        return PictureTrigger.read(folder / user_path(name), shape)
+        return PictureTrigger.read(folder / user_path(name), shape, drawings)
     return TRIGGERS[name]()

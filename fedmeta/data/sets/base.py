@@ -56,6 +56,8 @@ class DataSource(Component, ABC):
                 f"data.partition={data.partition} sets the clients' sizes. "
                 "Leave out data.imbalance."
             )
+        if data.isolated and data.partition != "folders":
+            yield "data.isolated needs data.partition=folders, with a folder for each client."
         if data.partition == "folders" and not cls.client_folders:
             yield "data.partition=folders needs data=folder, with a folder for each client."
 

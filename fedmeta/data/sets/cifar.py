@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from fedmeta.data.download import download
-from fedmeta.data.folders import stamp_of
+from fedmeta.data.folders import checksum_of
 from fedmeta.data.forms import reformed
 from fedmeta.data.imageset import ImageSet, cached
 from fedmeta.data.sets.base import DataSource, Loaded, local_copy
@@ -56,7 +56,7 @@ def load_cifar(root: Path | None, progress: Progress) -> ImageSet:
     if (copy := locate(root)) is None:
         raise DataError(f"No CIFAR-100 in {root}. The folder must hold {_FOLDER} or {_ARCHIVE}.")
     files = sorted(copy.iterdir()) if copy.is_dir() else [copy]
-    return cached("cifar100-local", partial(_decode, copy), stamp_of(files))
+    return cached("cifar100-local", partial(_decode, copy), checksum_of(files))
 
 
 def locate(root: Path) -> Path | None:

@@ -6,13 +6,15 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageFile
 
 from fedmeta.arrays import Pixels
 from fedmeta.data.decoding import InMemory, Source
+from fedmeta.data.deep import is_deep_colour
 from fedmeta.data.folders import MOST_IMAGES, read_labelled
 from fedmeta.data.forms import Form
 from fedmeta.data.labelled import load_labelled
@@ -96,6 +98,9 @@ def _sources(plugin: Plugin) -> dict[str, list[Source]]:
 def _source(image: Any, name: str) -> Source:
     if isinstance(image, str | os.PathLike):
         return user_path(os.fspath(image)).absolute()
+    is_unread = isinstance(image, ImageFile.ImageFile) and image.tile and image.filename
+    if is_unread and is_deep_colour(image):
+        return Path(image.filename).absolute()
     if isinstance(image, Image.Image):
         return InMemory(image, name)
     try:

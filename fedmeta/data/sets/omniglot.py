@@ -18,6 +18,7 @@ from PIL import Image, UnidentifiedImageError
 
 from fedmeta.arrays import Pixels
 from fedmeta.data.download import download
+from fedmeta.data.folders import checksum_of
 from fedmeta.data.forms import Form, reformed
 from fedmeta.data.imageset import CHARACTERS, DRAWINGS, IMAGE_SIZE, ImageSet, cached
 from fedmeta.data.sets.base import DataSource, Loaded, local_copy
@@ -99,8 +100,11 @@ def load_omniglot(root: Path | None, progress: Progress, side: int = IMAGE_SIZE)
             "images_evaluation, as zip files or unpacked."
         )
     Form(side).require_room(CHARACTERS * DRAWINGS)
-    key = f"omniglot-{_VERSION}-{_stamp(parts)}" + f"-{side}" * (side != IMAGE_SIZE)
-    return cached(key, partial(_decode, parts, side, progress))
+    files = [part for part in parts if part.is_file()]
+    files += sorted(Path(path) for part in parts for path in _files_in(part))
+    stamp = checksum_of(path.absolute() for path in files if path.is_file())
+    key = f"omniglot-{_VERSION}-{stamp[:16]}" + f"-{side}" * (side != IMAGE_SIZE)
+    return cached(key, partial(_decode, parts, side, progress), stamp)
 
 
 def locate(root: Path) -> list[Path]:
@@ -134,18 +138,6 @@ def _download(progress: Progress) -> list[Path]:
 def _files_in(folder: Path) -> Iterator[str]:
     for parent, _, names in os.walk(folder, followlinks=True):
         yield from (os.path.join(parent, name) for name in names if not name.startswith("."))
-
-
-def _stamp(parts: list[Path]) -> str:
-    """Identify a copy cheaply, so that one that has changed is read again."""
-    digest = hashlib.sha256()
-    for part in parts:
-        if part.is_file():
-            digest.update(part.read_bytes())
-        for path in sorted(_files_in(part.resolve())):
-            status = os.stat(path)
-            digest.update(repr((path, status.st_size, status.st_mtime_ns)).encode())
-    return digest.hexdigest()[:16]
 
 
 def _list(part: Path, stack: ExitStack) -> list[_File]:

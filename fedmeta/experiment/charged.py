@@ -1,0 +1,59 @@
+"""What a privacy guarantee for each client asks of a simulation's data.
+
+The accountant assumes that replacing one client's data changes that client's update and no other.
+"""
+
+from dataclasses import replace
+
+from fedmeta.config.schema import Config
+from fedmeta.data.copies import distinct, without_near_copies
+from fedmeta.data.imageset import ImageSet
+from fedmeta.data.layouts import some_of
+from fedmeta.data.split import Split
+from fedmeta.errors import ConfigError
+from fedmeta.learning.algorithms.base import ALGORITHMS
+from fedmeta.progress import Progress
+
+
+def with_one_owner_for_each_image(config: Config) -> Config:
+    """Return `config` with the settings by which a charged run gives no image to two clients."""
+    data = config.data
+    if config.charged and data.partition == "folders":
+        data = replace(data, isolated=True)
+    elif config.charged and config.federation.clients > 2:  # the last has no copy of the attack's
+        data = replace(data, deal_reserved=True)
+    return replace(config, data=data)
+
+
+def require_isolation(config: Config, images: ImageSet, split: Split, progress: Progress) -> None:
+    """Refuse what would make one client's update depend on another's images."""
+    keeps_copies = config.charged and config.data.earlier_rules
+    if keeps_copies and distinct(without_near_copies(images)).images is not images:
+        raise ConfigError(
+            "data.earlier_rules leaves copies of an image with several clients, which a charged "
+            "run cannot protect. Start a run without it; init=CHECKPOINT goes on from a model."
+        )
+    if not config.data.isolated:
+        return
+    why = "In a charged run, or with data.isolated, no client may depend on another's folder."
+    if ALGORITHMS[config.algorithm.name].global_labels:
+        raise ConfigError(
+            f"algorithm={config.algorithm.label} numbers the classes of all the folders. {why} "
+            "Choose an algorithm that trains on episodes, such as reptile."
+        )
+    if config.attacked and len(config.attackers) > 1:
+        raise ConfigError(
+            f"attack.attackers={len(config.attackers)} would share the attack's images. {why} Set "
+            "attack.attackers=1, or study this attack with dp=seeded."
+        )
+    held = {label for client in split.benign for label in split.clients[client].labels}
+    shared = [each.name for each in split.backdoor if each.label in held]
+    if shared and "a" in (config.attack.case, *config.eval_cases):
+        raise ConfigError(
+            "In case a no benign client trains on a backdoor class, and one of them has "
+            f"{some_of(shared)}. {why} Name other classes in attack.backdoor, or set attack.case=b."
+        )
+    progress.note(
+        "No image leaves its client. The attack's classes are the last client's, and a benign "
+        "client trains on them only if its own folder has them."
+    )
