@@ -6,7 +6,7 @@ A client is one row, and the number of clients is public.
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from fractions import Fraction
 from statistics import fmean
 
@@ -117,18 +117,7 @@ def draw_models(
     regression = plan_regression(
         sizes, accuracy, kind="linear", epsilon=epsilon, bounds_X=(0, size_bound), bounds_y=(0, 1)
     ).named([_SIZE], _ACCURACY)
-    margin = _line_margin(regression.blank.settings["sensitivity"] / epsilon, len(rows))
     return {
         "accuracy_density": density.draw().document(),
-        "accuracy_by_size": replace(regression.draw(), margin=margin).document(),
+        "accuracy_by_size": regression.draw().document(),
     }
-
-
-def _line_margin(scale: float, clients: int) -> float:
-    """Return the noise's 95% margin at the line's ends, if sizes are spread evenly up to the bound.
-
-    The true spread is private. With an even one, XᵀX is diag(n/3, n), and the noise on Xᵀy alone
-    gives the ends a deviation of √5·scale/n. The noise on XᵀX makes that about √8 for a line near
-    the top of the range. Accuracy's range is half as wide as the fit's.
-    """
-    return 2.12 * math.sqrt(8) * scale / clients / 2

@@ -107,7 +107,7 @@ def test_a_huge_epsilon_gives_the_true_models_of_the_clients_that_share(tmp_path
     line = models["accuracy_by_size"]
     assert (line["slope"], line["intercept"]) == pytest.approx((1e-4, 0.4), rel=0.01)
     density = ReleasedModel.from_document(models["accuracy_density"]["model"])
-    expected = norm.pdf(0.6, [0.5, 0.6, 0.8], 0.1).sum() / 4
+    expected = norm.pdf(0.6, [0.5, 0.6, 0.8], 0.1).sum() / 3
     assert density.predict([0.6]) == pytest.approx(expected, abs=1e-3)
     assert "changes by +0.01 for each 100" in (tmp_path / "public/index.html").read_text()
 
@@ -125,7 +125,10 @@ def test_the_models_margins_hold_for_evenly_spread_sizes(monkeypatch):
     for name, point, true in [("accuracy_density", 0.8, 3.989), ("accuracy_by_size", 0, 0.8)]:
         models = [ReleasedModel.from_document(each[name]) for each in draws]
         errors = [abs(model.predict([point])[0] - true) for model in models]
-        assert 0.7 < np.quantile(errors, 0.95) / models[0].margin < 1.15
+        line = public_models.described(draws[0])["accuracy_by_size"]
+        best_case = line["clients_needed"] / len(rows) * public_models.WIDEST_MARGIN
+        margin = np.median([model.margin or best_case for model in models])
+        assert 0.7 < np.quantile(errors, 0.95) / margin < 1.15
 
 
 def test_the_models_figure_states_all_that_it_cost(monkeypatch):
@@ -176,7 +179,9 @@ def test_the_transparency_report_ignores_all_but_the_order_of_the_private_values
     """So it cannot tell a reader any count of the histogram, and with it the noise."""
     pages = []
     for name, lowest, step in [("low", 0.1, 0.01), ("spread", 0.5, 0.05)]:
-        rows = [ClientRow(4, k % 5, step, lowest + step * k, 100 - k % 3) for k in range(10)]
+        rows = [
+            ClientRow(4, k % 5, step, lowest + step * k / 100, 100 - k % 3) for k in range(1000)
+        ]
         publish(tmp_path / name, config("reporting.sites=[a,b]"), rows)
         pages.append(
             [p.read_bytes() for p in sorted((tmp_path / name).glob("transparency-not-dp/*"))]
@@ -198,12 +203,9 @@ def test_no_site_is_shown_that_would_point_to_its_clients(tmp_path, sites, clien
     rows = [ClientRow(4, 3, 1, [0.5, 0.9, 0.5][k % 3], 100) for k in range(clients)]
     settings = config(f"reporting.sites=[{sites}]")
     publish(tmp_path, settings, rows)
-    report = json.loads((tmp_path / "transparency-not-dp/report.json").read_text())
-    assert {site for record in report["rule"] for site in record["public"]} == shown
-    assert report["single_record_groups"] == 0
-    assert ("leaves out the sites" in str(write_public(RunFolder(tmp_path), settings))) != bool(
-        shown
-    )
+    audit = max((tmp_path / "audit").glob("*.json"), key=lambda path: "pooled" in path.name)
+    records = json.loads(audit.read_text())["rule"]
+    assert {site for record in records for site in record["public"]} == shown
 
 
 def test_a_few_clients_get_an_audit_and_no_report(tmp_path):

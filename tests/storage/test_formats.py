@@ -1,4 +1,4 @@
-"""`format1/` to `format3/` are runs as those formats stored them, less their pictures.
+"""`format1/` to `format4/` are runs as those formats stored them, less their pictures.
 
 `private/` is what a format 2 run stored of its private report.
 """
@@ -109,14 +109,23 @@ def test_a_stored_deployments_command_gains_no_setting_that_submit_refuses():
     assert upgraded(stored | {"deployment": True, "command": command})["command"] == command
 
 
-def test_format_3_opens_unchanged_and_evaluates_to_its_own_results(tmp_path, no_report):
-    folder = shutil.copytree(FORMAT_1.with_name("format3"), tmp_path / "old")
+@pytest.mark.parametrize("name", ["format3", "format4"])
+def test_a_later_format_opens_unchanged_and_evaluates_to_its_own_results(name, tmp_path, no_report):
+    folder = shutil.copytree(FORMAT_1.with_name(name), tmp_path / "old")
     stored = json.loads((folder / "summary.json").read_text())
     assert fedmeta.load(folder).results == stored["results"]
     again = fedmeta.evaluate(folder, quiet=True)
     for ours, theirs in zip(again.results, stored["results"], strict=True):
         assert ours["adapter"] == theirs["adapter"]
         assert ours["accuracy"] == pytest.approx(theirs["accuracy"], abs=0.051)
+
+
+def test_format_4_has_its_predictions_and_no_checksum_is_missed(caplog):
+    old = fedmeta.load(FORMAT_1.with_name("format4"))
+    answers = old.predictions().query("adapter == 'finetune' and measure == 'accuracy'")
+    assert answers["correct"].mean() == pytest.approx(old.results[0]["accuracy"])
+    assert old.curves()["round"].tolist() == [1, 2]
+    assert not caplog.text
 
 
 def test_only_format_3_keeps_the_teachers_warps_and_its_command_says_so():

@@ -14,7 +14,7 @@ from fedmeta.transparency.verdict import Terms
 
 _NOT_DP = (
     "No ε covers this folder, and it is not charged to the ledger. It is computed from exact "
-    "values, so leave it out if all that you publish must be differentially private."
+    "values, so do not publish it if all that you publish must be differentially private."
 )
 
 
@@ -29,6 +29,7 @@ def write_decisions(
         "data size": _halves([row.examples for row in judged.values()]),
         "local accuracy": _halves([row.accuracy for row in judged.values()]),
     }
+    private = {name: bins for name, bins in private.items() if len(set(bins)) > 1} or private
     rates = [row.admitted / row.sent for row in judged.values()]
     records, warnings = Records.from_rows({}, private, rates, outcome="admitted"), []
     listed = pooled(records, MIN_PEOPLE)

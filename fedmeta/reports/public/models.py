@@ -6,6 +6,7 @@ from matplotlib.figure import Figure
 
 from fedmeta.files import Json
 from fedmeta.pages.style import WIDTH, stamped_png, tidy
+from fedmeta.privacy import Gaussian, Laplace
 from fedmeta.release.models.figures import draw_curve
 from fedmeta.release.models.model import ReleasedModel
 
@@ -16,12 +17,12 @@ TITLES = {
 }
 _MEANINGS = {
     "accuracy_density": (
-        "A Gaussian kernel density. A client that shares no accuracy adds nothing, so the area is "
-        "the share of those that do, less what the kernel spreads past 0 and 1."
+        "A Gaussian kernel density over the clients that share their accuracy. A part of its area "
+        "lies past 0 and 1."
     ),
     "accuracy_by_size": (
-        "A least-squares line through the clients that share their accuracy. Its margin holds if "
-        "all do, and their sizes are spread evenly up to the bound. Otherwise the noise is larger."
+        "A least-squares line through the clients that share their accuracy. It has no margin, "
+        "since its noise depends on how their sizes are spread, which is private."
     ),
 }
 
@@ -31,26 +32,44 @@ def described(documents: Json) -> Json:
     entries = {}
     for name, document in documents.items():
         model = ReleasedModel.from_document(document)
-        entry: Json = {"meaning": _MEANINGS[name], "clients_needed": _clients_needed(model)}
-        entry["too_noisy"] = model.rows < entry["clients_needed"]
+        entry: Json = {"meaning": _MEANINGS[name]}
         if model.bounds_y:
             slopes, intercept = model.line()
             entry |= {"slope": float(slopes[0]), "intercept": intercept}
+            entry["clients_needed"], is_too_wide = _needed_for_line(model), False
+            document = document | {"margin": None}  # format 1 stored a best case as the margin
+        else:
+            # A density is at its highest if all clients are alike.
+            widest = WIDEST_MARGIN / math.sqrt(math.tau) / model.settings["bandwidth"][0]
+            entry["clients_needed"] = math.ceil(_density_noise(model) / widest)
+            is_too_wide = (model.margin or 0) > widest
+        entry["too_noisy"] = is_too_wide or model.rows < entry["clients_needed"]
         # The page's own guarantee replaces the model's, which lacks its condition.
         entries[name] = entry | {"model": {k: v for k, v in document.items() if k != "guarantee"}}
     return entries
 
 
-def _clients_needed(model: ReleasedModel) -> int:
-    # A density is at its highest if all clients are alike.
-    span = 1 if model.bounds_y else 1 / math.sqrt(math.tau) / model.settings["bandwidth"][0]
-    return math.ceil(model.rows * (model.margin or 0) / (WIDEST_MARGIN * span))
+def _density_noise(model: ReleasedModel) -> float:
+    """Return the 95% margin of the noise on the sum of the clients' kernels."""
+    terms = {"epsilon": model.epsilon, "sensitivity": model.settings["sensitivity"] * model.rows}
+    return (Gaussian(delta=model.delta, **terms) if model.delta else Laplace(**terms)).margin()
+
+
+def _needed_for_line(model: ReleasedModel) -> int:
+    """Return the clients needed in the best case, which has sizes spread evenly up to the bound.
+
+    XᵀX is then diag(n/3, n), and the noise on Xᵀy alone gives the line's ends a deviation of
+    √5·scale/n. The noise on XᵀX makes that about √8 for a line near the top of the range.
+    Accuracy's range is half as wide as the fit's.
+    """
+    scale = model.settings["sensitivity"] / model.epsilon
+    return math.ceil(2.12 * math.sqrt(8) * scale / 2 / WIDEST_MARGIN)
 
 
 def warnings(clients: int, entries: Json) -> list[str]:
     return [
         f"Too few clients ({clients:,}) for the {TITLES[name].lower()} to mean anything. At this ε "
-        f"it takes about {entry['clients_needed']:,}."
+        f"it takes at least {entry['clients_needed']:,}."
         for name, entry in entries.items()
         if entry["too_noisy"]
     ]
