@@ -24,6 +24,7 @@ _SAMPLE_ROWS = 200
 _SUMMARY = re.compile(
     r"(?i)((grand |sub-?)?totals?|sum|summe|gesamt|totaal|totale|average|mean)( ?\(.*\))?:?"
 )
+_STATISTIC = re.compile(r"(?i)(n|count|min(imum)?|max(imum)?|median|sd|std(ev)?|variance):?")
 # A text that only starts like a total is weaker evidence, as in `Total knee replacement`.
 _PREFIX = re.compile(r"(?i)(grand |sub-?)?(total(?!ly)|totaal)|gesamt")
 _ROUNDING = 1e-3  # a spreadsheet adds the values, but saves them as they are shown
@@ -42,7 +43,10 @@ def find_body(grid: Grid, header: Header, notes: list[str]) -> Grid:
         notes.append(body[-count:].note("Skipped as a footnote"))
         body = body[:-count]
     elif single and (count := _count_footnotes(body, lambda signs: signs[1])):
-        notes.append(body[-count:].note("Read as data, though it could be a footnote"))
+        raise TableError(
+            f"Row {body.rows[-count]} could be a footnote or data: {body.show(-count)}. "
+            "Delete it, or move it up if it is data."
+        )
     if not len(body):
         raise TableError(
             f"The table has a header, {listed(list(header.names.values()))}, but no rows of data. "
@@ -55,6 +59,12 @@ def find_body(grid: Grid, header: Header, notes: list[str]) -> Grid:
     steps = np.diff(body.rows)
     gaps = np.flatnonzero(steps > steps.min(initial=body.rows[-1]))
     if len(gaps) and len(block := body[gaps[0] + 1 :]) <= min(_SHORT_BLOCK, len(body) // 2):
+        statistics = block[block.where(first_cells(block), lambda t: bool(_STATISTIC.fullmatch(t)))]
+        if len(statistics):
+            raise TableError(
+                f"Row {statistics.rows[0]} looks like a summary, not data: {statistics.show(0)}. "
+                "Delete it. If it is data, delete the blank row above it."
+            )
         notes.append(block.note("Read as data, though set apart by a blank row"))
     if len(header.names) > 2 and (lone := np.count_nonzero(body.codes, axis=1) == 1).any():
         notes.append(body[lone].note("Read as data, though only one cell is filled"))

@@ -3,6 +3,7 @@
 import unicodedata
 
 UNCALCULATED = "#UNCALCULATED!"  # stands for a workbook's formula that has no stored value
+MERGED = "#MERGED!"  # stands for a workbook's cell that is merged with the one above it
 ERRORS = frozenset(
     {"#DIV/0!", "#VALUE!", "#REF!", "#NAME?", "#NUM!", "#NULL!", "#SPILL!", "#CALC!", UNCALCULATED}
 )

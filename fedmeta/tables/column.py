@@ -43,6 +43,12 @@ class Column:
         self._written = list(compress(self._texts, (~self._typed).tolist()))
         self._codes: Indices = np.where(present, np.cumsum(present) - 1, -1)[inverse]
         self.missing: NDArray[np.bool_] = self._codes < 0
+        if cells.MERGED in self._texts:
+            row = int((self._codes == self._texts.index(cells.MERGED)).argmax())
+            raise TableError(
+                f"The cell in {self.place(row)} is merged with the one above it, so it could share "
+                "that value or have none. Unmerge the cells, and fill each one."
+            )
         if broken := cells.ERRORS.intersection(self._texts):
             remedy = (
                 "It is a formula with no stored value: open the workbook in a spreadsheet and save."

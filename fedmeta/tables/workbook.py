@@ -2,6 +2,7 @@
 
 import datetime
 import io
+import re
 import warnings
 import zipfile
 from collections.abc import Iterator
@@ -9,12 +10,15 @@ from itertools import islice
 from typing import Any
 
 import openpyxl
+from openpyxl.utils import column_index_from_string
 
 from fedmeta.errors import printable
 from fedmeta.tables import limits
-from fedmeta.tables.cells import UNCALCULATED, folded, tidy
+from fedmeta.tables.cells import MERGED, UNCALCULATED, folded, tidy
 from fedmeta.tables.errors import SAVE_AS, TableError, listed, quoted
 from fedmeta.tables.grid import Cell, Grid, gather
+
+_MERGED_DOWN = re.compile(rb'mergeCell ref="([A-Z]+)([0-9]+):\1([0-9]+)"')
 
 
 def read_workbook(content: bytes, sheet: str | None, notes: list[str]) -> Grid:
@@ -59,10 +63,23 @@ def _read(content: bytes, wanted: str | None, notes: list[str]) -> list[list[Cel
             for position, cell in enumerate(cells):
                 if cell.value is not None or cell.data_type == "str":
                     row[position] = _plain(cell.value)
+    _mark_merged(rows, sheet)
     for row in rows:
         while row and row[-1] == "":
             row.pop()
     return rows
+
+
+def _mark_merged(rows: list[list[Cell]], sheet: Any) -> None:
+    """Mark the cells that are merged with the one above, which would pass for missing values."""
+    with sheet._get_source() as source:  # in its read-only mode, openpyxl does not list them
+        ranges = _MERGED_DOWN.findall(source.read())
+    for letters, first, last in ranges:
+        position = column_index_from_string(letters.decode()) - 1
+        for row in rows[int(first) : int(last)]:
+            if any(cell != "" for cell in row):
+                row.extend([""] * (position + 1 - len(row)))
+                row[position] = MERGED
 
 
 def _sheets(content: bytes, *, values: bool) -> dict[str, Any]:

@@ -68,6 +68,15 @@ def test_an_error_cell_spoils_only_its_column(read, workbook):
         table.column("b")
 
 
+def test_a_merged_cell_is_not_taken_for_a_missing_one(read, workbook):
+    content = workbook(data=[["Loans"], ["city", "n"], ["Oslo", 2], [None, 5], ["Rome", 4]])
+    merges = b'<mergeCells><mergeCell ref="A1:B1"/><mergeCell ref="A3:A4"/></mergeCells>'
+    table = read(edited(content, b"</sheetData>", b"</sheetData>" + merges))
+    assert table.column("n").numbers().tolist() == [2, 5, 4]
+    with pytest.raises(TableError, match="row 4, column 'city' is merged"):
+        table.column("city")
+
+
 def test_a_wrong_stated_size_drops_no_row(read, workbook):
     content = workbook(data=[["a", "b"], [1, 2], [3, 4]])
     assert len(read(edited(content, b'ref="A1:B3"', b'ref="A1:A2"'))) == 2
