@@ -27,7 +27,8 @@ from flwr.supercore.primitives.asymmetric import bytes_to_public_key
 from numpy.typing import NDArray
 
 from fedmeta.arrays import Floats
-from fedmeta.errors import Refusal
+from fedmeta.errors import Refusal, RunError
+from fedmeta.flower_internals import masks
 from fedmeta.flower_internals.records import DECODING
 
 # Flower's defaults, 2**22 and 2**32, are too coarse for a range that holds a boosted update, and
@@ -35,6 +36,9 @@ from fedmeta.flower_internals.records import DECODING
 LEVELS = 2**30
 _MODULUS = 2**48
 _MOST_SHARES = 99
+# Both sides name their masks in the first exchange, since two kinds would give a wrong sum.
+_MASKS = "fedmeta.masks"
+_OTHER_MASKS = "{} runs a release of fedmeta with other masks for secure aggregation; upgrade it"
 
 # Sends messages and returns the replies that pass a check. The flag marks the last exchange.
 Exchange = Callable[[Sequence[Message], Callable[[Message], None], bool], list[Message]]
@@ -76,6 +80,9 @@ class SecureMean:
             run: Callable[..., bool], check: Callable[[Message, WorkflowState], None]
         ) -> bool:
             def send(messages: Sequence[Message], timeout: None) -> list[Message]:
+                if check is _check_keys:
+                    for message in messages:
+                        _fields(message)[_MASKS] = masks.KIND
                 return exchange(messages, lambda reply: check(reply, state), check is _check_shares)
 
             return run(SimpleNamespace(send_and_receive=send), context, state)
@@ -94,10 +101,30 @@ class SecureMean:
             return None
         if len(state.active_node_ids) < self.min_replies:
             return None  # before unmasking, so that so small a sum is never seen
-        if not stage(workflow.unmask_stage, _check_shares):
-            return None
+        self._require_whole_sum(state)
+        with masks.bound_to(request, self.threshold, self.value_range, self.max_weight):
+            if not stage(workflow.unmask_stage, _check_shares):
+                return None
         with DECODING:
-            return np.asarray(bytes_to_ndarray(results[0][1].parameters.tensors[0]), np.float64)
+            mean = np.asarray(bytes_to_ndarray(results[0][1].parameters.tensors[0]), np.float64)
+        if not np.abs(mean).max() <= 1.5 * self.value_range:  # as it is if any mask is left in it
+            raise ValueError("the masks do not cancel")
+        return mean
+
+    def _require_whole_sum(self, state: WorkflowState) -> None:
+        """Dropouts can cut the ring of neighbours, and each part's masks then cancel alone."""
+        left = set(state.active_node_ids)
+        while left:
+            part = [left.pop()]
+            for node in part:
+                part += (found := state.nid_to_neighbours[node] & left)
+                left -= found
+            if len(part) < self.min_replies:
+                raise RunError(
+                    f"Dropouts cut {len(part)} clients off from the others, so unmasking would "
+                    "show their sum, of fewer than federation.min_replies. Resume to try again, "
+                    "or raise aggregation.shares."
+                )
 
     def _legacy_context(self, results: list[Any]) -> Any:
         """Stand in for the legacy context, of which the stages use only this much."""
@@ -133,6 +160,8 @@ def _require(sound: bool) -> None:
 
 
 def _check_keys(reply: Message, state: WorkflowState) -> None:
+    if _fields(reply).get(_MASKS) != masks.KIND:
+        raise ValueError(_OTHER_MASKS.format("it"))
     keys = _fields(reply)[Key.PUBLIC_KEY_1], _fields(reply)[Key.PUBLIC_KEY_2]
     _require(keys[0] != keys[1] and all(bytes_to_public_key(k).key_size == 384 for k in keys))
 
@@ -156,37 +185,69 @@ def is_secure(message: Message) -> bool:
 
 def answer(message: Message, context: Context, train: Callable[[], tuple[Floats, int]]) -> Message:
     """The client's side of any stage. Flower would clip silently, and mask NaN as a number."""
-    fields, content = _fields(message), RecordDict()
+    fields = _fields(message)
     if fields[Key.STAGE] == Stage.SETUP:
         _check_setup(fields)
-    elif fields[Key.STAGE] == Stage.UNMASK:
-        if set(fields[Key.ACTIVE_NODE_ID_LIST]) & set(fields[Key.DEAD_NODE_ID_LIST]):
-            raise Refusal("the server asks for both secrets of one client, which would unmask it")
-    elif fields[Key.STAGE] == Stage.COLLECT_MASKED_VECTORS:
-        agreed: Any = context.state.config_records[RECORD_KEY_STATE]
-        (change, examples), limit = train(), agreed["clipping_range"]
-        if not np.isfinite(change).all():
-            raise Refusal("its update is not finite, so it sent none")
-        if np.abs(change).max() > limit:
-            raise Refusal(
-                f"its update exceeds aggregation.range={limit:g} and would be clipped, so it sent "
-                "none; raise the range"
-            )
-        # In float32, quantizing would lose all that is small against the range.
-        values = ndarrays_to_parameters([change.astype(np.float64)])
-        weight = min(examples, int(agreed["max_weight"]))
-        content = fitres_to_recorddict(FitRes(Status(Code.OK, ""), values, weight, {}), False)
+        reply = _by_flower(message, context, RecordDict())
+        _fields(reply)[_MASKS] = masks.KIND
+        return reply
+    if fields[Key.STAGE] == Stage.COLLECT_MASKED_VECTORS:
+        return _masked_update(message, context, train)
+    if fields[Key.STAGE] == Stage.UNMASK:
+        _check_unmasking(fields, message.metadata.dst_node_id)
+    return _by_flower(message, context, RecordDict())
+
+
+def _by_flower(message: Message, context: Context, content: RecordDict) -> Message:
     with DECODING:
         return secaggplus_mod(message, context, lambda *_: Message(content, reply_to=message))
 
 
+def _masked_update(
+    message: Message, context: Context, train: Callable[[], tuple[Floats, int]]
+) -> Message:
+    agreed: Any = context.state.config_records[RECORD_KEY_STATE]
+    limit, max_weight = agreed["clipping_range"], agreed["max_weight"]
+    _require_distinct(_fields(message)[Key.SOURCE_LIST])
+    change, examples = train()
+    if not np.isfinite(change).all():
+        raise Refusal("its update is not finite, so it sent none")
+    if np.abs(change).max() > limit:
+        raise Refusal(
+            f"its update exceeds aggregation.range={limit:g} and would be clipped, so it sent "
+            "none; raise the range"
+        )
+    # In float32, quantizing would lose all that is small against the range.
+    values = ndarrays_to_parameters([change.astype(np.float64)])
+    result = FitRes(Status(Code.OK, ""), values, min(examples, int(max_weight)), {})
+    with masks.bound_to(message.content, agreed["threshold"], limit, max_weight):
+        return _by_flower(message, context, fitres_to_recorddict(result, False))
+
+
+def _require_distinct(nodes: Sequence[int]) -> None:
+    """Flower counts a list's entries against the threshold, and so would count one client twice."""
+    if len(set(nodes)) < len(nodes):
+        raise Refusal("the server names a client twice, which would shrink the sum")
+
+
+def _check_unmasking(fields: Any, node: int) -> None:
+    active, dead = fields[Key.ACTIVE_NODE_ID_LIST], fields[Key.DEAD_NODE_ID_LIST]
+    if set(active) & set(dead):
+        raise Refusal("the server asks for both secrets of one client, which would unmask it")
+    if node not in active:
+        raise Refusal("the server has its update, and yet counts it as a dropout")
+    _require_distinct(active)
+
+
 def _check_setup(fields: Any) -> None:
+    if fields.get(_MASKS) != masks.KIND:
+        raise Refusal(_OTHER_MASKS.format("the server"))
     shares = fields[Key.SHARE_NUMBER]
     if not (
         (fields[Key.TARGET_RANGE], fields[Key.MOD_RANGE]) == (LEVELS, _MODULUS)
         and 2 <= shares <= _MOST_SHARES
         and shares / 2 < fields[Key.THRESHOLD] <= shares
         and 0 < fields[Key.CLIPPING_RANGE] < np.inf
-        and 1 <= fields[Key.MAX_WEIGHT] < np.inf
+        and 1 <= fields[Key.MAX_WEIGHT] <= LEVELS  # or a small client's weight would round to 0
     ):
         raise Refusal("the server's secure aggregation has a weak threshold or foreign ranges")

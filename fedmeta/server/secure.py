@@ -53,6 +53,6 @@ def secure_mean(
     except (ArithmeticError, LookupError, TypeError, ValueError) as error:
         raise RunError(
             f"Secure aggregation could not unmask the sum ({printable(error)}). A client sent "
-            "false key shares."
+            "false key shares or a false update."
         ) from error
     return result

@@ -1,14 +1,21 @@
+import hmac
 import io
+import random
 import time
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from Crypto.Cipher import ChaCha20
+from flwr.app import Array, ConfigRecord, RecordDict
 
+from fedmeta import messages
 from fedmeta.errors import ConfigError, RunError
 from fedmeta.experiment import population, simulation
+from fedmeta.flower_internals import masks
 from fedmeta.learning.models.conv4 import Conv4
 from fedmeta.progress import Progress
+from fedmeta.runtime.grids import node_of
 from fedmeta.storage.checkpoints import load_checkpoint
 from fedmeta.storage.folder import RunFolder
 
@@ -115,7 +122,16 @@ def test_too_small_a_sum_is_never_unmasked(federate, sites):
     [
         ("setup", lambda fields: {"threshold": 1}, "weak threshold"),
         ("setup", lambda fields: {"mod_range": 2}, "foreign ranges"),
+        ("setup", lambda fields: {"max_weight": 1e12}, "foreign ranges"),
+        ("setup", lambda fields: {"fedmeta.masks": "older"}, "the server runs a release"),
+        (STAGES[2], lambda fields: {"srcs": fields["srcs"][:1] * 2}, "names a client twice"),
         ("unmask", lambda fields: {"dead_nids": fields["active_nids"][:1]}, "both secrets"),
+        ("unmask", lambda fields: {"active_nids": [node_of(1)] * 2}, "names a client twice"),
+        (
+            "unmask",
+            lambda fields: {"active_nids": [node_of(0), node_of(2)], "dead_nids": [node_of(1)]},
+            "counts it as a dropout",
+        ),
     ],
 )
 def test_a_client_refuses_what_would_unmask_it(federate, sites, stage, change, reason):
@@ -127,6 +143,81 @@ def test_a_client_refuses_what_would_unmask_it(federate, sites, stage, change, r
     refusals = []
     federate(sites, at(stage, ask), name="secure", min_replies=2)
     assert reason in refusals[0].error.reason
+
+
+def mask(secret, weights=0.0):
+    arrays = messages.pack(MODEL, np.full(MODEL.parameters, weights, np.float32))
+    with masks.bound_to(RecordDict({"arrays": arrays, "config": ConfigRecord()})):
+        key = hmac.digest(secret, masks._REQUEST.get(), "sha256")
+        return key, np.concatenate(masks.expand(secret, 2**48, [(1,), (99,)]))
+
+
+def test_a_mask_is_a_ciphers_stream_under_the_whole_secret_and_the_model():
+    key, ours = mask(secret := bytes(range(32)))
+    stream = ChaCha20.new(key=key, nonce=bytes(12)).encrypt(bytes(800))
+    assert ours.tolist() == [int.from_bytes(stream[n : n + 6], "little") for n in range(0, 800, 8)]
+    # Flower folds a secret's words by exclusive or, so their order means nothing to it.
+    assert not set(ours) & set(mask(secret[4:] + secret[:4])[1])
+    assert not set(ours) & set(mask(secret, weights=1e-30)[1])
+
+
+def test_no_seed_repeats_a_mask(federate, sites):
+    def listen(message, answer):
+        reply = answer()
+        seen.append(np.load(io.BytesIO(reply.content[FIELDS]["masked_params"][1])))
+        return reply
+
+    seen = []
+    for _ in range(2):
+        np.random.seed(0)
+        random.seed(0)
+        federate(sites[:2], at(STAGES[2], listen), name="secure")
+    assert np.median(np.abs(seen[0] - seen[1])) > 2**44
+
+
+def another_model(content):
+    name, array = next(iter(content["arrays"].items()))
+    content["arrays"][name] = Array(array.numpy() + 1)
+
+
+@pytest.mark.parametrize(
+    ("stage", "change"),
+    [
+        (STAGES[2], another_model),
+        (STAGES[2], lambda content: content["config"].update({"episodes": 1})),
+        ("setup", lambda content: content[FIELDS].update({"max_weight": 1e9})),
+    ],
+)
+def test_a_server_that_singles_out_a_client_gets_noise(federate, sites, stage, change):
+    def ask(message, answer):
+        change(message.content)
+        return answer()
+
+    with pytest.raises(RunError, match="the masks do not cancel"):
+        federate(sites[:2], at(stage, ask), name="secure")
+
+
+def test_a_client_with_older_masks_is_left_out_by_name(federate, sites):
+    def older(message, answer):
+        reply = answer()
+        del reply.content[FIELDS]["fedmeta.masks"]
+        return reply
+
+    (outcome,) = federate(sites, at("setup", older), name="secure", min_replies=2)
+    assert "other masks for secure aggregation; upgrade it" in outcome.aggregate.failed[1]
+    np.testing.assert_allclose(outcome.weights, mean_of(sites[::2]), atol=1e-5, rtol=0)
+
+
+def test_a_ring_that_dropouts_cut_in_two_is_never_unmasked(federate, site, monkeypatch):
+    def around(client, message, answer):
+        stages.add(stage := message.content.get(FIELDS, {}).get("stage"))
+        return drop(message, answer) if stage == STAGES[2] and client in (0, 3) else answer()
+
+    stages = set()
+    monkeypatch.setattr(random, "shuffle", list.sort)  # so the ring is in the clients' order
+    with pytest.raises(RunError, match="cut 2 clients off"):
+        federate([site(k, 1, 1) for k in range(6)], around, name="secure", shares=3, min_replies=4)
+    assert "unmask" not in stages
 
 
 def test_a_client_can_insist_on_it(federate, sites):
