@@ -28,6 +28,8 @@ from fedmeta.learning.models.base import Model
 from fedmeta.learning.tensors import Tensors
 from fedmeta.progress import Progress
 from fedmeta.server.aggregators.base import AGGREGATORS
+from fedmeta.server.aggregators.bound import Bound
+from fedmeta.server.aggregators.mean import WeightedMean
 from fedmeta.storage.folder import Manifest, RunFolder
 
 _KEYS = ("experiment", "out", "seed", "init", "model", "task.*", "pretrain.*", "federation.*")
@@ -63,7 +65,10 @@ def compose_submission(arguments: Sequence[str], clients: int | None) -> Config:
     if any(override.is_sweep_override() for override in parse(arguments)):
         raise ConfigError("A server does one run at a time, so submit each value by itself.")
     enrolled = [f"federation.clients={clients}"] if clients else []
-    config = compose_run([*_UNSET, *_TIMEOUTS, *enrolled, *arguments]).config
+    settings = [*_UNSET, *_TIMEOUTS, *enrolled, *arguments]
+    config = compose_run(settings).config
+    if _is_bounded_by_default(config, arguments):
+        config = compose_run([f"defense={Bound.name}", *settings]).config
     if not config.pretrain.rounds:
         raise ConfigError("A deployment has no other rounds, so pretrain.rounds must be 1 or more.")
     if config.dp.seeded:
@@ -135,6 +140,14 @@ def config_of(folder: RunFolder) -> Config:
     if not (manifest := folder.manifest()).deployment:
         raise RunError(f"{folder.path} is a simulation's run. Go on with it by `fedmeta resume`.")
     return restore(manifest.config)
+
+
+def _is_bounded_by_default(config: Config, arguments: Sequence[str]) -> bool:
+    """DP clips each update itself, and under secure aggregation the server sees none."""
+    is_chosen = config.defense.name != WeightedMean.name or any(
+        key_of(argument) in ("defense", "defense.name") for argument in arguments
+    )
+    return not (is_chosen or config.noised or config.aggregation.secure)
 
 
 def _is_allowed(argument: str) -> bool:
