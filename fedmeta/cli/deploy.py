@@ -9,6 +9,7 @@ import typer
 
 from fedmeta.cli.parts import Overrides, group
 from fedmeta.cli.terminal import plain_console
+from fedmeta.deployment.private import owner_only
 from fedmeta.errors import ConfigError
 from fedmeta.result import FinishedRun
 
@@ -16,6 +17,11 @@ app = group("Train with real clients on separate machines.")
 
 ServerKit = Annotated[Path, typer.Argument(metavar="KIT", help="The server's kit.")]
 ClientKit = Annotated[Path, typer.Argument(metavar="KIT", help="This client's kit.")]
+
+
+@app.callback()
+def _keep_files_private(context: typer.Context) -> None:
+    context.with_resource(owner_only())
 
 
 @app.command()
@@ -76,6 +82,8 @@ def client(kit: ClientKit) -> None:
 @app.command()
 def submit(context: typer.Context, kit: ServerKit, overrides: Overrides = None) -> None:
     """On the server's machine, run an experiment and follow it. Ctrl-C stops it.
+
+    Unless you name a defence, each update is bounded (defense=bound). defense=none turns that off.
 
     \b
     These settings can be submitted; the rest are in the clients' kits:

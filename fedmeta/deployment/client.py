@@ -1,7 +1,6 @@
 """`fedmeta deploy client`: check the kit and the server, then keep a SuperNode running."""
 
 import ssl
-import sys
 import time
 from typing import NoReturn
 
@@ -11,7 +10,7 @@ from fedmeta.deployment import pki
 from fedmeta.deployment.holdings import load_holdings
 from fedmeta.deployment.kits import ClientKit, open_client_kit
 from fedmeta.deployment.local_evaluation import defence_of
-from fedmeta.deployment.processes import CANNOT_START, bypass_proxies_for_loopback, child
+from fedmeta.deployment.processes import CANNOT_START, bypass_proxies_for_loopback, child, python
 from fedmeta.errors import RunError, printable
 from fedmeta.files import write_atomically
 from fedmeta.flower_internals.supernode import knock
@@ -40,9 +39,7 @@ def take_part(kit: ClientKit, log: Progress) -> NoReturn:
             )
             _await_server(kit, log)
             log.note(f"The server at {kit.settings.address} knows this client. Loading the engine.")
-            # -P keeps the kit's folder off the import path.
-            command = [sys.executable, "-P", "-m", "fedmeta.deployment.node"]
-            with child(command, kit=kit.folder) as node:
+            with child(python("fedmeta.deployment.node"), kit=kit.folder) as node:
                 status = node.wait()
             if status == CANNOT_START:
                 raise RunError("The SuperNode cannot start, for the reason above.")

@@ -22,6 +22,7 @@ from fedmeta.deployment.holdings import Holdings, load_holdings, misreading
 from fedmeta.deployment.kits import ClientKit, limits_of, open_client_kit
 from fedmeta.deployment.local_evaluation import keep_and_evaluate
 from fedmeta.deployment.log import Log, Silent
+from fedmeta.deployment.private import owner_only
 from fedmeta.errors import FedmetaError, Refusal, printable
 from fedmeta.flower_internals.grids import APP_RAISED
 from fedmeta.flower_internals.parcels import parcels_mod
@@ -163,7 +164,8 @@ def _discreetly(
 ) -> Message:
     """Flower would send the server an exception's text, which may name files and classes."""
     try:
-        reply = handle(message, context)
+        with owner_only():
+            reply = handle(message, context)
     except Exception as error:
         _LOG.warn(str(error) if isinstance(error, FedmetaError) else traceback.format_exc())
         return Message(Error(APP_RAISED, "it failed, and its own log says why"), reply_to=message)

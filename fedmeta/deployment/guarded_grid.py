@@ -1,5 +1,6 @@
 """Flower's Grid, kept from stalling or failing on one client's reply, and made quicker."""
 
+import secrets
 import threading
 from collections.abc import Iterable
 from concurrent.futures import FIRST_COMPLETED, Future, wait
@@ -38,6 +39,8 @@ class GuardedGrid:
         requests, parcels = list(messages), {}
         for request in requests:
             request.metadata.ttl = _LIFE_SECONDS
+            # A message's id is its hash, and any client that guesses an id can delete the message.
+            request.metadata.group_id = secrets.token_hex(16)
             if request.metadata.message_type.startswith("query"):  # it may have been downgraded
                 self._take_parcels.discard(request.metadata.dst_node_id)
             elif request.metadata.dst_node_id in self._take_parcels:
@@ -63,6 +66,9 @@ class GuardedGrid:
             try:
                 replies = list(self._grid.pull_messages([key]))
                 for reply in replies:
+                    # The SuperLink has checked the reply's envelope, and this is from its content.
+                    if reply.metadata.reply_to_message_id != key:
+                        raise ValueError("it answers another message")
                     if not unwrap(reply) and offers_parcels(reply):
                         self._take_parcels.add(request.metadata.dst_node_id)
                 pulled.set_result(replies)

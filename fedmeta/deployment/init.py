@@ -14,6 +14,7 @@ from fedmeta.config.compose import compose_run
 from fedmeta.data.sets.base import DATA_SETS
 from fedmeta.data.split import Split
 from fedmeta.deployment import kits, pki
+from fedmeta.deployment.private import owner_only
 from fedmeta.deployment.templates import FILES, render
 from fedmeta.errors import ConfigError, RunError
 from fedmeta.experiment.setup import Experiment
@@ -27,6 +28,7 @@ _APP = {
 }
 
 
+@owner_only()
 def write_kits(
     folder: Path, settings: kits.ServerSettings, host: str, sample: str | None, progress: Progress
 ) -> None:
@@ -64,6 +66,7 @@ def require_empty(folder: Path) -> None:
         raise RunError(f"{folder} is not an empty folder, and keys are never overwritten.")
 
 
+@owner_only()
 def write_client_kit(
     folder: Path, server: kits.ServerKit, index: int, *, sample: bool = False
 ) -> bytes:

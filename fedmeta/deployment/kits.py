@@ -19,6 +19,7 @@ from fedmeta.attacks.triggers.picture import is_file
 from fedmeta.config.compose import typed
 from fedmeta.config.schema import AttackConfig
 from fedmeta.data.settings import SHOTS
+from fedmeta.deployment.private import close_to_others
 from fedmeta.errors import ConfigError, RunError
 from fedmeta.files import user_path
 from fedmeta.learning.precision import FLOAT32, PRECISIONS
@@ -143,6 +144,8 @@ class Kit(Generic[Settings]):
     @contextmanager
     def held(self, purpose: str, otherwise: str, patience: float = 0) -> Iterator[None]:
         self.state.mkdir(mode=0o700, exist_ok=True)
+        # A kit may have been copied without its modes.
+        close_to_others(self.folder, self.state, self.folder / "models", self.folder / "runs")
         try:
             lock = filelock.FileLock(self.state / f"{purpose}.lock").acquire(timeout=patience)
         except filelock.Timeout as error:

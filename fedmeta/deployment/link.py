@@ -1,5 +1,6 @@
 """A server kit's SuperLink, as the programs on that machine see it."""
 
+import hashlib
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from fedmeta.flower_internals.control import Control
 from fedmeta.storage.folder import RunFolder
 
 START_SECONDS = 120  # that a SuperLink may take to come up
+TASK_TOKEN = "FEDMETA_TASK_TOKEN"  # the variable by which a server tells its app which run is its
 
 
 @dataclass(frozen=True)
@@ -50,9 +52,8 @@ class Link:
 @contextmanager
 def open_link(kit: ServerKit) -> Iterator[Link]:
     bypass_proxies_for_loopback()
-    # A server that was started before an upgrade may still show the kit's own certificate.
-    trust = pki.trusting(loopback_files(kit).ca, kit.folder / "ca.crt")
-    with closing(Control(f"127.0.0.1:{kit.settings.control_port}", trust)) as control:
+    files, address = loopback_files(kit), f"127.0.0.1:{kit.settings.control_port}"
+    with closing(Control(address, pki.trusting(files.ca), files.secret())) as control:
         yield Link(kit, control)
 
 
@@ -60,6 +61,10 @@ class LoopbackFiles(NamedTuple):
     ca: Path
     certificate: Path
     key: Path
+
+    def secret(self) -> str:
+        """Return what the SuperLink asks of its operator. Only a reader of the key knows it."""
+        return hashlib.sha256(b"fedmeta control port" + self.key.read_bytes()).hexdigest()
 
 
 def loopback_files(kit: ServerKit) -> LoopbackFiles:

@@ -22,10 +22,10 @@ from fedmeta.data.views import AugmentedClasses
 from fedmeta.deployment.client_app import holdings_of
 from fedmeta.deployment.kits import ClientKit, open_client_kit
 from fedmeta.deployment.log import Log, Silent
-from fedmeta.deployment.pki import write_private
 from fedmeta.deployment.processes import CANNOT_START, end_with_parent
 from fedmeta.errors import FedmetaError
 from fedmeta.flower_internals import supernode
+from fedmeta.flower_internals.gate import show_secret_to_runtime
 from fedmeta.learning.lessons import LessonEngine, PeerLoss
 from fedmeta.learning.losses import same_class
 from fedmeta.learning.models.conv4 import Conv4
@@ -50,9 +50,7 @@ def main() -> None:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     # Without it, any user of this machine could take a message and answer for the client.
-    secret = kit.state / "executor.secret"
-    secret.unlink(missing_ok=True)
-    write_private(secret, secrets.token_hex().encode())
+    secret = secrets.token_hex()
 
     arrivals, announce = _FORK.Pipe()
     executor = _FORK.Process(target=_execute, args=(arrivals, f"127.0.0.1:{port}", secret))
@@ -62,14 +60,14 @@ def main() -> None:
         *("--superlink", kit.settings.address),
         *("--root-certificates", "ca.crt", "--auth-supernode-private-key", "node.key"),
         *("--host", "127.0.0.1", "--port", str(port), "--node-config", 'kit="."'),
-        *("--isolation", "process", "--superexec-auth-secret-file", str(secret)),
+        *("--isolation", "process"),
         # After that the client waits for the server itself, and without a growing pause.
         *("--max-wait-time", "10"),
     ]
     log.note("Ready.")
     try:
         supernode.run_supernode(
-            arguments, kit.settings.bundle_sha256, partial(_await_task, announce), log.warn
+            arguments, secret, kit.settings.bundle_sha256, partial(_await_task, announce), log.warn
         )
     except Exception:
         traceback.print_exc()
@@ -104,11 +102,12 @@ def _await_task(executor: "Connection[None, None]") -> None:
     executor.recv_bytes()
 
 
-def _execute(arrivals: "Connection[None, None]", address: str, secret: Path) -> None:
+def _execute(arrivals: "Connection[None, None]", address: str, secret: str) -> None:
     end_with_parent()
+    show_secret_to_runtime(secret)
     while True:
         arrivals.recv_bytes()
-        if token := supernode.acquire_task(address, secret):
+        if token := supernode.acquire_task(address):
             task = _FORK.Process(target=_run_task, args=(address, token))
             task.start()
             task.join()

@@ -134,10 +134,10 @@ def read_public_key(path: Path) -> ec.EllipticCurvePublicKey:
     return key
 
 
-def trusting(*cas: Path) -> ssl.SSLContext:
-    """Return a context that trusts these CAs and no other."""
+def trusting(ca: Path) -> ssl.SSLContext:
+    """Return a context that trusts the CAs in this file and no other."""
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    for certificate in (each for ca in cas for each in _read_certificates(ca)):
+    for certificate in _read_certificates(ca):
         context.load_verify_locations(cadata=certificate.public_bytes(Encoding.DER))
     return context
 

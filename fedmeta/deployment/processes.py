@@ -5,8 +5,7 @@ import os
 import signal
 import subprocess
 import sys
-import sysconfig
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
@@ -24,6 +23,11 @@ def end_with_parent(by: signal.Signals = signal.SIGKILL) -> None:
         _PRCTL(_PR_SET_PDEATHSIG, int(by))
 
 
+def python(module: str, *arguments: str) -> list[str]:
+    """Return the command that runs a module. -P keeps the kit's folder off the import path."""
+    return [sys.executable, "-P", "-m", module, *arguments]
+
+
 @contextmanager
 def child(
     command: Sequence[str],
@@ -31,12 +35,13 @@ def child(
     kit: Path,
     output: IO[bytes] | None = None,
     orphaned: signal.Signals = signal.SIGKILL,
+    variables: Mapping[str, str] = {},
 ) -> Iterator["subprocess.Popen[bytes]"]:
     """Run `command` in a kit. It gets the signal `orphaned` if this process is killed."""
     process = subprocess.Popen(
         command,
         cwd=kit,
-        env=_environment(kit),
+        env={**_environment(kit), **variables},
         stdin=subprocess.DEVNULL,
         stdout=output,
         stderr=output,
@@ -62,7 +67,5 @@ def bypass_proxies_for_loopback() -> None:
 
 
 def _environment(kit: Path) -> dict[str, str]:
-    # Flower starts its own programs by name, and our environment need not be activated.
-    path = os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", os.defpath)])
     home = str(kit / "state" / "flower")
-    return {"FLWR_LOG_LEVEL": "ERROR", **os.environ, "PATH": path, "FLWR_HOME": home}
+    return {"FLWR_LOG_LEVEL": "ERROR", **os.environ, "FLWR_HOME": home}

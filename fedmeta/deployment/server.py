@@ -6,7 +6,7 @@ import signal
 import socket
 import subprocess
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import asdict
 from pathlib import Path
 from typing import NoReturn
@@ -15,9 +15,10 @@ import httpx
 
 from fedmeta.deployment import pki
 from fedmeta.deployment.enrolment import node_keys
-from fedmeta.deployment.kits import SERVER_KIT, ServerKit, bracketed, open_server_kit
-from fedmeta.deployment.link import START_SECONDS, Link, loopback_files, open_link
-from fedmeta.deployment.processes import child
+from fedmeta.deployment.executor import Executor
+from fedmeta.deployment.kits import ServerKit, bracketed, open_server_kit
+from fedmeta.deployment.link import START_SECONDS, Link, open_link
+from fedmeta.deployment.processes import child, python
 from fedmeta.deployment.renewal import expiry_of
 from fedmeta.deployment.templates import render
 from fedmeta.deployment.watch import Watch
@@ -42,8 +43,8 @@ def serve(kit: ServerKit, log: Progress) -> NoReturn:
         output = stack.enter_context(journal.open("wb"))
         with link.starting():
             keys = node_keys(open_server_kit(kit.folder), log)
-            os.environ[SERVER_KIT] = str(kit.folder)
-            superlink = child(_superlink(kit), kit=kit.folder, output=output)
+            command = python("fedmeta.deployment.daemons", "flower-superlink")
+            superlink = child(command, kit=kit.folder, output=output)
             children: Children = {"The SuperLink": stack.enter_context(superlink)}
             _await_superlink(link, children, journal)
 
@@ -63,23 +64,12 @@ def serve(kit: ServerKit, log: Progress) -> NoReturn:
         time.sleep(_WATCH_SECONDS)
         _require_alive(children, journal)
         log.note(f"Listening on port {settings.port}, for {len(keys)} enrolled clients.")
+        executor = stack.enter_context(closing(Executor(link, log, output)))
         while True:
+            executor.look()
             watch.look()
             time.sleep(_WATCH_SECONDS)
             _require_alive(children, journal)
-
-
-def _superlink(kit: ServerKit) -> list[str]:
-    files = loopback_files(kit)
-    return [
-        "flower-superlink",
-        *("--host", "127.0.0.1", "--port", str(kit.settings.control_port)),
-        *("--ssl-ca-certfile", str(files.ca)),
-        *("--ssl-certfile", str(files.certificate)),
-        *("--ssl-keyfile", str(files.key)),
-        "--enable-supernode-auth",
-        "--disable-runtime-dependency-installation",
-    ]
 
 
 def _find_nginx() -> str:

@@ -4,7 +4,6 @@ import os
 import shlex
 import time
 from collections.abc import Collection, Sequence
-from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -19,7 +18,7 @@ from fedmeta.deployment import runs
 from fedmeta.deployment.guarded_grid import GuardedGrid
 from fedmeta.deployment.kits import SERVER_KIT, revoked_in
 from fedmeta.deployment.log import Log
-from fedmeta.deployment.pulse import beating
+from fedmeta.deployment.private import owner_only
 from fedmeta.errors import ConfigError, FedmetaError, RunError
 from fedmeta.experiment.privacy import RunPrivacy
 from fedmeta.experiment.recorder import Recorder, with_events
@@ -44,6 +43,7 @@ app = ServerApp()
 
 
 @app.main()
+@owner_only()
 def main(grid: Grid, context: Context) -> None:
     arguments, kit = shlex.split(str(context.run_config["overrides"])), os.environ.get(SERVER_KIT)
     if path := context.run_config["resume"]:
@@ -57,8 +57,7 @@ def main(grid: Grid, context: Context) -> None:
             raise ConfigError("Name the federation's ledger with ledger.path=FILE.")
         folder = runs.create_run(config, arguments, Path("outputs"))
     config, log = runs.config_of(folder), Log(folder.log)
-    pulse = beating(Path(kit), context.run_id) if kit else nullcontext()
-    with pulse, folder.writing(patience=_LOCK_SECONDS):
+    with folder.writing(patience=_LOCK_SECONDS):
         try:
             if not folder.finished:
                 _run(cast(Grid, GuardedGrid(grid)), config, folder, log)

@@ -1,4 +1,4 @@
-"""What a running server looks after: its clients' comings and goings, its certificate, its run."""
+"""What a running server looks after: its clients' comings and goings, and its certificate."""
 
 import math
 import time
@@ -8,17 +8,11 @@ from contextlib import suppress
 import httpx
 
 from fedmeta.deployment.link import Link
-from fedmeta.deployment.pulse import was_killed
 from fedmeta.deployment.renewal import expiry_warning
 from fedmeta.errors import ConfigError
-from fedmeta.files import write_atomically
 from fedmeta.progress import Progress
 
 _DAY = 86_400
-_KILLED = (
-    "The run's process on the server was killed. If nobody did that, the system ran out of memory, "
-    "which `dmesg` would show."
-)
 
 
 class Watch:
@@ -26,12 +20,10 @@ class Watch:
         self._link, self._log, self._reload = link, log, reload
         self._online: set[str] = set()
         self._certificate, self._warned = self._read_certificate(), -math.inf
-        self._dead: set[int] = set()  # Flower's runs
 
     def look(self) -> None:
         with suppress(httpx.HTTPError):
             self._note_clients()
-            self._notice_a_dead_app()
         try:
             self._mind_certificate()
         except (ConfigError, OSError) as error:
@@ -42,17 +34,6 @@ class Watch:
         for name in sorted(online ^ self._online):
             self._log.note(f"{name} {'is connected' if name in online else 'has left'}.")
         self._online = online
-
-    def _notice_a_dead_app(self) -> None:
-        link = self._link
-        dead = {run for run in link.control.running() if was_killed(link.kit.folder, run)}
-        # At the second look, since a server that is being stopped may lose its app first.
-        for run in dead & self._dead:
-            link.control.stop(run)
-            if (folder := link.latest()) and not folder.ended:
-                write_atomically(folder.failure, _KILLED)
-                self._log.warn(_KILLED)
-        self._dead = dead
 
     def _mind_certificate(self) -> None:
         certificate = self._read_certificate()

@@ -17,8 +17,13 @@ from flwr.proto.control_pb2 import (
     UnregisterNodeRequest,
 )
 from flwr.proto.fab_pb2 import Fab
+from flwr.proto.runtime_pb2 import AcquireTaskRequest
+from flwr.supercore.constant import TaskType
 from flwr.supercore.control import ControlHttpClient
 from flwr.supercore.primitives.asymmetric import public_key_to_bytes
+from flwr.supercore.runtime import RuntimeHttpClient
+
+from fedmeta.flower_internals.gate import ShowSecret
 
 __all__ = ["NODE_ROUTES", "Control", "build_fab_from_disk"]
 
@@ -43,11 +48,14 @@ NODE_ROUTES = [
 class Control:
     """Every method raises `httpx.HTTPError` if the SuperLink is away or refuses."""
 
-    def __init__(self, address: str, trust: ssl.SSLContext) -> None:
-        self._client = ControlHttpClient(f"https://{address}", verify=trust)
+    def __init__(self, address: str, trust: ssl.SSLContext, secret: str) -> None:
+        url, shown = f"https://{address}", [ShowSecret(secret)]
+        self._client = ControlHttpClient(url, interceptors=shown, verify=trust)
+        self._runtime = RuntimeHttpClient(url, interceptors=shown, verify=trust)
 
     def close(self) -> None:
         self._client.close()
+        self._runtime.close()
 
     def enrol_only(self, keys: Mapping[str, EllipticCurvePublicKey]) -> None:
         """Enrol these keys under their names, and shut out any other."""
@@ -67,6 +75,12 @@ class Control:
         fab = Fab(hash_str=hashlib.sha256(bundle).hexdigest(), content=bundle)
         config = user_config_to_proto(dict(run_config))
         self._client.StartRun(StartRunRequest(fab=fab, override_config=config))
+
+    def claim(self) -> tuple[int, str] | None:
+        """Return a run that waits for its ServerApp, with the token for that app."""
+        request = AcquireTaskRequest(supported_task_types=[TaskType.SERVER_APP])
+        claimed = self._runtime.AcquireTask(request)
+        return (claimed.task.run_id, claimed.token) if claimed.token else None
 
     def running(self) -> list[int]:
         runs = self._client.ListRuns(ListRunsRequest()).run_dict

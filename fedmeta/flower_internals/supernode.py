@@ -10,7 +10,6 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import httpx
@@ -24,16 +23,16 @@ from flwr.supercore.constant import TaskType
 from flwr.supercore.error import ApiErrorCode, FlowerError
 from flwr.supercore.fab import Fab
 from flwr.supercore.inflatable.inflatable_object import get_object_tree
-from flwr.supercore.interceptors import SuperExecAuthHttpInterceptor
 from flwr.supercore.primitives.asymmetric import public_key_to_bytes
 from flwr.supercore.run import Run, RunNotRunningException
 from flwr.supercore.runtime import RuntimeHttpClient
-from flwr.supernode import start_client_internal
+from flwr.supernode import main, start_client_internal
 from flwr.supernode.cli import flower_supernode
 from flwr.supernode.fleet_http_client import FleetHttpClient
 from flwr.supernode.node_auth_http_interceptor import NodeAuthHttpInterceptor
 from flwr.supernode.runtime.run_clientapp import run_clientapp
 
+from fedmeta.flower_internals.gate import guard
 from fedmeta.flower_internals.grids import retry_pulls_sooner, set_message_id
 
 __all__ = ["acquire_task", "knock", "run_clientapp", "run_supernode"]
@@ -72,13 +71,9 @@ def knock(
         return node
 
 
-def acquire_task(address: str, secret: Path) -> str:
+def acquire_task(address: str) -> str:
     """Do the SuperExec's part: claim a node's waiting task, and return its token, if any."""
-    signer = SuperExecAuthHttpInterceptor(
-        master_secret=secret.read_bytes(),
-        protected_methods=frozenset({"/flwr.proto.Runtime/AcquireTask"}),
-    )
-    with RuntimeHttpClient.from_server_address(address, True, None, [signer]) as node:
+    with RuntimeHttpClient.from_server_address(address, True, None, []) as node:
         return node.AcquireTask(
             AcquireTaskRequest(supported_task_types=[TaskType.CLIENT_APP])
         ).token
@@ -86,11 +81,14 @@ def acquire_task(address: str, secret: Path) -> str:
 
 def run_supernode(
     arguments: Sequence[str],
+    secret: str,
     bundle_sha256: str,
     arrived: Callable[[], None],
     warn: Callable[[str], None],
 ) -> None:
     """Be `flower-supernode ARGUMENTS`, refusing every message of any other bundle.
+
+    Its port on loopback answers only to `secret`.
 
     `arrived` is called when a message is whole, and returns when its task has been run. Flower then
     finds the reply at once, where it would look for it twice a second.
@@ -99,6 +97,7 @@ def run_supernode(
     logging.getLogger("flwr").addFilter(_is_news)
     threading.excepthook = _ignore_lost_connections
     retry_pulls_sooner()
+    guard(main, secret)
     connect = start_client_internal._init_connection
 
     @contextmanager

@@ -1,5 +1,6 @@
 import hashlib
 import json
+import os
 import re
 import shutil
 import stat
@@ -38,6 +39,7 @@ from fedmeta.flower_internals.supernode import PinnedConnection
 from fedmeta.learning.models.conv4 import Conv4
 from fedmeta.learning.state import ReptileConfig
 from fedmeta.progress import Progress
+from fedmeta.randomness import stream
 from fedmeta.runtime.grids import node_of
 from fedmeta.runtime.local import LocalGrid
 from fedmeta.settings import limits_in
@@ -224,6 +226,76 @@ def test_submit_refuses_what_is_the_clients_to_say(setting, cause):
 @pytest.mark.parametrize("preset", ["smoke", "quickstart", "study", "thesis", "paper"])
 def test_every_preset_can_be_submitted(preset):
     assert compose_submission([f"experiment={preset}"], 3).models == ["clean"]
+
+
+@pytest.mark.parametrize(
+    ("settings", "defense"),
+    [
+        ("", "bound"),
+        ("experiment=smoke aggregation.max_norm=5 reporting=private", "bound"),
+        ("defense=none", "none"),
+        ("defense=median", "median"),
+        ("defense=sanitize", "sanitize"),
+        ("dp=gaussian", "none"),
+        ("aggregation=secure", "none"),
+    ],
+)
+def test_updates_are_bounded_unless_something_else_is_chosen(settings, defense):
+    config = compose_submission(settings.split(), 3)
+    assert config.defense.name == defense
+    assert config.guards_pretraining == config.defended
+
+
+def test_one_boosted_update_in_the_first_round_is_bounded(fed, deploy):
+    def step(name, settings=""):
+        (line,) = (run := deploy(name, f"{BRIEF} {settings}")).metrics()
+        assert line["clients"] == [0, 1]
+        return load_checkpoint(run.checkpoint("global"), MODEL).weights - start
+
+    start = MODEL.start(stream(0, "initialize"))
+    honest = step("honest")
+    edit(fed / "client-1", 'role = "honest"', 'role = "attacker"')
+    edit(fed / "client-1", 'name = "boosted"', 'name = "sign_flip"')
+    edit(fed / "client-1", "in_rounds = [30]\nboost = 2.0", "in_rounds = [1]\nboost = 1000.0")
+    assert np.linalg.norm(step("bounded")) < 2 * np.linalg.norm(honest)
+    assert np.linalg.norm(step("plain", "defense=none")) > 100 * np.linalg.norm(honest)
+
+
+def test_all_that_a_deployment_writes_is_private_whatever_the_umask(fed, deploy, cli, tmp_path):
+    former, before = os.umask(0), set(fed.rglob("*"))
+    try:
+        run = deploy("run", BRIEF)
+        assert cli("deploy", "init", "new", "--host", "localhost").returncode == 0
+        assert cli("deploy", "add", "new/server", "new/added").returncode == 0
+        assert cli("deploy", "evaluate", fed / "client-0", run.checkpoint("global")).returncode == 0
+    finally:
+        assert os.umask(former) == 0
+    written = {*fed.rglob("*"), *run.path.rglob("*"), *tmp_path.glob("new/**/*")} - before
+    assert {"evaluation.json", "server.log", "node.key", "images"} <= {p.name for p in written}
+    assert not [path for path in written if path.stat().st_mode & 0o077]
+
+
+def test_a_kit_that_was_copied_without_its_modes_is_closed_when_it_is_used(fed):
+    kit = kits.open_client_kit(fed / "client-0")
+    for folder in (folders := [kit.folder, kit.state, kit.folder / "models"]):
+        folder.mkdir(exist_ok=True)
+        folder.chmod(0o755)
+    with kit.held("client", ""):
+        assert {stat.S_IMODE(folder.stat().st_mode) for folder in folders} == {0o700}
+
+
+def test_a_reply_whose_content_names_another_request_fails_its_own():
+    begin_run()
+    ours, theirs = Message(RecordDict(), 5, "train"), Message(RecordDict(), 6, "train")
+    set_message_id(ours, "ours")
+    set_message_id(theirs, "theirs")
+    forged = Message(RecordDict(), reply_to=theirs)
+    flowers = SimpleNamespace(push_messages=lambda _: ["ours"], pull_messages=lambda _: [forged])
+    grid = guarded_grid.GuardedGrid(flowers)
+    grid.push_messages([ours])
+    while not (replies := grid.pull_messages(["ours"])):
+        pass
+    assert (replies[0].metadata.src_node_id, replies[0].has_error()) == (5, True)
 
 
 def test_a_preset_does_not_choose_real_clients_budget():

@@ -17,6 +17,8 @@ import pytest
 
 import fedmeta
 from fedmeta.deployment import pki
+from fedmeta.deployment.kits import open_server_kit
+from fedmeta.deployment.link import TASK_TOKEN, loopback_files
 from fedmeta.files import write_atomically
 from fedmeta.flower_internals.control import build_fab_from_disk
 from fedmeta.learning.models.conv4 import Conv4
@@ -46,6 +48,34 @@ for path, size in json.load(sys.stdin):
     answers[path] = answer.status, answer.read().decode(errors="replace")
 answers["control port"] = socket.socket().connect_ex((host, int(control_port)))
 print(json.dumps(answers))
+"""
+
+NEIGHBOUR = """
+import sys, httpx
+url, secret, *routes = sys.argv[1:]
+headers = {"content-type": "application/protobuf"}
+if secret:
+    headers["x-fedmeta-secret"] = secret
+for route in routes:
+    print(httpx.post(url + route, headers=headers, verify=False, trust_env=False).status_code)
+"""
+
+REPLY = """
+import sys, httpx
+from pathlib import Path
+from flwr.proto.fleet_pb2 import PushMessagesRequest
+from flwr.supernode.fleet_http_client import FleetHttpClient
+from flwr.supernode.node_auth_http_interceptor import NodeAuthHttpInterceptor
+from fedmeta.deployment import pki
+key, node = pki.read_node_key(Path("node.key")), int(Path("state/node-id").read_text())
+request = PushMessagesRequest(node={"node_id": node})
+request.messages_list.add().metadata.src_node_id = node + int(sys.argv[2])
+signer, trust = NodeAuthHttpInterceptor(key, key.public_key()), pki.trusting(Path("ca.crt"))
+fleet = FleetHttpClient(f"https://{sys.argv[1]}", interceptors=[signer], verify=trust)
+try:
+    fleet.PushMessages(request)
+except httpx.HTTPStatusError as error:
+    print(error.response.status_code)
 """
 
 
@@ -125,7 +155,7 @@ def simulate(tmp_path_factory):
 
 
 def test_it_ends_with_the_simulations_weights_on_every_client(fed, simulate):
-    said, expected = fed.submit("calm").finish(), simulate().weights_sha256
+    said, expected = fed.submit("calm").finish(), simulate("defense=bound").weights_sha256
     assert "Round 2 of 2: 3 of 3 clients" in said
     assert expected in said
     records = []
@@ -173,7 +203,7 @@ def test_a_killed_client_and_a_killed_server_cost_no_bit(fed, simulate):
     fed.start("server")
     said = following.finish()
     assert "Resuming after round" in said
-    assert simulate("pretrain.rounds=12").weights_sha256 in said
+    assert simulate("pretrain.rounds=12", "defense=bound").weights_sha256 in said
     assert [line["clients"] for line in fed.run("killed").metrics()] == [[0, 1, 2]] * 12
 
 
@@ -280,6 +310,49 @@ def test_another_host_can_neither_enrol_nor_submit(fed, spawn, tmp_path):
         assert re.search("403|enrolled clients|[Pp]ermission", said), said
 
 
+def listening_ports(fed, host):
+    family = psutil.Process(fed.daemons[host].process.pid).children(recursive=True)
+    listed = subprocess.run([*fed.on[host], "ss", "-Hltnp"], capture_output=True, text=True).stdout
+    ours = [line for line in listed.splitlines() if any(f"pid={p.pid}," in line for p in family)]
+    return {int(line.split()[3].rpartition(":")[2]) for line in ours}
+
+
+def test_no_port_on_loopback_obeys_someone_without_its_secret(fed):
+    def statuses(host, url, routes, secret=""):
+        line = [*fed.on[host], sys.executable, "-c", NEIGHBOUR, url, secret, *routes]
+        return set(subprocess.run(line, capture_output=True, text=True, check=True).stdout.split())
+
+    assert listening_ports(fed, "server") == set(fed.ports)
+    url, tasks = f"https://127.0.0.1:{fed.ports[1]}", ["/v1/runtime/acquire-task", "/docs"]
+    control = [f"/v1/control/{each}" for each in ("start-run", "list-runs", "register-node")]
+    for guess in ("", "0" * 64):
+        assert statuses("server", url, [*control, *tasks, "/v1/fleet/register-node"], guess) == {
+            "403"
+        }
+    assert statuses("server", url, ["/v1/fleet/pull-messages"]) == {"401"}
+    secret = loopback_files(open_server_kit(fed.kits / "server")).secret()
+    assert statuses("server", url, ["/v1/control/list-runs"], secret) == {"200"}
+
+    (port,) = listening_ports(fed, "client-0")
+    assert statuses("client-0", f"http://127.0.0.1:{port}", tasks) == {"403"}
+
+
+def test_a_client_cannot_reply_in_anothers_name(fed):
+    def status(offset):
+        line = [sys.executable, "-c", REPLY, f"{fed.host}:{fed.ports[0]}", offset]
+        options = {"cwd": fed.kits / "client-0", "capture_output": True, "text": True}
+        return subprocess.run([*fed.on["client-0"], *line], check=True, **options).stdout.strip()
+
+    assert status("1") == "401"
+    assert status("0") != "401"  # its own name passes, though no run awaits the reply
+
+
+def test_all_that_the_kits_hold_after_their_runs_is_private(fed):
+    paths = [fed.kits, *fed.kits.rglob("*")]
+    assert {"evaluation.json", "daemons.log", "server.log"} <= {path.name for path in paths}
+    assert not [path for path in paths if path.stat().st_mode & 0o077]
+
+
 def test_a_foreign_bundle_is_never_run(fed, tmp_path):
     app, bundle = (
         shutil.copytree(fed.kits / "server" / "app", tmp_path / "app"),
@@ -334,6 +407,8 @@ def test_watching_cannot_stop_a_run_and_a_killed_app_is_told_as_such(fed):
 
     family = psutil.Process(fed.daemons["server"].process.pid).children(recursive=True)
     (app,) = (each for each in family if "flwr-serverapp" in " ".join(each.cmdline()))
+    token = app.environ()[TASK_TOKEN]
+    assert not any(token in word for each in family for word in each.cmdline())
     app.kill()
     assert "process on the server was killed" in following.finish(1)
     assert "has stopped" in fed.operate("status").finish()
