@@ -26,7 +26,9 @@ def kits(spawn, tmp_path_factory):
 @pytest.fixture(scope="module")
 def simulated(tmp_path_factory):
     brief = ["eval.episodes=1", "eval.adapters=[finetune]", f"out={tmp_path_factory.mktemp('run')}"]
-    return fedmeta.run([*SETTINGS, "data=glyphs", "attack=none", *brief], quiet=True)
+    return fedmeta.run(
+        [*SETTINGS, "data=glyphs", "attack=none", "defense=bound", *brief], quiet=True
+    )
 
 
 @pytest.mark.parametrize("runtime", ["deployment", "simulation"])

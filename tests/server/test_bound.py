@@ -7,9 +7,10 @@ from fedmeta.server.aggregators.bound import Bound
 PARAMETERS = Conv4(5).parameters
 
 
-def test_an_ordinary_round_gives_the_plain_average_to_the_bit(federate, site):
+@pytest.mark.parametrize("counts", [[4550, 4500, 900], [4550, 4000]])
+def test_an_ordinary_round_gives_the_plain_average_to_the_bit(federate, site, counts):
     changes = np.random.default_rng(0).normal(size=(3, PARAMETERS)).astype(np.float32)
-    sites = [site(k, count, changes[k]) for k, count in enumerate([4550, 4500, 900])]
+    sites = [site(k, count, changes[k]) for k, count in enumerate(counts)]
     (bounded,), (plain,) = federate(sites, aggregator=Bound()), federate(sites)
     assert np.array_equal(bounded.weights, plain.weights)
 
@@ -22,6 +23,7 @@ def test_an_ordinary_round_gives_the_plain_average_to_the_bit(federate, site):
         (2, 10, -1000, 0),
         (1, 10, -1000, 0),  # cut to the other's length
         (1, 10, 1000, 1),
+        (1, 10, -1.3, 0),
         (9, 10**9, -1000, 0),  # it weighs as much as all the others, and pulls no harder
         (2, 10**9, -1, 0),
         (1, 10**9, -1000, 0),

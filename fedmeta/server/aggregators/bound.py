@@ -9,6 +9,7 @@ from fedmeta.server.aggregators.mean import WeightedMean
 from fedmeta.server.aggregators.vectors import Doubles, norms, ratio
 
 _MOST_MEDIANS = 2
+_SLACK = 1.25  # of two honest clients, one is always a little ahead
 
 
 class Bound(Defense):
@@ -33,5 +34,6 @@ class Bound(Defense):
 
 
 def _at_most_the_rest(values: Doubles) -> Doubles:
-    """Lower the greatest value to the sum of the others, if it exceeds that."""
-    return values.clip(max=np.sort(values)[:-1].sum())
+    """Lower the greatest value to the sum of the others, if it clearly exceeds that."""
+    rest = np.sort(values)[:-1].sum()
+    return np.where(values > _SLACK * rest, rest, values)
