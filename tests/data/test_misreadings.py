@@ -124,7 +124,7 @@ def test_an_earlier_run_on_a_misread_set_can_still_be_measured(tmp_path, cli):
     old = [*BRIEF, f"data.root={root}", "data.earlier_rules=true", f"out={tmp_path / 'old'}"]
     results = fedmeta.run(old, quiet=True).results
     manifest = json.loads((path := tmp_path / "old" / "run.json").read_text())
-    del manifest["config"]["data"]["earlier_rules"]
+    del manifest["config"]["data"]["earlier_rules"], manifest["checksum"]
     path.write_text(json.dumps(manifest | {"format": 3}))
     done = cli("evaluate", tmp_path / "old", f"out={tmp_path / 'new'}")
     assert "as an earlier fedmeta did" in " ".join((done.stdout + done.stderr).split())
