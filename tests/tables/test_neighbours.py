@@ -85,10 +85,10 @@ def sheet(table):
     return content.getvalue()
 
 
-def neighbours(rng, workbook):
+def neighbours(rng, workbook, columns):
     """Return two files that differ in one row below the header, and how to read them."""
     width, delimiter = rng.choice([1, 2, 2, 3]), rng.choice(",,;;\t|")
-    kinds = [rng.choice(COLUMNS) for _ in range(width)]
+    kinds = [rng.choice(columns) for _ in range(width)]
     names = ["x", "y", "z"][:width]
     table = [[rng.choice(kind) for kind in kinds] for _ in range(rng.randint(2, 7))]
 
@@ -144,11 +144,12 @@ def differ_in_one_row(one, other):
     return bool(without_one(one) & without_one(other))
 
 
-def compare(read, seeds, *, strict=True, workbook=False, questions=QUESTIONS):
+def compare(read, seeds, *, strict=True, workbook=False, dated=False):
     """Return how many readings could be compared, and the files in which other rows changed."""
+    questions, columns = (DATES, COLUMNS[-1:]) if dated else (QUESTIONS, COLUMNS)
     compared, swayed = 0, []
     for seed in seeds:
-        *files, options = neighbours(random.Random(seed), workbook)
+        *files, options = neighbours(random.Random(seed), workbook, columns)
         one, other = (
             readings(read, each, options | {"strict": strict}, questions) for each in files
         )
@@ -168,13 +169,13 @@ def test_one_row_never_changes_how_the_others_are_read(read):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("count", "settings"),
-    [(2000, {}), (200, {"workbook": True}), (400, {"questions": DATES})],
+    [(2000, {}), (200, {"workbook": True}), (200, {"dated": True})],
     ids=["text", "workbooks", "dates"],
 )
 def test_nor_does_it_in_many_more_files(read, count, settings):
     compared, swayed = compare(read, range(40, 40 + count), **settings)
     assert not swayed
-    assert compared > count / 100
+    assert compared > count / 10
 
 
 @pytest.mark.slow
