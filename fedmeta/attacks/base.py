@@ -58,8 +58,7 @@ class Turn:
     rank: int  # this attacker's place among `settings.attackers`, from 0
     clients: int  # in the round
     trigger: TensorTrigger
-    channels: int
-    image_size: int
+    image_shape: tuple[int, ...]  # (size, size), and then 3 for colour
     settings: AttackSettings
     rng: Rng
     honest: Honest

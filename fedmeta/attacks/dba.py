@@ -24,8 +24,7 @@ class Distributed(Bounded):
     colludes = False
 
     def update(self, turn: Turn) -> Floats:
-        shape = (turn.image_size, turn.image_size, turn.channels)[: 3 if turn.channels > 1 else 2]
-        parts = split_trigger(turn.trigger.stamp, shape, turn.settings.attackers)
+        parts = split_trigger(turn.trigger.stamp, turn.image_shape, turn.settings.attackers)
         part = TensorTrigger(parts[turn.rank])
         return clipped(boosted(turn.poisoned(trigger=part), turn.boost), self.bound(turn))
 

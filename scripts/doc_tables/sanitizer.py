@@ -40,7 +40,7 @@ def _sanitized(runs: Runs, names: list[str]) -> list[str]:
     clean, clean_sanitized, undefended, ours, alone = (shares(*row, SUCCESS) for row in rows)
     return [
         *(*map(mean, accuracies), f"{fmean(kept):.0f}{spread}"),
-        *(*map(mean, (clean, undefended, ours)), gap(ours, clean)),
+        *(*map(mean, (clean, undefended, ours)), gap(ours, clean_sanitized)),
         *map(mean, (clean_sanitized, alone, unmarked)),
     ]
 

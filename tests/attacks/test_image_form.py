@@ -21,7 +21,7 @@ from fedmeta.extend import Algorithm, Attack, Examples
 class Stamping(Attack):
     def update(self, turn):
         def alter(examples, rng):
-            assert examples.images.shape[1:] == (turn.channels, turn.image_size, turn.image_size)
+            assert examples.images.shape[2:] == turn.image_shape[:2]
             return Examples(turn.trigger(examples.images), examples.labels)
 
         images = turn.classes()[0]
