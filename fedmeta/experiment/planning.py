@@ -20,7 +20,7 @@ from fedmeta.experiment.recorder import require_extras
 from fedmeta.experiment.setup import Experiment
 from fedmeta.experiment.simulation import new_output_folder
 from fedmeta.files import Json, user_path
-from fedmeta.progress import Progress
+from fedmeta.progress import Progress, counted
 from fedmeta.reports.comparing.observations import runs_in
 from fedmeta.reports.comparing.page import require_room
 from fedmeta.server.aggregators.base import AGGREGATORS
@@ -28,6 +28,7 @@ from fedmeta.settings import flatten, specs_of
 from fedmeta.storage.fingerprint import is_hash, outcome
 from fedmeta.storage.folder import RunFolder
 from fedmeta.storage.migrations import as_asked_in_format_2
+from fedmeta.storage.versions import installed_versions, version_name
 
 
 @dataclass(frozen=True)
@@ -71,8 +72,19 @@ def plan_jobs(
             )
         job.config.out = str(folder.path)
         plan.append(Planned(job, folder, not folder.started, sweep))
+    _warn_of_other_versions([each.folder for each in plan if each.folder.finished], progress)
     require_budget([ready.config for each, ready in zip(plan, settled, strict=True) if each.is_new])
     return plan
+
+
+def _warn_of_other_versions(finished: Sequence[RunFolder], progress: Progress) -> None:
+    ours = version_name(installed_versions())
+    if others := [each for each in finished if version_name(each.manifest().versions) != ours]:
+        progress.warn(
+            f"Another version of fedmeta ran {counted(len(others), 'job')} of this sweep, such as "
+            f"{others[0].path}. The comparison keeps each version's runs in tables of their own. "
+            "To run those jobs with this version, move their folders away."
+        )
 
 
 def home_of(config: Config) -> Path:

@@ -25,6 +25,7 @@ from fedmeta.reports.study_figures import TraceFigure, trace_figures
 from fedmeta.reports.verdict import REMOVED_WITHIN, by_setting, judge
 from fedmeta.settings import flatten
 from fedmeta.storage.folder import Manifest, RunFolder
+from fedmeta.storage.versions import changes
 
 
 @dataclass(frozen=True)
@@ -64,6 +65,7 @@ def write_report(
         curve_cases=list(by_case),
         pictures=pictures,
         lost=lost_rounds(folder, config),
+        changed=changes(manifest.versions, summary.get("versions", {})),
     )
     write_atomically(folder.report, page)
 

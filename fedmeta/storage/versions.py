@@ -32,6 +32,11 @@ def source_sha256(package: Path) -> str:
     return digest.hexdigest()[:12]
 
 
+def version_name(versions: Mapping[str, str]) -> str:
+    """Return fedmeta's version with its source's hash, as in 0.2.0-3fa94c01be72."""
+    return "-".join(versions[name] for name in ("fedmeta", SOURCE) if name in versions)
+
+
 def changes(earlier: Mapping[str, str], later: Mapping[str, str]) -> str:
     """Describe how two sets of versions differ, as in "torch 2.11.0 to 2.13.0". Empty: not."""
     changed = [name for name, now in later.items() if earlier.get(name, now) != now]

@@ -20,6 +20,7 @@ from fedmeta.reports.verdict import by_setting
 from fedmeta.result import FinishedRun
 from fedmeta.storage.fingerprint import outcome
 from fedmeta.storage.folder import Manifest, RunFolder
+from fedmeta.storage.versions import version_name
 
 SHARES = (*MEASURES, "benign_rejected", "attackers_rejected")
 # These choose which rows a summary has, and change none of them.
@@ -125,6 +126,8 @@ def _read(folder: RunFolder) -> Iterator[Observation]:
         raise RunError(f"It failed: {printable(why)}" if why else "It is not finished.")
     config, run = restore(manifest.config), FinishedRun(folder.path, folder.summary())
     by_case, settings = lines_by_case(folder, config), _settings(config, manifest)
+    # Two versions may compute differently, so their runs never share a table.
+    settings["version"] = version_name(run.summary.get("versions", manifest.versions))
     model = "poisoned" if config.attacked else "clean"
     results = with_episodes(folder, config, run.results, [ACCURACY])  # for the gain kept
     for (case, shots), rows in by_setting(results).items():

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fedmeta.errors import RunError
-from fedmeta.files import is_partial, write_atomically
+from fedmeta.files import is_partial, make_private, write_atomically
 from fedmeta.pages.html import render
 from fedmeta.pages.style import Picture, drawing
 from fedmeta.progress import Progress, counted
@@ -139,6 +139,9 @@ def write_comparison(folder: Path, observed: Observed) -> ComparedRuns:
         pictures = [figures.adapters(table) for table in shown]
         ranked = [(board, figures.leaderboard(board)) for board in boards]
 
+    if is_private := any(each.config.is_private for each in observed.everything):
+        exports.mkdir(parents=True, exist_ok=True)
+        make_private(exports)
     absent = {str(path): why for path, why in left_out.items()}
     record = {"format": FORMAT, "runs": list(map(str, runs)), "left_out": absent}
     write_atomically(exports / _RECORD, json.dumps(record, indent=2) + "\n")
@@ -160,6 +163,8 @@ def write_comparison(folder: Path, observed: Observed) -> ComparedRuns:
     _write_leaderboards(exports, ranked)
     drawn = list(zip(shown, pictures, strict=True))
     write_atomically(result.report, _page(result, cells, sections, drawn, ranked))
+    if is_private:
+        make_private(result.report)
     return result
 
 

@@ -12,6 +12,7 @@ import fedmeta
 from fedmeta.reports.comparing.grids import make_cells, make_grids, over_seeds
 from fedmeta.reports.comparing.labels import places
 from fedmeta.reports.comparing.observations import observe, runs_in
+from fedmeta.reports.comparing.page import EXPORTS
 from fedmeta.reports.comparing.survival import Survival, median_survival, survival
 from fedmeta.reports.comparing.tables import tables_of
 
@@ -167,3 +168,19 @@ def test_a_comparison_replaces_only_an_earlier_one(stored, tmp_path, content_of)
     stored({"seed": 1})
     assert len(fedmeta.compare((tmp_path / "sweep").glob("*"), out=tmp_path / "new").runs) == 2
     assert "2 seeds" in fedmeta.compare(tmp_path / "sweep").report.read_text()
+
+
+def test_runs_of_two_versions_are_never_pooled(stored, tmp_path, no_figures):
+    earlier, _ = stored({"seed": 0}), stored({"seed": 1})
+    assert {cell["n"] for cell in fedmeta.compare(tmp_path / "sweep").cells} == {2}
+    earlier.finish(earlier.summary() | {"versions": {"fedmeta": "0.1.0"}})
+    compared = fedmeta.compare(tmp_path / "sweep")
+    assert {cell["n"] for cell in compared.cells} == {1}
+    assert "version=0.1.0" in compared.report.read_text()
+
+
+def test_a_comparison_of_private_runs_is_private(stored, tmp_path, no_figures):
+    stored({"reporting.name": "private"})
+    compared = fedmeta.compare(tmp_path / "sweep")
+    for path in (compared.report, compared.folder / EXPORTS):
+        assert not path.stat().st_mode & 0o077
