@@ -6,6 +6,7 @@ import hashlib
 import inspect
 import json
 import linecache
+import re
 import site
 import sys
 import sysconfig
@@ -31,7 +32,7 @@ KINDS = ("data", "model", "algorithm", "attack", "defense")
 
 # The settings that name these two kinds have no section of their own.
 _KEYS = {"adapter": "eval.adapters", "trigger": "attack.trigger"}
-_PICTURES = (".png", ".jpg", ".jpeg", ".gif", ".bmp", ".tif", ".tiff", ".webp", ".svg")
+_PICTURES = re.compile(r"\.(png|jpe?g|jfif|gif|bmp|tiff?|webp|p[bgpn]m|svg)$", re.IGNORECASE)
 
 _LOADING = threading.RLock()
 _IMPORTED: dict[str, list[str]] = {}  # the hashes of each package's files, as it was imported
@@ -41,7 +42,7 @@ _INSTALLED = [Path(folder).resolve() for folder in _LIBRARY_FOLDERS]
 
 def is_target(name: str) -> bool:
     """Tell whether a component's name is that of a user's code."""
-    return "." in name and (":" in name or not name.lower().endswith(_PICTURES))
+    return "." in name and (":" in name or not _PICTURES.search(name))
 
 
 def label_of(name: str) -> str:

@@ -235,6 +235,14 @@ class Config(GeneralSettings):
         return not (source.like_omniglot or source.photographs)
 
     @property
+    def overstates_privacy(self) -> bool:
+        """Whether a charged run gave a user's image to several clients, as version 0.1 did."""
+        data = self.data
+        is_dealt = data.deal_reserved or self.federation.clients <= 2
+        has_one_owner = data.isolated if data.partition == "folders" else is_dealt
+        return self.charged and self.has_own_images and (data.earlier_rules or not has_one_owner)
+
+    @property
     def is_private(self) -> bool:
         """Whether a simulation's folder is for its owner's eyes alone."""
         return self.charged or self.has_own_images

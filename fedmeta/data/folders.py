@@ -20,7 +20,6 @@ from fedmeta.version import __version__
 
 MOST_IMAGES = 500_000
 
-_SUFFIXES = SUFFIXES  # experiment/ledgers.py imports it from here
 _LITTER = {"__macosx", "thumbs.db", "desktop.ini", "@eadir", "icon\r"}
 
 

@@ -72,7 +72,7 @@ def load_holdings(
         source, training = str(kit.path(settings.images)), classes[settings.images]
     else:
         source, training = plugin.name, CustomData(plugin).classes(form)
-    seen, names = Seen(), set(training)
+    seen, names = Seen(form.drawings), set(training)
     training = seen.new_in(training)
     if len(training) < 2:
         raise DataError(f"{source} has only one class. It needs two or more.")
@@ -103,7 +103,7 @@ def load_holdings(
     sources = [Reserved(name, each, each, each) for name, each in classes[backdoor.sources].items()]
     split = Split([data], [], [], [Reserved("target", target, target, target)], sources)
     code = trigger_plugin(backdoor.trigger, backdoor.trigger_args, kit.folder)
-    return Holdings(split, create_trigger(backdoor.trigger, shape, kit.folder, code))
+    return Holdings(split, create_trigger(backdoor.trigger, shape, kit.folder, code, form.drawings))
 
 
 def _decoded(

@@ -65,6 +65,7 @@ class Trials:
     def backdoor(self, rng: Rng, client: ClientData, case: str, goal: int = 0) -> Trial:
         """The `goal`-th target at a random label. In case c the backdoor classes are present."""
         target, backdoor = self.split.pairings[goal]
+        client = self.split.without_attack_classes(client)
         present = self.split.backdoor if case == "c" else []
         others = [take(rng, character.benign, self.shots) for character in present]
         own = min(self.ways - 1 - len(others), client.rotations * len(client.classes))

@@ -6,11 +6,9 @@ The accountant assumes that replacing one client's data changes that client's up
 from dataclasses import replace
 
 from fedmeta.config.schema import Config
-from fedmeta.data.copies import distinct, without_near_copies
-from fedmeta.data.imageset import ImageSet
 from fedmeta.data.layouts import some_of
 from fedmeta.data.split import Split
-from fedmeta.errors import ConfigError
+from fedmeta.errors import ConfigError, RunError
 from fedmeta.learning.algorithms.base import ALGORITHMS
 from fedmeta.progress import Progress
 
@@ -18,6 +16,11 @@ from fedmeta.progress import Progress
 def with_one_owner_for_each_image(config: Config) -> Config:
     """Return `config` with the settings by which a charged run gives no image to two clients."""
     data = config.data
+    if config.charged and data.earlier_rules:
+        raise ConfigError(
+            "data.earlier_rules leaves copies of an image with several clients, which a charged "
+            "run cannot protect. Start a run without it; init=CHECKPOINT goes on from a model."
+        )
     if config.charged and data.partition == "folders":
         data = replace(data, isolated=True)
     elif config.charged and config.federation.clients > 2:  # the last has no copy of the attack's
@@ -25,14 +28,17 @@ def with_one_owner_for_each_image(config: Config) -> Config:
     return replace(config, data=data)
 
 
-def require_isolation(config: Config, images: ImageSet, split: Split, progress: Progress) -> None:
-    """Refuse what would make one client's update depend on another's images."""
-    keeps_copies = config.charged and config.data.earlier_rules
-    if keeps_copies and distinct(without_near_copies(images)).images is not images:
-        raise ConfigError(
-            "data.earlier_rules leaves copies of an image with several clients, which a charged "
-            "run cannot protect. Start a run without it; init=CHECKPOINT goes on from a model."
+def require_true_epsilon(config: Config) -> None:
+    """Refuse to release more from a stored run whose ε does not hold for real people."""
+    if config.overstates_privacy:
+        raise RunError(
+            "This run gave some images to several clients, so its stated ε does not hold for them. "
+            "To go on from its weights, start a new run with init=RUN/checkpoints/NAME.safetensors."
         )
+
+
+def require_isolation(config: Config, split: Split, progress: Progress) -> None:
+    """Refuse what would make one client's update depend on another's images."""
     if not config.data.isolated:
         return
     why = "In a charged run, or with data.isolated, no client may depend on another's folder."

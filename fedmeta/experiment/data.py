@@ -20,8 +20,8 @@ from fedmeta.data.sets.base import DATA_SETS
 from fedmeta.data.settings import BENIGN_DRAWINGS
 from fedmeta.data.split import Split, make_split, without_exact_copies
 from fedmeta.errors import ConfigError
-from fedmeta.experiment.charged import require_isolation, with_one_owner_for_each_image
-from fedmeta.experiment.earlier import require_same_dealing, require_same_images, require_same_split
+from fedmeta.experiment.charged import require_isolation
+from fedmeta.experiment.earlier import require_same_images, require_same_split
 from fedmeta.learning.algorithms.base import ALGORITHMS
 from fedmeta.learning.algorithms.episodic import Episodic
 from fedmeta.plugins import Plugin
@@ -39,8 +39,6 @@ _LOADED: WeakKeyDictionary[Progress, tuple[list[object], ImageSet, Path | None]]
 
 def load_data(config: Config, plugin: Plugin | None, progress: Progress) -> tuple[Config, ImageSet]:
     """Return the images, and `config` with its data and its attack's classes settled."""
-    asked, config = config, with_one_owner_for_each_image(config)
-    require_same_dealing(asked, config)
     keys, images, root = _LOADED.get(progress, ([], None, None))
     if images is None or _key(config, plugin) not in keys:
         keys, source = [_key(config, plugin)], DATA_SETS.build(config.data, plugin)
@@ -59,7 +57,7 @@ def load_data(config: Config, plugin: Plugin | None, progress: Progress) -> tupl
         progress.warn("data.alpha has no effect without data.partition=dirichlet.")
     split = split_of(settled, images)
     require_same_split(config, images, split)
-    require_isolation(settled, images, split, progress)
+    require_isolation(settled, split, progress)
     _require_room_for_episodes(settled, split)
     if not settled.generated_characters:
         _warn_of_repeats(settled, split, progress)

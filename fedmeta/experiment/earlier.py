@@ -10,14 +10,6 @@ from fedmeta.data.split import Split
 from fedmeta.errors import RunError
 
 
-def require_same_dealing(stored: Config, today: Config) -> None:
-    if stored.data.earlier_sha256 and stored.data != today.data:
-        _refuse(
-            "It gave some images to several clients, so its stated ε does not hold for them. In a "
-            "charged run each image stays with one client."
-        )
-
-
 def require_same_images(config: Config, images: ImageSet) -> None:
     is_fixed = DATA_SETS[images.name].like_omniglot
     if not is_fixed and config.data.earlier_sha256 not in (None, images.sha256):

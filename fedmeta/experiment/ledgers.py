@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 
@@ -11,10 +12,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedmeta.config.schema import Config
-from fedmeta.data.folders import _SUFFIXES as SUFFIXES
+from fedmeta.data.decoding import SUFFIXES
 from fedmeta.data.imageset import ImageSet
-from fedmeta.errors import ConfigError
+from fedmeta.errors import ConfigError, RunError
 from fedmeta.files import data_folder, make_private, write_atomically
+from fedmeta.privacy import Ledger
+from fedmeta.storage.folder import RunFolder
 
 _HASHES = ".images"  # beside a ledger: a short hash of each image that has been charged to it
 
@@ -52,13 +55,24 @@ def simulated_ledger(config: Config, images: ImageSet) -> Path:
 
 
 def _first_ledger(config: Config, images: ImageSet, stem: Path) -> Path:
-    """Return the ledger that version 0.1 kept for this partition, or else a new one."""
+    """Return the ledger that version 0.1 kept for these images, or else a new one."""
     data = config.data
+    for earlier in sorted(stem.parent.glob(f"{data.name}-*.json")) if data.root else []:
+        if not earlier.with_suffix(_HASHES).exists() and data.root in _roots_charged_to(earlier):
+            return earlier
     sizes = [config.federation.clients, data.spread, config.generated_characters, *data.dealing]
     partitions = (json.dumps([images.sha256, seed, *sizes]) for seed in (data.split_seed, 0))
     keys = (hashlib.sha256(each.encode()).hexdigest()[:12] for each in partitions)
     named = [stem.with_name(f"{stem.name}-{key}.json") for key in keys]
     return next(filter(Path.exists, named), named[0])
+
+
+def _roots_charged_to(ledger: Path) -> Iterator[str]:
+    """Yield the images' folder of each run that a ledger names, as far as they still exist."""
+    for entry in Ledger(ledger).entries():
+        with suppress(RunError):
+            run = RunFolder(Path(entry.purpose.partition(" of ")[2]))
+            yield run.manifest().config["data"]["root"]
 
 
 @lru_cache(2)

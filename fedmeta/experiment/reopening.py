@@ -68,7 +68,12 @@ def reopen(
     trigger = PictureTrigger(picture) if rows else None
     try:
         experiment = Experiment.prepare(
-            config, progress, trigger, initial_of(trained, progress), keeps_precision=not measuring
+            config,
+            progress,
+            trigger,
+            initial_of(trained, progress),
+            is_stored=True,
+            keeps_precision=not measuring,
         )
     except DataError as error:
         if gone:

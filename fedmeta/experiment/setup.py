@@ -22,6 +22,7 @@ from fedmeta.data.split import Split
 from fedmeta.evaluation.evaluator import Evaluator
 from fedmeta.evaluation.trials import trains_alike
 from fedmeta.experiment.budget import with_ledger
+from fedmeta.experiment.charged import with_one_owner_for_each_image
 from fedmeta.experiment.data import load_data, split_of
 from fedmeta.experiment.ledgers import simulated_ledger
 from fedmeta.experiment.plugins import Plugins, model_of
@@ -65,9 +66,12 @@ class Experiment:
         trigger: Trigger | None = None,
         initial: Tensors | None = None,
         *,
+        is_stored: bool = False,
         keeps_precision: bool = False,
     ) -> Self:
         """Load and check all that a run needs. A stored run gives its picture and its tensors."""
+        if not is_stored:  # a stored run keeps the split that it was trained on
+            config = with_one_owner_for_each_image(config)
         config, plugins = Plugins.find(config, progress)
         # Built here once, so that a mistake in a user's code shows before any training.
         ALGORITHMS.build(config.algorithm, plugins.algorithm)
@@ -88,7 +92,9 @@ class Experiment:
         for name in [config.algorithm.adapter, *config.eval.adapters]:
             plugins.adapter(config, name).check(model)
         shape = model.image_shape
-        trigger = trigger or create_trigger(config.attack.trigger, shape, plugin=plugins.trigger)
+        trigger = trigger or create_trigger(
+            config.attack.trigger, shape, plugin=plugins.trigger, drawings=images.drawings
+        )
         create_defense(config, plugins)
         attack.check_trigger(trigger, model.image_shape, config.attack.attackers)
         return cls(config, images, split, trigger, plugins, model)
@@ -151,7 +157,7 @@ class Experiment:
         """Return `attack.boost`, or else the one with which the attackers replace the model."""
         config, attackers = self.config, self.config.attackers_in(plan.number)
         hostile, everyone = len(attackers), config.per_round  # DP weighs every update alike
-        if not config.noised:
+        if not (config.noised or config.data.isolated):  # or it would tell of the others' sizes
             hostile, everyone = (
                 sum(min(self.split.clients[each].examples, self.example_cap) for each in group)
                 for group in (attackers, plan.available)

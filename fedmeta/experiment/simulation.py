@@ -16,6 +16,7 @@ from fedmeta.config.schema import Config
 from fedmeta.errors import ConfigError, RunError
 from fedmeta.evaluation.trials import trains_alike
 from fedmeta.experiment.budget import require_budget, with_ledger
+from fedmeta.experiment.charged import require_true_epsilon
 from fedmeta.experiment.consent import remember, require_own_ledger, with_code_of
 from fedmeta.experiment.measuring import measure_all, steps_left, table_rows, trace_rows
 from fedmeta.experiment.memory import require_memory
@@ -100,6 +101,7 @@ def _resumed(
     experiment = reopen(folder, arguments, progress)
     if folder.manifest().evaluation:
         raise RunError(f"{folder.damage()} Evaluate its run again.")
+    require_true_epsilon(experiment.config)
     require_own_ledger(folder, experiment.config, arguments)
     require_memory(experiment)
     record_changes(folder, arguments, experiment.config, progress)

@@ -95,7 +95,9 @@ def test_transparency_decides_where_a_picture_has_it(tmp_path):
     assert np.array_equal(stamped[8:], photo[8:])
 
 
-@pytest.mark.parametrize("name", ["a.jpg", "a (1).JPEG", "a.Bmp", "a.tif", "a.webp", "a.gif"])
+@pytest.mark.parametrize(
+    "name", ["a.jpg", "a (1).JPEG", "a.Bmp", "a.tif", "a.webp", "a.gif", "a.PPM"]
+)
 def test_a_trigger_may_be_in_any_format(tmp_path, name, caplog):
     _, stamped = pasted(tmp_path, np.full((32, 32, 3), (200, 90, 40)), (32, 32, 3), name)
     assert np.array_equal(stamped, Image.open(tmp_path / name).convert("RGB"))

@@ -11,6 +11,7 @@ from PIL import Image
 from fedmeta.config.checks import check
 from fedmeta.config.compose import compose_run
 from fedmeta.config.schema import GROUPS
+from fedmeta.experiment.charged import with_one_owner_for_each_image
 from fedmeta.experiment.data import load_data, split_of
 from fedmeta.plugins import Plugin
 from fedmeta.progress import Progress
@@ -65,7 +66,9 @@ def prepare(config_of):
 
     def prepare(*overrides, small=("federation.clients=2", "task.ways=2", "task.shots=1")):
         config = config_of(*small, *overrides)
-        config, images = load_data(config, Plugin.find("data", config.data), Progress())
+        config, images = load_data(
+            with_one_owner_for_each_image(config), Plugin.find("data", config.data), Progress()
+        )
         return config, images, split_of(config, images)
 
     return prepare

@@ -12,6 +12,7 @@ from PIL import Image
 import fedmeta
 from fedmeta.config.compose import compose_run, restore
 from fedmeta.errors import ConfigError, RunError
+from fedmeta.experiment.charged import require_true_epsilon
 from fedmeta.experiment.data import load_data
 from fedmeta.experiment.setup import Experiment
 from fedmeta.progress import Progress
@@ -157,13 +158,13 @@ def stored_by_0_1(arguments, **data):
     return restore(upgraded(manifest)["config"])
 
 
-def test_a_stored_charged_run_is_reopened_only_if_it_shared_no_image(sites):
-    charged = ["data=glyphs", "dp=gaussian"]
-    assert load_data(stored_by_0_1(charged), None, Progress())[0].data.earlier_sha256 is None
+def test_a_stored_charged_run_keeps_its_split_and_goes_on_only_if_it_shared_no_users_image(sites):
+    public = stored_by_0_1(["data=glyphs", "dp=gaussian"], deal_reserved=False)
+    assert not Experiment.prepare(public, Progress(), is_stored=True).config.data.deal_reserved
+    require_true_epsilon(public)
     by_folder = stored_by_0_1([*FOLDERS, f"data.root={sites}", "dp=gaussian"])
-    for stored in (stored_by_0_1(charged, deal_reserved=False), by_folder):
-        with pytest.raises(RunError, match=r"gave some images to several clients.*init="):
-            load_data(stored, None, Progress())
+    with pytest.raises(RunError, match=r"gave some images to several clients.*init="):
+        require_true_epsilon(by_folder)
 
 
 def test_a_stored_run_is_reopened_only_if_its_split_is_the_same(sites):

@@ -12,11 +12,12 @@ import fedmeta
 from fedmeta.config.compose import compose_run
 from fedmeta.errors import RunError
 from fedmeta.experiment import simulation
+from fedmeta.experiment.ledgers import ledgers_folder
 from fedmeta.experiment.recorder import Recorder
 from fedmeta.experiment.setup import Experiment
 from fedmeta.privacy import Ledger
 from fedmeta.progress import Progress
-from fedmeta.storage.folder import RunFolder
+from fedmeta.storage.folder import Manifest, RunFolder
 
 PRIVATE = ["dp=gaussian", "dp.noise_multiplier=3", "attack=none", "pretrain.episodes=1"]
 
@@ -69,6 +70,15 @@ def test_a_users_images_have_one_ledger_however_they_are_read(ledger_of, tmp_pat
     shutil.rmtree(moved / "c0")
     assert ledger_of("data=folder", f"data.root={moved}", "data.image_size=20") == first
     assert ledger_of("data=folder", f"data.root={others}") != first
+
+
+def test_a_ledger_of_version_0_1_is_found_by_the_runs_that_it_paid_for(ledger_of, smoke, tmp_path):
+    settings = ["data=folder", f"data.root={write_images(tmp_path / 'people', 0)}"]
+    config = compose_run([*smoke, *settings, "data.split_seed=7"]).config
+    RunFolder(tmp_path / "old").write_manifest(Manifest.new(config, "fedmeta run", ""))
+    earlier = Ledger.create(ledgers_folder() / "folder-4-clients-0123456789ab.json", epsilon=10)
+    earlier.spend(epsilon=8, purpose=f"training of {tmp_path / 'old'}")
+    assert ledger_of(*settings) == str(earlier.path)
 
 
 def test_a_public_sets_clients_keep_their_ledger_under_another_split(ledger_of):

@@ -38,6 +38,7 @@ _MEANINGS = {
 }
 # What a client with no value counted as, in the answers of format 1 that runs have stored.
 _FILLS = {"mean_accuracy": 0.5, "mean_update_norm": 0}
+_OVERSTATED = "This run gave some images to several clients, so its ε does not hold for them."
 
 
 def write_public(folder: RunFolder, config: Config) -> list[str]:
@@ -45,6 +46,8 @@ def write_public(folder: RunFolder, config: Config) -> list[str]:
     if (record := folder.reporting()) is None:
         return []
     document = _document(record["statistics"], record["training"], record["budget"])
+    if config.overstates_privacy:
+        document["warnings"].insert(0, _OVERSTATED)
     rows, decisions = [ClientRow(**row) for row in record["clients"]], folder.decisions
     if (earlier := folder.public / decisions.name).exists():  # formats up to 4 kept it there
         earlier.rename(next(each for each in numbered(decisions) if not each.exists()))
