@@ -82,7 +82,7 @@ def _warn_of_other_versions(finished: Sequence[RunFolder], progress: Progress) -
     if others := [each for each in finished if version_name(each.manifest().versions) != ours]:
         progress.warn(
             f"Another version of fedmeta ran {counted(len(others), 'job')} of this sweep, such as "
-            f"{others[0].path}. The comparison keeps each version's runs in tables of their own. "
+            f"{others[0].path}. The comparison tells them apart, and never pools two versions. "
             "To run those jobs with this version, move their folders away."
         )
 

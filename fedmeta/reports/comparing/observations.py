@@ -126,7 +126,7 @@ def _read(folder: RunFolder) -> Iterator[Observation]:
         raise RunError(f"It failed: {printable(why)}" if why else "It is not finished.")
     config, run = restore(manifest.config), FinishedRun(folder.path, folder.summary())
     by_case, settings = lines_by_case(folder, config), _settings(config, manifest)
-    # Two versions may compute differently, so their runs never share a table.
+    # Two versions may compute differently, so their runs are never pooled.
     settings["version"] = version_name(run.summary.get("versions", manifest.versions))
     model = "poisoned" if config.attacked else "clean"
     results = with_episodes(folder, config, run.results, [ACCURACY])  # for the gain kept

@@ -1,5 +1,6 @@
 """What is pooled, what is kept apart, and the figures that come of it."""
 
+import html
 import math
 import shutil
 
@@ -176,7 +177,7 @@ def test_runs_of_two_versions_are_never_pooled(stored, tmp_path, no_figures):
     earlier.finish(earlier.summary() | {"versions": {"fedmeta": "0.1.0"}})
     compared = fedmeta.compare(tmp_path / "sweep")
     assert {cell["n"] for cell in compared.cells} == {1}
-    assert "version=0.1.0" in compared.report.read_text()
+    assert 'version="0.1.0"' in html.unescape(compared.report.read_text())
 
 
 def test_a_comparison_of_private_runs_is_private(stored, tmp_path, no_figures):
