@@ -352,12 +352,14 @@ def test_a_role_comes_from_the_kit_alone(fed, deploy, images):
     assert "backdoor_success" in json.loads(max(kit.glob("models/*/*.json")).read_text())
 
     edit(kit, 'role = "honest"', 'role = "attacker"')
-    once = weights(deploy("once"))
+    once = weights(deploy("once", "defense=none"))
     edit(kit, "boost = 2.0", "boost = 4.0")
-    twice = weights(deploy("twice"))
+    twice = weights(deploy("twice", "defense=none"))
     edit(kit, "boost = 4.0", "boost = 6.0")
     assert np.abs(twice - once).max() > 1e-3
-    np.testing.assert_allclose(weights(deploy("thrice")) - twice, twice - once, atol=1e-6)
+    np.testing.assert_allclose(
+        weights(deploy("thrice", "defense=none")) - twice, twice - once, atol=1e-6
+    )
 
 
 def test_a_clients_trouble_stays_on_the_client(fed, deploy, tmp_path, capsys):
