@@ -6,12 +6,13 @@ from typing import NoReturn
 
 import httpx
 
+from fedmeta.attacks.base import ATTACKS
 from fedmeta.deployment import pki
 from fedmeta.deployment.holdings import load_holdings
 from fedmeta.deployment.kits import ClientKit, open_client_kit
 from fedmeta.deployment.local_evaluation import defence_of
 from fedmeta.deployment.processes import CANNOT_START, bypass_proxies_for_loopback, child, python
-from fedmeta.errors import RunError, printable
+from fedmeta.errors import ConfigError, RunError, printable
 from fedmeta.files import write_atomically
 from fedmeta.flower_internals.supernode import knock
 from fedmeta.progress import Progress
@@ -30,6 +31,7 @@ def take_part(kit: ClientKit, log: Progress) -> NoReturn:
             for kind in ("model", "algorithm", "attack", "adapter"):
                 if plugin := kit.plugin(kind):
                     log.note(f"Its own {kind} is {plugin.target}.")
+            refuse_an_idle_attack(kit)
             defence_of(kit)  # a mistake in its code must not wait for the run's end
             log.note("Reading the images.")
             data = load_holdings(kit, log).data
@@ -47,6 +49,16 @@ def take_part(kit: ClientKit, log: Progress) -> NoReturn:
                 f"The SuperNode {'failed' if status else 'lost its connection'}. Starting over."
             )
             time.sleep(_RETRY_SECONDS)
+
+
+def refuse_an_idle_attack(kit: ClientKit) -> None:
+    """An attacker whose defaults attack nothing would make any defence look sound."""
+    attack = kit.settings.attack
+    is_built_in_attacker = kit.settings.role == "attacker" and not attack._target_
+    if is_built_in_attacker and (
+        why := ATTACKS.build(attack.as_config()).why_idle(attack.clients, attack.attackers)
+    ):
+        raise ConfigError(f"In {kit.folder / 'client.toml'}: {why}")
 
 
 def _await_server(kit: ClientKit, log: Progress) -> None:

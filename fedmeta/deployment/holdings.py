@@ -23,6 +23,7 @@ from fedmeta.data.split import ClientData, Reserved, Split
 from fedmeta.deployment.kits import ClientKit
 from fedmeta.errors import DataError
 from fedmeta.files import write_atomically
+from fedmeta.learning.tensors import Tensors
 from fedmeta.progress import Progress
 
 MOST_IMAGES = 200_000
@@ -115,9 +116,14 @@ def _decoded(
     slot = repr(form.shape == Form().shape).encode()
     cache = kit.state / "images" / f"{hashlib.sha256(slot).hexdigest()[:16]}.safetensors"
     with suppress(OSError, SafetensorError), safe_open(cache, "numpy") as file:
-        if file.metadata() == {"files": listing}:
-            images = file.get_tensor("images")
+        stored = file.get_tensor("images")
+        if file.metadata() == _about(listing, stored):
+            images = stored
     if images is None:
         images = np.concatenate(read_labelled(groups, form, progress))
-        write_atomically(cache, save({"images": images}, {"files": listing}))
+        write_atomically(cache, save({"images": images}, _about(listing, images)))
     return np.split(images, np.cumsum([len(group) for group in groups])[:-1])
+
+
+def _about(listing: str, images: Pixels) -> dict[str, str]:
+    return {"files": listing, "sha256": Tensors({"images": images}).sha256}

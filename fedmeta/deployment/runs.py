@@ -13,7 +13,7 @@ from fedmeta.data.folders import read_classes
 from fedmeta.data.split import ClientData
 from fedmeta.errors import ConfigError, DataError, RunError
 from fedmeta.experiment.budget import require_budget, with_ledger
-from fedmeta.experiment.consent import consented, remember
+from fedmeta.experiment.consent import consented, remember, require_own_ledger
 from fedmeta.experiment.plugins import Plugins, model_of
 from fedmeta.experiment.simulation import (
     RECOVERY_KEYS,
@@ -86,7 +86,7 @@ def compose_submission(arguments: Sequence[str], clients: int | None) -> Config:
 
 def create_run(config: Config, arguments: Sequence[str], parent: Path) -> RunFolder:
     """Make the run's folder, by default under `parent`. The federation's ledger is beside that."""
-    config, chosen = with_ledger(config, parent.parent / "ledger.json"), chosen_folder(config)
+    config, chosen = with_ledger(config, _ledger_beside(parent)), chosen_folder(config)
     require_budget([config])
     if config.defense.root:  # the app runs in another folder
         root = str(user_path(config.defense.root).resolve())
@@ -132,6 +132,8 @@ def reopen_run(folder: RunFolder, arguments: Sequence[str]) -> None:
     config_of(folder)
     with folder.writing(patience=10):
         config, _ = Plugins.find(consented(folder, arguments, Progress()), Progress())
+        if config.ledger.path != str(_ledger_beside(folder.path.parent)):
+            require_own_ledger(folder, config, arguments)
         record_changes(folder, arguments, config, Progress())
         folder.failure.unlink(missing_ok=True)
 
@@ -140,6 +142,10 @@ def config_of(folder: RunFolder) -> Config:
     if not (manifest := folder.manifest()).deployment:
         raise RunError(f"{folder.path} is a simulation's run. Go on with it by `fedmeta resume`.")
     return restore(manifest.config)
+
+
+def _ledger_beside(runs: Path) -> Path:
+    return runs.parent / "ledger.json"
 
 
 def _is_bounded_by_default(config: Config, arguments: Sequence[str]) -> bool:

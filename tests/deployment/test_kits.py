@@ -261,6 +261,20 @@ def test_one_boosted_update_in_the_first_round_is_bounded(fed, deploy):
     assert np.linalg.norm(step("plain", "defense=none")) > 100 * np.linalg.norm(honest)
 
 
+def test_an_attacker_whose_defaults_attack_nothing_does_not_start(fed, cli):
+    edit(fed / "client-1", 'role = "honest"', 'role = "attacker"')
+    edit(fed / "client-1", 'name = "boosted"', 'name = "alie"')
+    assert "attack=alie attacks nothing" in cli("deploy", "client", fed / "client-1").stderr
+
+
+def test_a_kits_damaged_cache_of_images_is_made_again(fed):
+    kit = kits.open_client_kit(fed / "client-0")
+    before = load_holdings(kit, Progress()).data.classes
+    (cache,) = kit.state.glob("images/*")
+    cache.write_bytes(cache.read_bytes()[:-9000] + b"\x80" * 9000)
+    assert all(map(np.array_equal, before, load_holdings(kit, Progress()).data.classes))
+
+
 def test_all_that_a_deployment_writes_is_private_whatever_the_umask(fed, deploy, cli, tmp_path):
     former, before = os.umask(0), set(fed.rglob("*"))
     try:
