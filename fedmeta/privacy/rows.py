@@ -23,6 +23,7 @@ _QUOTED = re.compile(
 )
 _SECOND_TEST = re.compile(r"[^<>=!\s]\s*!?[<>=]")
 _SIGNS = "+" + MINUS_SIGNS  # which often mean "unknown"
+_UNDECODED = re.compile(r"[\udc80-\udcff]")  # how Python keeps an argument's unknown bytes
 _SECONDS = re.compile(r"\d:\d\d:(?!00(?![.,]0*[1-9]))")
 
 
@@ -57,6 +58,11 @@ def places(column: Column, wanted: Sequence[str], *, as_text: bool = False) -> N
     The request decides which of the two is used. If the column did, one odd cell could change how
     every other row is matched.
     """
+    if any(map(_UNDECODED.search, wanted)):
+        raise PrivacyError(
+            "A value has letters that the terminal's locale cannot decode, so no cell would match "
+            "it. Use a UTF-8 locale, or set PYTHONUTF8=1."
+        )
     wanted = [folded(_unquoted(tidy(each).strip())) for each in wanted]
     if absent := [each for each in wanted if column.is_marker(each)]:
         raise PrivacyError(

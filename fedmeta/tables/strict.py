@@ -24,7 +24,7 @@ def check_layout(grid: Grid, header: Header, body: Grid, *, named: bool, workboo
     skipped = below[~np.isin(below.rows, body.rows)]
     if len(header.names) == 1:
         _refuse(skipped, "a footnote or data", "Delete it, or the blank row above it.")
-        blank = _blank_ends(grid, header, body, workbook)
+        blank = _blank_ends(grid, header, body)
     else:
         _check_summaries(below[~repeated_headers(below, header)], header, body)
         blank = _blank_rows(grid, header, body, workbook)
@@ -101,11 +101,11 @@ def _blank_rows(grid: Grid, header: Header, body: Grid, workbook: bool) -> Indic
     return blank if is_last else blank[blank < body.rows[-1]]
 
 
-def _blank_ends(grid: Grid, header: Header, body: Grid, workbook: bool) -> Indices:
-    """In one column, find blank rows whose counting as missing cells hangs on one filled row."""
+def _blank_ends(grid: Grid, header: Header, body: Grid) -> Indices:
+    """In one column, find blank rows whose counting as missing cells hangs on one filled row.
+
+    Blank rows at the end are skipped, so those above the last value would be too if it were empty.
+    """
     before = np.arange(1, 1 if header.start else body.rows[0])
-    if workbook:  # a sheet does not keep the blank rows at its end
-        after = np.setdiff1d(body.rows[-2:], grid.rows)
-    else:
-        after = np.arange(body.rows[-1], len(grid.lengths)) + 1
-    return np.concatenate([before, after])
+    above_last = np.arange(grid.rows[-2:][0] + 1, grid.rows[-1])
+    return np.concatenate([before, np.setdiff1d(above_last, grid.emptied)])

@@ -18,7 +18,7 @@ from fedmeta.tables.cells import MERGED, UNCALCULATED, folded, tidy
 from fedmeta.tables.errors import SAVE_AS, TableError, listed, quoted
 from fedmeta.tables.grid import Cell, Grid, gather
 
-_MERGED_DOWN = re.compile(rb'mergeCell ref="([A-Z]+)([0-9]+):\1([0-9]+)"')
+_MERGED_RANGE = re.compile(rb'mergeCell ref="([A-Z]+)([0-9]+):[A-Z]+([0-9]+)"')
 
 
 def read_workbook(content: bytes, sheet: str | None, notes: list[str]) -> Grid:
@@ -73,7 +73,7 @@ def _read(content: bytes, wanted: str | None, notes: list[str]) -> list[list[Cel
 def _mark_merged(rows: list[list[Cell]], sheet: Any) -> None:
     """Mark the cells that are merged with the one above, which would pass for missing values."""
     with sheet._get_source() as source:  # in its read-only mode, openpyxl does not list them
-        ranges = _MERGED_DOWN.findall(source.read())
+        ranges = _MERGED_RANGE.findall(source.read())
     for letters, first, last in ranges:
         position = column_index_from_string(letters.decode()) - 1
         for row in rows[int(first) : int(last)]:

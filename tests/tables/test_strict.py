@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from fedmeta.privacy import PrivacyError, rows
 from fedmeta.tables import TableError
 
 LEVELS = "site,level\n" + "a,1.234\n" * 99
@@ -25,7 +26,7 @@ PAY = "name,pay\n" + "".join(f"p{n},{n}\n" for n in range(1, 7))
         (PAY + "Source: me,\np7,7\n", {}, "Row 8 could be a footnote or data"),
         (PAY + ",\np7,7\n", {}, "Row 8 is blank"),
         (PAY + ",\n", {}, "Row 8 is blank"),
-        ("level\n1\n\n2\n3\n\n", {}, "Row 6 is blank"),
+        ("level\n1\n2\n3\n\n4\n", {}, "Row 5 is blank"),
         ("level,pay,\nz,level,pay\n" + "a,1,2\n" * 4, {}, "Row 1 could be a title or the header"),
         (",1,\n" * 4 + ",1,2\n", {"columns": ["a", "level"]}, "Row 5.*--columns"),
     ],
@@ -92,3 +93,16 @@ def test_a_blank_row_of_a_workbook_could_be_a_person(read, workbook):
 def test_no_row_decides_what_a_dash_means(read, last):
     column = read(f"n,ok\n5,-\n9,no\n3,{last}\n").column("ok")
     np.testing.assert_equal([column.decisions(each)[0] for each in ("no", "-")], [0, 1])
+
+
+@pytest.mark.parametrize("ending", ["\n", "\n\n", "\r\n\r\n\r\n"])
+def test_blank_lines_may_end_a_table_of_one_column(read, ending):
+    table = read("level\n1\n2\n3" + ending, strict=True)
+    assert table.column("level").numbers().tolist() == [1, 2, 3]
+
+
+def test_a_value_that_the_locale_could_not_decode_is_refused(read):
+    table = read("city,n\nZürich,1\nOslo,2\n", strict=True)
+    assert rows.meeting(table, "city=Zürich").tolist() == [True, False]
+    with pytest.raises(PrivacyError, match="UTF-8 locale"):
+        rows.meeting(table, "city=Zürich".encode().decode("ascii", "surrogateescape"))

@@ -115,3 +115,10 @@ def test_a_workbook_is_measured_before_it_is_unpacked(read):
         archive.getinfo("xl/workbook.xml").file_size = limits.UNPACKED_BYTES + 1
     with pytest.raises(TableError, match="unpacks to more than"):
         read(content.getvalue())
+
+
+def test_a_cell_merged_both_down_and_across_is_refused(read, workbook):
+    rows = [["n", "city", "town"], [2, "Oslo", None], [5, None, None], [4, "Rome", "Ostia"]]
+    merges = b'</sheetData><mergeCells><mergeCell ref="B2:C3"/></mergeCells>'
+    with pytest.raises(TableError, match="row 3, column 'city' is merged"):
+        read(edited(workbook(data=rows), b"</sheetData>", merges)).column("city")
