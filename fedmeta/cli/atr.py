@@ -212,10 +212,12 @@ def bin_edges(option: str) -> tuple[str, list[float]]:
 
 
 def _edge(text: str) -> float:
+    from fedmeta.transparency.binning import Date
+
     try:
         return float(text)
     except ValueError:
-        return float(f"{datetime.fromisoformat(text.strip()):%Y%m%d%H%M}")
+        return Date(f"{datetime.fromisoformat(text.strip()):%Y%m%d%H%M}")
 
 
 def require_unused(*folders: Path | None) -> None:

@@ -15,6 +15,10 @@ _LEEWAY = 0.15
 _YEAR = 10**8  # in a date's digits
 
 
+class Date(float):
+    """An edge that was given as a date, as the number YYYYMMDDhhmm."""
+
+
 def even_edges(values: Reals, mass: Reals, bins: int) -> list[float]:
     """Return round edges that give about equal masses. Ties can leave fewer bins than asked.
 

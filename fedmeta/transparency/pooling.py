@@ -66,14 +66,14 @@ def pooled(records: Records, least: int) -> Records | None:
     def failing(groups: Groups, attributes: Sequence[Attribute]) -> Mask:
         shares = records.mass / groups.sum(records.mass)[groups.codes]
         exposed = given_away(groups, attributes, shares[:, None])
-        return np.asarray((exposed | (groups.sum(people) < least))[groups.codes])
+        return np.asarray((exposed | _too_small(records, groups, least))[groups.codes])
 
     if failing(everyone, records.private).all():
         return None
     level = np.zeros(len(records), np.int64)
     while True:
         groups = public.cells(level, everyone)
-        inner = _levels(groups, private, people, least)
+        inner = _levels(groups, private, records, least)
         failed = failing(groups, private.attributes(inner))
         if not failed.any():
             break
@@ -118,17 +118,21 @@ class _Ladder:
         return list(map(at_level, self._attributes))
 
 
-def _levels(groups: Groups, ladder: _Ladder, people: Reals, least: int) -> Indices:
+def _too_small(records: Records, cells: Groups, least: int) -> Mask:
+    return np.asarray((cells.sum(records.people) < least) | records.dominated(cells))
+
+
+def _levels(groups: Groups, ladder: _Ladder, records: Records, least: int) -> Indices:
     """Return the level at which each row has enough company in its group."""
-    level = np.zeros(len(people), np.int64)
+    level = np.zeros(len(records), np.int64)
     for _ in range(ladder.top + 1):
         cells = ladder.cells(level, groups)
-        small = (cells.sum(people) < least)[cells.codes]
+        small = _too_small(records, cells, least)[cells.codes]
         if not small.any():
             return level
         level += small & (level < ladder.top)
     lacks = (groups.sum(small) > 0)[groups.codes]
-    level[_smallest(groups, cells, people, lacks & ~small)] = ladder.top
+    level[_smallest(groups, cells, records.people, lacks & ~small)] = ladder.top
     return level
 
 

@@ -27,6 +27,7 @@ RULE_FILE = "rule.csv"
 AUDIT_FILES = ("PRIVATE-audit.html", "PRIVATE-audit.json")
 POOLED_AUDIT_FILES = ("PRIVATE-pooled-audit.html", "PRIVATE-pooled-audit.json")
 
+_DOMINATED = "So are records in which one row has most of the weight. "
 _UNPOOLED = (
     "This audit is of every record, with the rule that would be announced without pooling. "
     f"{POOLED_AUDIT_FILES[0]} is of the report that was judged."
@@ -117,8 +118,8 @@ def write_files(
         private = dict(zip((*AUDIT_FILES, *POOLED_AUDIT_FILES), contents, strict=True))
         warnings.append(
             f"Records of fewer than {terms.min_people:,} people, and groups that would give a "
-            f"private value away, are pooled. That leaves {len(listed):,} of {len(records):,} "
-            "records. The private audit has them all."
+            f"private value away, are pooled. {_DOMINATED if records.weighted else ''}That leaves "
+            f"{len(listed):,} of {len(records):,} records. The private audit has them all."
         )
 
     published = {}

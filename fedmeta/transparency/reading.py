@@ -22,6 +22,8 @@ from fedmeta.transparency.records import (
 
 FEW_VALUES = 20  # a numeric column with no more than this is not binned unless asked
 DEFAULT_BINS = 4
+_SERIAL_DATES = (10_000, 55_000)  # how a spreadsheet stores the days from 1927 to 2050
+_IF_SERIAL = "If its numbers are a spreadsheet's dates, format them as dates and save it again."
 _FAVOURABLE = ("accept", "admit", "approv", "eligible", "grant", "good", "hire", "pass", ">")
 
 Bins = int | Sequence[float] | None  # a number of bins, their edges, or none
@@ -204,11 +206,18 @@ def _attribute(
             bins = bins if isinstance(bins, int) else list(map(binning.as_digits, bins))
         else:
             values, name = column.numbers(), binning.number_name
+            if not isinstance(bins, int) and any(isinstance(e, binning.Date) for e in bins):
+                raise TableError(
+                    f"Column {quoted(column.name)} holds numbers, but --edges gives dates. "
+                    + _IF_SERIAL
+                )
         if isinstance(bins, int):
             known = rows[~column.missing[rows]]
             bins = binning.even_edges(values[known], mass[known], bins)
             edges = ", ".join(map(name, bins)) or "none"
             note(f"Column {quoted(column.name)} is binned. Edges: {edges}.")
+            if ((values[known] > _SERIAL_DATES[0]) & (values[known] < _SERIAL_DATES[1])).all():
+                note(f"Column {quoted(column.name)} is read as amounts. {_IF_SERIAL}")
         labels, codes = binning.binned(values, bins, name)
     codes = codes[rows]
     ordered = (column.is_numeric or bins is not None) and bool((codes >= 0).all())

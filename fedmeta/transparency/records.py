@@ -14,11 +14,13 @@ from fedmeta.arrays import Indices
 from fedmeta.errors import printable
 from fedmeta.transparency.inputs import (
     Groups,
+    Mask,
     Reals,
     TransparencyError,
     checked_mass,
     checked_rule,
     is_missing,
+    ratio,
 )
 
 MOST_ATTRIBUTES = 30
@@ -80,6 +82,7 @@ class Records:
     outcomes: tuple[str, ...]  # the positive one alone for a binary rule
     people: Reals  # what the least size counts
     weighted: bool  # the masses are weights, and each row is taken for one person
+    heaviest: Reals  # the greatest mass of one person in each record
 
     @classmethod
     def from_rows(
@@ -126,6 +129,7 @@ class Records:
         mass: ArrayLike | None,
         people: ArrayLike | None,
         outcomes: tuple[str, ...],
+        heaviest: Reals | None = None,
     ) -> "Records":
         rates = checked_rule(decision, "decision")
         counts = checked_mass(people, len(rates), "people")
@@ -149,6 +153,7 @@ class Records:
         present = (masses > 0) & (counts > 0)
         if not present.any():
             raise TransparencyError("No row has both people and a positive mass.")
+        heaviest = ratio(masses, counts) if heaviest is None else heaviest
         merged = partition([*public, *private], len(rates)).only(present)
         rows = np.flatnonzero(present)[merged.members()]
         return cls(
@@ -159,11 +164,14 @@ class Records:
             outcomes,
             merged.sum(counts[present]),
             weighted=mass is not None and people is None,
+            heaviest=merged.max(heaviest[present]),
         )
 
     def relabelled(self, public: Sequence[Attribute], private: Sequence[Attribute]) -> "Records":
         """Give the records coarser attributes, and merge those that become alike."""
-        merged = Records.merge(public, private, self.rule, self.mass, self.people, self.outcomes)
+        merged = Records.merge(
+            public, private, self.rule, self.mass, self.people, self.outcomes, self.heaviest
+        )
         return replace(merged, weighted=self.weighted)
 
     def without(self, attribute: Attribute) -> "Records":
@@ -171,6 +179,10 @@ class Records:
             [each for each in self.public if each is not attribute],
             [each for each in self.private if each is not attribute],
         )
+
+    def dominated(self, cells: Groups) -> Mask:
+        """Return the cells in which one person has most of the mass, and so decides the rate."""
+        return np.asarray(2 * cells.max(self.heaviest) > cells.sum(self.mass))
 
     def __len__(self) -> int:
         return len(self.mass)

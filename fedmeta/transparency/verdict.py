@@ -3,6 +3,8 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from fedmeta.errors import printable
 from fedmeta.transparency.announcement import Announcement, stated_beta
 from fedmeta.transparency.audit import Audit
@@ -11,7 +13,7 @@ from fedmeta.transparency.fidelity import Kind, check_kind
 from fedmeta.transparency.inputs import TransparencyError, checked_share
 from fedmeta.transparency.optimizer import greatest_fidelity
 from fedmeta.transparency.pooling import MIN_PEOPLE, given_away, pooled, refuse_near_unique
-from fedmeta.transparency.records import Records
+from fedmeta.transparency.records import Records, partition
 from fedmeta.transparency.rounding import announced_rule, rounded_down, rounded_up
 
 MOST_RECOVERED = 0.5  # the share of people whose true rate an attack may recover
@@ -122,7 +124,8 @@ def judge(records: Records, listed: Records | None, terms: Terms) -> Verdict:
     may_be_counts = records.weighted and listed is not records and not (records.mass % 1).any()
     remedies = [_PEOPLE_OPTION] if may_be_counts else []
     if may_be_counts and listed is None:
-        counted = replace(records, people=records.mass, weighted=False)
+        ones = np.ones(len(records))
+        counted = replace(records, people=records.mass, weighted=False, heaviest=ones)
         if _passes(counted, terms):
             remedies.append("It then passes.")
         else:
@@ -137,6 +140,12 @@ def _faults(review: Audit) -> list[str]:
     if review.best_attack.recovered > MOST_RECOVERED:
         found.append("The best attack undoes the protection for most people.")
     shown = review.announcement.records
+    large = shown.people >= review.announcement.min_people
+    if (large & shown.dominated(partition([*shown.public, *shown.private], len(shown)))).any():
+        found.append(
+            "One row has most of its record's weight, so the rate shows that person's outcome. "
+            "Trim the largest weights."
+        )
     beliefs = confidences(shown.mass, shown.rule, shown.groups)
     if certain := int(given_away(shown.groups, shown.private, beliefs).sum()):
         found.append(

@@ -331,3 +331,11 @@ def test_the_adult_table(atr, tables):
     assert report["best_attack"]["recovered"] < 0.1
     assert audit["mass"] == 32_561
     assert audit["fairness"]["parity"][0]["rates"] == pytest.approx([1179 / 10771, 6662 / 21790])
+
+
+def test_dates_saved_as_serial_numbers_do_not_pass_for_dates(atr):
+    table, line = ages(range(43000, 43120)), "--private age --decision approved --fidelity 0.6"
+    assert "format them as dates" in atr(table, line)["said"]
+    assert "format them as dates" not in atr(ages(range(120)), line)["said"]
+    with pytest.raises(FedmetaError, match="holds numbers, but --edges gives dates"):
+        atr(table, f"{line} --edges age=2017-11-01")

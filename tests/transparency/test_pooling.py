@@ -107,3 +107,17 @@ def test_what_cannot_be_pooled_is_not_published(write, tmp_path):
     named = Records.from_rows({}, {"name": range(200)}, np.arange(200) % 2, mass=[900] * 200)
     with pytest.raises(TransparencyError, match="single people out"):
         write_report(named, fidelity=0.9, public=tmp_path / "a", audit=tmp_path / "b", title="")
+
+
+@pytest.mark.parametrize(("weight", "published"), [(30, True), (1000, False)])
+def test_no_published_rate_is_one_heavy_rows_outcome(tmp_path, weight, published):
+    status = ["widowed"] * 5 + ["single", "married"] * 203
+    decisions = [1, 0, 0, 0, 0] + [n % 3 // 2 for n in range(406)]
+    records = Records.from_rows({}, {"status": status}, decisions, mass=[weight] + [1] * 410)
+    folders = {"public": tmp_path / "public", "audit": tmp_path / "audit"}
+    report = write_report(records, fidelity=0.8, title="Survey", **folders)
+    assert report.published == published
+    if published:
+        assert "widowed" not in (tmp_path / "public/report.json").read_text()
+    else:
+        assert any("Trim the largest weights" in each for each in report.warnings)
