@@ -63,8 +63,9 @@ def table(
     from fedmeta.release.output import claim
     from fedmeta.release.synthetic import synthesize
     from fedmeta.release.synthetic.audit import audit
+    from fedmeta.release.synthetic.disclosure import sorting_column
     from fedmeta.release.synthetic.risk import check_keys
-    from fedmeta.release.synthetic.variables import encode
+    from fedmeta.release.synthetic.variables import encode, generator
 
     if full and (keys or tolerance):
         raise FedmetaError("--full has no real rows to match. Leave out --keys and --tolerance.")
@@ -85,6 +86,11 @@ def table(
             population = {n: inputs.values(other.column(n), real[n].dtype == object) for n in kept}
         for note in inputs.notes(source, real):
             source.on_note(note)
+        if kept and drawn and not full and (name := sorting_column(encode(real, [], drawn))):
+            source.on_note(f"The rows are shuffled, since their order shows '{printable(name)}'.")
+            order = generator(seed).permutation(len(source))
+            real = {name: values[order] for name, values in real.items()}
+            mask = None if mask is None else mask[order]
         made = synthesize(
             real,
             sensitive=drawn,
@@ -122,7 +128,7 @@ def trips(
         str, typer.Option(metavar="spatial|temporal|spatio-temporal")
     ] = "spatio-temporal",
     walkers: Annotated[int, typer.Option(help="Synthetic travellers in each community.")] = 1000,
-    min_ids: Annotated[int, typer.Option(help="Leave out edges that fewer ids use.")] = 5,
+    min_ids: Annotated[int, typer.Option(help="Leave out rarer routes and hours.")] = 5,
     restarts: Annotated[int, typer.Option(help="Fits to choose the likeliest from.")] = 8,
     dates: table_options.Dates = None,
     credit: Credit = "",

@@ -271,3 +271,13 @@ def test_the_packages_load_no_training_code_and_no_plotting():
     code = "import sys, fedmeta.release.synthetic, fedmeta.release.trips; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert not {"torch", "flwr", "hydra", "numba", "matplotlib"} & set(loaded)
+
+
+@pytest.mark.usefixtures("no_plots")
+def test_a_table_that_is_sorted_by_a_sensitive_column_is_shuffled(release):
+    rows = [["site", "pay"]] + [["ab"[n % 2], 1000 + 7 * n] for n in range(200)]
+    result = release(rows, "table in.csv --identifying site --sensitive pay --seed 0")
+    assert "The rows are shuffled" in result.stderr
+    sites, codes = read_table("out/public/synthetic-1.csv").column("site").categories()
+    assert (sites, np.bincount(codes).tolist()) == (["a", "b"], [100, 100])
+    assert (codes == np.arange(200) % 2).mean() < 0.7

@@ -144,3 +144,10 @@ def test_slots_are_local_and_incomplete_trips_and_rare_ids_are_counted():
 def test_bad_input_is_refused(options, message):
     with pytest.raises(ValueError, match=message):
         made_from(**options)
+
+
+def test_an_hour_at_which_one_id_alone_starts_is_not_published():
+    starts = commuters()["starts"].copy()
+    starts[:12] = np.datetime64("2024-01-01T03")
+    assert 3 not in made_from(starts=starts).trips["hour"]
+    assert 3 in made_from(starts=starts, min_ids=1).trips["hour"]

@@ -109,3 +109,23 @@ def test_none_nan_and_pandas_na_are_one_missing_value_and_the_text_na_is_not():
     made = made_from(PAY[:25], group=[*gaps, *["NA", "EU"] * 10])
     assert made.copies[0]["group"].tolist() == [None] * 5 + ["NA", "EU"] * 10
     assert made.verdict.publishable
+
+
+@pytest.mark.parametrize("values", [np.sort(PAY), -np.sort(PAY), np.sort(COIN)])
+def test_rows_that_are_sorted_by_a_sensitive_column_are_withheld(values):
+    (disclosure,) = made_from(values).verdict.disclosures
+    assert "sorted by 'value'" in disclosure
+    assert made_from(values, full=True).verdict.publishable
+
+
+def test_a_smoothed_number_does_not_hide_copied_people():
+    rng = np.random.default_rng(0)
+    table = {
+        "group": np.array([f"g{n % (ROWS // 5)}" for n in range(ROWS)]),
+        "job": rng.choice([f"j{n}" for n in range(25)], ROWS),
+        "pay": PAY,
+    }
+    made = synthesize(table, identifying="group", sensitive=["job", "pay"], seed=0)
+    (disclosure,) = made.verdict.disclosures
+    assert "exactly one real person in 'group'" in disclosure
+    assert "'pay'" not in disclosure

@@ -9,6 +9,7 @@ from itertools import chain, islice
 import numpy as np
 
 from fedmeta.release.synthetic.inference import Inference
+from fedmeta.release.synthetic.smoothing import is_mostly_kept
 from fedmeta.release.synthetic.variables import Mask, Variable, group_codes, row_codes
 from fedmeta.release.verdict import MIN_PEOPLE, Verdict
 from fedmeta.tables.errors import listed, quoted
@@ -23,6 +24,7 @@ def judge(
     *,
     unreplaced: int,
     framed: bool,
+    full: bool,
 ) -> Verdict:
     """Run every attack.
 
@@ -30,16 +32,40 @@ def judge(
         keys: Sensitive columns that the intruder knows, besides the identifying ones.
         unreplaced: How many rows were left as they are.
         framed: Whether the copies' identifying values come from a frame.
+        full: Whether the copies have new rows, and not the real ones in their order.
     """
     found = [*_rare_identities(identifying, framed), *_rare_categories(sensitive)]
     if unreplaced:
         found.append(f"{unreplaced:,} rows stay wholly real. Leave out --where.")
+    if identifying and not full and (name := sorting_column(sensitive)):
+        found.append(
+            f"The table is sorted by {quoted(name)}, so a row's place in the copies shows its real "
+            "value. Shuffle the table's rows first."
+        )
     for target in sensitive:
         others = [each for each in sensitive if each.name in keys and each is not target]
         attempts = (_inferred_values(known, target) for known in _knowledge(identifying, others))
         found += islice(chain.from_iterable(attempts), 1)
     # The findings above make rows repeat too, and name the cause more exactly.
-    return Verdict(found or list(_copied_people([*identifying, *sensitive])))
+    found = found or list(_copied_people([*identifying, *sensitive]))
+    # A smoothed number makes every row new, though the rest of the row may be copied.
+    exact = [each for each in sensitive if each.labels is not None or is_mostly_kept(each.real)]
+    if not found and 0 < len(exact) < len(sensitive):
+        found = list(_copied_people([*identifying, *exact]))
+    return Verdict(found)
+
+
+def sorting_column(variables: Sequence[Variable]) -> str | None:
+    """Return the name of a column by which the real rows are sorted, or nearly so."""
+    for each in variables:
+        values = each.real[~np.isnan(each.real)]
+        shares = np.unique(values, return_counts=True)[1] / max(len(values), 1)
+        # In a shuffled table, this many rows rise from the one above, and as many fall.
+        by_chance = (len(values) - 1) * (1 - shares @ shares) / 2
+        steps = np.diff(values)
+        if min((steps > 0).sum(), (steps < 0).sum()) + 1 < _CHANCE * by_chance:
+            return each.name
+    return None
 
 
 def _knowledge(
@@ -103,7 +129,7 @@ def _inferred_values(known: Sequence[Variable], target: Variable) -> Iterator[st
     elif known and attack.errors < _CHANCE * attack.blind_errors:
         yield (
             f"{reads} {name} of {attack.right.mean():.0%} of the people from the copies. "
-            f"Leave out {name} or the columns that decide it, or draw those too, with --sensitive."
+            f"Leave out {name}, or the columns that decide it."
         )
     elif len(rows := attack.exposed_rows()):
         group = listed([_shown(each, rows[0]) for each in known], 20)
@@ -130,6 +156,7 @@ def _copied_people(variables: Sequence[Variable]) -> Iterator[str]:
     copied, by_chance = (repeats[drawn] == 1).mean(), (repeats[real] == 2).mean()
     if copied - by_chance > _CHANCE:
         yield (
-            f"{copied:.0%} of the synthetic rows equal the row of exactly one real person, where "
-            f"chance explains {by_chance:.0%}. Use fewer or coarser columns, or --method linear."
+            f"{copied:.0%} of the synthetic rows equal the row of exactly one real person in "
+            f"{listed([each.name for each in variables], 20)}, where chance explains "
+            f"{by_chance:.0%}. Use fewer or coarser columns, or try --method linear."
         )

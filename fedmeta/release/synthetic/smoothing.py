@@ -60,6 +60,12 @@ def rounded(drawn: Reals, real: Reals) -> Reals:
     return np.where(np.isin(drawn, _peaks(real)), drawn, drawn.round(decimals) + 0.0)
 
 
+def is_mostly_kept(real: Reals) -> bool:
+    """Tell whether smoothing leaves nearly all values as they are, as on a scale from 1 to 5."""
+    present = real[~np.isnan(real)]
+    return bool(np.isin(present, _peaks(present)).mean() >= 0.9)
+
+
 def _peaks(real: Reals) -> Reals:
     values, counts = np.unique(real, return_counts=True)
     return np.asarray(values[counts >= max(MIN_PEOPLE, _PEAK * len(real))])

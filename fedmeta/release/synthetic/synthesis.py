@@ -154,6 +154,7 @@ def synthesize(
         keys,
         unreplaced=int((~chosen).sum()),
         framed=frame is not None,
+        full=full,
     )
     return SyntheticTable(method, bool(full), identifying, sensitive, count, verdict, made, coded)
 

@@ -107,7 +107,7 @@ def synthesize(
         communities: How many to find.
         model: What tells them apart: `spatial`, `temporal` or `spatio-temporal`.
         walkers: The synthetic travellers in each community.
-        min_ids: Leave out an edge that fewer of a community's members use.
+        min_ids: Leave out an edge, or an hour, that fewer of a community's members use.
         restarts: How many fits to choose the likeliest from.
         seed: For a repeatable result. Keep it as secret as the trips.
     """
@@ -146,7 +146,8 @@ def synthesize(
                 "Ask for fewer communities, or merge nearby stations."
             )
         who, places = np.repeat(np.arange(walkers), length), graph.walk(length, rng)
-        slots = rng.choice(real.slots[0, theirs], len(who))
+        shared = _shared_slots(real.who[theirs], real.slots[0, theirs], min_ids)
+        slots = rng.choice(shared, len(who))
         slots = slots[np.lexsort((slots, who))]
         parts.append(np.array([who + index * walkers, np.full(len(who), index), *places, slots]))
 
@@ -197,6 +198,16 @@ class Graph:
             low = np.where(ways, self._first[here], 0)
             picked[starts[active] + step] = low + rng.integers(np.where(ways, ways, total))
         return self._trips[:, picked]
+
+
+def _shared_slots(who: Indices, slots: Indices, min_ids: int) -> Indices:
+    """Return the trips' start times, without the hours at which few travellers start.
+
+    If every hour is that rare, all hours of the week's two kinds of day are equally likely.
+    """
+    users = np.bincount(np.unique(who * SLOTS + slots) % SLOTS, minlength=SLOTS)
+    shared = slots[users[slots] >= min_ids]
+    return shared if len(shared) else np.arange(SLOTS)
 
 
 def _lengths(counts: Indices, walkers: int, rng: Rng) -> Indices:
