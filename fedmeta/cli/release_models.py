@@ -99,8 +99,10 @@ def publish(plan: "Plan", cells: Cells, ledger_path: Path, out: Path, key: str |
     with claim(out) as output:
         exact = plan.unprotected()  # the slow part, before the ledger is locked
         model = plan.charge(ledger, key)
-        saved = output.publish("model.json", model.text())
-        public = output.publish(PAGE, pages.public_page(model))
+        withheld = bool(pages.objections(model))
+        write, prefix = (output.keep_private, "WITHHELD-") if withheld else (output.publish, "")
+        saved = write(f"{prefix}model.json", model.text())
+        page = write(f"{prefix}{PAGE}", pages.public_page(model))
         audit = output.keep_private(AUDIT_PAGE, pages.audit_page(model, exact, cells.X, cells.y))
     if any(pages.clipped_cells(model, cells.X, cells.y)):
         typer.echo(
@@ -114,8 +116,8 @@ def publish(plan: "Plan", cells: Cells, ledger_path: Path, out: Path, key: str |
         *(f"Warning: {each}" for each in pages.warnings(model)),
     ]
     lines = [line.replace("ε", "epsilon").replace("δ", "delta") for line in lines]
-    verdict = "Too weakly protected to hand out" if pages.objections(model) else "To publish"
-    lines += [f"{verdict}: {printable(saved)} and {printable(public)}"]
+    verdict = "Withheld, as too weakly protected" if withheld else "To publish"
+    lines += [f"{verdict}: {printable(saved)} and {printable(page)}"]
     lines += [f"Not to publish: {printable(audit)}"]
     heading = f"{printable(pages.title(model))}, from {model.rows:,} rows"
     typer.echo("\n  ".join([heading, *lines]) + f"\n{privacy_text.balance(ledger.balance())}")

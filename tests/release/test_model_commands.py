@@ -19,6 +19,7 @@ from fedmeta.release.models import figures, pages
 
 CLI = get_command(app)  # Typer's own runner builds it again for each call
 NAME = "<img src=x onerror=document.title=1> $a^$"
+WITHHELD = "out/private/WITHHELD-model.json"
 AGES = np.arange(20, 80)
 TABLE = f"age;{NAME};pay;ill;town\n" + "".join(
     f"{age};{age % 7},5;{2 * age + 10};{'yes' if age > 50 else 'no'};Oslo\n" for age in AGES
@@ -98,7 +99,7 @@ def test_a_row_with_a_missing_cell_adds_nothing_and_only_the_audit_counts_it(led
     said = fit(*LINE, table="gaps.csv", epsilon=1e12)
     assert "from 62 rows" in said
     assert "60 of 62 rows" in Path("out/private/PRIVATE-audit.html").read_text()
-    header, *lines = invoke("predict", "out/public/model.json", "gaps.csv").split()
+    header, *lines = invoke("predict", WITHHELD, "gaps.csv").split()
     assert (header, lines.pop(60)) == ("prediction", "?")
     assert list(map(float, lines)) == pytest.approx([*(2 * AGES + 10), 70], abs=1e-3)
 
@@ -119,6 +120,8 @@ def test_a_guarantee_that_stops_no_attack_is_not_marked_to_publish(ledger):
     said = fit(*LINE, epsilon=50)
     said += fit("density", "--column", AGE, "--delta", 0.1, out="other")
     assert "To publish" not in said
+    assert not list(Path().glob("*/public"))
+    assert release.load(WITHHELD).epsilon == 50
     assert "Give --epsilon 10 or less" in said
     assert "Give a --delta well under 0.02" in said
 
@@ -126,7 +129,7 @@ def test_a_guarantee_that_stops_no_attack_is_not_marked_to_publish(ledger):
 @pytest.mark.usefixtures("no_figures")
 def test_an_svm_predicts_the_positive_value_as_1(ledger):
     fit(*COMMANDS["svm"], "--positive", "no", epsilon=1e12)
-    predicted = invoke("predict", "out/public/model.json", "people.csv").split()[1:]
+    predicted = invoke("predict", WITHHELD, "people.csv").split()[1:]
     assert np.mean((np.array(predicted) == "1") == (AGES <= 50)) > 0.95
 
 
@@ -153,7 +156,9 @@ def test_few_rows_are_said_to_be_too_few(ledger):
 def test_a_key_gives_the_same_model_again_for_free_and_no_other(ledger):
     fit(*COMMANDS["gp"], "--key", "k", epsilon=1e14)
     assert "Nothing was spent" in fit(*COMMANDS["gp"], "--key", "k", out="again", epsilon=1e14)
-    first, second = (Path(out, "public/model.json").read_text() for out in ("out", "again"))
+    first, second = (
+        Path(each).read_text() for each in (WITHHELD, WITHHELD.replace("out", "again"))
+    )
     assert json.loads(first) == json.loads(second)
     with pytest.raises(FedmetaError, match="names another release"):
         fit(*COMMANDS["gp"], "--key", "k", "--bandwidth", "3", out="other", epsilon=1e14)
