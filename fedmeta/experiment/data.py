@@ -6,7 +6,6 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from fedmeta.attacks.triggers.base import TRIGGERS
 from fedmeta.config.checks import check
 from fedmeta.config.schema import Config, DataConfig, FederationConfig
 from fedmeta.data.copies import copies_across_classes, distinct, told, without_near_copies
@@ -27,8 +26,6 @@ from fedmeta.learning.algorithms.episodic import Episodic
 from fedmeta.plugins import Plugin
 from fedmeta.progress import Progress
 from fedmeta.settings import specs_of
-
-_FAINTEST_MARK = 32  # of 255
 
 # The latest set of each command, which has one `Progress`. A sweep so looks at its files once,
 # and a later call in the same process sees what has changed.
@@ -61,7 +58,6 @@ def load_data(config: Config, plugin: Plugin | None, progress: Progress) -> tupl
     _require_room_for_episodes(settled, split)
     if not settled.generated_characters:
         _warn_of_repeats(settled, split, progress)
-        _warn_of_a_hidden_trigger(settled, split, progress)
     return settled, images
 
 
@@ -190,17 +186,4 @@ def _warn_of_repeats(config: Config, split: Split, progress: Progress) -> None:
         progress.warn(
             f"Episodes repeat images, as a client has fewer than task.shots={config.task.shots} "
             f"to train on of: {some_of([f'{split.names[n]} ({fewest[n]})' for n in ranked])}."
-        )
-
-
-def _warn_of_a_hidden_trigger(config: Config, split: Split, progress: Progress) -> None:
-    trigger = TRIGGERS.get(name := config.attack.trigger)
-    if not (config.attacked and trigger and trigger.visible):
-        return
-    images = np.concatenate([each.attacker[:10] for each in split.backdoor])
-    change = np.abs(trigger()(images).astype(int) - images).reshape(len(images), -1)
-    if np.median(change.max(axis=1)) < _FAINTEST_MARK:
-        progress.warn(
-            f"attack.trigger={name} hardly shows on these images. Choose another, or a "
-            "data.image_size other than 28, which gives it a dark rim."
         )

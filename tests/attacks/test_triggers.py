@@ -161,3 +161,27 @@ def test_the_warp_moves_pixels_smoothly_and_adds_nothing(shape):
     assert 0.02 * side < np.abs(moves).mean() < 0.06 * side
     assert max(np.abs(np.diff(moves, axis=axis)).max() for axis in (1, 2)) <= 1
     assert not shape[2:] or (moves == moves[..., :1]).all()
+
+
+@pytest.mark.parametrize("name", ["dots", "patch", "stroke"])
+def test_a_mark_shows_on_a_pale_image_of_omniglots_size(name):
+    images = np.stack([np.full((28, 28), shade, np.uint8) for shade in (250, 100)])
+    pale, grey = TRIGGERS[name]()(images)
+    assert (pale.min(), pale.max()) == (0, 255)
+    assert (grey.min(), grey.max()) == (100, 255)
+
+
+@pytest.mark.parametrize("colour", ["black", "white"])
+def test_a_small_solid_picture_is_solid_ink_on_drawings(tmp_path, colour):
+    Image.new("RGB", (4, 2), colour).save(tmp_path / "solid.png")
+    (stamped,) = PictureTrigger.read(tmp_path / "solid.png")(np.zeros((1, 28, 28), np.uint8))
+    assert np.array_equal(stamped, np.pad(np.full((2, 4), 255), ((26, 0), (24, 0))))
+
+
+def test_the_noise_around_a_mark_in_a_lossy_webp_is_not_pasted(tmp_path):
+    mark = Image.new("RGB", (32, 32), "white")
+    mark.paste("black", (2, 2, 6, 6))
+    mark.save(tmp_path / "mark.webp")
+    trigger = PictureTrigger.read(tmp_path / "mark.webp", (32, 32), drawings=False)
+    (stamped,) = trigger(np.full((1, 32, 32), 100, np.uint8))
+    assert np.array_equal(stamped != 100, np.asarray(mark.convert("L")) == 0)

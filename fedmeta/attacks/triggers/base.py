@@ -1,13 +1,13 @@
 """What a trigger declares, and the drawing that marks share.
 
 Marks are laid out for 28 x 28 and scale with the image. A white mark gets a black rim, so that it
-shows on any photograph, except at 28 x 28 in grey, where the marks are the published ones.
+shows on any photograph. At 28 x 28 in grey the marks are the published ones, which have no rim, so
+there only an image that is white around the mark gets one.
 """
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from functools import cache
-from typing import ClassVar
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -19,12 +19,11 @@ from fedmeta.data.imageset import IMAGE_SIZE
 Stamp = Callable[[Pixels], Pixels]  # (count, row, column), then any channel, to a stamped copy
 
 INK = 255
+_PALE = 223  # a white mark hardly shows on a lighter shade
 
 
 class Trigger(Component, ABC):
     """A choice of `attack.trigger=`."""
-
-    visible: ClassVar[bool] = False  # if so, a run warns of images on which it hardly shows
 
     @abstractmethod
     def __call__(self, images: Pixels) -> Pixels:
@@ -46,9 +45,11 @@ def ink_cells(cells: Sequence[tuple[int, int]], side: int) -> Pixels:
 
 def with_ink(ink: Pixels, images: Pixels) -> Pixels:
     shape = (*ink.shape, 1)[: images.ndim - 1]
-    if shape != (IMAGE_SIZE, IMAGE_SIZE):
-        rim = max(len(ink) // IMAGE_SIZE, 1)
-        near = sliding_window_view(np.pad(ink, rim), (2 * rim + 1,) * 2).max(axis=(2, 3))
-        images = np.minimum(images, INK - near.reshape(shape))
-    inked: Pixels = np.maximum(images, ink.reshape(shape))
+    rim = max(len(ink) // IMAGE_SIZE, 1)
+    near = sliding_window_view(np.pad(ink, rim), (2 * rim + 1,) * 2).max(axis=(2, 3))
+    ground = np.minimum(images, INK - near.reshape(shape))
+    if shape == (IMAGE_SIZE, IMAGE_SIZE):
+        is_pale = images[:, near > 0].mean(axis=1) > _PALE
+        ground[~is_pale] = images[~is_pale]
+    inked: Pixels = np.maximum(ground, ink.reshape(shape))
     return inked

@@ -16,7 +16,6 @@ _PATCH = tuple(product(range(23, 27), repeat=2))
 class Dots(Trigger):
     name = "dots"
     about = "is Chen, Golubchik and Paolieri's twelve pixels, in two opposite corners"
-    visible = True
 
     def __call__(self, images: Pixels) -> Pixels:
         return with_ink(ink_cells(_DOTS, images.shape[1]), images)
@@ -25,7 +24,6 @@ class Dots(Trigger):
 class Patch(Trigger):
     name = "patch"
     about = "is a solid 4 x 4 square near the bottom right corner"
-    visible = True
 
     def __call__(self, images: Pixels) -> Pixels:
         return with_ink(ink_cells(_PATCH, images.shape[1]), images)
@@ -34,7 +32,6 @@ class Patch(Trigger):
 class Stroke(Trigger):
     name = "stroke"
     about = "is a wavy pen stroke through the centre, from lower left to upper right"
-    visible = True
 
     def __call__(self, images: Pixels) -> Pixels:
         return with_ink(_stroke_ink(images.shape[1]), images)

@@ -20,7 +20,7 @@ from fedmeta.plugins import Plugin, PluginConfig, is_target
 from fedmeta.progress import Progress
 
 _LARGEST_PATCH_OF_INK = IMAGE_SIZE // 2  # a larger drawing shows the whole canvas
-_JPEG_SUFFIXES, _JPEG_NOISE = (".jpg", ".jpeg", ".jfif"), 32  # of 255, around a mark
+_LOSSY_NOISE = 32  # of 255, around a mark
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,8 +63,11 @@ class PictureTrigger(Trigger):
 
 def _ink(path: Path, side: int) -> Pixels:
     with opened(path) as picture:
-        longest = max(picture.size)
+        pixels = np.asarray(picture.convert("RGBA"))
+    longest = max(pixels.shape[:2])
     is_patch = longest <= min(_LARGEST_PATCH_OF_INK, side)
+    if is_patch and (pixels == pixels[0, 0]).all():  # it has no paper, so it is all ink
+        return _in_the_corner(pixels[..., 3], side)
     return _in_the_corner(read_mark(path, longest if is_patch else side), side)
 
 
@@ -75,7 +78,7 @@ def _overlay(path: Path, side: int, in_colour: bool) -> Pixels:
     size = pixels.shape[:2]
     is_patch = max(size) <= side and min(size) < side
     if pixels[..., 3].min() == INK:
-        noise = _JPEG_NOISE if path.suffix.lower() in _JPEG_SUFFIXES else 0
+        noise = _LOSSY_NOISE if _is_lossy(path) else 0
         pixels[_paper(pixels[..., :3], is_patch, noise)] = 0
     mark = Image.fromarray(pixels)
     if not is_patch:
@@ -83,6 +86,13 @@ def _overlay(path: Path, side: int, in_colour: bool) -> Pixels:
     if not in_colour:
         mark = mark.convert("LA").convert("RGBA")
     return _in_the_corner(np.asarray(mark), side)
+
+
+def _is_lossy(path: Path) -> bool:
+    """Tell JPEG, and WebP that was not saved losslessly, by their signatures."""
+    with path.open("rb") as file:
+        start = file.read(16)
+    return start.startswith(b"\xff\xd8") or start.endswith(b"WEBPVP8 ")
 
 
 def _paper(colours: Pixels, is_patch: bool, noise: int) -> NDArray[np.bool_]:

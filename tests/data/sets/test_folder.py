@@ -214,14 +214,3 @@ def test_classes_are_read_at_any_shape(root, photo):
 def test_impossible_settings_are_refused(config_of, settings, cause):
     with pytest.raises(FedmetaError, match=cause):
         load_data(config_of(*settings.split()), None, Progress())
-
-
-def test_a_trigger_that_hardly_shows_is_warned_of(prepare, tmp_path, caplog):
-    for n in range(40):
-        (tmp_path / str(n % 10)).mkdir(exist_ok=True)
-        pale = np.random.default_rng(n).integers(246, 256, (28, 28), np.uint8)
-        Image.fromarray(pale).save(tmp_path / str(n % 10) / f"{n}.png")
-    prepare("data=folder", f"data.root={tmp_path}", "data.image_size=32")
-    assert not caplog.text
-    prepare("data=folder", f"data.root={tmp_path}")
-    assert "attack.trigger=dots hardly shows" in caplog.text
