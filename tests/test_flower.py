@@ -167,6 +167,20 @@ def test_statistics_do_not_loosen_the_clip(name, trained):
     assert (found["weight"].tolist(), found[name].tolist()) == ([1] * 4, [51] * 4)
 
 
+@pytest.mark.parametrize("defense", ["flame", "clip_noise"])
+def test_statistics_in_a_list_of_arrays_get_no_noise(defense):
+    def change(state, client):
+        moves = {"0": 100, "1": 100, "2": 0.5, "3": 1e-8}  # weight, bias, mean and variance
+        return state | {name: state[name] + move for name, move in moves.items()}
+
+    layer = nn.BatchNorm1d(50)
+    layer.running_var.zero_()
+    listed = [tensor.numpy() for tensor in layer.state_dict().values()]
+    found = federate(ReptileStrategy(defense=defense), answering(change), listed, 1)
+    assert [len(found[name].unique()) > 1 for name in "0123"] == [True, True, False, False]
+    assert [found["2"][0], found["3"][0]] == pytest.approx([0.5, 1e-8])
+
+
 def test_trained_admits_a_tensor_that_few_clients_train(caplog):
     def change(state, client):
         return {"all": state["all"] + 1, "few": state["few"] + 3 * (client == 0)}

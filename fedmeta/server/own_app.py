@@ -25,7 +25,7 @@ from fedmeta.server.aggregators.base import AGGREGATORS, Aggregator, Memory, Upd
 from fedmeta.server.aggregators.custom import Defense, checked
 from fedmeta.server.aggregators.mean import WeightedMean
 from fedmeta.server.own_replies import Reply, State, sound_replies, state_of, with_usual_metrics
-from fedmeta.server.own_statistics import STATISTICS, robust_statistic
+from fedmeta.server.own_statistics import robust_statistic, statistics_in
 from fedmeta.server.settings import AggregationConfig
 from fedmeta.settings import specs_of, value_problems
 
@@ -74,11 +74,13 @@ class ReptileStrategy(FedAvg):
         self._memory: Memory = {}
         self._last_steps: State = {}  # of the tensors that were trained in the last round
         self._sent: State = {}
+        self._statistics, self._variances = set[str](), set[str]()
 
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
         self._sent = state_of(arrays)
+        self._statistics, self._variances = statistics_in(self._sent)
         floats = {name for name, each in self._sent.items() if each.dtype.kind == "f"}
         if unknown := sorted((self._trained or set()) - floats):
             raise ConfigError(f"`trained` names {unknown[0]}, which is no weight of the model.")
@@ -134,7 +136,7 @@ class ReptileStrategy(FedAvg):
                 continue
             elif self._is_outvoted(name, unchanged, replies):
                 ignored.append(name)
-            elif self._trained is None and not name.endswith(STATISTICS):
+            elif self._trained is None and name not in self._statistics:
                 trained.append(name)
             else:
                 statistics.append(name)
@@ -196,7 +198,8 @@ class ReptileStrategy(FedAvg):
     def _statistic(self, name: str, replies: Sequence[Reply], accepted: list[int]) -> NDArray[Any]:
         values = np.array([reply.tensors[name] for reply in replies], np.float64)
         if self._is_defended:
-            return robust_statistic(name, self._sent[name], values, accepted)
+            is_variance = name in self._variances
+            return robust_statistic(self._sent[name], values, accepted, is_variance=is_variance)
         return np.asarray(np.average(values, 0, [reply.count for reply in replies]))
 
 

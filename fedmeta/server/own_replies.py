@@ -13,10 +13,9 @@ from numpy.typing import NDArray
 from fedmeta.errors import printable
 from fedmeta.flower_internals.records import DECODING
 from fedmeta.messages import FROZEN
+from fedmeta.server.own_statistics import statistics_in
 
 State = dict[str, NDArray[Any]]
-
-VARIANCES = ("running_var", "moving_variance")
 
 _LOG = logging.getLogger("fedmeta")
 _LARGEST_COUNT = 2**64
@@ -96,6 +95,7 @@ def _read(message: Message, sent: State, arrays_key: str, count_key: str) -> Rep
 
 def _checked(given: State, sent: State) -> State:
     tensors = {}
+    _, variances = statistics_in(sent)
     for name, array in given.items():
         if name not in sent or array.shape != sent[name].shape:
             raise ValueError(f"the model has no tensor {name} of shape {array.shape}")
@@ -107,7 +107,7 @@ def _checked(given: State, sent: State) -> State:
         # A constant, such as an attention mask, may be infinite in the model itself.
         if not (np.isfinite(change) | (tensors[name] == sent[name])).all():
             raise ValueError(f"{name} is not finite")
-        if name.endswith(VARIANCES) and (array < 0).any():
+        if name in variances and (array < 0).any():
             raise ValueError(f"the variance {name} is negative")
     if not tensors:
         raise ValueError("it has none of the model's weights")

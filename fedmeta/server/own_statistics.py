@@ -1,21 +1,36 @@
 """Aggregating running statistics, which clients measure and do not train."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fedmeta.server.own_replies import VARIANCES
-
-STATISTICS = (*VARIANCES, "running_mean", "moving_mean", "num_batches_tracked")
+_VARIANCES = ("running_var", "moving_variance")
+_OTHERS = ("running_mean", "moving_mean", "num_batches_tracked")
 
 _OUTLYING = 10  # times as far from the median as a typical client is
 _NORM_EPSILON = 1e-5  # what batch normalisation adds to a variance
 
 
+def statistics_in(state: Mapping[str, NDArray[Any]]) -> tuple[set[str], set[str]]:
+    """Return the names of a model's running statistics, and of the variances among them."""
+    variances = {name for name in state if name.endswith(_VARIANCES)}
+    others = {name for name in state if name.endswith(_OTHERS)}
+    # A list of arrays has numbers for names. There PyTorch's batch normalisation is known by its
+    # order: a mean, a variance and an integer counter.
+    listed = [name for name in state if name.isdecimal()]
+    for mean, variance, counter in zip(listed, listed[1:], listed[2:], strict=False):
+        is_counter = state[counter].dtype.kind == "i" and state[counter].size == 1
+        is_pair = state[mean].ndim == 1 and state[mean].shape == state[variance].shape
+        if is_counter and is_pair and (state[variance] >= 0).all():
+            others.add(mean)
+            variances.add(variance)
+    return others | variances, variances
+
+
 def robust_statistic(
-    name: str, current: NDArray[Any], values: NDArray[Any], accepted: Sequence[int]
+    current: NDArray[Any], values: NDArray[Any], accepted: Sequence[int], *, is_variance: bool
 ) -> NDArray[Any]:
     """Return each entry's median over the clients, kept within the accepted clients' range.
 
@@ -35,7 +50,7 @@ def robust_statistic(
 
     def distance(tensor: NDArray[Any]) -> float:
         pair = np.array([tensor, median], np.float64)
-        if name.endswith(VARIANCES):  # a variance near zero does as much harm as a huge one
+        if is_variance:  # a variance near zero does as much harm as a huge one
             pair = np.log(pair + _NORM_EPSILON)
         return float(np.abs(pair[0] - pair[1]).max())
 

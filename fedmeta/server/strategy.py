@@ -4,11 +4,13 @@ import logging
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import cache, partial
+from typing import Any
 
 import numpy as np
 from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Strategy
+from numpy.typing import NDArray
 
 from fedmeta import messages
 from fedmeta.arrays import Floats
@@ -203,9 +205,21 @@ class ReptileStrategy(Strategy):
                 ),
             )
         )
-        result.mean = np.asarray(decision.change, np.float64)
+        result.mean = np.array(decision.change, np.float64)
+        if aggregator.robust:
+            self._spare_untrained(result.mean, changes)
         result.screened |= {clients[row]: left_out_by(aggregator) for row in decision.rejected}
         result.accepted = [client for client in clients if client not in result.screened]
+
+    def _spare_untrained(self, mean: NDArray[Any], changes: Floats) -> None:
+        """Keep a defence's noise out of the tensors that no client has changed.
+
+        A module may freeze a layer by `torch.no_grad`, which its parameters do not show.
+        """
+        given = self.task.model.tensors(changes)
+        for name, view in self.task.model.tensors(mean).items():
+            if not any(change.any() for change in given[name]):
+                view[...] = 0
 
     def configure_evaluate(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid

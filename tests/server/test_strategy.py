@@ -160,3 +160,22 @@ def test_the_servers_rate_and_momentum_are_heavy_ball_steps(federate, sites, by_
     step = 2 * (10 * 1 + 20 * 2 + 30 * 3) / 60
     weights = weights_of(ended) if by_flower else ended[-1].weights
     np.testing.assert_allclose(weights, step * (1 + 1.5 + 1.75), rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("aggregator", "spared"),
+    [
+        (AGGREGATORS["clip_noise"](), True),
+        (AGGREGATORS["flame"](), True),
+        # Where DP adds its noise must not depend on the updates.
+        (SeededMean(clip=1, noise_multiplier=0.5, clients=3, per_round=3, seed=0), False),
+    ],
+)
+def test_a_defences_noise_spares_a_tensor_that_nobody_trains(federate, site, aggregator, spared):
+    change = np.ones(MODEL.parameters, np.float32)
+    frozen, *trained = MODEL.shapes
+    MODEL.tensors(change)[frozen][...] = 0
+    (outcome,) = federate([site(k, 10, change) for k in range(3)], aggregator=aggregator)
+    found = MODEL.tensors(outcome.weights)
+    assert found[frozen].any() != spared
+    assert all(found[name].std() > 0 for name in trained)
