@@ -24,8 +24,13 @@ _ONE_PATTERN = 0.6  # a cosine of edges, of either sign
 _LEAST_NOISE = 1  # a deviation, of 255
 _SHARED_NOISE = 0.3  # a correlation
 _MOST_TINT = 48  # of 255: the most by which the colour of a part of a copy may differ
+_SAME_SHADES = 0.995  # the correlation of values by which a copy in its class may differ more
+_CLIPPED = 250
 _SHIFTS = tuple(pixels / 32 for pixels in (0, -1, 1, -2, 2))  # as shares of the side
 _SPANS = (0.875, 0.79, 0.97)  # the middle of an image, and that zoomed in and out by a tenth
+# Thin strokes must be aligned more finely.
+_FINE_SHIFTS = (*_SHIFTS, *(pixels / 32 for pixels in (-0.5, 0.5, -1.5, 1.5)))
+_FINE_SPANS = (*_SPANS, 0.83, 0.92)
 _BLOCK = 2**23  # cosines that are computed at once
 
 
@@ -43,14 +48,17 @@ def near_copies(classes: Sequence[Pixels], drawings: bool, start: int = 0) -> li
     if not drawings:
         background += sum(each.sum(axis=0) for each in classes) / len(images)
     similar = _SIMILAR_DRAWINGS if drawings else _SIMILAR_PHOTOS
+    shifts, spans = (_FINE_SHIFTS, _FINE_SPANS) if drawings else (_SHIFTS, _SPANS)
 
     def is_copy(number: int, original: int, members: range) -> bool:
-        if np.abs(_colours(images[number]) - _colours(images[original])).max() > _MOST_TINT:
+        pair = images[number], images[original]
+        is_tinted = np.abs(_colours(pair[0]) - _colours(pair[1])).max() > _MOST_TINT
+        if is_tinted and not (original in members and _differ_in_exposure(*pair)):
             return False
-        moved = np.concatenate([_edges(images[number] - background, _SHIFTS, s) for s in _SPANS])
+        moved = np.concatenate([_edges(images[number] - background, shifts, s) for s in spans])
 
         def cosines(other: int) -> Floats:
-            (still,) = _edges(images[other] - background, _SHIFTS[:1], _SPANS[0])
+            (still,) = _edges(images[other] - background, shifts[:1], spans[0])
             return np.asarray(moved @ still)
 
         found = cosines(original)
@@ -59,7 +67,7 @@ def near_copies(classes: Sequence[Pixels], drawings: bool, start: int = 0) -> li
         some = set(members[:: len(members) // _OTHERS or 1]) - {number, original}
         others = [cosines(other) for other in some]
         is_one_pattern = others and np.median(np.abs(others).max(axis=1)) > _ONE_PATTERN
-        if is_one_pattern and _have_their_own_noise(images[number], images[original]):
+        if is_one_pattern and _have_their_own_noise(*pair):
             return False
         usual = 1 - np.median(np.max(others, axis=1)) if others else 0
         return bool(found[0] >= _SAME or 1 - found.max() < _NEARER * usual)
@@ -74,6 +82,16 @@ def near_copies(classes: Sequence[Pixels], drawings: bool, start: int = 0) -> li
             if any(is_copy(number, original, members) for original in likely):
                 copies.append(number)
     return copies
+
+
+def _differ_in_exposure(*pair: Pixels) -> bool:
+    """Tell whether one image is the other, pixel for pixel, with more or less light."""
+    values = np.stack([image.ravel() for image in pair]).astype(np.float32)
+    values = values[:, values.max(axis=0) < _CLIPPED]
+    if not values.size:
+        return False
+    first, second = _unit(values - values.mean(axis=1, keepdims=True))
+    return bool(first @ second > _SAME_SHADES)
 
 
 def _have_their_own_noise(*pair: Pixels) -> bool:

@@ -3,10 +3,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from PIL import Image, ImageEnhance
+from PIL import Image, ImageDraw, ImageEnhance
 
 from fedmeta.data.copies import Seen
+from fedmeta.data.decoding import InMemory
 from fedmeta.data.near_copies import near_copies
+from fedmeta.data.pictures import read_drawing
 from fedmeta.data.sets.omniglot import load_omniglot
 from fedmeta.progress import Progress
 
@@ -30,6 +32,8 @@ CHANGES = {
     "recompressed": resaved,
     "resized": lambda picture: picture.resize((20, 20)).resize((32, 32)),
     "brighter": lambda picture: ImageEnhance.Brightness(picture).enhance(1.15),
+    "much brighter": lambda picture: ImageEnhance.Brightness(picture).enhance(1.3),
+    "much darker": lambda picture: ImageEnhance.Brightness(picture).enhance(0.6),
     "cropped": lambda picture: picture.resize((32, 32), box=(2, 1, 32, 32)),
     "turned": lambda picture: picture.rotate(2, Image.Resampling.BILINEAR),
     "noisy": noisy,
@@ -41,6 +45,17 @@ def test_the_copies_are_found_and_no_other_image(change):
     originals = [[blobs(kind, n) for n in range(6)] for kind in range(5)]
     classes = [np.stack([*each, *map(CHANGES[change], each)]) for each in originals]
     assert near_copies(classes, drawings=False) == [n for n in range(60) if n % 12 >= 6]
+
+
+@pytest.mark.parametrize("box", [(2, 2, 103, 103), (3, 3, 102, 102)])
+def test_cropped_copies_of_drawings_are_found(box):
+    originals = [Image.new("L", (105, 105), "white") for _ in range(8)]
+    for seed, paper in enumerate(originals):
+        corners = np.random.default_rng(seed).integers(15, 90, 12)
+        ImageDraw.Draw(paper).line(corners.tolist(), "black", 3)
+    pictures = [*originals, *(each.crop(box) for each in originals)]
+    drawings = np.stack([read_drawing(InMemory(each, "a drawing")) for each in pictures])
+    assert near_copies([drawings], drawings=True) == list(range(8, 16))
 
 
 def test_copies_that_each_have_noise_of_their_own_are_found():
