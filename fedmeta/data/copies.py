@@ -12,7 +12,7 @@ from fedmeta.data.imageset import ImageSet, cached
 from fedmeta.data.near_copies import near_copies
 from fedmeta.errors import DataError, printable
 
-_VERSION = 2  # part of the cache's key: raise it when `near_copies` changes
+_VERSION = 3  # part of the cache's key: raise it when `near_copies` changes
 _WORTH_CACHING = 2000  # images
 
 Classes = Mapping[str, Pixels]

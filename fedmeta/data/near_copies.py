@@ -26,6 +26,7 @@ _SHARED_NOISE = 0.3  # a correlation
 _MOST_TINT = 48  # of 255: the most by which the colour of a part of a copy may differ
 _SAME_SHADES = 0.995  # the correlation of values by which a copy in its class may differ more
 _CLIPPED = 250
+_SAME_HUE = 0.98  # a cosine of the channels' deviations
 _SHIFTS = tuple(pixels / 32 for pixels in (0, -1, 1, -2, 2))  # as shares of the side
 _SPANS = (0.875, 0.79, 0.97)  # the middle of an image, and that zoomed in and out by a tenth
 # Thin strokes must be aligned more finely.
@@ -54,6 +55,8 @@ def near_copies(classes: Sequence[Pixels], drawings: bool, start: int = 0) -> li
         pair = images[number], images[original]
         is_tinted = np.abs(_colours(pair[0]) - _colours(pair[1])).max() > _MOST_TINT
         if is_tinted and not (original in members and _differ_in_exposure(*pair)):
+            return False
+        if original not in members and _differ_in_hue(*pair):  # colour may be what is labelled
             return False
         moved = np.concatenate([_edges(images[number] - background, shifts, s) for s in spans])
 
@@ -92,6 +95,12 @@ def _differ_in_exposure(*pair: Pixels) -> bool:
         return False
     first, second = _unit(values - values.mean(axis=1, keepdims=True))
     return bool(first @ second > _SAME_SHADES)
+
+
+def _differ_in_hue(*pair: Pixels) -> bool:
+    """Tell a thing in another colour from a copy, however little of the image it fills."""
+    first, second = _unit(np.stack([np.atleast_3d(image).std(axis=(0, 1)) for image in pair]))
+    return bool(first @ second < _SAME_HUE)
 
 
 def _have_their_own_noise(*pair: Pixels) -> bool:

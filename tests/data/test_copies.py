@@ -87,6 +87,13 @@ def test_pictures_from_a_fixed_camera_are_not_copies():
     assert near_copies([images], drawings=False) == []
 
 
+def test_a_small_thing_in_another_colour_and_class_is_no_copy():
+    images = np.full((4, 1, 32, 32, 3), 255, np.uint8)
+    colours = np.array([(255, 0, 0), (165, 42, 42), (128, 128, 128), (250, 5, 5)])
+    images[:, 0, 4:10, 4:10] = colours[:, None, None]
+    assert near_copies(list(images), drawings=False) == [3]
+
+
 def test_the_examples_stripes_are_not_copies(prepare):
     example = Path(__file__).parents[2] / "examples" / "my_data.py"
     _, images, _ = prepare(
