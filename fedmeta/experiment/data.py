@@ -20,7 +20,7 @@ from fedmeta.data.settings import BENIGN_DRAWINGS
 from fedmeta.data.split import Split, make_split, without_exact_copies
 from fedmeta.errors import ConfigError
 from fedmeta.experiment.charged import require_isolation
-from fedmeta.experiment.earlier import require_same_images, require_same_split
+from fedmeta.experiment.earlier import keeps_near_copies, require_same_images, require_same_split
 from fedmeta.learning.algorithms.base import ALGORITHMS
 from fedmeta.learning.algorithms.episodic import Episodic
 from fedmeta.plugins import Plugin
@@ -44,6 +44,11 @@ def load_data(config: Config, plugin: Plugin | None, progress: Progress) -> tupl
             progress.warn(
                 "This run reads its images as an earlier fedmeta did: copies stay in, a split may "
                 "be missed, and each image of more than 8 bits has a scale of its own."
+            )
+        elif keeps_near_copies(config, images):
+            progress.warn(
+                "This run was stored by fedmeta 0.1, and keeps the near copies among its images. "
+                "They can make its accuracy too high. A new run leaves them out."
             )
         elif not source.like_omniglot:
             images = _without_copies(images, config, root or config.data.label, progress)
@@ -96,6 +101,7 @@ def _key(config: Config, plugin: Plugin | None) -> object:
         form,
         data.partition == "folders",
         data.earlier_rules,
+        data.earlier_sha256,
         data.isolated,
         plugin,
         extra,
@@ -111,7 +117,7 @@ def _settled(config: Config, images: ImageSet, root: Path | None) -> Config:
         name=images.name,
         root=str(root.resolve()) if root else None,
         imbalance=config.data.spread,
-        earlier_sha256=None,
+        earlier_sha256=images.sha256 if keeps_near_copies(config, images) else None,
         image_size=form.side,
         channels=form.channels,
         drawings=form.drawings,

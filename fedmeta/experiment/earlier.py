@@ -1,13 +1,20 @@
-"""Refusing to reopen a run of fedmeta 0.1 on other data than it was trained on."""
+"""Reopening a run of fedmeta 0.1 on the data that it was trained on, and on no other."""
 
 from typing import NoReturn
 
 from fedmeta.config.schema import Config
-from fedmeta.data.copies import distinct
+from fedmeta.data.copies import distinct, without_near_copies
 from fedmeta.data.imageset import ImageSet
 from fedmeta.data.sets.base import DATA_SETS
 from fedmeta.data.split import Split
 from fedmeta.errors import RunError
+
+
+def keeps_near_copies(config: Config, images: ImageSet) -> bool:
+    """Without them the split would differ, and the run would be measured on what it trained on."""
+    if config.data.earlier_rules or DATA_SETS[images.name].like_omniglot:
+        return False
+    return config.data.earlier_sha256 == images.sha256 and without_near_copies(images) is not images
 
 
 def require_same_images(config: Config, images: ImageSet) -> None:
@@ -15,8 +22,7 @@ def require_same_images(config: Config, images: ImageSet) -> None:
     if not is_fixed and config.data.earlier_sha256 not in (None, images.sha256):
         _refuse(
             "If its files have changed, name the original ones with data.root=FOLDER. Otherwise "
-            "they have near copies, which are left out, or colour of more than 8 bits, which is "
-            "read in full."
+            "they have colour of more than 8 bits, which is read in full."
         )
 
 
