@@ -26,11 +26,16 @@ from fedmeta.config.sweeps import Sweep, compose_sweep
 from fedmeta.errors import ConfigError, FedmetaError, RunError, printable
 from fedmeta.experiment.planning import Planned, home_of, plan_jobs
 from fedmeta.experiment.sweep import Ends, Show, conclude, run_job, run_jobs, run_sweep, unfinished
+from fedmeta.files import make_private
 from fedmeta.progress import Progress
 from fedmeta.result import ComparedRuns, FinishedRun
 from fedmeta.storage.folder import RunFolder, holding
+from fedmeta.storage.links import require_no_links
 
 Runner = Callable[[Sequence[Planned], Progress], Ends]
+
+# What the plug-ins write into a sweep's folder.
+_HYDRA, _SUBMITIT, _BEST_TRIAL = ".hydra", ".submitit", "optimization_results.yaml"
 
 
 def sweep(
@@ -154,6 +159,10 @@ class _Launching:
 
     def __call__(self, plan: Sequence[Planned], progress: Progress) -> Ends:
         left = unfinished(plan, progress)
+        if any(each.job.config.is_private for each in left):  # their logs name classes and files
+            for logs in (left[0].folder.path.parent / name for name in (_HYDRA, _SUBMITIT)):
+                logs.mkdir(exist_ok=True)
+                make_private(logs)
         size = OmegaConf.select(self.launcher.config, "hydra.sweeper.max_batch_size") or len(plan)
         for batch in (left[start : start + size] for start in range(0, len(left), size)):
             jobs = [_arguments(each) for each in batch]
@@ -203,13 +212,20 @@ def _setup(asked: Sweep, home: Path) -> dict[str, Any]:
     """Return what Hydra sets a plug-in up with. Its own files go into the sweep's folder."""
     from hydra._internal.callbacks import Callbacks
 
+    require_no_links(home / name for name in (_HYDRA, _SUBMITIT, _BEST_TRIAL))
+    require_no_links((home / _HYDRA).glob("*"))
     config = copy.deepcopy(asked.hydra)
     assert config is not None
     with open_dict(config):
         config.hydra.mode, config.hydra.job.name = RunMode.MULTIRUN, "fedmeta"
         config.hydra.job.chdir, config.hydra.output_subdir = False, None
         config.hydra.sweep.dir = literal(str(home.absolute()))
-        config.hydra.sweep.subdir = ".hydra"
+        config.hydra.sweep.subdir = _HYDRA
+        # Submitit unpickles a job's result, and a folder from someone else could bring one along.
+        if logs := OmegaConf.select(config, "hydra.launcher.submitit_folder"):
+            config.hydra.launcher.submitit_folder = literal(
+                logs.replace(f"/{_SUBMITIT}/%j", f"/{_SUBMITIT}/{asked.scope}/%j")
+            )
         config.scope = asked.scope
     context = HydraContext(cast(ConfigLoader, _JobConfigs()), Callbacks())
     return {"hydra_context": context, "task_function": _run_launched, "config": config}

@@ -186,7 +186,7 @@ def _is_free(folder: RunFolder) -> bool:
         folder.require_unused()
     except RunError:
         return False
-    return True
+    return not folder.path.is_symlink()
 
 
 def _without_hashes(settings: Json) -> str:

@@ -36,6 +36,7 @@ from fedmeta.runtime.launch import cluster_for, open_machine
 from fedmeta.runtime.machine import Cluster, Machine
 from fedmeta.storage.checkpoints import load_checkpoint
 from fedmeta.storage.folder import Manifest, RunFolder, dated_folder
+from fedmeta.storage.links import require_no_links
 from fedmeta.storage.predictions import Columns
 from fedmeta.storage.versions import installed_versions
 
@@ -139,6 +140,8 @@ def evaluate(path: Path, arguments: Sequence[str], progress: Progress) -> Finish
     if curve_keys := set(_CURVE_KEYS) & set(map(key_of, arguments)):
         raise ConfigError(f"{min(curve_keys)} shapes the curves, which only training can measure.")
     experiment = reopen(source, arguments, progress, measuring=True)
+    if experiment.config.out is None:
+        require_no_links([source.evaluations])
     require_memory(experiment, trains=False)
     chosen = chosen_folder(experiment.config)
     federations = _federations(experiment, source)
@@ -156,7 +159,7 @@ def evaluate(path: Path, arguments: Sequence[str], progress: Progress) -> Finish
     metrics, second_metrics = source.metrics(), source.second_federation().metrics()
 
     with open_machine(experiment, progress) as machine:
-        folder = chosen or RunFolder(claim_folder(path / "evaluations" / str(n) for n in count(1)))
+        folder = chosen or RunFolder(claim_folder(source.evaluations / str(n) for n in count(1)))
         steps = sum(steps_left(federation, {}) for federation, _ in federations)
         _announce(experiment.config, machine, steps / machine.cores, progress)
         measured, answers = [], [dict[str, Columns]() for _ in federations]

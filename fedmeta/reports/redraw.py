@@ -34,6 +34,7 @@ def report(
 
 
 def _redraw(folder: RunFolder, progress: Progress) -> Path:
+    folder.require_no_links()
     manifest = folder.manifest()
     write = write_deployment_report if manifest.deployment else write_report
     config, summary = restore(manifest.config), folder.summary()

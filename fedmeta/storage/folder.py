@@ -34,6 +34,7 @@ from fedmeta.learning.models.base import Model
 from fedmeta.learning.tensors import Tensors
 from fedmeta.storage import records
 from fedmeta.storage.checkpoints import load_tensors, save_tensors
+from fedmeta.storage.links import require_no_links
 from fedmeta.storage.measured import MeasuredSeries
 from fedmeta.storage.predictions import PredictionFiles
 from fedmeta.storage.triggers import TriggerFiles
@@ -85,6 +86,7 @@ class RunFolder:
         self.log = path / "server.log"  # of a deployment
         self.failure = path / "failure.txt"  # why a deployment or a job ended, until it is resumed
         self._met = path / "clients.json"  # of a deployment
+        self.evaluations = path / "evaluations"
         self.tensorboard = path / "tensorboard"
         self.triggers = TriggerFiles(path / "triggers")
         self.predictions = PredictionFiles(path / "predictions")
@@ -128,18 +130,23 @@ class RunFolder:
         if any(file.name != _LOCK and not is_partial(file) for file in self.path.glob("*")):
             raise RunError(f"{self.path} is not empty. {choose}")
 
+    def require_no_links(self) -> None:
+        """Refuse a folder in which writing could leave it."""
+        second = self.second_federation()
+        places = [self.figures, self.log, second.path]
+        places += [self.public, self.public / self.decisions.name, self.decisions, self.audit]
+        for each in (self, second):
+            places += [each.checkpoint("latest").parent, each.tensorboard]
+            places += [each.triggers.folder, each.predictions.folder]
+        require_no_links(places)
+
     @contextmanager
     def writing(self, patience: float = 0) -> Iterator[None]:
         """Hold the folder, and clear away the half-written files of a killed process."""
+        self.require_no_links()
         with holding(self.path, patience):
-            for file in [
-                *self.path.glob("*"),
-                *self.path.glob("*/*"),
-                *self.second_federation().path.glob("*/*"),
-                *self.public.glob("*/*"),
-            ]:
-                if is_partial(file):
-                    file.unlink()
+            for file in list(filter(is_partial, self.path.rglob("*"))):
+                file.unlink()
             yield
 
     @contextmanager
@@ -288,6 +295,7 @@ class RunFolder:
 @contextmanager
 def holding(path: Path, patience: float = 0) -> Iterator[None]:
     """Hold a folder against other processes. The system frees the lock of a killed one."""
+    require_no_links([path / _LOCK])
     try:
         path.mkdir(parents=True, exist_ok=True)
         lock = filelock.FileLock(path / _LOCK).acquire(timeout=patience)

@@ -7,10 +7,13 @@ from pathlib import Path
 import pytest
 
 import fedmeta
+from fedmeta.config.compose import compose_run
 from fedmeta.errors import ConfigError, RunError
 from fedmeta.experiment import simulation
+from fedmeta.experiment.planning import plan_jobs
 from fedmeta.privacy import Ledger
 from fedmeta.progress import Progress
+from fedmeta.reports.redraw import report
 from fedmeta.storage.folder import RunFolder
 
 pytestmark = pytest.mark.usefixtures("no_report")
@@ -128,6 +131,44 @@ def test_naming_a_class_does_not_invite_the_code_in_its_arguments(finished, tmp_
     brief = ["eval.adapters=[mine.py:Plain]", "eval.episodes=1", "eval.models=[clean]"]
     fedmeta.evaluate(folder, brief, quiet=True)
     assert not Path("ran").exists()
+
+
+def redraw(folder):
+    return list(report([folder], None, Progress()))
+
+
+@pytest.mark.parametrize(
+    ("name", "command"),
+    [
+        *((name, resume) for name in ("checkpoints", "predictions", "triggers", ".lock")),
+        *((name, resume) for name in ("server.log", "second-federation/checkpoints")),
+        *((name, redraw) for name in ("figures", "public", "audit", "public/transparency-not-dp")),
+        ("evaluations", fedmeta.evaluate),
+    ],
+)
+def test_no_link_leads_a_command_out_of_the_folder(finished, tmp_path, name, command):
+    link = shutil.copytree(finished.folder, tmp_path / "received") / name
+    shutil.rmtree(link, ignore_errors=True)
+    link.unlink(missing_ok=True)
+    link.parent.mkdir(exist_ok=True)
+    Path("elsewhere").mkdir()
+    Path("elsewhere/clean.safetensors").write_text("mine")
+    link.symlink_to(tmp_path / "elsewhere")
+    with pytest.raises(RunError, match=f"{name} is a symbolic link"):
+        command(tmp_path / "received")
+    assert [file.read_text() for file in Path("elsewhere").iterdir()] == ["mine"]
+
+
+def test_no_link_leads_a_sweep_out_of_its_folder(smoke):
+    Path("elsewhere").mkdir()
+    Path("sweep").mkdir()
+    Path("sweep/0").symlink_to("../elsewhere")
+    (job,) = plan_jobs([compose_run([*smoke, "out=sweep"])], Progress())
+    assert job.folder.path == Path("sweep/1")
+
+    Path("sweep/.submitit").symlink_to("../elsewhere")
+    with pytest.raises(RunError, match=r"\.submitit is a symbolic link"):
+        fedmeta.run([*smoke, "hydra/launcher=submitit_local", "out=sweep"], multirun=True)
 
 
 def test_a_folders_cluster_is_not_contacted(run, monkeypatch):

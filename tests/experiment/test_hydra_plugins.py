@@ -64,7 +64,9 @@ def test_submitit_runs_each_job_once_and_reports_a_failure(command, smoke, run, 
     second = command(*line, "seed=1,0")
     assert "Already finished: 1 of 2" in second.stderr
     assert "Comparison of 2 runs" in second.stdout
-    assert len(list(tmp_path.glob("a b/.submitit/*/*_result.pkl"))) == 3
+    results = list(tmp_path.glob("a b/.submitit/*/*/*_result.pkl"))
+    assert len(results) == 3
+    assert len({each.parents[1] for each in results}) == 2  # no command reads another's pickles
 
 
 @pytest.mark.slow
