@@ -74,7 +74,7 @@ def _run(grid: Grid, config: Config, folder: RunFolder, log: Log) -> None:
     warn_of_other_versions(folder.manifest(), log)
     config, plugins, model, root = runs.server_parts(config, log, initial_of(folder, log))
     folder.write_initial(config, model)
-    folder.discard_damaged_results()
+    folder.mark_unfinished()
     try:
         folder = with_events(folder, config)
     except ConfigError as error:  # released servers took the setting without the package

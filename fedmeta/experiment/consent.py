@@ -7,8 +7,9 @@ folder, as an empty file that is named by a hash.
 
 import hashlib
 import json
+import re
 import shlex
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from copy import deepcopy
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -17,7 +18,6 @@ from fedmeta.config.compose import amend, restore
 from fedmeta.config.overrides import assignments, is_argument, key_of, names_code, quoted
 from fedmeta.config.schema import Config, RuntimeConfig
 from fedmeta.errors import ConfigError, RunError, printable
-from fedmeta.experiment.ledgers import ledgers_folder
 from fedmeta.files import Json, data_folder
 from fedmeta.plugins import KINDS, is_target, label_of
 from fedmeta.privacy import Ledger
@@ -74,11 +74,13 @@ def require_own_ledger(folder: RunFolder, config: Config, arguments: Sequence[st
     if not config.charged or "ledger.path" in map(key_of, arguments):
         return
     manifest, path = folder.manifest(), Path(str(config.ledger.path))
-    is_ours = _was_given(manifest, config.ledger.path) or path.parent == ledgers_folder()
-    if path.exists() and not (is_ours or Ledger(path).find(f"{manifest.identity}/training")):
+    if _was_given(manifest, config.ledger.path):
+        return
+    if not (path.exists() and Ledger(path).find(f"{manifest.identity}/training")):
         raise RunError(
             f"{folder.path} would be charged to a ledger that you did not start it with. To spend "
-            f"from it, name it again: {printable(shlex.quote(f'ledger.path={path}'))}."
+            "from it, find it on this machine, and name it again: "
+            f"{printable(shlex.quote(f'ledger.path={path}'))}."
         )
 
 
@@ -134,7 +136,7 @@ def consented(
 
     wanted = [code for code in code_in(config) if only in (None, code.key)]
     if uninvited := [code for code in wanted if (code.key, code.target) not in invited]:
-        raise RunError(_refusal(folder, uninvited))
+        raise RunError(_refusal(folder, uninvited, config))
     _require_same_code(stored, config, measuring=measuring)
     folder.require_whole_manifest()
     return config
@@ -142,16 +144,22 @@ def consented(
 
 def naming_again(config: Config) -> list[str]:
     """Return arguments that name the code, runtime and ledger of a sweep's job, for its folder."""
-    arguments = [*_namings(code_in(config), quoted), f"runtime={config.runtime.name}"]
+    arguments = [*_namings(code_in(config)), f"runtime={config.runtime.name}"]
     paths = {"runtime.address": config.runtime.address, "ledger.path": config.ledger.path}
     return arguments + [f"{key}={quoted(path)}" for key, path in paths.items() if path]
 
 
-def _namings(codes: Sequence[Code], written: Callable[[str], str] = str) -> list[str]:
-    """Return the arguments that name these classes."""
-    adapters = [written(each.target) for each in codes if each.key == _ADAPTER]
-    others = [f"{each.key}={written(each.target)}" for each in codes if each.key != _ADAPTER]
-    return [*others, f"{_ADAPTER}=[{','.join(adapters)}]"] if adapters else others
+def _namings(codes: Sequence[Code], beside: Sequence[str] = ()) -> list[str]:
+    """Return the arguments that name these classes. Any adapters are listed `beside` others."""
+    arguments = [f"{each.key}={_written(each.target)}" for each in codes if each.key != _ADAPTER]
+    if adapters := [each.target for each in codes if each.key == _ADAPTER]:
+        listed = map(_written, dict.fromkeys([*beside, *adapters]))
+        arguments.append(f"{_ADAPTER}=[{','.join(listed)}]")
+    return arguments
+
+
+def _written(name: str) -> str:
+    return name if re.fullmatch(r"[\w./:-]+", name, re.ASCII) else quoted(name)
 
 
 def _named(arguments: Sequence[str]) -> set[tuple[str, str]]:
@@ -198,7 +206,9 @@ def _require_same_code(stored: Config, config: Config, *, measuring: bool) -> No
         raise ConfigError(f"{key} cannot change in a stored run. Give it as the run had it: {was}.")
 
 
-def _refusal(folder: RunFolder, uninvited: Sequence[Code]) -> str:
+def _refusal(folder: RunFolder, uninvited: Sequence[Code], config: Config) -> str:
+    # `evaluate` measures the adapters that it is given, so the argument has all of the run's.
+    arguments = shlex.join(_namings(uninvited, beside=config.eval.adapters))
     listed = ", ".join(
         printable(f"{each.target} with {each.arguments}" if each.arguments else each.target)
         for each in uninvited
@@ -206,7 +216,7 @@ def _refusal(folder: RunFolder, uninvited: Sequence[Code]) -> str:
     return (
         f"{folder.path} names code that you did not start this run with, so none of it was run: "
         f"{listed}. If you have read that code and trust it, name it again, at the place where you "
-        f"have it: {printable(shlex.join(_namings(uninvited)), 2000)}. In Python, give that to "
+        f"have it: {printable(arguments, 2000)}. In Python, give that to "
         "fedmeta.load or fedmeta.evaluate."
     )
 

@@ -54,6 +54,16 @@ def simulated_ledger(config: Config, images: ImageSet) -> Path:
     return ledger
 
 
+def has_usual_ledger(config: Config, images: ImageSet) -> bool:
+    """Tell whether a stored run names a ledger that new runs on its images are charged to."""
+    path = Path(config.ledger.path or "")
+    if path.parent != ledgers_folder():
+        return False
+    if config.has_own_images:
+        return path == simulated_ledger(config, images)
+    return path.name.startswith(f"{config.data.name}-")
+
+
 def _first_ledger(config: Config, images: ImageSet, stem: Path) -> Path:
     """Return the ledger that version 0.1 kept for these images, or else a new one."""
     data = config.data

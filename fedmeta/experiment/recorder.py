@@ -41,6 +41,7 @@ class Recorder:
     ) -> None:
         self._folder, self._config, self._model = folder, config, model
         self._memories = DefenseMemory(folder.checkpoint("latest").parent)
+        self._released, self._models = released, [folder.checkpoint(e.model) for e in stages]
         repeatable = repeatable and not released
         state = Recovery(folder, stages, config, model, progress, released, repeatable).recover()
         self.latest = state.checkpoint
@@ -81,6 +82,8 @@ class Recorder:
         if number == stage.end:
             self._save(stage.model, checkpoint, memory)
         self._save("latest", checkpoint, memory)
+        if self._released:
+            self._released.back_up(self._models, self._memories.path(number))
         if self._saved >= stage.rounds[0].number:  # a run can also go back to a stage's end
             self._memories.discard(self._saved)
         self._saved, self._saved_at = number, time.monotonic()

@@ -77,6 +77,8 @@ class Recovery:
     def recover(self) -> State:
         start = Checkpoint(self.model.start(stream(self.config.seed, "initialize")), 0)
         state = State(start, {}, {"triggers": [], "strongest": ""})
+        if self.released:
+            self._restore_from(self.released)
         sound, damaged = self._checkpoints()
         for path, checkpoint in sound.items():
             try:
@@ -93,6 +95,22 @@ class Recovery:
             self.folder.measured.discard()
         self._clear_after(state, sound)
         return state
+
+    def _restore_from(self, released: ReleasedRounds) -> None:
+        """Bring back what the folder has lost of the rounds that it recorded."""
+        recorded = [line["round"] for line in self.folder.metrics()]
+        last = max(recorded, default=-1)
+        files = [self.folder.checkpoint(stage.model) for stage in self.stages if stage.end <= last]
+        if not self.folder.finished:  # the last line may be ahead of the latest checkpoint
+            files += map(self._memories.path, recorded[-2:])
+        for file in filter(released.restore, files):
+            self.progress.warn(
+                f"{file} was lost or damaged. It is restored from beside the ledger."
+            )
+
+    @property
+    def _memories(self) -> DefenseMemory:
+        return DefenseMemory(self.folder.checkpoint("latest").parent)
 
     def _checkpoints(self) -> tuple[dict[Path, Checkpoint], list[str]]:
         """Return the sound checkpoints, the latest first, and what is wrong with the others."""
@@ -120,7 +138,8 @@ class Recovery:
             model = folder.checkpoint(stage.model)
             if stage.end < reached and not self._ends(stage, sound.get(model)):
                 raise RunError(f"The {stage.model} model, {model}, is lost.")
-        if self.repeatable and (lost := folder.lost_rounds(reached)):
+        first = 1 if self.stages[0].rounds else 0  # round 0 stands for a pre-training that has none
+        if self.repeatable and reached and (lost := folder.lost_rounds(reached, first)):
             raise RunError(f"In {folder.path}, {lost}.")
 
         attacks = [number for stage in self.stages for number in stage.hostile]
@@ -136,12 +155,11 @@ class Recovery:
     def _memory(self, reached: int, note: Json) -> Memory:
         if reached == self.stages[-1].end:
             return {}
-        memories = DefenseMemory(self.folder.checkpoint("latest").parent)
-        memory = memories.load(reached)
+        memory = self._memories.load(reached)
         found = Tensors(memory).sha256
         lacks_momentum = reached and self.config.aggregation.momentum and not memory
         if lacks_momentum or note.get("memory_sha256", found) != found:
-            raise RunError(f"The server's memory, {memories.path(reached)}, is lost.")
+            raise RunError(f"The server's memory, {self._memories.path(reached)}, is lost.")
         return memory
 
     def _clear_after(self, state: State, sound: dict[Path, Checkpoint]) -> None:

@@ -18,6 +18,7 @@ from fedmeta.evaluation.trials import trains_alike
 from fedmeta.experiment.budget import require_budget, with_ledger
 from fedmeta.experiment.charged import require_true_epsilon
 from fedmeta.experiment.consent import remember, require_own_ledger, with_code_of
+from fedmeta.experiment.ledgers import has_usual_ledger
 from fedmeta.experiment.measuring import measure_all, steps_left, table_rows, trace_rows
 from fedmeta.experiment.memory import require_memory
 from fedmeta.experiment.population import survey, survey_steps
@@ -88,9 +89,9 @@ def resume(
     folder = RunFolder(path)
     manifest = simulation_in(folder, "Go on with it by `fedmeta deploy resume`.")
     require_keys(arguments, (*MACHINE_KEYS, *RECOVERY_KEYS, "tensorboard"), "a resumed run")
-    if not folder.finished or folder.damage():
+    if folder.needs_resuming():
         with folder.writing(), folder.kept_private(restore(manifest.config).is_private):
-            if not folder.finished or folder.damage():
+            if folder.needs_resuming():  # another process may have finished it meanwhile
                 return _resumed(folder, arguments, progress, drawn).finish(cluster)
     progress.note(f"The run in {path} is already finished.")
     return FinishedRun(path, folder.summary())
@@ -101,13 +102,14 @@ def _resumed(
 ) -> "_Run":
     experiment = reopen(folder, arguments, progress)
     if folder.manifest().evaluation:
-        raise RunError(f"{folder.damage()} Evaluate its run again.")
+        raise RunError(f"{folder.path} is an evaluation, and is damaged. Evaluate its run again.")
     require_true_epsilon(experiment.config)
-    require_own_ledger(folder, experiment.config, arguments)
+    if not has_usual_ledger(experiment.config, experiment.images):
+        require_own_ledger(folder, experiment.config, arguments)
     require_memory(experiment)
     record_changes(folder, arguments, experiment.config, progress)
-    for file in folder.discard_damaged_results():
-        progress.warn(f"{file} is damaged, so it is made again.")
+    for file in folder.damaged_files():
+        progress.warn(f"{file} is damaged.")
     folder.write_initial(experiment.config, experiment.model)
     folder.failure.unlink(missing_ok=True)
     return _Run(experiment, with_events(folder, experiment.config), progress, drawn)
@@ -224,6 +226,7 @@ class _Run:
         with open_machine(experiment, progress, cluster) as machine:
             privacy = RunPrivacy(config, self.folder, progress)
             trainings = [Training(*each, machine, progress, privacy) for each in federations]
+            self.folder.mark_unfinished()  # only now, so that a refusal costs no results
             if trainings[0].latest.round_number:
                 progress.note(f"Resuming after round {trainings[0].latest.round_number}.")
             code = experiment.code_sha256

@@ -71,7 +71,7 @@ def conclude(
 
 
 def unfinished(plan: Sequence[Planned], progress: Progress) -> list[Planned]:
-    left = [each for each in plan if each.is_new or not each.folder.finished]
+    left = [each for each in plan if each.is_new or each.folder.needs_resuming()]
     if skipped := len(plan) - len(left):
         progress.note(f"Already finished: {skipped} of {len(plan)} jobs.")
     return left

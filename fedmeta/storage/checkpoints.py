@@ -67,6 +67,14 @@ def require_whole(path: Path) -> None:
         pass
 
 
+def is_whole(path: Path) -> bool:
+    try:
+        require_whole(path)
+    except RunError:
+        return False
+    return True
+
+
 def require_file(path: Path) -> None:
     if path.is_dir():
         inside = path / "checkpoints" if (path / "checkpoints").is_dir() else path

@@ -21,6 +21,7 @@ from safetensors.numpy import load, save
 from fedmeta.arrays import Pixels
 from fedmeta.config.schema import Config
 from fedmeta.errors import RunError
+from fedmeta.evaluation.settings import STAGE_MODELS
 from fedmeta.files import (
     Json,
     claim_folder,
@@ -33,7 +34,7 @@ from fedmeta.files import (
 from fedmeta.learning.models.base import Model
 from fedmeta.learning.tensors import Tensors
 from fedmeta.storage import records
-from fedmeta.storage.checkpoints import load_tensors, save_tensors
+from fedmeta.storage.checkpoints import is_whole, load_tensors, save_tensors
 from fedmeta.storage.links import require_no_links
 from fedmeta.storage.measured import MeasuredSeries
 from fedmeta.storage.predictions import PredictionFiles
@@ -111,6 +112,9 @@ class RunFolder:
     @property
     def finished(self) -> bool:
         return self._summary.exists()
+
+    def needs_resuming(self) -> bool:
+        return not self.finished or bool(self.damaged_files())
 
     @property
     def ended(self) -> bool:
@@ -192,19 +196,29 @@ class RunFolder:
 
     def damage(self) -> str | None:
         """Tell which file of a finished run's record is not as fedmeta wrote it, if any."""
-        files = self._manifest, self._summary, self._traces, self._reporting
-        damaged = [file for file in files if file.exists() and not records.is_whole(file)]
-        if not damaged:
+        if not (damaged := self._damaged_records()):
             return None
         return f"{damaged[0]} does not match its checksum, so it was edited or damaged."
 
-    def discard_damaged_results(self) -> list[Path]:
-        """Delete each damaged file that finishing the run writes again, and return those."""
-        files = self._summary, self._traces, self._reporting
-        damaged = [file for file in files if file.exists() and not records.is_whole(file)]
-        for file in [*damaged, self._summary] if damaged else []:
-            file.unlink(missing_ok=True)
+    def damaged_files(self) -> list[Path]:
+        """Return the damaged records, models and predictions. A deleted file is not among them."""
+        damaged = self._damaged_records()
+        for each in (self, self.second_federation()):
+            arrays = [*map(each.checkpoint, STAGE_MODELS), each._initial, *each.triggers.files()]
+            damaged += [file for file in arrays if file.exists() and not is_whole(file)]
+            damaged += each.predictions.damaged()
         return damaged
+
+    def _damaged_records(self) -> list[Path]:
+        files = self._manifest, self._summary, self._traces, self._reporting
+        return [file for file in files if file.exists() and not records.is_whole(file)]
+
+    def mark_unfinished(self) -> None:
+        """Delete the summary and any damaged result, which finishing the run writes again."""
+        self._summary.unlink(missing_ok=True)
+        for file in (self._traces, self._reporting):
+            if not records.is_whole(file):
+                file.unlink(missing_ok=True)
 
     def write_initial(self, config: Config, model: Model) -> None:
         """Keep pretrained tensors, so that the run never needs their files again."""
@@ -229,9 +243,9 @@ class RunFolder:
     def metrics(self) -> list[Json]:
         return records.whole_lines(self._metrics)
 
-    def lost_rounds(self, reached: int) -> str | None:
-        """Tell which of the rounds up to `reached` have no metrics, if any."""
-        lost = sorted(set(range(1, reached + 1)) - {line["round"] for line in self.metrics()})
+    def lost_rounds(self, reached: int, first: int = 1) -> str | None:
+        """Tell which of the rounds from `first` to `reached` have no metrics, if any."""
+        lost = sorted(set(range(first, reached + 1)) - {line["round"] for line in self.metrics()})
         if not lost:
             return None
         which = (
@@ -273,6 +287,11 @@ class RunFolder:
         """Return what `public` is drawn from: the released statistics, and the raw rows."""
         if not self._reporting.exists():
             return None
+        if not records.is_whole(self._reporting):
+            raise RunError(
+                f"{self._reporting} is damaged, so nothing is published from it. `fedmeta resume` "
+                "writes it again from the ledger."
+            )
         return records.read_record(self._reporting, "statistics", "training", "budget", "clients")
 
     def finish(self, summary: Json) -> None:

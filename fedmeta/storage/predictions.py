@@ -17,6 +17,9 @@ from fedmeta.files import atomic_file
 
 FORMAT = 1
 
+# zipfile raises RuntimeError or OSError if the damage falls on a flag or on an offset.
+_UNREADABLE = EOFError, KeyError, OSError, RuntimeError, ValueError, zipfile.BadZipFile, zlib.error
+
 Columns = Mapping[str, NDArray[Any]]
 
 
@@ -48,7 +51,19 @@ class PredictionFiles:
             np.savez_compressed(file, **arrays)
 
     def load(self, series: str) -> Columns:
-        path = self._path(series)
+        return self._read(self._path(series))
+
+    def damaged(self) -> list[Path]:
+        """Return the files that fail their archive's own checksums."""
+        found = []
+        for path in sorted(self.folder.glob("*.npz")):
+            try:
+                self._read(path)
+            except RunError:
+                found.append(path)
+        return found
+
+    def _read(self, path: Path) -> Columns:
         try:
             with np.load(path, allow_pickle=False) as archive:
                 if archive["format"] > FORMAT:
@@ -59,9 +74,9 @@ class PredictionFiles:
                 f"{path} is missing, as in any run from before predictions were kept. Measure the "
                 "run again with fedmeta.evaluate, whose result has them."
             ) from error
-        except (EOFError, KeyError, ValueError, zipfile.BadZipFile, zlib.error) as error:
+        except _UNREADABLE as error:
             raise RunError(
-                f"Cannot read {path}: {error}. Measure the run again with fedmeta.evaluate."
+                f"Cannot read {path}: {error}. `fedmeta resume` makes it again."
             ) from error
 
     def sha256(self, series: str) -> str | None:

@@ -1,19 +1,26 @@
 """The last round that DP training released, kept beside the ledger and not in the run folder.
 
 A second draw of a round would spend more than was charged. A run folder can be copied, restored
-or damaged, so it cannot be trusted to know how far its run has come.
+or damaged, so it cannot be trusted to know how far its run has come. Nor can such a run go back to
+make a lost file again, so its stages' models and its momentum are backed up here too.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import filelock
 
 from fedmeta.errors import RunError
-from fedmeta.files import make_private
+from fedmeta.files import make_private, write_atomically
 from fedmeta.learning.models.base import Model
 from fedmeta.server.rounds import Aggregate, Outcome
-from fedmeta.storage.checkpoints import Checkpoint, load_checkpoint, load_note, save_checkpoint
+from fedmeta.storage.checkpoints import (
+    Checkpoint,
+    is_whole,
+    load_checkpoint,
+    load_note,
+    save_checkpoint,
+)
 
 _BY_CLIENT = ("failed", "screened", "norms")
 
@@ -21,6 +28,7 @@ _BY_CLIENT = ("failed", "screened", "norms")
 class ReleasedRounds:
     def __init__(self, path: Path, model: Model) -> None:
         self.path, self._model = path, model
+        self._backups = path.with_suffix("")
 
     def release(self, round_number: int, draw: Callable[[], Outcome]) -> Outcome:
         """Return the round's outcome, which is drawn only if it never was before."""
@@ -49,6 +57,25 @@ class ReleasedRounds:
                 "no later one was released. Bring it along with the ledger, or start a new run."
             )
         return last
+
+    def back_up(self, models: Sequence[Path], memory: Path) -> None:
+        """Copy those of these files that exist, and drop the memory of earlier rounds."""
+        self._backups.mkdir(mode=0o700, exist_ok=True)
+        for file in filter(Path.exists, [*models, memory]):
+            if not (backup := self._backups / file.name).exists():
+                write_atomically(backup, file.read_bytes())
+                make_private(backup)
+        for earlier in self._backups.glob("defense-*"):
+            if earlier.name != memory.name:
+                earlier.unlink(missing_ok=True)
+
+    def restore(self, file: Path) -> bool:
+        """Replace a lost or damaged file with its backup, if it has one. Tell whether it did."""
+        backup = self._backups / file.name
+        if is_whole(file) or not is_whole(backup):
+            return False
+        write_atomically(file, backup.read_bytes())
+        return True
 
     def _store(self, outcome: Outcome) -> None:
         note = {name: getattr(outcome.aggregate, name) for name in ("accepted", *_BY_CLIENT)}

@@ -1,5 +1,7 @@
 """A folder's code runs only if this user started the run with it, or names it again."""
 
+import re
+import shlex
 import shutil
 from dataclasses import replace
 from pathlib import Path
@@ -10,6 +12,7 @@ import fedmeta
 from fedmeta.config.compose import compose_run
 from fedmeta.errors import ConfigError, RunError
 from fedmeta.experiment import simulation
+from fedmeta.experiment.ledgers import ledgers_folder
 from fedmeta.experiment.planning import plan_jobs
 from fedmeta.privacy import Ledger
 from fedmeta.progress import Progress
@@ -111,6 +114,20 @@ def test_a_strangers_run_opens_and_its_code_runs_once_it_is_named(run, become_a_
     assert resume(folder, *named).summary == resume(folder).summary == result.summary
 
 
+def test_the_arguments_in_a_refusal_give_the_whole_table(run, become_a_stranger):
+    Path("Jo's code, v2").mkdir()
+    Path("mine.py").rename("Jo's code, v2/mine.py")
+    code = "Jo's code, v2/mine.py"
+    adapters = f'eval.adapters=[matching,"{code}:Plain"]'
+    result = run(*SHORT, f'model="{code}:Net"', adapters, "eval.matching.steps=1")
+    become_a_stranger()
+    with pytest.raises(RunError) as refusal:
+        fedmeta.evaluate(result.folder)
+    pasted = shlex.split(re.search(r"have it: (.*)\. In Python", str(refusal.value))[1])
+    assert fedmeta.evaluate(result.folder, pasted, quiet=True).results == result.results
+    assert resume(result.folder, *pasted).results == result.results
+
+
 @pytest.mark.parametrize(
     "argument",
     [
@@ -184,8 +201,10 @@ def test_a_folders_cluster_is_not_contacted(run, monkeypatch):
     assert resume(result.folder).summary == result.summary
 
 
-def test_a_folder_cannot_spend_from_a_ledger_that_it_only_points_to(run):
-    ledger, folder = Ledger.create("ledger.json", epsilon=1), run(*SHORT).folder
+@pytest.mark.parametrize("place", [Path, ledgers_folder], ids=["anywhere", "of other images"])
+def test_a_folder_cannot_spend_from_a_ledger_that_it_only_points_to(run, place):
+    ledger = Ledger.create(place() / "folder-4-clients-0123456789ab.json", epsilon=10)
+    folder = run(*SHORT).folder
     forge(folder, reporting={"name": "private"}, ledger={"path": str(ledger.path)})
     with pytest.raises(RunError, match=r"name it again: ledger\.path="):
         resume(folder)

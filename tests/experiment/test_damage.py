@@ -123,6 +123,34 @@ def test_a_checkpoints_round_is_covered_by_its_checksum(stopped):
     assert_ends_as(whole, folder)
 
 
+def test_the_line_of_a_pretraining_without_rounds_is_made_again(stopped):
+    whole, folder = stopped(Recorder, "record", 2, "pretrain.rounds=0")
+    metrics = folder / "metrics.jsonl"
+    metrics.write_bytes(b"x" + metrics.read_bytes())
+    assert_ends_as(whole, folder)
+
+
+@pytest.mark.parametrize("name", ["checkpoints/clean.safetensors", "predictions/*"])
+def test_a_finished_run_is_repaired_too(run, tmp_path, name):
+    whole = run(*BRIEF, "attack=none")
+    folder = shutil.copytree(whole.folder, tmp_path / "copy")
+    file = min(folder.glob(name))
+    DAMAGES["cut"](file)
+    assert_ends_as(whole, folder)
+    assert not RunFolder(folder).damaged_files()
+    assert fedmeta.load(folder).model("clean")
+
+
+@pytest.mark.slow
+def test_a_sweep_repairs_a_finished_job(smoke, tmp_path):
+    sweep = [*smoke, *BRIEF, "attack=none", "eval.adapters=[finetune]", f"out={tmp_path / 'sweep'}"]
+    (first,) = fedmeta.run(sweep, multirun=True, quiet=True).runs
+    summary = first.folder / "summary.json"
+    summary.write_text(summary.read_text().replace('"accuracy": 0.', '"accuracy": 0.0'))
+    (second,) = fedmeta.run(sweep, multirun=True, quiet=True).runs
+    assert second.results == first.results
+
+
 def test_edited_settings_are_refused_and_a_damaged_summary_is_made_again(run, caplog):
     whole = run(*BRIEF, "attack=none")
     summary, manifest = whole.folder / "summary.json", whole.folder / "run.json"

@@ -17,6 +17,7 @@ from fedmeta.experiment.recorder import Recorder
 from fedmeta.experiment.setup import Experiment
 from fedmeta.privacy import Ledger
 from fedmeta.progress import Progress
+from fedmeta.reports.redraw import report
 from fedmeta.storage.folder import Manifest, RunFolder
 
 PRIVATE = ["dp=gaussian", "dp.noise_multiplier=3", "attack=none", "pretrain.episodes=1"]
@@ -57,7 +58,7 @@ def stopped(run, tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(Recorder, "record", stopping)
         with pytest.raises(KeyboardInterrupt):
-            run(*PRIVATE, "pretrain.rounds=3", "federation.per_round=3")
+            run(*PRIVATE, "pretrain.rounds=3", "federation.per_round=3", "aggregation.momentum=0.5")
     return RunFolder(tmp_path / "run0")
 
 
@@ -103,6 +104,50 @@ def test_a_lost_checkpoint_is_taken_from_beside_the_ledger(stopped):
     simulation.resume(stopped.path, [], Progress())
     assert stopped.metrics()[:2] == before
     assert len(Ledger(stopped.manifest().config["ledger"]["path"]).entries()) == 1
+
+
+def test_lost_momentum_is_taken_from_beside_the_ledger(stopped):
+    memory = stopped.checkpoint("defense-2")
+    before = memory.read_bytes()
+    memory.unlink()
+    real = Recorder.record
+
+    def checking(recorder, *rest, **options):
+        assert memory.read_bytes() == before
+        real(recorder, *rest, **options)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Recorder, "record", checking)
+        simulation.resume(stopped.path, [], Progress())
+    assert [line["round"] for line in stopped.metrics()] == [1, 2, 3]
+
+
+def test_an_earlier_stages_model_is_taken_from_beside_the_ledger(stopped, run):
+    whole = run(*PRIVATE, "attack=boosted", "attack.episodes=2", "recover.rounds=0")
+    clean = RunFolder(whole.folder).checkpoint("clean")
+    before = clean.read_bytes()
+    clean.write_bytes(before[:-1])
+    assert simulation.resume(whole.folder, [], Progress()).summary == whole.summary
+    assert clean.read_bytes() == before
+
+
+@pytest.mark.usefixtures("no_report")
+def test_damaged_statistics_are_never_published_and_a_refusal_keeps_the_results(run, monkeypatch):
+    monkeypatch.setattr("fedmeta.experiment.privacy.write_public", lambda *_: [])
+    whole = run("reporting=private", "attack=none", "pretrain.episodes=1")
+    folder, record = RunFolder(whole.folder), whole.folder / "reporting.json"
+    before = folder.reporting()
+    record.write_text(record.read_text().replace('"clients": 4', '"clients": 5'))
+    with pytest.raises(RunError, match="nothing is published from it"):
+        list(report([folder.path], None, Progress()))
+
+    ledger = Path(folder.manifest().config["ledger"]["path"])
+    moved = ledger.rename(ledger.with_name("moved.json"))
+    with pytest.raises(RunError, match="is missing"):
+        simulation.resume(folder.path, [], Progress())
+    assert folder.summary() == whole.summary
+    simulation.resume(folder.path, [f"ledger.path={moved}"], Progress())
+    assert folder.reporting() == before
 
 
 def open_to_others(folder):
