@@ -32,7 +32,8 @@ def ledgers_folder() -> Path:
 def simulated_ledger(config: Config, images: ImageSet) -> Path:
     """Return the ledger of the people behind `images`, however they are split or scaled."""
     folder = ledgers_folder()
-    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    folder.mkdir(parents=True, exist_ok=True)
+    make_private(folder)  # also if version 0.1 made it, with ledgers that anyone could read
     stem = f"{config.data.name}-{config.federation.clients}-clients"
     if not config.has_own_images:
         # A public set's clients are imaginary, so each number of them counts as a federation.
@@ -77,7 +78,7 @@ def _first_ledger(config: Config, images: ImageSet, stem: Path) -> Path:
     return next(filter(Path.exists, named), named[0])
 
 
-def _roots_charged_to(ledger: Path) -> Iterator[str]:
+def _roots_charged_to(ledger: Path) -> Iterator[str | None]:
     """Yield the images' folder of each run that a ledger names, as far as they still exist."""
     for entry in Ledger(ledger).entries():
         with suppress(RunError):

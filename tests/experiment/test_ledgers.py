@@ -79,7 +79,9 @@ def test_a_ledger_of_version_0_1_is_found_by_the_runs_that_it_paid_for(ledger_of
     RunFolder(tmp_path / "old").write_manifest(Manifest.new(config, "fedmeta run", ""))
     earlier = Ledger.create(ledgers_folder() / "folder-4-clients-0123456789ab.json", epsilon=10)
     earlier.spend(epsilon=8, purpose=f"training of {tmp_path / 'old'}")
+    ledgers_folder().chmod(0o755)
     assert ledger_of(*settings) == str(earlier.path)
+    assert ledgers_folder().stat().st_mode & 0o777 == 0o700
 
 
 def test_a_public_sets_clients_keep_their_ledger_under_another_split(ledger_of):
