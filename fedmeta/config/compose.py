@@ -1,6 +1,7 @@
 """From arguments to a checked config through Hydra, and back to a command."""
 
 import json
+import re
 import shlex
 from collections.abc import Sequence
 from copy import deepcopy
@@ -161,7 +162,9 @@ def literal(value: Any) -> Any:
         return {key: literal(item) for key, item in value.items()}
     if isinstance(value, list):
         return [literal(item) for item in value]
-    return value.replace("\\${", "${").replace("${", "\\${") if isinstance(value, str) else value
+    if isinstance(value, str):  # a backslash before it must not escape our escape
+        return re.sub(r"(\\*)\$\{", r"\1\1\\${", value)
+    return value
 
 
 def _in_quotes(name: str) -> str:

@@ -1,6 +1,7 @@
 """The look that all figures share."""
 
 import io
+import re
 import threading
 import warnings
 from collections.abc import Iterator
@@ -27,6 +28,7 @@ class Picture:
     pdf: bytes
 
     def write(self, folder: Path, name: str) -> None:
+        name = re.sub(r"[/\\]", "-", name)  # it may come from the files of somebody else's run
         write_atomically(folder / f"{name}.png", self.png)
         write_atomically(folder / f"{name}.pdf", self.pdf)
 

@@ -72,7 +72,7 @@ def test_the_thesis_preset_has_the_thesiss_settings():
         ("attack.attackers=4", "leaves none of the 4 clients benign"),
         ("attack.attackers=3 federation.per_round=2", "attackers=3 exceeds"),
         (
-            "attack.trigger=mark.jpg",
+            "attack.trigger=mark.svg",
             "Choose from: FILE.png, blend, FILE.py:Name, dots, none, patch, stroke",
         ),
         ("attack.target=A/b attack.targets=[C/d]", "not both"),
@@ -138,7 +138,8 @@ def test_character_names_need_no_quotes():
 
 
 def test_stored_text_is_not_interpolated():
-    assert restore({"preset": "${oc.env:HOME}"}).preset == "${oc.env:HOME}"
+    for text in ("\\" * count + "${oc.env:HOME}" for count in range(4)):
+        assert restore({"preset": text}).preset == text
 
 
 def test_a_sweep_is_the_product_of_its_values():

@@ -176,6 +176,25 @@ def test_no_link_leads_a_command_out_of_the_folder(finished, tmp_path, name, com
     assert [file.read_text() for file in Path("elsewhere").iterdir()] == ["mine"]
 
 
+def test_a_name_in_a_folders_results_leads_no_figure_out_of_it(study, tmp_path):
+    folder = RunFolder(shutil.copytree(study.folder, tmp_path / "received"))
+    folder.write_traces([row | {"adapter": "../../outside"} for row in folder.traces()])
+    redraw(folder.path)
+    assert not list(tmp_path.glob("outside*"))
+
+
+def test_a_comparison_follows_no_link_and_tells_of_damage(finished, tmp_path, caplog):
+    summary = shutil.copytree(finished.folder, tmp_path / "sweep" / "0") / "summary.json"
+    Path("elsewhere").mkdir()
+    Path("sweep/comparison").symlink_to("../elsewhere")
+    with pytest.raises(RunError, match="comparison is a symbolic link"):
+        fedmeta.compare("sweep")
+
+    summary.write_text(summary.read_text().replace('"accuracy": 0.', '"accuracy": 0.0'))
+    fedmeta.compare("sweep", out="compared")
+    assert "summary.json does not match its checksum" in caplog.text
+
+
 def test_no_link_leads_a_sweep_out_of_its_folder(smoke):
     Path("elsewhere").mkdir()
     Path("sweep").mkdir()

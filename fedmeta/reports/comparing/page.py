@@ -34,6 +34,7 @@ from fedmeta.reports.rounds import lost_rounds
 from fedmeta.reports.verdict import REMOVED_WITHIN
 from fedmeta.result import ComparedRuns
 from fedmeta.storage.folder import RunFolder, dated_folder
+from fedmeta.storage.links import require_no_links
 
 _MOST_NAMED = 5
 FORMAT = 1
@@ -91,6 +92,8 @@ def compare(
     for reason in reasons:
         progress.warn(reason)
     for path, config in {each.run.folder: each.config for each in observed.everything}.items():
+        if damage := RunFolder(path).damage():
+            progress.warn(damage)
         if lost := lost_rounds(RunFolder(path), config):
             progress.warn(f"In {path}, {lost}")
     return write_comparison(out or dated_folder("comparison"), observed)
@@ -115,6 +118,7 @@ def require_room(folder: Path) -> None:
         raise RunError(f"{folder} holds a run. Name another folder.")
     if folder.exists() and not folder.is_dir():
         raise RunError(f"{folder} is a file, not a folder. Name another folder.")
+    require_no_links([exports])
     used = exports.is_file() or not all(map(is_partial, exports.glob("*")))
     if (page.exists() or used) and not holds_comparison(folder):
         raise RunError(
