@@ -208,6 +208,14 @@ def test_no_site_is_shown_that_would_point_to_its_clients(tmp_path, sites, clien
     assert {site for record in records for site in record["public"]} == shown
 
 
+def test_records_are_pooled_further_if_only_that_passes_the_audit(tmp_path):
+    rng = np.random.default_rng(0)
+    admitted = 4 - (rng.random(100) < 0.05)
+    rows = [ClientRow(4, int(each), 1, rng.random(), int(rng.integers(99))) for each in admitted]
+    publish(tmp_path, config("reporting.sites=[a,b,c,d]"), rows)
+    assert json.loads((tmp_path / "transparency-not-dp/report.json").read_text())["min_people"] > 5
+
+
 def test_a_few_clients_get_an_audit_and_no_report(tmp_path):
     rows = [ClientRow(4, k, 1, k / 10, 100 + k % 2) for k in range(4)]
     publish(tmp_path, config(), rows)

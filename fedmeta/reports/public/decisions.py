@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from statistics import median
 
@@ -10,8 +11,10 @@ from fedmeta.server.reporting import ClientRow
 from fedmeta.transparency.pooling import MIN_PEOPLE, pooled
 from fedmeta.transparency.publish import write_files
 from fedmeta.transparency.records import Records
-from fedmeta.transparency.verdict import Terms
+from fedmeta.transparency.verdict import Terms, judge
 
+_LEAST_SIZES = (MIN_PEOPLE, 10, 20, 50)
+_REMEDY = "It needs more clients, a lower reporting.fidelity or fewer reporting.sites."
 _NOT_DP = (
     "No ε covers this folder, and it is not charged to the ledger. It is computed from exact "
     "values, so do not publish it if all that you publish must be differentially private."
@@ -49,12 +52,17 @@ def write_decisions(
     title = "Which clients' updates the server admits"
     notes = f"{rule} A rate is the mean share of a client's updates that it admits.", _NOT_DP
     terms = Terms(config.reporting.fidelity, None, "delta", title, notes)
+    for least in _LEAST_SIZES:  # a run has no setting for this remedy, so it is tried here
+        larger, stricter = pooled(records, least), replace(terms, min_people=least)
+        if larger and judge(records, larger, stricter).passed:
+            listed, terms = larger, stricter
+            break
     report = write_files(records, listed, terms, public, audit)
     if report.published:
         return [*warnings, *report.warnings]
     with suppress(OSError):
         public.rmdir()  # an earlier report's
-    return [f"It is left out. {report.warnings[0]}"]
+    return [f"It is left out. {report.warnings[0]} {_REMEDY}"]
 
 
 def _halves(values: Sequence[float | None]) -> list[str]:
