@@ -23,7 +23,7 @@ def weights_of(result, name):
 
 def test_the_summary_has_a_row_for_each_model_and_adapter(finished):
     summary = json.loads((finished.folder / "summary.json").read_text())
-    assert (summary["format"], summary["dataset"], summary["engine"]) == (4, "glyphs", "cpu")
+    assert (summary["format"], summary["dataset"], summary["engine"]) == (5, "glyphs", "cpu")
     assert summary["parameters"] == 112_965
     models = ["clean", "poisoned", "recovered"]
     adapters = ["finetune", "matching", "sanitize", "scratch"]

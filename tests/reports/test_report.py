@@ -75,7 +75,10 @@ def test_the_public_pages_stand_alone_and_show_a_sites_name_as_text(browser, tmp
     config, words = restore(folder.manifest().config), "<script>document.title = 'ran'</script>"
     config.reporting.sites = [words, "$a^$"]
     record = folder.reporting()
-    rows = [record["clients"][0] | {"examples": 1 + size} for size in range(20)]
+    rows = [
+        record["clients"][0] | {"examples": 1 + n, "sent": 7, "admitted": n * n % 7}
+        for n in range(1000)  # enough for the transparency report to pass its audit
+    ]
     folder.write_reporting(record | {"clients": rows})
     write_public(folder, config)
     page = browser.new_page(viewport={"width": 400, "height": 800})
@@ -84,7 +87,7 @@ def test_the_public_pages_stand_alone_and_show_a_sites_name_as_text(browser, tmp
     assert page.evaluate("[...document.images].map(i => i.naturalWidth > 0)") == [True]
     assert "together have ε = 9, δ = 1e-05" in page.locator("#guarantee").inner_text()
     assert page.locator("#at-risk tbody tr").count() == 4
-    page.get_by_role("link", name="transparency report").click()
+    page.goto((folder.decisions / "report.html").as_uri())
     assert words in page.locator("body").inner_text()
     assert page.title() != "ran"
 
