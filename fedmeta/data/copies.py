@@ -21,14 +21,17 @@ Classes = Mapping[str, Pixels]
 class Seen:
     """Remembers images, and leaves out those that copy an earlier one, exactly or nearly."""
 
-    def __init__(self, drawings: bool = True, known: Sequence[Pixels] = ()) -> None:
-        self._drawings, self._known = drawings, list(known)
+    def __init__(
+        self, drawings: bool = True, known: Sequence[Pixels] = (), *, keep_near: bool = False
+    ) -> None:
+        self._drawings, self._known, self._keep_near = drawings, list(known), keep_near
         self.copies = 0
 
     def new_in(self, classes: Classes) -> dict[str, Pixels]:
         """Return each class's new images, and no class that has none."""
-        different = _without_exact(classes, self._known)
-        kept = _without_near(different, self._drawings, self._known)
+        kept = different = _without_exact(classes, self._known)
+        if not self._keep_near:
+            kept = _without_near(different, self._drawings, self._known)
         self._known += different.values()
         self.copies += _count(classes) - _count(kept)
         return {name: images for name, images in kept.items() if len(images)}
@@ -65,7 +68,8 @@ def require_different(name: str, count: int, least: int) -> None:
     if count < least:
         raise DataError(
             f"The class {printable(name)} needs {least} images or more, and has {count} once "
-            "copies of other images are left out. Add images, or remove the class."
+            "copies of other images are left out. Add images, or remove the class. If they only "
+            "look alike, set data.keep_near_copies=true."
         )
 
 

@@ -83,7 +83,7 @@ def isolated_split(
     # Nobody trains on the meta-test, so it may depend on every folder.
     known = [*taken.values(), *(each for own in training for each in own.values())]
     pooled = {name: np.concatenate(parts) for name, parts in unseen.items() if name not in labels}
-    new = Seen(images.drawings, known).new_in(pooled).values()
+    new = Seen(images.drawings, known, keep_near=data.keep_near_copies).new_in(pooled).values()
     meta_test = [each for each in new if len(each) >= LEAST_IMAGES]
     if len(meta_test) < least:
         raise ConfigError(

@@ -31,6 +31,9 @@ class DataSettings(ComponentConfig):
     isolated: bool = setting(
         False, "Keeps each client's folder to itself, as a charged run always does."
     )
+    keep_near_copies: bool = setting(
+        False, "Leaves out only exact copies, for images that are distinct however alike they look."
+    )
     test_classes: int | None = setting(None, "The classes kept for meta-test.", (1, 100_000))
     characters: int | None = setting(
         None, "Generate this many glyphs for each client.", (1, CLIENT_CHARACTERS)

@@ -170,7 +170,7 @@ def make_split(
     labels = {index: label for label, index in enumerate(sorted([*dealt, *indices]))}
     if images.owners and not earlier:
         needs = dict.fromkeys(unseen, LEAST_IMAGES) | dict.fromkeys(indices, RESERVED_IMAGES)
-        shuffled = _pooled(images, shuffled, needs)
+        shuffled = _pooled(images, data, shuffled, needs)
     reserved = [_reserved(images, i, shuffled[i], labels[i], seed) for i in indices]
     shared = reserved if share_backdoor else reserved[: len(targets)]
     held = [[(labels[i], shuffled[i][start:end]) for i, start, end in share] for share in shares]
@@ -210,13 +210,16 @@ def share_of_meta_test(classes: int, ways: int) -> int:
     return max(classes // _CLASSES_PER_TEST_CLASS, ways)
 
 
-def _pooled(images: ImageSet, shuffled: list[Pixels], needs: dict[int, int]) -> list[Pixels]:
+def _pooled(
+    images: ImageSet, data: DataSettings, shuffled: list[Pixels], needs: dict[int, int]
+) -> list[Pixels]:
     """Leave out the copies in classes that are taken from all the folders, which may share images.
 
     `needs` has those classes, with the fewest images that each may keep.
     """
     known = [each for index, each in enumerate(shuffled) if index not in needs]
-    kept = Seen(images.drawings, known).new_in({images.characters[n]: shuffled[n] for n in needs})
+    seen = Seen(images.drawings, known, keep_near=data.keep_near_copies)
+    kept = seen.new_in({images.characters[n]: shuffled[n] for n in needs})
     for index, least in needs.items():
         name = images.characters[index]
         require_different(name, len(kept.get(name, [])), least)

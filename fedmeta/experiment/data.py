@@ -103,6 +103,7 @@ def _key(config: Config, plugin: Plugin | None) -> object:
         data.earlier_rules,
         data.earlier_sha256,
         data.isolated,
+        data.keep_near_copies,
         plugin,
         extra,
     )
@@ -169,7 +170,7 @@ def _without_copies(
     images: ImageSet, config: Config, where: object, progress: Progress
 ) -> ImageSet:
     with progress.task("Look for copies", 0):
-        kept = without_near_copies(images)
+        kept = images if config.data.keep_near_copies else without_near_copies(images)
     lost = np.subtract(images.counts, distinct(kept).images.counts)
     if lost.any():
         names = [name for name, count in zip(images.characters, lost, strict=True) if count]

@@ -10,6 +10,7 @@ from fedmeta.data.decoding import InMemory
 from fedmeta.data.near_copies import near_copies
 from fedmeta.data.pictures import read_drawing
 from fedmeta.data.sets.omniglot import load_omniglot
+from fedmeta.errors import DataError
 from fedmeta.progress import Progress
 
 
@@ -132,3 +133,20 @@ def test_a_copy_in_another_clients_folder_does_not_reach_the_meta_test(tmp_path,
 def test_few_of_omniglots_drawings_are_taken_for_copies(real_data):
     drawings = load_omniglot(real_data, Progress()).images
     assert len(near_copies(list(drawings), drawings=True)) < 0.002 * 1623 * 20
+
+
+@pytest.mark.parametrize("partition", ["even", "folders"])
+def test_images_that_only_look_alike_can_be_kept(prepare, tmp_path, partition):
+    """A fixed camera gives one scene for each class, and faint noise."""
+    rng = np.random.default_rng(0)
+    for kind in range(16):
+        (folder := tmp_path / f"site{kind % 2}" / f"c{kind}").mkdir(parents=True)
+        scene = rng.integers(9, 246, (16, 16, 3))
+        for number in range(4):
+            shot = scene + rng.integers(-2, 3, scene.shape)
+            Image.fromarray(np.uint8(shot)).save(folder / f"{number}.png")
+    settings = ["data=folder", f"data.root={tmp_path}", f"data.partition={partition}"]
+    with pytest.raises(DataError, match=r"data\.keep_near_copies=true"):
+        prepare(*settings)
+    *_, split = prepare(*settings, "data.keep_near_copies=true")
+    assert set(map(len, split.meta_test)) == {4}
