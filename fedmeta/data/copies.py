@@ -68,8 +68,7 @@ def require_different(name: str, count: int, least: int) -> None:
     if count < least:
         raise DataError(
             f"The class {printable(name)} needs {least} images or more, and has {count} once "
-            "copies of other images are left out. Add images, or remove the class. If they only "
-            "look alike, set data.keep_near_copies=true."
+            "copies of other images are left out. Add images, or remove the class."
         )
 
 

@@ -177,6 +177,8 @@ def _without_copies(
         warning = f"{told(lost.sum(), where)} They are in {some_of(names)}."
         if across := copies_across_classes(images):
             warning += f" {across:,} of them copy an image of another class."
+        if kept is not images:
+            warning += " If they only look alike, set data.keep_near_copies=true."
         progress.warn(warning)
     # Elsewhere the split leaves out exact copies.
     return without_exact_copies(kept) if config.data.isolated else kept

@@ -136,7 +136,7 @@ def test_few_of_omniglots_drawings_are_taken_for_copies(real_data):
 
 
 @pytest.mark.parametrize("partition", ["even", "folders"])
-def test_images_that_only_look_alike_can_be_kept(prepare, tmp_path, partition):
+def test_images_that_only_look_alike_can_be_kept(prepare, tmp_path, partition, caplog):
     """A fixed camera gives one scene for each class, and faint noise."""
     rng = np.random.default_rng(0)
     for kind in range(16):
@@ -146,7 +146,8 @@ def test_images_that_only_look_alike_can_be_kept(prepare, tmp_path, partition):
             shot = scene + rng.integers(-2, 3, scene.shape)
             Image.fromarray(np.uint8(shot)).save(folder / f"{number}.png")
     settings = ["data=folder", f"data.root={tmp_path}", f"data.partition={partition}"]
-    with pytest.raises(DataError, match=r"data\.keep_near_copies=true"):
+    with pytest.raises(DataError, match="Add classes or images"):
         prepare(*settings)
+    assert "set data.keep_near_copies=true" in caplog.text
     *_, split = prepare(*settings, "data.keep_near_copies=true")
     assert set(map(len, split.meta_test)) == {4}
