@@ -62,7 +62,7 @@ def _needed_for_line(model: ReleasedModel) -> int:
     √5·scale/n. The noise on XᵀX makes that about √8 for a line near the top of the range.
     Accuracy's range is half as wide as the fit's.
     """
-    scale = model.settings["sensitivity"] / model.epsilon
+    scale: float = model.settings["sensitivity"] / model.epsilon
     return math.ceil(2.12 * math.sqrt(8) * scale / 2 / WIDEST_MARGIN)
 
 
