@@ -222,11 +222,18 @@ def test_a_ledger_is_for_its_owner_alone_whatever_the_umask(ask, tmp_path):
     assert {path.stat().st_mode & 0o777 for path in written} == {0o600}
 
 
-@pytest.mark.parametrize("cells", ["1 2 3 4 5", '1 "" 3 "" 5', '"" 2 3 4 ""', "1  3  5"])
+@pytest.mark.parametrize("cells", ["1 2 3 4 5", '1 "" 3 "" 5', '"" 2 3 4 ""', "1   4 5"])
 def test_empty_cells_of_a_single_column_do_not_change_the_rows(ask, tmp_path, cells):
     (tmp_path / "one.csv").write_text(f"age {cells} ".replace(" ", "\n"))
     answer = json.loads(ask("mean", *AGE, *SHARP, "--fill=0", "--json", table="one.csv"))
     assert (answer["rows"], answer["sensitivity"]) == (5, 20)
+
+
+def test_a_blank_row_that_only_the_last_value_makes_a_person_is_refused(ask, tmp_path):
+    """Emptying that one value would end the table two rows earlier."""
+    (tmp_path / "one.csv").write_text("age\n1\n2\n3\n\n5\n")
+    with pytest.raises(FedmetaError, match="Row 5 is blank"):
+        ask("mean", *AGE, *SHARP, table="one.csv")
 
 
 def test_wanted_values_are_normalised_as_cells_are(value, tmp_path):
