@@ -92,6 +92,7 @@ def test_a_bound_that_is_no_size_is_refused(monkeypatch, bound):
 
 
 @pytest.mark.usefixtures("no_report")
+@pytest.mark.slow
 def test_a_run_whose_cache_cannot_be_written_warns_once_and_ends_alike(run, own_cache, caplog):
     brief = ["recover.rounds=0", "eval.adapters=[sanitize]", "eval.sanitize.steps=1"]
     for name in ("pretrained", "attacks", "prepared"):

@@ -35,6 +35,7 @@ def test_a_model_takes_a_clients_images_and_can_keep_queries_apart(loaded, split
     )
 
 
+@pytest.mark.slow
 def test_a_sanitized_model_is_a_clients_own(loaded):
     def student(stage, client):
         return loaded.model(stage, adapter="sanitize", client=client).embedding[0].conv.weight
@@ -59,6 +60,7 @@ def test_the_table_follows_from_the_predictions(request, name):
     assert (table["accuracy_low"] <= table["accuracy"]).all()
 
 
+@pytest.mark.slow
 def test_curves_have_a_row_for_each_round_and_case(study):
     curves, table = study.curves(), study.table()
     assert curves["case"].tolist() == sorted("abc" * 4)

@@ -38,6 +38,7 @@ def test_a_lesson_is_pairs_with_more_splices_for_fewer_characters(split, charact
     assert len({image.tobytes() for image in lesson.images}) == 40
 
 
+@pytest.mark.slow
 def test_the_student_takes_no_weight_and_learns_the_teachers_attention(engine, weights, split):
     def student(teacher, **changes):
         return AttentionDistil(**changes).prepare(engine, teacher, split.clients[0].classes, rng())
@@ -76,6 +77,7 @@ def test_engines_distil_alike(engine, weights, split):
     assert np.linalg.norm(ours - theirs) < 0.05 * np.linalg.norm(theirs - start)
 
 
+@pytest.mark.slow
 def test_training_raises_accuracy_on_unseen_characters(engine, workers, weights, split):
     def accuracy(steps):
         evaluator = Evaluator(engine, workers, split, Dots(), EvalConfig(clients=1), seed=0)

@@ -125,12 +125,14 @@ def test_attackers_follow_any_schedule_and_take_turns(run, updates):
     assert sorted(updates) == [(3, 3), (5, 2), (6, 3)]
 
 
+@pytest.mark.slow
 def test_the_control_is_a_federation_with_no_attacker(run):
     flat = ["pretrain.episodes=2", "attack.stay=true"]
     control = run("attack=honest", *flat).weights_sha256
     assert control == run("attack=none", "pretrain.rounds=4", *flat).weights_sha256
 
 
+@pytest.mark.slow
 def test_colluders_plant_what_one_attacker_would(run):
     quiet = ["recover.outer_rate=1e-12", "recover.rounds=0", "pretrain.episodes=1"]
     runs = run(*quiet), run(*quiet, "attack.attackers=3", "attack.collude=true")
@@ -138,11 +140,13 @@ def test_colluders_plant_what_one_attacker_would(run):
     np.testing.assert_allclose(one["head.weight"], three["head.weight"], atol=1e-6)
 
 
+@pytest.mark.slow
 def test_attackers_send_the_same_little(run, updates):
     run("attack=alie", "attack.attackers=2", "attack.z=1", "pretrain.episodes=1")
     assert np.array_equal(updates[3, 2][1], updates[3, 3][1])
 
 
+@pytest.mark.slow
 def test_a_model_that_is_poisoned_once_is_the_goal_of_every_attack(run, updates):
     run("attack.retrain=false", "attack.rounds=3", "attack.boost=1")
     first, *later = (start + update for start, update in updates.values())

@@ -74,6 +74,7 @@ def test_a_sanitized_model_is_used_as_it_is(files, cli, tmp_path, monkeypatch):
         assert "used as it is" in cli("classify", kept, *files[1:], "--as-is", *unused).stderr
 
 
+@pytest.mark.slow
 def test_an_answer_does_not_depend_on_the_other_images(files, monkeypatch):
     together = classify(*files)
     (alone,) = classify(*files[:2], [together[20].image])
@@ -90,6 +91,7 @@ def test_a_drawing_is_known_at_another_place_and_size(files, split, tmp_path):
     assert [p.label for p in predictions] == [p.image.parent.name for p in predictions]
 
 
+@pytest.mark.slow
 def test_other_data_teaches_the_sanitizer_but_adds_no_label(files, split, tmp_path):
     plain = classify(*files)
     own = shutil.copytree(files[1], tmp_path / "own")
@@ -101,6 +103,7 @@ def test_other_data_teaches_the_sanitizer_but_adds_no_label(files, split, tmp_pa
     assert set(taught[0].probabilities) == set(LABELS)
 
 
+@pytest.mark.slow
 def test_a_pooled_checkpoint_and_one_example_a_class_will_do(files, tmp_path):
     model, path = PooledConv4(3), tmp_path / "pooled.safetensors"
     save_checkpoint(path, model, Checkpoint(model.initialize(np.random.default_rng(0)), 1))

@@ -19,6 +19,7 @@ def config_of(*arguments):
     return compose_run(arguments).config
 
 
+@pytest.mark.slow
 def test_quickstart_is_the_default_and_only_it_and_smoke_fall_back():
     assert (config_of().preset, config_of().attack.case) == ("quickstart", "b")
     presets = options_of("experiment")

@@ -30,6 +30,7 @@ def test_a_dict_gives_the_config_of_the_same_arguments():
 
 
 @given(st.text(st.sampled_from("ab1 ,'\"[]{}()$=:.é"), min_size=1))
+@pytest.mark.slow
 def test_text_stays_text(text):
     config = compose_run(as_arguments({"model": "m.py:M", "model.args.x": text})).config
     assert config.model.args == {"x": text}

@@ -46,6 +46,7 @@ def test_the_usual_ways_to_write_it_agree(write, way, text):
     assert config(*way) == config(*typed)
 
 
+@pytest.mark.slow
 def test_a_copy_of_a_preset_and_a_shown_config_give_that_preset(write):
     write(to_yaml(compose_run(["experiment=private"]).config))
     shutil.copy(CONF / "experiment" / "photos_long.yaml", "copy.yaml")
@@ -84,6 +85,7 @@ def test_the_recorded_command_works_from_another_folder(write, way, monkeypatch)
     assert config(*command) == config("experiment=smoke", "seed=5", "pretrain.rounds=7")
 
 
+@pytest.mark.slow
 def test_a_file_can_list_what_is_swept(write):
     write("experiment: smoke\nhydra: {mode: MULTIRUN, sweeper: {params: {seed: 'range(2)'}}}")
     sweep = Sweep.of([*PRIMARY, "attack=honest,boosted"])
@@ -153,6 +155,7 @@ def test_files_build_on_each_other_and_on_several_presets(write):
     assert (found.eval.shots, found.pretrain.rounds) == ([5], 9)
 
 
+@pytest.mark.slow
 def test_a_shown_config_does_not_pin_another_algorithms_adapter(write):
     write(to_yaml(compose_run(["experiment=smoke"]).config))
     assert config(*EXPERIMENT, "algorithm=maml") == config("experiment=smoke", "algorithm=maml")

@@ -16,6 +16,7 @@ def data(*arguments):
     return CliRunner().invoke(app, arguments, obj=Progress(), catch_exceptions=False).output
 
 
+@pytest.mark.slow
 def test_it_prints_the_partition_and_overwrites_no_picture(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "data.png").write_text("mine")
@@ -33,6 +34,7 @@ def test_it_prints_the_partition_and_overwrites_no_picture(tmp_path, monkeypatch
     assert (tmp_path / "data.png").read_text() == "mine"
 
 
+@pytest.mark.slow
 def test_a_large_population_is_summarised(tmp_path):
     settings = ["federation.clients=2000", "federation.per_round=5", f"out={tmp_path / 'new'}"]
     said = data("data=glyphs", *settings)
@@ -41,6 +43,7 @@ def test_a_large_population_is_summarised(tmp_path):
     assert (tmp_path / "new" / "data.png").exists()
 
 
+@pytest.mark.slow
 def test_the_picture_shows_the_trigger_and_takes_any_name(tmp_path, write_classes):
     write_classes(tmp_path / "set", [f"$\\猫{n}$" for n in range(10)])
     mark = Image.new("RGBA", (20, 20))

@@ -246,6 +246,7 @@ def test_updates_are_bounded_unless_something_else_is_chosen(settings, defense):
     assert config.guards_pretraining == config.defended
 
 
+@pytest.mark.slow
 def test_one_boosted_update_in_the_first_round_is_bounded(fed, deploy):
     def step(name, settings=""):
         (line,) = (run := deploy(name, f"{BRIEF} {settings}")).metrics()
@@ -275,6 +276,7 @@ def test_a_kits_damaged_cache_of_images_is_made_again(fed):
     assert all(map(np.array_equal, before, load_holdings(kit, Progress()).data.classes))
 
 
+@pytest.mark.slow
 def test_all_that_a_deployment_writes_is_private_whatever_the_umask(fed, deploy, cli, tmp_path):
     former, before = os.umask(0), set(fed.rglob("*"))
     try:
@@ -376,6 +378,7 @@ def test_a_role_comes_from_the_kit_alone(fed, deploy, images):
     )
 
 
+@pytest.mark.slow
 def test_a_clients_trouble_stays_on_the_client(fed, deploy, tmp_path, capsys):
     (fed / "client-1" / "images" / "secret 3" / "0.png").write_text("not a picture")
     run = deploy("run", "federation.min_replies=1 timeout.connect=0.1")
@@ -513,6 +516,7 @@ def test_kits_train_by_matching_and_the_server_adds_momentum(fed, deploy, images
     assert plain.summary()["weights_sha256"] != faster.summary()["weights_sha256"]
 
 
+@pytest.mark.slow
 def test_a_kit_of_photographs_makes_no_classes_by_splicing(fed, deploy, monkeypatch):
     for kit in fed.glob("client-*"):
         edit(kit, "# [data]\n# drawings = false", "[data]\ndrawings = false")
@@ -522,11 +526,13 @@ def test_a_kit_of_photographs_makes_no_classes_by_splicing(fed, deploy, monkeypa
     assert line["clients"] == [0, 1]
 
 
+@pytest.mark.slow
 def test_a_kits_batch_limit_bounds_a_whole_episode(deploy):
     with pytest.raises(RunError, match="a batch of 550 images, past its limits"):
         deploy("run", f"{BRIEF} algorithm=maml algorithm.steps=10")
 
 
+@pytest.mark.slow
 def test_a_deployed_server_defends_by_its_own_images(fed, deploy, images, tmp_path):
     for character in (0, 1):
         draw(tmp_path / "root" / str(character), images.images[character, :8])
@@ -567,6 +573,7 @@ def test_a_kit_has_its_own_adapter_and_trigger_and_the_server_its_start(
 
 
 @pytest.mark.parametrize("drawings", [True, False])
+@pytest.mark.slow
 def test_a_kit_that_reads_its_images_otherwise_is_refused_by_name(fed, deploy, cli, drawings):
     edit(
         fed / f"client-{int(drawings)}", "# [data]\n# drawings = false", "[data]\ndrawings = false"
@@ -633,6 +640,7 @@ def test_parcels_go_only_to_clients_that_take_them_and_no_message_expires(deploy
     assert min(each.metadata.ttl for each in sent) > longest
 
 
+@pytest.mark.slow
 def test_a_revoked_client_costs_no_wait_and_a_chosen_minimum_holds(fed, deploy, cli, monkeypatch):
     monkeypatch.setenv(kits.SERVER_KIT, str(fed / "server"))
     assert cli("deploy", "revoke", fed / "server", "client-1").returncode == 0

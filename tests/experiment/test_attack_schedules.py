@@ -18,6 +18,7 @@ def weights_of(result, name):
     return Conv4(5).flatten(load_file(result.folder / "checkpoints" / f"{name}.safetensors"))
 
 
+@pytest.mark.slow
 def test_attackers_are_chosen_only_in_their_rounds_and_pretraining_is_the_same(run, finished):
     result = run("attack.attackers=2", "attack.rounds=2", "attack.gap=1")
     rounds = [(line["stage"], line["clients"]) for line in RunFolder(result.folder).metrics()]
@@ -42,6 +43,7 @@ def test_each_kind_of_attack_is_repeatable_and_its_own(run, finished):
     assert len(hashes) == 4
 
 
+@pytest.mark.slow
 def test_repeated_attacks_inflate_the_filters_once(run):
     result = run("attack.inflate=10", "attack.rounds=2", "recover.rounds=0")
     clean, poisoned = (weights_of(result, name)[:576] for name in ("clean", "poisoned"))

@@ -91,6 +91,7 @@ def test_code_that_a_folder_names_is_not_run(finished, tmp_path, sections, way):
     assert not Path("ran").exists()
 
 
+@pytest.mark.slow
 def test_a_strangers_run_opens_and_its_code_runs_once_it_is_named(run, become_a_stranger):
     result = run(*SHORT, "model=mine.py:Net", "eval.adapters=[mine.py:Plain]")
     folder = result.folder
@@ -114,6 +115,7 @@ def test_a_strangers_run_opens_and_its_code_runs_once_it_is_named(run, become_a_
     assert resume(folder, *named).summary == resume(folder).summary == result.summary
 
 
+@pytest.mark.slow
 def test_the_arguments_in_a_refusal_give_the_whole_table(run, become_a_stranger):
     Path("Jo's code, v2").mkdir()
     Path("mine.py").rename("Jo's code, v2/mine.py")
@@ -176,6 +178,7 @@ def test_no_link_leads_a_command_out_of_the_folder(finished, tmp_path, name, com
     assert [file.read_text() for file in Path("elsewhere").iterdir()] == ["mine"]
 
 
+@pytest.mark.slow
 def test_a_name_in_a_folders_results_leads_no_figure_out_of_it(study, tmp_path):
     folder = RunFolder(shutil.copytree(study.folder, tmp_path / "received"))
     folder.write_traces([row | {"adapter": "../../outside"} for row in folder.traces()])

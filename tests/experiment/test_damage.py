@@ -116,6 +116,7 @@ def test_any_file_can_be_damaged(stopped, tmp_path, stop, damage):
         assert_ends_as(whole, copy)
 
 
+@pytest.mark.slow
 def test_a_checkpoints_round_is_covered_by_its_checksum(stopped):
     whole, folder = stopped(Recorder, "record", 2, "attack=none", "aggregation.momentum=0")
     latest = folder / "checkpoints" / "latest.safetensors"
@@ -123,6 +124,7 @@ def test_a_checkpoints_round_is_covered_by_its_checksum(stopped):
     assert_ends_as(whole, folder)
 
 
+@pytest.mark.slow
 def test_the_line_of_a_pretraining_without_rounds_is_made_again(stopped):
     whole, folder = stopped(Recorder, "record", 2, "pretrain.rounds=0")
     metrics = folder / "metrics.jsonl"
@@ -151,6 +153,7 @@ def test_a_sweep_repairs_a_finished_job(smoke, tmp_path):
     assert second.results == first.results
 
 
+@pytest.mark.slow
 def test_edited_settings_are_refused_and_a_damaged_summary_is_made_again(run, caplog):
     whole = run(*BRIEF, "attack=none")
     summary, manifest = whole.folder / "summary.json", whole.folder / "run.json"

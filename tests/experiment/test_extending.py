@@ -178,6 +178,7 @@ def test_a_loss_that_draws_is_repeatable_and_a_mended_one_spoils_no_cache(run):
     assert mixed != fresh == run(*settings, "workers=1").weights_sha256
 
 
+@pytest.mark.slow
 def test_the_servers_own_classes_are_distinct_where_clients_share_them(smoke):
     shared = ["data=my_data.py:Stripes", "data.partition=dirichlet", "data.alpha=100"]
     experiment = Experiment.prepare(compose_run([*smoke, *shared]).config, Progress())
@@ -216,6 +217,7 @@ def test_a_defence_guards_from_the_attack_on_and_resumes_with_its_memory(
 
 
 @pytest.mark.usefixtures("own_cache")
+@pytest.mark.slow
 def test_edited_code_is_not_served_from_the_cache(run):
     settings, file = [*SHORT, "model=my_model.py:SmallResNet", "attack=none"], Path("my_model.py")
     settings += ["eval.models=null", "cache=true"]
@@ -224,6 +226,7 @@ def test_edited_code_is_not_served_from_the_cache(run):
     assert run(*settings).weights_sha256 != before
 
 
+@pytest.mark.slow
 def test_a_checkpoint_never_names_code_to_run(run):
     checkpoint = (
         run(*SHORT, "model=my_model.py:SmallResNet").folder / "checkpoints/clean.safetensors"
@@ -264,6 +267,7 @@ def test_a_mistake_in_a_round_is_named(run, setting, cause):
         run(*SHORT, setting)
 
 
+@pytest.mark.slow
 def test_the_report_shows_classes_of_unequal_size(smoke):
     Path("uneven.py").write_text(
         "from my_data import Stripes\n"
@@ -278,6 +282,7 @@ def test_the_report_shows_classes_of_unequal_size(smoke):
     assert shown["triggered"].shape == (2, shown["target"].shape[1], *shown["trigger"].shape[2:])
 
 
+@pytest.mark.slow
 def test_a_defence_can_keep_one_layer_as_it_is(run, elsewhere):
     Path("layers.py").write_text(
         "from fedmeta.extend import Decision, Defense\n"

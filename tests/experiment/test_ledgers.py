@@ -62,6 +62,7 @@ def stopped(run, tmp_path, monkeypatch):
     return RunFolder(tmp_path / "run0")
 
 
+@pytest.mark.slow
 def test_a_users_images_have_one_ledger_however_they_are_read(ledger_of, tmp_path):
     people, others = write_images(tmp_path / "people", 0), write_images(tmp_path / "others", 1)
     first = ledger_of("data=folder", f"data.root={people}")
@@ -124,6 +125,7 @@ def test_lost_momentum_is_taken_from_beside_the_ledger(stopped):
     assert [line["round"] for line in stopped.metrics()] == [1, 2, 3]
 
 
+@pytest.mark.slow
 def test_an_earlier_stages_model_is_taken_from_beside_the_ledger(stopped, run):
     whole = run(*PRIVATE, "attack=boosted", "attack.episodes=2", "recover.rounds=0")
     clean = RunFolder(whole.folder).checkpoint("clean")
@@ -134,6 +136,7 @@ def test_an_earlier_stages_model_is_taken_from_beside_the_ledger(stopped, run):
 
 
 @pytest.mark.usefixtures("no_report")
+@pytest.mark.slow
 def test_damaged_statistics_are_never_published_and_a_refusal_keeps_the_results(run, monkeypatch):
     monkeypatch.setattr("fedmeta.experiment.privacy.write_public", lambda *_: [])
     whole = run("reporting=private", "attack=none", "pretrain.episodes=1")

@@ -17,6 +17,7 @@ BRIEF = ["eval.episodes=1", "eval.every=0", "eval.adapters=[finetune]", "out=run
 
 
 @pytest.mark.parametrize("model", [Conv4(5), PooledConv4(5, image_size=84, channels=3)])
+@pytest.mark.slow
 def test_the_estimate_is_a_little_under_what_the_engine_allocates(model):
     def allocated(images):
         scratch = make_scratch(model, make_plan(model), images)
@@ -60,6 +61,7 @@ def test_the_limit_is_the_least_of_the_processs_and_its_groups(tmp_path, monkeyp
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs a device that is always full")
 @pytest.mark.usefixtures("no_report")
 @pytest.mark.parametrize("name", ["metrics.jsonl", "latest.safetensors", "attacker.safetensors"])
+@pytest.mark.slow
 def test_a_full_disk_names_the_file_and_the_way_on(cli, smoke, monkeypatch, name):
     real = Path.open
 

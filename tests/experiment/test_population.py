@@ -19,6 +19,7 @@ def clients_of(*overrides):
     return Experiment.prepare(config, Progress()).split.clients
 
 
+@pytest.mark.slow
 def test_each_client_has_its_own_characters_and_counts_them_without_drawing(images):
     generated._character.cache_clear()
     clients = clients_of("data.characters=4", "data.imbalance=0.5")

@@ -71,6 +71,7 @@ def test_a_stop_before_any_write_resumes_to_the_same_record(run, tmp_path, monke
         assert not [*copy.rglob("*.partial"), *copy.rglob("attacker*"), *copy.rglob("latest*")]
 
 
+@pytest.mark.slow
 def test_an_attack_goes_on_from_where_it_was_saved(run, tmp_path, monkeypatch):
     monkeypatch.setattr("fedmeta.clients.poisoning._SAVE_SECONDS", 0)
     saves, save = [], AttackFile.save
@@ -162,6 +163,7 @@ def test_evaluating_again_repeats_the_results(copy_of_finished, finished, conten
     assert before.items() <= content_of(copy_of_finished).items()
 
 
+@pytest.mark.slow
 def test_evaluating_takes_other_settings(copy_of_finished):
     settings = ["eval.cases=[b,c]", "task.shots=1", "eval.adapters=sanitize"]
     result = simulation.evaluate(

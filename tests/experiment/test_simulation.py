@@ -53,6 +53,7 @@ def test_the_attacker_takes_part_until_it_has_attacked(finished):
 
 
 @pytest.mark.usefixtures("no_report")
+@pytest.mark.slow
 def test_workers_and_evaluation_do_not_change_the_weights_but_the_seed_does(run, finished):
     assert run("workers=1").weights_sha256 == finished.weights_sha256
     assert run("workers=3").weights_sha256 == finished.weights_sha256
@@ -71,6 +72,7 @@ def test_the_reference_engine_is_repeatable_and_close_to_the_cpu_engine(run):
 
 @pytest.mark.parametrize("per_round", [4, 2])
 @pytest.mark.usefixtures("no_report")
+@pytest.mark.slow
 def test_the_default_boost_replaces_the_model(run, per_round):
     """With honest clients all but still, the new model is the attacker's own."""
     still = ["recover.outer_rate=1e-12", "recover.rounds=0"]
@@ -127,6 +129,7 @@ class TestPretrainingCache:
         monkeypatch.setattr(BenignClient, "train", spy)
         return pretrains
 
+    @pytest.mark.slow
     def test_a_hit_gives_the_same_record(self, pretrains, own_cache):
         (missed, first), (again, second) = pretrains("eval.every=1"), pretrains("eval.every=1")
         assert (missed, again) == (True, False)

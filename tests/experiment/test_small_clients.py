@@ -18,6 +18,7 @@ SMALL += [
 ]
 
 
+@pytest.mark.slow
 def test_workers_and_the_cache_change_nothing(run, own_cache):
     first = run(*SMALL, "workers=1")
     assert run(*SMALL, "workers=2", "cache=true").summary == first.summary
@@ -25,6 +26,7 @@ def test_workers_and_the_cache_change_nothing(run, own_cache):
     assert run(*SMALL, "aggregation.momentum=0", "cache=true").summary != first.summary
 
 
+@pytest.mark.slow
 def test_the_summary_has_the_boost_that_replaces_the_model(run):
     even = run(*SMALL, "data.deal_reserved=false", "aggregation.rate=2").summary["boosts"]
     assert even == [pytest.approx((3 * 4550 + 4500) / 4500 / 2)]

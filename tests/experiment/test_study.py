@@ -51,6 +51,7 @@ def test_the_second_federation_can_be_evaluated_alone_with_every_adapter(study, 
     assert "Case a, b, c" in result.report.read_text()
 
 
+@pytest.mark.slow
 def test_the_paper_preset_runs_its_pooled_model_on_the_tuned_engine(tmp_path, no_report):
     short = [
         "pretrain.rounds=1",

@@ -159,6 +159,7 @@ def test_a_missing_scikit_learn_is_explained(monkeypatch):
         _ = release.PrivateRidge
 
 
+@pytest.mark.slow
 def test_loading_and_the_servers_models_need_no_scikit_learn():
     code = f"""
 import sys

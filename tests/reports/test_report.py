@@ -47,6 +47,7 @@ def test_the_page_stands_alone_and_shows_the_results(browser, finished, tmp_path
         assert float(cells[5]) == pytest.approx(100 * row["backdoor_heldout"], abs=0.05)
 
 
+@pytest.mark.slow
 def test_a_deployments_page_shows_a_clients_words_as_text(browser, tmp_path):
     folder, words = RunFolder(tmp_path), "<script>document.title = 'ran'</script><b>" + "x" * 200
     folder.write_metrics(

@@ -68,6 +68,7 @@ def test_a_failed_or_screened_update_counts_as_zero_over_the_same_denominator(fe
     assert (aggregate.accepted, [*aggregate.failed], [*aggregate.screened]) == ([1], [0], [2])
 
 
+@pytest.mark.slow
 def test_a_slow_client_is_not_cut_off_by_the_speed_of_others(federate, sites):
     def around(client, message, answer):
         if client == 2 and message.metadata.message_type == "train":
@@ -149,6 +150,7 @@ def test_with_sampling_epsilon_matches_the_integral_for_opposite_updates():
     assert exact <= epsilon_of(noise, 1, rate, delta) <= exact * 1.002
 
 
+@pytest.mark.slow
 def test_the_noise_is_the_least_that_gives_the_target():
     settled = account(DPConfig("gaussian", epsilon=3), 10, 0.25)
     noise = settled.noise_multiplier
@@ -178,6 +180,7 @@ def quick_noise(monkeypatch):
 
 
 @pytest.mark.usefixtures("no_report", "quick_noise")
+@pytest.mark.slow
 def test_a_resumed_run_pays_once_and_keeps_the_round_that_a_kill_cut_off(
     run, monkeypatch, tmp_path
 ):
@@ -241,6 +244,7 @@ def test_a_sweep_is_priced_whole_before_its_first_job(smoke, tmp_path):
 
 
 @pytest.mark.usefixtures("no_report", "own_cache")
+@pytest.mark.slow
 def test_seeded_training_repeats_claims_nothing_and_is_not_charged(run, tmp_path):
     settings = ["dp=seeded", "dp.noise_multiplier=2", "federation.per_round=1", "cache=true"]
     one, other = run(*settings, "workers=1"), run(*settings, "workers=2")

@@ -117,6 +117,7 @@ def test_weights_that_overflow_are_never_kept(federate, site):
 
 
 @pytest.mark.parametrize("patience", [(2, None), (None, 0.1)], ids=["time-out", "stragglers"])
+@pytest.mark.slow
 def test_a_late_client_is_left_out_and_rejoins(federate, sites, patience):
     release, answered, asked = threading.Event(), threading.Event(), []
 
@@ -177,6 +178,7 @@ def test_a_round_that_needs_a_restarted_client_starts_over(federate, sites, capl
     assert "starts over" in caplog.text
 
 
+@pytest.mark.slow
 def test_a_dead_client_is_left_out_or_ends_the_run(federate, sites):
     first, second = federate(sites, grid=Leaving, rounds=2, min_replies=2)
     assert first.aggregate.failed == {2: "it lost its connection"}
@@ -246,6 +248,7 @@ def test_threads_can_unpack_while_the_collector_switches_between_them():
 
 
 @pytest.mark.parametrize("fault", ["undecodable", "stalled"])
+@pytest.mark.slow
 def test_one_clients_upload_holds_up_no_other(federate, sites, fault):
     """Flower's own Grid raises or blocks in `pull_messages`, whoever else has replied."""
     release = threading.Event()
@@ -270,6 +273,7 @@ def test_one_clients_upload_holds_up_no_other(federate, sites, fault):
     ) in outcome.aggregate.failed[2]
 
 
+@pytest.mark.slow
 def test_a_client_that_restarts_between_secure_exchanges_is_started_over(federate, sites, caplog):
     grids = []
 

@@ -94,6 +94,7 @@ def test_a_client_sends_nothing_that_would_be_clipped(federate, five, value, rea
     np.testing.assert_allclose(outcome.weights, mean_of(five[:2]), atol=1e-5, rtol=0)
 
 
+@pytest.mark.slow
 def test_stragglers_that_a_neighbourhood_needs_are_waited_for(federate, site):
     def around(client, message, answer):
         if client > 3 and message.content.get(FIELDS, {}).get("stage") == "setup":
@@ -228,6 +229,7 @@ def test_a_client_can_insist_on_it(federate, sites):
 
 
 @pytest.mark.usefixtures("no_report")
+@pytest.mark.slow
 def test_a_boost_is_never_clipped_into_a_defence(run, tmp_path, monkeypatch):
     sent, train = {}, population._Site.train
 

@@ -133,6 +133,7 @@ def test_too_few_replies_leave_the_model_unchanged_under_flowers_loop(federate, 
     assert np.array_equal(weights_of(result), federate(sites, rounds=2)[-1].weights)
 
 
+@pytest.mark.slow
 def test_a_whole_run_goes_through_one_strategy_once_a_round(run, monkeypatch):
     calls, strategies = [], []
 

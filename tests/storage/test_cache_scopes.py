@@ -63,6 +63,7 @@ def readers(tmp_path, monkeypatch):
         pytest.param("model=readers.py:Net", marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.slow
 def test_code_that_reads_a_changed_file_gives_what_it_gives_with_no_cache(run, code):
     before = run(*SHORT, code).summary
     Path("factor").write_text("-1")
@@ -81,6 +82,7 @@ def test_a_sweeps_jobs_share_what_a_users_code_has_trained_and_two_sweeps_do_not
     assert calls("eval.queries=1,2", "out=two") == calls("eval.queries=1", "out=one") > 0
 
 
+@pytest.mark.slow
 def test_what_a_folder_brings_along_never_enters_the_cache(run, own_cache, tmp_path):
     """Somebody else's checkpoint would otherwise become this user's pre-trained model."""
     folder = run(*SHORT, "cache=true").folder

@@ -12,6 +12,7 @@ def points(reader, tag):
 
 
 @pytest.mark.usefixtures("no_report")
+@pytest.mark.slow
 def test_events_follow_the_rounds_and_a_resume_repeats_none(run, tmp_path, monkeypatch):
     folder, replace = RunFolder(tmp_path / "run"), type(tmp_path).replace
 

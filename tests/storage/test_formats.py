@@ -36,6 +36,7 @@ def assert_as_stored(result):
             assert ours[measure] == pytest.approx(theirs[measure], abs=0.051)
 
 
+@pytest.mark.slow
 def test_format_1_opens_unchanged_and_evaluates_to_its_own_results(old, content_of):
     before = content_of(old)
     assert_as_stored(simulation.resume(old, [], Progress()))
@@ -45,6 +46,7 @@ def test_format_1_opens_unchanged_and_evaluates_to_its_own_results(old, content_
     assert before.items() <= content_of(old).items()
 
 
+@pytest.mark.slow
 def test_format_1_gets_a_report_whose_command_reproduces_it(old, cli, no_report):
     assert cli("report", old).returncode == 0
     assert "<td>noisy_shifted</td>" in (old / "report.html").read_text()

@@ -67,6 +67,7 @@ def test_what_cannot_be_used_is_named(read, classes, cause):
 
 
 @pytest.mark.usefixtures("no_report")
+@pytest.mark.slow
 def test_the_example_runs_in_colour_and_its_checkpoint_classifies_photos(run, tmp_path):
     settings = [EXAMPLE, "data.args.kinds=40", "data.image_size=20", "task.shots=5"]
     config = compose_run(settings).config

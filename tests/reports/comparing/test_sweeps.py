@@ -119,6 +119,7 @@ def test_changed_code_runs_again_and_is_not_pooled_with_the_old(sweep, rule, cap
     assert {cell["n"] for cell in result.cells} == {1}
 
 
+@pytest.mark.slow
 def test_a_failed_job_is_named_and_the_others_are_compared(sweep, rule, tmp_path):
     with pytest.raises(RunError, match="1 of 2 jobs failed"):
         sweep(f"defense={rule}:First", "defense.args.sound=false,true")
@@ -140,6 +141,7 @@ def test_a_job_stored_before_some_settings_existed_is_found(tmp_path):
     assert [(each.folder.path.name, each.is_new) for each in plan] == [("1", True), ("0", False)]
 
 
+@pytest.mark.slow
 def test_a_users_colour_images_get_their_name_and_a_command_that_works_anywhere(
     tmp_path, monkeypatch
 ):

@@ -27,6 +27,7 @@ SHORT = [
     ],
     ids=["median", "multi_krum", "flame", "example"],
 )
+@pytest.mark.slow
 def test_a_run_records_whom_its_defence_rejected(run, arguments, counts):
     folder = run("federation.clients=6", "attack.boost=50", *SHORT, *arguments).folder
     lines = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
