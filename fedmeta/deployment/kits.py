@@ -19,9 +19,8 @@ from fedmeta.attacks.triggers.picture import is_file
 from fedmeta.config.compose import typed
 from fedmeta.config.schema import AttackConfig
 from fedmeta.data.settings import SHOTS
-from fedmeta.deployment.private import close_to_others
 from fedmeta.errors import ConfigError, RunError
-from fedmeta.files import user_path
+from fedmeta.files import make_private, user_path
 from fedmeta.learning.precision import FLOAT32, PRECISIONS
 from fedmeta.messages import SHARED_METRICS, WIDEST_LIMITS, Limits
 from fedmeta.plugins import CUSTOM, Plugin, PluginConfig
@@ -145,7 +144,8 @@ class Kit(Generic[Settings]):
     def held(self, purpose: str, otherwise: str, patience: float = 0) -> Iterator[None]:
         self.state.mkdir(mode=0o700, exist_ok=True)
         # A kit may have been copied without its modes.
-        close_to_others(self.folder, self.state, self.folder / "models", self.folder / "runs")
+        for folder in (self.folder, self.state, self.folder / "models", self.folder / "runs"):
+            make_private(folder)
         try:
             lock = filelock.FileLock(self.state / f"{purpose}.lock").acquire(timeout=patience)
         except filelock.Timeout as error:

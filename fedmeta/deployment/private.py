@@ -2,8 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from pathlib import Path
+from contextlib import contextmanager
 
 
 @contextmanager
@@ -14,10 +13,3 @@ def owner_only() -> Iterator[None]:
         yield
     finally:
         os.umask(former)
-
-
-def close_to_others(*folders: Path) -> None:
-    """Shut other users out of those of these folders that exist, and that are ours to change."""
-    for folder in folders:
-        with suppress(FileNotFoundError, PermissionError):
-            folder.chmod(0o700)
