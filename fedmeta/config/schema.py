@@ -267,6 +267,10 @@ class Config(GeneralSettings):
         return [name for name in self.models if name in (self.eval.models or self.models)]
 
     @property
+    def sampling_rate(self) -> float:
+        return self.per_round / self.federation.clients
+
+    @property
     def per_round(self) -> int:
         return self.federation.per_round or self.federation.clients
 

@@ -34,7 +34,7 @@ def training_rounds(config: Config) -> int:
 
 
 def training_account(config: Config) -> Account:
-    return account(config.dp, training_rounds(config), config.per_round / config.federation.clients)
+    return account(config.dp, training_rounds(config), config.sampling_rate)
 
 
 def runs_beside(ledger: Path) -> Path:

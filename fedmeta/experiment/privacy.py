@@ -124,7 +124,7 @@ class RunPrivacy:
         config = self._config
         asked = {
             "rounds": training_rounds(config),
-            "sampling_rate": config.per_round / config.federation.clients,
+            "sampling_rate": config.sampling_rate,
         }
         for name, value in asked.items():
             if value != charged[name]:
