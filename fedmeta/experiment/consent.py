@@ -123,7 +123,8 @@ def consented(
     # Arguments are checked with their class, so those of an absent adapter would not be.
     labels = {label_of(each.target) for each in code_in(config) if each.key == _ADAPTER}
     config.eval.args = {label: e for label, e in config.eval.args.items() if label in labels}
-    invited = _named(arguments)
+    named = _named(arguments)
+    invited = set(named)
     for code in code_in(config):
         if _was_given(manifest, asdict(code)):
             invited.add((code.key, code.target))
@@ -132,7 +133,7 @@ def consented(
     config = amend(config, arguments)
     if not measuring:
         config.eval.adapters = [*stored.eval.adapters, *config.eval.adapters]
-    _name_adapters(config, {t for key, t in _named(arguments) if key == _ADAPTER})
+    _name_adapters(config, {target for key, target in named if key == _ADAPTER})
 
     wanted = [code for code in code_in(config) if only in (None, code.key)]
     if uninvited := [code for code in wanted if (code.key, code.target) not in invited]:
