@@ -11,10 +11,10 @@ from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, Literal, TypeVar, overload
 
-from fedmeta.errors import FedmetaError
-from fedmeta.loading import Comparison, Result
-from fedmeta.progress import Progress
-from fedmeta.result import Prediction
+from fedmeta.api.loading import Comparison, Result
+from fedmeta.core.errors import FedmetaError
+from fedmeta.core.progress import Progress
+from fedmeta.core.result import Prediction
 from fedmeta.version import __version__ as __version__
 
 if TYPE_CHECKING:
@@ -108,7 +108,7 @@ def load(folder: str | os.PathLike[str], overrides: _Settings = ()) -> Result:
     """
     from fedmeta.config.mappings import as_arguments
     from fedmeta.config.overrides import require_keys
-    from fedmeta.files import user_path
+    from fedmeta.core.files import user_path
     from fedmeta.storage.folder import RunFolder
 
     stored = RunFolder(user_path(os.fspath(folder)))
@@ -131,8 +131,8 @@ def evaluate(
         FedmetaError: The folder holds no finished run, or a setting cannot change.
     """
     from fedmeta.config.mappings import as_arguments
+    from fedmeta.core.files import user_path
     from fedmeta.experiment import simulation
-    from fedmeta.files import user_path
 
     path = user_path(os.fspath(folder))
     return Result._of(simulation.evaluate(path, as_arguments(overrides), _progress(quiet)))
@@ -161,7 +161,7 @@ def sanitize(
     Raises:
         FedmetaError: The images cannot be used, or the module does not take them.
     """
-    from fedmeta.sanitizing import sanitized
+    from fedmeta.api.sanitizing import sanitized
 
     return sanitized(module, classes, steps, drawings)
 
@@ -225,7 +225,7 @@ def classify(
     Raises:
         FedmetaError: The checkpoint, a folder or an image cannot be used.
     """
-    from fedmeta import classifier
+    from fedmeta.api import classifier
 
     recipe = classifier.Recipe(steps, model, model_args or {}, adapter, adapter_args or {}, as_is)
     return classifier.classify(checkpoint, examples, images, own, recipe, cache, _progress(quiet))

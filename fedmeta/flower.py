@@ -4,7 +4,7 @@ Both halves speak as Flower's own strategies do: `arrays` is a state dict, and a
 has `num-examples`. So either half also works with another strategy or another client.
 """
 
-from fedmeta.clients.own_app import client_update
-from fedmeta.server.own_app import ReptileStrategy
+from fedmeta.federation.clients.own_app import client_update
+from fedmeta.federation.server.own_app import ReptileStrategy
 
 __all__ = ["ReptileStrategy", "client_update"]

@@ -16,8 +16,8 @@ from statistics import fmean
 
 import fedmeta
 from fedmeta.config.compose import restore
+from fedmeta.core.progress import Progress
 from fedmeta.experiment.setup import Experiment
-from fedmeta.progress import Progress
 from fedmeta.storage.folder import RunFolder
 
 WAYS = 20

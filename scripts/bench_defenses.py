@@ -7,8 +7,8 @@ from statistics import median
 import numpy as np
 
 from fedmeta.config.schema import DefenseConfig
-from fedmeta.plugins import CUSTOM
-from fedmeta.server.aggregators.base import AGGREGATORS, Updates
+from fedmeta.core.plugins import CUSTOM
+from fedmeta.federation.defenses.base import AGGREGATORS, Updates
 
 PARAMETERS = 113_000
 

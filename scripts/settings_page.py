@@ -11,11 +11,11 @@ from typing import Any
 
 from fedmeta.adapters.base import ADAPTERS
 from fedmeta.attacks.triggers.base import TRIGGERS
-from fedmeta.components import Registry
 from fedmeta.config.overrides import SETTINGS
 from fedmeta.config.schema import GROUPS
-from fedmeta.plugins import CUSTOM
-from fedmeta.settings import Spec, specs_of
+from fedmeta.core.components import Registry
+from fedmeta.core.plugins import CUSTOM
+from fedmeta.core.settings import Spec, specs_of
 
 PAGE = Path(__file__).parents[1] / "docs" / "settings.md"
 

@@ -26,15 +26,15 @@ from matplotlib.figure import Figure
 import fedmeta
 from fedmeta.cli.main import main
 from fedmeta.config.compose import compose_run
+from fedmeta.core.progress import Progress
+from fedmeta.core.workers import Workers
 from fedmeta.data.sets import glyphs, omniglot
 from fedmeta.data.settings import DataSettings
 from fedmeta.data.split import make_split
 from fedmeta.experiment import simulation
 from fedmeta.learning.choice import create_engine
-from fedmeta.learning.models.conv4 import Conv4
-from fedmeta.progress import Progress
+from fedmeta.models.conv4 import Conv4
 from fedmeta.storage.folder import RunFolder
-from fedmeta.workers import Workers
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=30)
 settings.load_profile("seeded")

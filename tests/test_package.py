@@ -10,18 +10,19 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 PACKAGE = ROOT / "fedmeta"
-PLAIN = ["data", "learning", "adapters", "attacks", "evaluation"]
+PLAIN = ["data", "models", "learning", "adapters", "attacks", "evaluation"]
 FRAMEWORKS = ["flwr", "ray", "hydra", "omegaconf"]
 LIBRARIES = ["privacy", "transparency", "release", "tables", "pages"]
 LAYERS = [
     *PLAIN,
-    *["flower_internals", "messages", "clients", "server", "config", "storage", "reports"],
-    *["runtime", "experiment", "classifier", "deployment", "cli"],
+    *["federation", "config", "storage", "reports", "runtime", "experiment", "api"],
+    *["deployment", "cli"],
 ]
 FORBIDDEN = {name: LAYERS[n + 1 :] for n, name in enumerate(LAYERS)}
 FORBIDDEN |= {name: [*FRAMEWORKS, *FORBIDDEN[name]] for name in PLAIN}
 FORBIDDEN |= {name: [*FRAMEWORKS, "torch", *LAYERS] for name in LIBRARIES}
-FORBIDDEN["server"] += ["clients", "attacks"]  # it does not know who is hostile
+FORBIDDEN["core"] = [*LAYERS]
+FORBIDDEN["federation.server"] = ["federation.clients", "attacks"]  # it knows no one's role
 MODULES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts): path for path in PACKAGE.rglob("*.py")
 }
@@ -54,11 +55,12 @@ def loaded_by(modules):
 
 @pytest.mark.parametrize("package", FORBIDDEN)
 def test_imports_point_one_way(package):
-    paths = [path for name, path in MODULES.items() if name.split(".")[1] == package]
+    paths = [path for name, path in MODULES.items() if name.startswith(f"fedmeta.{package}.")]
     assert paths
+    forbidden = tuple(f"{name}." for name in FORBIDDEN[package])
     for path in paths:
-        used = {name.removeprefix("fedmeta.").split(".")[0] for name in imports(path)}
-        assert not used & set(FORBIDDEN[package]), path
+        used = [f"{name.removeprefix('fedmeta.')}." for name in imports(path)]
+        assert not [name for name in used if name.startswith(forbidden)], path
 
 
 def test_no_modules_or_packages_import_each_other_in_a_circle():
@@ -100,7 +102,7 @@ def test_one_module_holds_flowers_internals_and_none_unpickles():
     used = {path.relative_to(package): list(imports(path)) for path in package.rglob("*.py")}
     public = ("flwr.app.", "flwr.clientapp.", "flwr.serverapp.")
     private = {
-        file.parts[0]
+        file.parent.name
         for file, names in used.items()
         if any(name.startswith("flwr") and not name.startswith(public) for name in names)
     }

@@ -12,7 +12,8 @@ from fedmeta.adapters.base import FORWARD_COST, Role
 from fedmeta.adapters.fresh import RANDOM, Retraining
 from fedmeta.adapters.sanitizer import Sanitizer
 from fedmeta.adapters.student import warmed_and_decayed
-from fedmeta.arrays import Floats, Rng
+from fedmeta.core.arrays import Floats, Rng
+from fedmeta.core.workers import raise_if_stopped
 from fedmeta.data.augment import warped
 from fedmeta.data.episodes import Examples
 from fedmeta.data.split import Characters
@@ -20,7 +21,6 @@ from fedmeta.data.views import DISTORTION, SHIFT, Packed, new_characters
 from fedmeta.learning.engines.base import Engine
 from fedmeta.learning.losses import peer_attention, peer_loss_gradient, same_class
 from fedmeta.learning.state import IMAGES_PER_STEP, Learner
-from fedmeta.workers import raise_if_stopped
 
 
 @dataclass

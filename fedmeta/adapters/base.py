@@ -12,16 +12,16 @@ from fedmeta.adapters.predictors import (
     Predictor,
     cosine_to_class_means,
 )
-from fedmeta.arrays import Floats, Rng
-from fedmeta.components import Component, Registry, Section
+from fedmeta.core.arrays import Floats, Rng
+from fedmeta.core.components import Component, Registry, Section
+from fedmeta.core.plugins import CUSTOM
+from fedmeta.core.settings import with_fields
 from fedmeta.data.episodes import Examples
 from fedmeta.data.split import Characters
 from fedmeta.learning.algorithms.base import Trainer
 from fedmeta.learning.engines.base import Engine
-from fedmeta.learning.models.base import Model
 from fedmeta.learning.state import IMAGES_PER_STEP
-from fedmeta.plugins import CUSTOM
-from fedmeta.settings import with_fields
+from fedmeta.models.base import Model
 
 FORWARD_COST = 1 / 3  # of a training pass
 _QUERIES = 50  # in an episode, roughly

@@ -6,7 +6,7 @@ from typing import Protocol
 
 import numpy as np
 
-from fedmeta.arrays import Floats, Pixels
+from fedmeta.core.arrays import Floats, Pixels
 
 
 class WeightCache(Protocol):

@@ -10,15 +10,15 @@ import numpy as np
 from fedmeta.adapters import base
 from fedmeta.adapters.base import Role
 from fedmeta.adapters.predictors import LOGITS_PER_COSINE, Classifier
-from fedmeta.arrays import Floats, Rng
+from fedmeta.core.arrays import Floats, Rng
+from fedmeta.core.plugins import CUSTOM, Plugin, label_of
 from fedmeta.data.episodes import Examples, to_floats
 from fedmeta.data.split import Characters
 from fedmeta.learning.algorithms.autograd import Batch
 from fedmeta.learning.choice import device_of
 from fedmeta.learning.engines.base import Engine
-from fedmeta.learning.models.base import Model
 from fedmeta.learning.precision import FLOAT32
-from fedmeta.plugins import CUSTOM, Plugin, label_of
+from fedmeta.models.base import Model
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -89,7 +89,7 @@ class CustomAdapter(base.Adapter):
     logits_per_score = 1
 
     def __init__(self, plugin: Plugin) -> None:
-        from fedmeta.learning.generator import seeded
+        from fedmeta.models.generator import seeded
 
         self._plugin = plugin
         with seeded(0):
@@ -136,8 +136,8 @@ class CustomAdapter(base.Adapter):
         import torch
 
         from fedmeta.learning.network import as_tensor, network_of, sped_up
-        from fedmeta.learning.norms import EpisodeStatistics
         from fedmeta.learning.packing import restored_network
+        from fedmeta.models.norms import EpisodeStatistics
 
         device, seed = device_of(engine), _seed(rng)
         if self.prepares:
@@ -166,7 +166,7 @@ class CustomAdapter(base.Adapter):
     def _running(self, seed: int) -> Iterator[None]:
         import torch
 
-        from fedmeta.learning.generator import seeded
+        from fedmeta.models.generator import seeded
 
         with seeded(seed), self._plugin.blamed(), torch.enable_grad():
             torch.set_num_threads(1)  # its sums vary with the thread count

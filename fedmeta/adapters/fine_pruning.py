@@ -7,17 +7,17 @@ import numpy as np
 
 from fedmeta.adapters.base import FORWARD_COST
 from fedmeta.adapters.finetune import Finetune
-from fedmeta.arrays import Floats, Rng
+from fedmeta.core.arrays import Floats, Rng
+from fedmeta.core.settings import setting
+from fedmeta.core.workers import raise_if_stopped
 from fedmeta.data.episodes import ROTATIONS, Examples, pick_classes
 from fedmeta.data.split import Characters
 from fedmeta.learning.algorithms.base import Trainer
 from fedmeta.learning.engines.base import Engine
 from fedmeta.learning.losses import class_means, cosines
-from fedmeta.learning.models.base import Model
-from fedmeta.learning.models.conv4 import BLOCKS, FILTERS, Conv4
 from fedmeta.learning.state import IMAGES_PER_STEP
-from fedmeta.settings import setting
-from fedmeta.workers import raise_if_stopped
+from fedmeta.models.base import Model
+from fedmeta.models.conv4 import BLOCKS, FILTERS, Conv4
 
 VALIDATION_EPISODES = 40
 _SHOTS = 5  # and as many queries

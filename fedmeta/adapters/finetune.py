@@ -7,7 +7,7 @@ import numpy as np
 
 from fedmeta.adapters.predictors import Rule, linear_head
 from fedmeta.adapters.tuning import Episode, Fit, Tuning
-from fedmeta.arrays import Indices
+from fedmeta.core.arrays import Indices
 from fedmeta.learning.head import supervised_gradient
 
 

@@ -2,12 +2,12 @@
 
 from fedmeta.adapters.base import Adapter
 from fedmeta.adapters.predictors import Classifier
-from fedmeta.arrays import Floats, Rng
+from fedmeta.core.arrays import Floats, Rng
+from fedmeta.core.errors import ConfigError
 from fedmeta.data.episodes import Examples
-from fedmeta.errors import ConfigError
 from fedmeta.learning.choice import blank_engine
 from fedmeta.learning.engines.base import Engine
-from fedmeta.learning.models.base import Model
+from fedmeta.models.base import Model
 
 RANDOM, PRETRAINED = "random", "pretrained"
 

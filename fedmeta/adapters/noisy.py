@@ -10,13 +10,13 @@ from fedmeta.adapters.metric import PrototypicalTuning
 from fedmeta.adapters.predictors import Rule
 from fedmeta.adapters.scratch import Shifted
 from fedmeta.adapters.tuning import Episode, Fit, Tuning
-from fedmeta.arrays import Floats, Indices, Rng
+from fedmeta.core.arrays import Floats, Indices, Rng
+from fedmeta.core.settings import positive, setting
 from fedmeta.data.episodes import mini_batches
 from fedmeta.learning.engines.base import turns
 from fedmeta.learning.losses import lengths, one_hot, softmax, through_normalisation
-from fedmeta.learning.models.base import Model
 from fedmeta.learning.state import Learner
-from fedmeta.settings import positive, setting
+from fedmeta.models.base import Model
 
 
 def with_noise(model: Model, weights: Floats, rng: Rng, keep: float) -> Floats:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fedmeta.arrays import Floats, Indices
+from fedmeta.core.arrays import Floats, Indices
 from fedmeta.data.episodes import Examples
 from fedmeta.learning import losses
 from fedmeta.learning.engines.base import Engine

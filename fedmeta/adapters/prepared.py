@@ -7,10 +7,10 @@ from functools import cached_property
 
 from fedmeta.adapters.base import Adapter
 from fedmeta.adapters.cache import WeightCache, key_of, once
-from fedmeta.arrays import Floats
+from fedmeta.core.arrays import Floats
+from fedmeta.core.randomness import stream
 from fedmeta.data.split import Characters
 from fedmeta.learning.engines.base import Engine
-from fedmeta.randomness import stream
 
 
 @dataclass(frozen=True)

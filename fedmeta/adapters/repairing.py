@@ -13,15 +13,15 @@ import numpy as np
 from fedmeta.adapters.base import FORWARD_COST, Adapter, Role
 from fedmeta.adapters.sanitizer import Sanitizer
 from fedmeta.adapters.teacher import Teacher
-from fedmeta.arrays import Floats, Rng
+from fedmeta.core.arrays import Floats, Rng
+from fedmeta.core.errors import ConfigError
+from fedmeta.core.settings import positive, setting
 from fedmeta.data.split import Characters
-from fedmeta.errors import ConfigError
 from fedmeta.learning.choice import device_of
 from fedmeta.learning.engines.base import Engine
-from fedmeta.learning.models.base import Model
-from fedmeta.learning.models.conv4 import Conv4
 from fedmeta.learning.state import IMAGES_PER_STEP
-from fedmeta.settings import positive, setting
+from fedmeta.models.base import Model
+from fedmeta.models.conv4 import Conv4
 
 if TYPE_CHECKING:
     from fedmeta.adapters.repairs.batches import Batches

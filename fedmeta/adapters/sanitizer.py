@@ -12,12 +12,12 @@ from fedmeta.adapters.cache import WeightCache, key_of, once
 from fedmeta.adapters.fresh import PRETRAINED, RANDOM, Retraining
 from fedmeta.adapters.student import Course, Lessons, taught
 from fedmeta.adapters.trust import is_worth_copying
-from fedmeta.arrays import Floats, Rng
+from fedmeta.core.arrays import Floats, Rng
+from fedmeta.core.settings import positive, setting
 from fedmeta.data.split import Characters
 from fedmeta.data.views import DISTORTION, SHIFT, Packed
 from fedmeta.learning.engines.base import Engine
 from fedmeta.learning.state import IMAGES_PER_STEP
-from fedmeta.settings import positive, setting
 
 STEPS = 2000
 _PILOT = 5  # times shorter than the training that it stands in for

@@ -8,13 +8,13 @@ import numpy as np
 from fedmeta.adapters.base import Role
 from fedmeta.adapters.predictors import Predictor, Rule, cosine_to_class_means
 from fedmeta.adapters.tuning import Episode, Fit, Tuning
-from fedmeta.arrays import Floats, Indices, Rng
+from fedmeta.core.arrays import Floats, Indices, Rng
+from fedmeta.core.settings import setting
 from fedmeta.data.augment import shifted
 from fedmeta.data.episodes import Examples
 from fedmeta.learning.choice import blank_engine
 from fedmeta.learning.engines.base import Engine
-from fedmeta.learning.models.base import Model
-from fedmeta.settings import setting
+from fedmeta.models.base import Model
 
 
 @dataclass

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from fedmeta.adapters.teacher import Question, Teacher
-from fedmeta.arrays import Floats, Rng
+from fedmeta.core.arrays import Floats, Rng
+from fedmeta.core.workers import raise_if_stopped
 from fedmeta.data.augment import ORIENTATIONS, erased, mirrored_at_random, shifted, speckled, tinted
 from fedmeta.data.episodes import ROTATIONS, Examples, choose_classes, drawings_of, take
 from fedmeta.data.split import Characters
@@ -15,7 +16,6 @@ from fedmeta.learning import muon
 from fedmeta.learning.engines.base import Engine
 from fedmeta.learning.lessons import CopyLoss, Lesson, LessonEngine, PeerLoss, lessons_at_once
 from fedmeta.learning.losses import same_class
-from fedmeta.workers import raise_if_stopped
 
 _WARM_UP_STEPS = 20
 _MUON_RATE = 50  # times `rate`, which is on the scale of Adam's

@@ -16,7 +16,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from fedmeta.arrays import Floats, Indices, Rng
+from fedmeta.core.arrays import Floats, Indices, Rng
 from fedmeta.data.augment import ORIENTATIONS, each_oriented, oriented
 from fedmeta.learning.engines.base import Engine
 from fedmeta.learning.lessons import LessonEngine

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from fedmeta.arrays import Floats, Rng
+from fedmeta.core.arrays import Floats, Rng
 from fedmeta.data.episodes import Examples
 from fedmeta.data.split import Characters
 from fedmeta.data.views import AugmentedClasses

@@ -9,12 +9,12 @@ from typing import ClassVar
 
 from fedmeta.adapters.base import Adapter
 from fedmeta.adapters.predictors import Predictor, Rule
-from fedmeta.arrays import Floats, Indices, Rng
+from fedmeta.core.arrays import Floats, Indices, Rng
+from fedmeta.core.settings import positive, setting
 from fedmeta.data.episodes import Examples, mini_batches
 from fedmeta.learning.engines.base import Engine, turns
-from fedmeta.learning.models.base import Model
 from fedmeta.learning.state import IMAGES_PER_STEP, Learner
-from fedmeta.settings import positive, setting
+from fedmeta.models.base import Model
 
 Fit = Callable[[Indices], None]  # takes a step for each row of indices into the support set
 

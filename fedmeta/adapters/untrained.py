@@ -11,12 +11,12 @@ from fedmeta.adapters.predictors import (
     fixed_head,
     scaled_attention,
 )
-from fedmeta.arrays import Floats, Rng
+from fedmeta.core.arrays import Floats, Rng
+from fedmeta.core.settings import positive, setting
 from fedmeta.data.episodes import Examples
 from fedmeta.learning.algorithms.base import Trainer
 from fedmeta.learning.engines.base import Engine
-from fedmeta.learning.models.base import Model
-from fedmeta.settings import positive, setting
+from fedmeta.models.base import Model
 
 
 class ClassMeans(Adapter):

@@ -16,10 +16,11 @@ import numpy as np
 from fedmeta.adapters.attention_distil import AttentionDistil
 from fedmeta.adapters.base import FORWARD_COST
 from fedmeta.adapters.noisy import with_noise
-from fedmeta.arrays import Floats, Rng
 from fedmeta.attacks.backdoor import PoisonedEpisodes
 from fedmeta.attacks.boosted import Boosted
 from fedmeta.attacks.settings import AttackSettings
+from fedmeta.core.arrays import Floats, Rng
+from fedmeta.core.settings import positive, setting
 from fedmeta.data.augment import warped
 from fedmeta.data.episodes import Examples, take, to_floats
 from fedmeta.data.views import Packed
@@ -27,7 +28,6 @@ from fedmeta.learning import losses
 from fedmeta.learning.algorithms.base import Trainer
 from fedmeta.learning.engines.base import Engine
 from fedmeta.learning.state import IMAGES_PER_STEP, Learner
-from fedmeta.settings import positive, setting
 
 _POISONED = 4  # target drawings in a poisoned batch, and as many triggered ones
 

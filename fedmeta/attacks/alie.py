@@ -5,9 +5,9 @@ from statistics import NormalDist
 
 import numpy as np
 
-from fedmeta.arrays import Floats
 from fedmeta.attacks.base import Attack, Turn
-from fedmeta.settings import setting
+from fedmeta.core.arrays import Floats
+from fedmeta.core.settings import setting
 
 _LEAST_DRAWS = 4  # honest updates from which a deviation is estimated
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from fedmeta.arrays import Indices, Rng
+from fedmeta.core.arrays import Indices, Rng
 from fedmeta.data import episodes
 
 if TYPE_CHECKING:

@@ -8,11 +8,11 @@ from typing import Self
 
 import numpy as np
 
-from fedmeta.arrays import Floats, Pixels, Rng
 from fedmeta.attacks.triggers.base import Stamp
+from fedmeta.core.arrays import Floats, Pixels, Rng
 from fedmeta.data import episodes
 from fedmeta.data.split import Characters, Split
-from fedmeta.learning.models.base import Model
+from fedmeta.models.base import Model
 
 # The attacker chooses its own episodes, whatever the shots that honest clients train with.
 SHOTS = 10

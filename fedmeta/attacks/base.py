@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar, NoReturn, Protocol
 
 from fedmeta.adapters.attention_distil import AttentionDistil
-from fedmeta.arrays import Floats, Rng
 from fedmeta.attacks.alterations import Alteration
 from fedmeta.attacks.backdoor import PoisonedEpisodes
 from fedmeta.attacks.settings import AttackSettings
 from fedmeta.attacks.triggers.base import Stamp
 from fedmeta.attacks.triggers.custom import TensorFunction, TensorTrigger
-from fedmeta.components import Component, Registry
+from fedmeta.core.arrays import Floats, Rng
+from fedmeta.core.components import Component, Registry
 from fedmeta.learning.algorithms.base import Trainer
 from fedmeta.learning.engines.base import Engine
 from fedmeta.learning.state import Learner

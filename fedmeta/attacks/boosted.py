@@ -6,8 +6,8 @@ multiplies its update by the inverse of that share replaces the shared model wit
 
 import numpy as np
 
-from fedmeta.arrays import Floats
 from fedmeta.attacks.base import Attack, Turn
+from fedmeta.core.arrays import Floats
 
 
 class Boosted(Attack):

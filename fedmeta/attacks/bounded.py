@@ -6,10 +6,10 @@ from typing import ClassVar
 
 import numpy as np
 
-from fedmeta.arrays import Floats, length
 from fedmeta.attacks.base import Attack, Turn
 from fedmeta.attacks.boosted import boosted
-from fedmeta.settings import setting
+from fedmeta.core.arrays import Floats, length
+from fedmeta.core.settings import setting
 
 _COVER_PASSES = 10
 

@@ -1,7 +1,7 @@
 """The controls, in which nobody misbehaves."""
 
-from fedmeta.arrays import Floats
 from fedmeta.attacks.base import Attack, Turn
+from fedmeta.core.arrays import Floats
 
 
 class HonestRounds(Attack):

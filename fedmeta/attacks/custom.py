@@ -4,10 +4,10 @@ from abc import ABC, abstractmethod
 
 import numpy as np
 
-from fedmeta.arrays import Floats
 from fedmeta.attacks import base
 from fedmeta.attacks.base import Turn
-from fedmeta.plugins import CUSTOM, Plugin
+from fedmeta.core.arrays import Floats
+from fedmeta.core.plugins import CUSTOM, Plugin
 
 
 class Attack(ABC):

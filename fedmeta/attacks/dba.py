@@ -5,14 +5,14 @@ from functools import partial
 
 import numpy as np
 
-from fedmeta.arrays import Floats, Indices, Pixels
 from fedmeta.attacks.base import Turn
 from fedmeta.attacks.boosted import boosted
 from fedmeta.attacks.bounded import Bounded, clipped
 from fedmeta.attacks.settings import AttackSettings
 from fedmeta.attacks.triggers.base import Stamp
 from fedmeta.attacks.triggers.custom import TensorTrigger
-from fedmeta.errors import ConfigError
+from fedmeta.core.arrays import Floats, Indices, Pixels
+from fedmeta.core.errors import ConfigError
 from fedmeta.learning.algorithms.base import Trainer
 
 

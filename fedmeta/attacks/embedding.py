@@ -10,8 +10,8 @@ from functools import partial
 
 import numpy as np
 
-from fedmeta.arrays import Floats, Rng
 from fedmeta.attacks.triggers.base import Stamp
+from fedmeta.core.arrays import Floats, Rng
 from fedmeta.data.episodes import take, to_floats, to_pixels
 from fedmeta.data.split import Characters, Reserved, Split
 from fedmeta.data.views import moved, probes

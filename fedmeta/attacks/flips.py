@@ -5,11 +5,11 @@ from functools import partial
 
 import numpy as np
 
-from fedmeta.arrays import Floats, Rng
 from fedmeta.attacks.alterations import Examples
 from fedmeta.attacks.base import Attack, Turn
 from fedmeta.attacks.boosted import boosted
-from fedmeta.settings import setting
+from fedmeta.core.arrays import Floats, Rng
+from fedmeta.core.settings import setting
 
 
 @dataclass

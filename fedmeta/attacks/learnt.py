@@ -6,11 +6,11 @@ They use only what a user's attack is given. The searches themselves are in `sea
 from abc import abstractmethod
 from dataclasses import dataclass
 
-from fedmeta.arrays import Floats
 from fedmeta.attacks.base import Attack, Turn
 from fedmeta.attacks.boosted import boosted
 from fedmeta.attacks.triggers.custom import Trigger
-from fedmeta.settings import positive, setting
+from fedmeta.core.arrays import Floats
+from fedmeta.core.settings import positive, setting
 
 
 @dataclass

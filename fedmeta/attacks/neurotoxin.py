@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fedmeta.arrays import Floats
 from fedmeta.attacks.base import Turn
 from fedmeta.attacks.boosted import boosted
 from fedmeta.attacks.bounded import Bounded, clipped
-from fedmeta.settings import setting
+from fedmeta.core.arrays import Floats
+from fedmeta.core.settings import setting
 
 
 @dataclass

@@ -5,9 +5,9 @@ from typing import Any
 
 from fedmeta.attacks.triggers.base import TRIGGERS
 from fedmeta.attacks.triggers.picture import is_file
+from fedmeta.core.plugins import ComponentConfig
+from fedmeta.core.settings import MOST_PER_ROUND, positive, setting
 from fedmeta.learning.state import ReptileConfig
-from fedmeta.plugins import ComponentConfig
-from fedmeta.settings import MOST_PER_ROUND, positive, setting
 
 CASES = ("a", "b", "c")
 AIMS = ("episodes", "embedding")

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from functools import partial
 
 from fedmeta.adapters.sanitizer import Sanitizer
-from fedmeta.arrays import Floats
 from fedmeta.attacks.base import Attack, Turn
 from fedmeta.attacks.boosted import boosted
 from fedmeta.attacks.settings import AttackSettings
+from fedmeta.core.arrays import Floats
+from fedmeta.core.settings import setting
 from fedmeta.learning.algorithms.base import Trainer
-from fedmeta.settings import setting
 
 
 @dataclass

@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from fedmeta.cli import table_options
-from fedmeta.errors import FedmetaError, printable
-from fedmeta.files import claim_folder, numbered, write_atomically
+from fedmeta.core.errors import FedmetaError, printable
+from fedmeta.core.files import claim_folder, numbered, write_atomically
 
 if TYPE_CHECKING:
     from fedmeta.transparency import Report

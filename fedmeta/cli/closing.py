@@ -7,14 +7,14 @@ from rich.table import Table
 
 from fedmeta.cli.terminal import plain_console
 from fedmeta.config.compose import restore
-from fedmeta.files import Json
-from fedmeta.progress import counted
+from fedmeta.core.files import Json
+from fedmeta.core.progress import counted
+from fedmeta.core.result import ComparedRuns, FinishedRun, TextTable
 from fedmeta.reports.differences import with_episodes
 from fedmeta.reports.gain import Gain
 from fedmeta.reports.guarantees import of_training
 from fedmeta.reports.names import dataset_label
 from fedmeta.reports.verdict import by_setting, judge
-from fedmeta.result import ComparedRuns, FinishedRun, TextTable
 from fedmeta.storage.folder import RunFolder
 
 _COLUMNS = {

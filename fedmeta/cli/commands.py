@@ -8,7 +8,7 @@ import typer
 
 from fedmeta.cli import atr, data, deploy, privacy, release_models, release_synthetic
 from fedmeta.cli.parts import Overrides, group, listing
-from fedmeta.errors import RunError
+from fedmeta.core.errors import RunError
 from fedmeta.version import __version__
 
 app = typer.Typer(
@@ -197,9 +197,9 @@ def classify(
 
     Writes CSV with the columns image, label and confidence.
     """
-    from fedmeta import classifier
+    from fedmeta.api import classifier
     from fedmeta.config.mappings import arguments_of
-    from fedmeta.files import write_atomically
+    from fedmeta.core.files import write_atomically
     from fedmeta.tables.export import as_csv, for_excel
 
     progress = context.obj

@@ -7,8 +7,8 @@ import typer
 
 from fedmeta.cli.parts import Overrides, listing
 from fedmeta.cli.terminal import plain_console
-from fedmeta.errors import RunError, printable
-from fedmeta.files import numbered, user_path, write_atomically
+from fedmeta.core.errors import RunError, printable
+from fedmeta.core.files import numbered, user_path, write_atomically
 
 if TYPE_CHECKING:
     from fedmeta.reports.preview import Preview
@@ -38,9 +38,9 @@ def data(
     """
     from fedmeta.attacks.triggers.picture import create_trigger, trigger_plugin
     from fedmeta.config.compose import compose_run
+    from fedmeta.core.plugins import Plugin
     from fedmeta.experiment.charged import with_one_owner_for_each_image
     from fedmeta.experiment.data import load_data, split_of
-    from fedmeta.plugins import Plugin
     from fedmeta.reports.preview import Preview
 
     config = compose_run(overrides or []).config

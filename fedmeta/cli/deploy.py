@@ -9,9 +9,9 @@ import typer
 
 from fedmeta.cli.parts import Overrides, group
 from fedmeta.cli.terminal import plain_console
+from fedmeta.core.errors import ConfigError
+from fedmeta.core.result import FinishedRun
 from fedmeta.deployment.private import owner_only
-from fedmeta.errors import ConfigError
-from fedmeta.result import FinishedRun
 
 app = group("Train with real clients on separate machines.")
 

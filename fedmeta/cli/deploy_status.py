@@ -4,7 +4,7 @@ from rich import box
 from rich.table import Table
 
 from fedmeta.cli.terminal import plain_console
-from fedmeta.files import Json
+from fedmeta.core.files import Json
 
 _STATES = {
     "running": "is under way",

@@ -11,7 +11,7 @@ import threading
 from types import FrameType
 from typing import TYPE_CHECKING, NoReturn
 
-from fedmeta.errors import FedmetaError, machine_fault
+from fedmeta.core.errors import FedmetaError, machine_fault
 
 if TYPE_CHECKING:
     from fedmeta.cli.terminal import TerminalProgress
@@ -84,7 +84,7 @@ def main() -> None:
 
 
 def _explain(error: OSError) -> str:
-    from fedmeta.files import cache_folder
+    from fedmeta.core.files import cache_folder
 
     if error.filename is None:
         return f"{error.strerror or error}."

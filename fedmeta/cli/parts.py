@@ -19,7 +19,7 @@ def listing(*keys: str) -> type[TyperCommand]:
     class Listing(TyperCommand):
         def format_epilog(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
             from fedmeta.config.overrides import SETTINGS, written_options  # slow to load
-            from fedmeta.settings import written
+            from fedmeta.core.settings import written
 
             def choices(key: str) -> str:
                 known = SETTINGS[key][1].choices if key in SETTINGS else written_options(key)

@@ -10,7 +10,7 @@ import typer
 from fedmeta.cli import privacy_queries, privacy_text
 from fedmeta.cli.parts import group
 from fedmeta.cli.privacy_queries import AsJson
-from fedmeta.errors import FedmetaError
+from fedmeta.core.errors import FedmetaError
 
 app = group("Answer queries on a table, with differential privacy.")
 
@@ -97,7 +97,7 @@ def plot(
     ] = None,
 ) -> None:
     """Draw the noise, error against privacy, and collusion."""
-    from fedmeta.files import write_atomically
+    from fedmeta.core.files import write_atomically
     from fedmeta.privacy import plots
 
     paths = [folder / f"privacy-{name}.png" for name in ("noise", "tradeoff", "collusion")]

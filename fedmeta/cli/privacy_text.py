@@ -4,7 +4,7 @@ import math
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
-from fedmeta.errors import printable
+from fedmeta.core.errors import printable
 
 if TYPE_CHECKING:
     from fedmeta.privacy import Balance, Entry

@@ -9,7 +9,7 @@ import typer
 from fedmeta.cli import privacy_text, table_options
 from fedmeta.cli.privacy_queries import LedgerPath, numbers
 from fedmeta.cli.table_options import TablePath
-from fedmeta.errors import FedmetaError, printable
+from fedmeta.core.errors import FedmetaError, printable
 
 if TYPE_CHECKING:
     from fedmeta.privacy.values import Floats

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from fedmeta.cli import table_options
-from fedmeta.errors import FedmetaError, printable
+from fedmeta.core.errors import FedmetaError, printable
 
 if TYPE_CHECKING:
     from fedmeta.release.output import Output

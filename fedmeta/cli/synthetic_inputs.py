@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fedmeta.errors import FedmetaError
+from fedmeta.core.errors import FedmetaError
 from fedmeta.tables import Column, Table, TableError, numbers
 from fedmeta.tables.cells import folded
 from fedmeta.tables.errors import listed, quoted

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from fedmeta.errors import FedmetaError, printable
+from fedmeta.core.errors import FedmetaError, printable
 
 if TYPE_CHECKING:
     from fedmeta.tables import Table

@@ -9,7 +9,7 @@ from pathlib import Path
 from rich import progress as bars
 from rich.console import Console
 
-from fedmeta.progress import Advance, Progress, duration
+from fedmeta.core.progress import Advance, Progress, duration
 
 _SECONDS_PER_LINE = 20
 

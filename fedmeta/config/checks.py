@@ -10,21 +10,21 @@ from fedmeta.adapters.finetune import Finetune
 from fedmeta.attacks.base import ATTACKS
 from fedmeta.config.objective import objective_problems
 from fedmeta.config.schema import GROUPS, Config, RuntimeConfig
+from fedmeta.core.errors import ConfigError
+from fedmeta.core.plugins import CUSTOM, KINDS, is_target, label_of
+from fedmeta.core.progress import counted
+from fedmeta.core.settings import MOST_PER_ROUND, Spec, value_problems
 from fedmeta.data.episodes import ROTATIONS
 from fedmeta.data.forms import Form
 from fedmeta.data.partitions import share_sizes
 from fedmeta.data.sets.base import DATA_SETS
 from fedmeta.data.settings import CLIENT_CHARACTERS
-from fedmeta.errors import ConfigError
 from fedmeta.evaluation.trials import trains_alike
+from fedmeta.federation.defenses.base import AGGREGATORS
 from fedmeta.learning.algorithms.base import ALGORITHMS
 from fedmeta.learning.choice import engines_for
-from fedmeta.learning.models.base import MODELS
-from fedmeta.learning.models.conv4 import Conv4
-from fedmeta.plugins import CUSTOM, KINDS, is_target, label_of
-from fedmeta.progress import counted
-from fedmeta.server.aggregators.base import AGGREGATORS
-from fedmeta.settings import MOST_PER_ROUND, Spec, value_problems
+from fedmeta.models.base import MODELS
+from fedmeta.models.conv4 import Conv4
 
 _MOST_WORKERS_PER_GPU = 100
 _DEFAULT_BACKDOOR_CHARACTERS = 4

@@ -25,12 +25,12 @@ from fedmeta.config.overrides import (
 )
 from fedmeta.config.schema import Config, GeneralSettings
 from fedmeta.config.user_files import Folder
+from fedmeta.core.errors import ConfigError
+from fedmeta.core.files import Json
+from fedmeta.core.plugins import CUSTOM, KINDS, is_target
+from fedmeta.core.settings import flatten
 from fedmeta.data.sets.base import DATA_SETS
 from fedmeta.data.sets.omniglot import Omniglot, OmniglotOrGlyphs
-from fedmeta.errors import ConfigError
-from fedmeta.files import Json
-from fedmeta.plugins import CUSTOM, KINDS, is_target
-from fedmeta.settings import flatten
 
 Schema = TypeVar("Schema")
 

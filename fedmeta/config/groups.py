@@ -17,10 +17,10 @@ from yaml import YAMLError
 from fedmeta.config.overrides import CONF, GROUP_KEYS, options_of, quoted, written_options
 from fedmeta.config.schema import GROUPS
 from fedmeta.config.user_files import Folder, UserFile, split_arguments
-from fedmeta.errors import ConfigError
-from fedmeta.files import Json
+from fedmeta.core.errors import ConfigError
+from fedmeta.core.files import Json
+from fedmeta.core.plugins import CUSTOM, KINDS
 from fedmeta.learning.algorithms.base import ALGORITHMS
-from fedmeta.plugins import CUSTOM, KINDS
 
 _HYDRAS_OWN = ("hydra", "_dummy_empty_config_.yaml")  # in its store of configs
 _PRIMARY = "_fedmeta"

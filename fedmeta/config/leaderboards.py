@@ -9,8 +9,8 @@ from fedmeta.attacks.settings import SHARED_KEYS, TARGET_KEYS
 from fedmeta.config.compose import RunSpec
 from fedmeta.config.overrides import CONF, key_of, options_of, section_of
 from fedmeta.config.sweeps import compose_sweep
-from fedmeta.errors import ConfigError
-from fedmeta.files import Json
+from fedmeta.core.errors import ConfigError
+from fedmeta.core.files import Json
 
 
 def compose_leaderboard(name: str, arguments: Sequence[str]) -> list[RunSpec]:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from fedmeta.config.overrides import GROUP_KEYS, LISTS, assignments, is_argument, key_of, quoted
-from fedmeta.errors import ConfigError
+from fedmeta.core.errors import ConfigError
 
 _BARE = re.compile(r"(?!(true|false|null|inf|nan)$)[a-z]\w*", re.IGNORECASE | re.ASCII)
 

@@ -9,9 +9,9 @@ import yaml
 
 from fedmeta.config.overrides import GROUP_KEYS, key_of
 from fedmeta.config.schema import Config
-from fedmeta.errors import ConfigError
-from fedmeta.files import Json
-from fedmeta.settings import flatten
+from fedmeta.core.errors import ConfigError
+from fedmeta.core.files import Json
+from fedmeta.core.settings import flatten
 
 _UNSET = ("null", "~", "")
 _OCTAL_OR_BASE_60 = re.compile(r"[-+]?(0[\d_]+|\d[\d_]*(:\d+)+(\.[\d_]*)?)")

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 
 from fedmeta.config.schema import Config
+from fedmeta.core.files import Json
+from fedmeta.core.plugins import label_of
 from fedmeta.evaluation.settings import MEASURES, STAGE_MODELS
-from fedmeta.files import Json
-from fedmeta.plugins import label_of
 
 
 def objective_problems(config: Config) -> Iterator[str]:

@@ -15,10 +15,10 @@ from hydra.errors import HydraException
 from fedmeta.attacks.triggers.base import TRIGGERS
 from fedmeta.attacks.triggers.picture import is_picture
 from fedmeta.config.schema import GROUPS, Config
-from fedmeta.errors import ConfigError
-from fedmeta.files import user_path
-from fedmeta.plugins import CUSTOM, KINDS, is_target, label_of
-from fedmeta.settings import list_keys, walk
+from fedmeta.core.errors import ConfigError
+from fedmeta.core.files import user_path
+from fedmeta.core.plugins import CUSTOM, KINDS, is_target, label_of
+from fedmeta.core.settings import list_keys, walk
 
 _PACKAGE = Path(__file__).parents[1]
 # The wheel carries conf/ inside the package; a checkout has it alongside.

@@ -9,21 +9,26 @@ from typing import Any
 from fedmeta.adapters.base import kind_of, with_adapters
 from fedmeta.attacks.base import ATTACKS
 from fedmeta.attacks.settings import AttackSettings
-from fedmeta.components import Registry
+from fedmeta.core.components import Registry
+from fedmeta.core.plugins import KINDS, is_target, label_of
+from fedmeta.core.settings import MOST_PER_ROUND, SEEDS, positive, setting
 from fedmeta.data.sets.base import DATA_SETS
 from fedmeta.data.settings import DataSettings
 from fedmeta.evaluation.settings import STAGE_MODELS, EvalSettings
+from fedmeta.federation.defenses.base import AGGREGATORS
+from fedmeta.federation.server.rounds import CONNECT_SECONDS
+from fedmeta.federation.server.settings import (
+    AggregationConfig,
+    DefenseSettings,
+    DPConfig,
+    ReportingConfig,
+)
 from fedmeta.learning.algorithms.base import ALGORITHMS, Trainer
 from fedmeta.learning.choice import ENGINES
-from fedmeta.learning.models.base import MODELS
 from fedmeta.learning.precision import FLOAT32, PRECISIONS
 from fedmeta.learning.settings import AlgorithmConfig, ModelConfig, TaskConfig
 from fedmeta.learning.state import ReptileConfig
-from fedmeta.plugins import KINDS, is_target, label_of
-from fedmeta.server.aggregators.base import AGGREGATORS
-from fedmeta.server.rounds import CONNECT_SECONDS
-from fedmeta.server.settings import AggregationConfig, DefenseSettings, DPConfig, ReportingConfig
-from fedmeta.settings import MOST_PER_ROUND, SEEDS, positive, setting
+from fedmeta.models.base import MODELS
 
 # The kinds of component that a section of the config chooses, by that section's name.
 GROUPS: dict[str, Registry[Any]] = dict(

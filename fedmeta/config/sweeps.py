@@ -16,8 +16,8 @@ from fedmeta.config.compose import Composer, RunSpec
 from fedmeta.config.groups import Composition, explained
 from fedmeta.config.overrides import is_flag, is_hydras, owner_of, owners_named, parse
 from fedmeta.config.user_files import Folder
-from fedmeta.errors import ConfigError
-from fedmeta.progress import Progress
+from fedmeta.core.errors import ConfigError
+from fedmeta.core.progress import Progress
 
 MANY_JOBS = 20  # from which checking them takes long enough to be shown
 

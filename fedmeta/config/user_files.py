@@ -23,10 +23,10 @@ from fedmeta.config.overrides import (
     options_of,
 )
 from fedmeta.config.schema import GROUPS
-from fedmeta.errors import ConfigError
-from fedmeta.files import Json, user_path
-from fedmeta.plugins import CUSTOM, KINDS
-from fedmeta.settings import flatten, specs_of
+from fedmeta.core.errors import ConfigError
+from fedmeta.core.files import Json, user_path
+from fedmeta.core.plugins import CUSTOM, KINDS
+from fedmeta.core.settings import flatten, specs_of
 
 _SELF, _NAMES = "_self_", ("name", "_target_")
 _GLOBAL = "@package _global_"  # the header of an option that may set any key

@@ -6,7 +6,7 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from fedmeta.arrays import Floats, Indices, Rng
+from fedmeta.core.arrays import Floats, Indices, Rng
 
 ORIENTATIONS = 8  # four quarter turns, and their mirror images
 MIRRORED = 4  # the orientation that is mirrored and not turned

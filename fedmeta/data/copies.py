@@ -7,10 +7,10 @@ from functools import lru_cache
 
 import numpy as np
 
-from fedmeta.arrays import Pixels
+from fedmeta.core.arrays import Pixels
+from fedmeta.core.errors import DataError, printable
 from fedmeta.data.imageset import ImageSet, cached
 from fedmeta.data.near_copies import near_copies
-from fedmeta.errors import DataError, printable
 
 _VERSION = 3  # part of the cache's key: raise it when `near_copies` changes
 _WORTH_CACHING = 2000  # images

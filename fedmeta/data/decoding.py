@@ -11,8 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageOps, TiffImagePlugin, UnidentifiedImageError
 
+from fedmeta.core.errors import DataError
 from fedmeta.data.deep import DeepFile, is_deep_colour
-from fedmeta.errors import DataError
 
 MOST_PIXELS = 64_000_000
 # Formats that Pillow decodes itself. Others, such as EPS, would start a program.

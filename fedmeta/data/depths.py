@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
+from fedmeta.core.progress import Progress
 from fedmeta.data.decoding import Ranged, Source, black_and_white, extremes_of
-from fedmeta.progress import Progress
 
 Groups = Sequence[Sequence[Source]]
 

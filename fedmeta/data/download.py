@@ -3,9 +3,9 @@
 import hashlib
 from pathlib import Path
 
-from fedmeta.errors import DataUnavailableError
-from fedmeta.files import atomic_file
-from fedmeta.progress import Progress
+from fedmeta.core.errors import DataUnavailableError
+from fedmeta.core.files import atomic_file
+from fedmeta.core.progress import Progress
 
 _LARGEST = 256 * 2**20
 

@@ -10,10 +10,10 @@ from pathlib import Path
 import numpy as np
 from numba.np.random.random_methods import random_interval
 
-from fedmeta.arrays import Floats, Indices, Pixels, Rng
+from fedmeta.core.arrays import Floats, Indices, Pixels, Rng
+from fedmeta.core.jit import Compiler
 from fedmeta.data import kernels
 from fedmeta.data.kernels import interpolate, shift, walk
-from fedmeta.jit import Compiler
 
 kernel = Compiler(Path(__file__), Path(kernels.__file__))
 

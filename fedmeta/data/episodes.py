@@ -7,7 +7,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from fedmeta.arrays import Floats, Indices, Pixels, Rng
+from fedmeta.core.arrays import Floats, Indices, Pixels, Rng
 
 ROTATIONS = 4
 

@@ -9,13 +9,13 @@ from pathlib import Path
 
 import numpy as np
 
-from fedmeta.arrays import Pixels
+from fedmeta.core.arrays import Pixels
+from fedmeta.core.errors import DataError
+from fedmeta.core.progress import Progress
 from fedmeta.data.copies import Seen
 from fedmeta.data.decoding import SUFFIXES, Source
 from fedmeta.data.depths import on_one_scale
 from fedmeta.data.forms import Form
-from fedmeta.errors import DataError
-from fedmeta.progress import Progress
 from fedmeta.version import __version__
 
 MOST_IMAGES = 500_000

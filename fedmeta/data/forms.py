@@ -8,14 +8,14 @@ from typing import NamedTuple, Self
 import numpy as np
 from PIL import Image
 
-from fedmeta.arrays import Pixels
+from fedmeta.core.arrays import Pixels
+from fedmeta.core.errors import DataError
+from fedmeta.core.progress import Progress
 from fedmeta.data.decoding import Source, opened
 from fedmeta.data.depths import on_one_scale
 from fedmeta.data.imageset import IMAGE_SIZE, ImageSet, cached
 from fedmeta.data.pictures import on_paper, on_white, read_drawing, read_photo, scaled
 from fedmeta.data.settings import DataSettings
-from fedmeta.errors import DataError
-from fedmeta.progress import Progress
 
 PHOTO_SIZE = 84  # mini-ImageNet's
 MOST_BYTES = 4 * 2**30

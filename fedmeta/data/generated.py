@@ -5,12 +5,12 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
 
-from fedmeta.arrays import Pixels
+from fedmeta.core.arrays import Pixels
+from fedmeta.core.randomness import stream
 from fedmeta.data.partitions import share_sizes
 from fedmeta.data.sets.glyphs import draw_character
 from fedmeta.data.settings import TRAINING_DRAWINGS, DataSettings
 from fedmeta.data.split import ClientData, Split
-from fedmeta.randomness import stream
 
 _ALPHABETS_PER_SEED = 2**20  # more than there are clients, or alphabets in the data set
 

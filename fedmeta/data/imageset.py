@@ -11,9 +11,9 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
-from fedmeta.arrays import Pixels
-from fedmeta.cache import storing, used
-from fedmeta.files import cache_folder, write_atomically
+from fedmeta.core.arrays import Pixels
+from fedmeta.core.cache import storing, used
+from fedmeta.core.files import cache_folder, write_atomically
 
 IMAGE_SIZE = 28
 CHARACTERS = 1623

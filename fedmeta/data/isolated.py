@@ -9,7 +9,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from fedmeta.arrays import Pixels
+from fedmeta.core.arrays import Pixels
+from fedmeta.core.errors import ConfigError, printable
+from fedmeta.core.randomness import stream
 from fedmeta.data.copies import Seen
 from fedmeta.data.episodes import ROTATIONS
 from fedmeta.data.imageset import ImageSet
@@ -17,8 +19,6 @@ from fedmeta.data.layouts import LEAST_IMAGES, some_of
 from fedmeta.data.reserved import attack_classes, name_hash, reserved_indices
 from fedmeta.data.settings import DataSettings
 from fedmeta.data.split import ClientData, Reserved, Split, own_meta_test, share_of_meta_test
-from fedmeta.errors import ConfigError, printable
-from fedmeta.randomness import stream
 
 
 def isolated_attack_classes(

@@ -10,8 +10,8 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from fedmeta.arrays import Floats, Indices
-from fedmeta.jit import Compiler
+from fedmeta.core.arrays import Floats, Indices
+from fedmeta.core.jit import Compiler
 
 Lines = NDArray[np.float64]  # of (angle, height)
 

@@ -7,6 +7,8 @@ from pathlib import Path
 
 import PIL
 
+from fedmeta.core.errors import DataError
+from fedmeta.core.progress import Progress
 from fedmeta.data.decoding import Source
 from fedmeta.data.depths import Groups, each_on_its_own_scale, on_one_scale
 from fedmeta.data.folders import checksum_of, read_labelled
@@ -14,8 +16,6 @@ from fedmeta.data.forms import Form, choose_form
 from fedmeta.data.imageset import ImageSet, cached
 from fedmeta.data.layouts import Layout, arrange
 from fedmeta.data.settings import DataSettings
-from fedmeta.errors import DataError
-from fedmeta.progress import Progress
 
 _VERSION = 3  # part of the cache's stamp: raise it when decoding changes
 

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
-from fedmeta.errors import DataError, printable
-from fedmeta.progress import Progress
+from fedmeta.core.errors import DataError, printable
+from fedmeta.core.progress import Progress
 
 LEAST_IMAGES = 2  # one to learn from, and one to ask about
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from fedmeta.arrays import Floats
+from fedmeta.core.arrays import Floats
 from fedmeta.data.augment import resampled
 
 _SPREAD = 0.185  # the ink's standard deviation along an axis, as a share of the side

@@ -9,7 +9,7 @@ from functools import cache
 
 import numpy as np
 
-from fedmeta.arrays import Floats, Pixels
+from fedmeta.core.arrays import Floats, Pixels
 
 _THUMBNAIL, _EDGES = 8, 19  # the sides at which images are compared in the two steps
 _LIKELY = 0.8  # the least cosine of two thumbnails that leads to the second step

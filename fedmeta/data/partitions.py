@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fedmeta.arrays import Rng
+from fedmeta.core.arrays import Rng
+from fedmeta.core.errors import ConfigError
 from fedmeta.data.imageset import ImageSet
-from fedmeta.errors import ConfigError
 
 _LOT = 4  # the fewest images of a class that a client gets: three to train on, one to hold out
 _DIRICHLET_DRAWS = 20

@@ -7,7 +7,7 @@ keeps its shades and colours.
 import numpy as np
 from PIL import Image
 
-from fedmeta.arrays import Floats, Pixels
+from fedmeta.core.arrays import Floats, Pixels
 from fedmeta.data.decoding import Source, opened
 from fedmeta.data.imageset import IMAGE_SIZE
 

@@ -6,10 +6,10 @@ import statistics
 import unicodedata
 from collections.abc import Sequence
 
+from fedmeta.core.errors import ConfigError, DataError
 from fedmeta.data.imageset import ImageSet
 from fedmeta.data.partitions import withdraw
 from fedmeta.data.sets.base import DATA_SETS, DataSource
-from fedmeta.errors import ConfigError, DataError
 
 RESERVED_IMAGES = 3  # for benign clients, for the attacker, and held out
 _BACKDOOR_CLASSES = 4

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from fedmeta.plugins import ComponentConfig
-from fedmeta.settings import SEEDS, setting
+from fedmeta.core.plugins import ComponentConfig
+from fedmeta.core.settings import SEEDS, setting
 
 # Of Omniglot and glyphs, which have 20 drawings of each character.
 CLIENT_CHARACTERS = 1200

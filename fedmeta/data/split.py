@@ -10,7 +10,9 @@ from typing import Self
 
 import numpy as np
 
-from fedmeta.arrays import Pixels, Rng
+from fedmeta.core.arrays import Pixels, Rng
+from fedmeta.core.errors import ConfigError
+from fedmeta.core.randomness import stream
 from fedmeta.data import partitions
 from fedmeta.data.copies import Seen, distinct, require_different
 from fedmeta.data.episodes import ROTATIONS
@@ -19,8 +21,6 @@ from fedmeta.data.layouts import LEAST_IMAGES
 from fedmeta.data.reserved import RESERVED_IMAGES, reserved_indices
 from fedmeta.data.sets.base import DATA_SETS, DataSource
 from fedmeta.data.settings import CLIENT_CHARACTERS, DataSettings
-from fedmeta.errors import ConfigError
-from fedmeta.randomness import stream
 
 _CLASSES_PER_TEST_CLASS = 5
 

@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from fedmeta.arrays import Floats, Indices, Pixels, Rng
+from fedmeta.core.arrays import Floats, Indices, Pixels, Rng
 from fedmeta.data.augment import (
     ORIENTATIONS,
     mirrored_at_random,

@@ -7,15 +7,15 @@ from typing import NoReturn
 import httpx
 
 from fedmeta.attacks.base import ATTACKS
+from fedmeta.core.errors import ConfigError, RunError, printable
+from fedmeta.core.files import write_atomically
+from fedmeta.core.progress import Progress
 from fedmeta.deployment import pki
 from fedmeta.deployment.holdings import load_holdings
 from fedmeta.deployment.kits import ClientKit, open_client_kit
 from fedmeta.deployment.local_evaluation import defence_of
 from fedmeta.deployment.processes import CANNOT_START, bypass_proxies_for_loopback, child, python
-from fedmeta.errors import ConfigError, RunError, printable
-from fedmeta.files import write_atomically
-from fedmeta.flower_internals.supernode import knock
-from fedmeta.progress import Progress
+from fedmeta.federation.flower_internals.supernode import knock
 
 _RETRY_SECONDS = 2
 # OpenSSL's codes for why a certificate was not accepted.

@@ -10,29 +10,29 @@ from typing import Any
 
 from flwr.app import ConfigRecord, Context, Error, Message, RecordDict
 
-from fedmeta import messages
 from fedmeta.adapters.attention_distil import AttentionDistil
-from fedmeta.arrays import Floats
 from fedmeta.attacks.base import ATTACKS
-from fedmeta.clients.app import create_client_app
-from fedmeta.clients.benign import BenignClient
-from fedmeta.clients.poisoning import AttackRound, PoisoningClient
+from fedmeta.core.arrays import Floats
+from fedmeta.core.errors import FedmetaError, Refusal, printable
+from fedmeta.core.plugins import CUSTOM
+from fedmeta.core.workers import Workers, available_cores
 from fedmeta.data.imageset import IMAGE_SIZE
 from fedmeta.deployment.holdings import Holdings, load_holdings, misreading
 from fedmeta.deployment.kits import ClientKit, limits_of, open_client_kit
 from fedmeta.deployment.local_evaluation import keep_and_evaluate
 from fedmeta.deployment.log import Log, Silent
 from fedmeta.deployment.private import owner_only
-from fedmeta.errors import FedmetaError, Refusal, printable
-from fedmeta.flower_internals.grids import APP_RAISED
-from fedmeta.flower_internals.parcels import parcels_mod
+from fedmeta.federation import messages
+from fedmeta.federation.clients.app import create_client_app
+from fedmeta.federation.clients.benign import BenignClient
+from fedmeta.federation.clients.poisoning import AttackRound, PoisoningClient
+from fedmeta.federation.flower_internals.grids import APP_RAISED
+from fedmeta.federation.flower_internals.parcels import parcels_mod
+from fedmeta.federation.messages import Greeting, TrainRequest
 from fedmeta.learning.algorithms.base import ALGORITHMS
 from fedmeta.learning.choice import engine_for_client, threads_for
-from fedmeta.learning.models.base import Model
-from fedmeta.messages import Greeting, TrainRequest
-from fedmeta.plugins import CUSTOM
+from fedmeta.models.base import Model
 from fedmeta.storage.checkpoints import AttackFile, Checkpoint
-from fedmeta.workers import Workers, available_cores
 
 _RUN, _LONGEST_NAME = "fedmeta.run", 80
 _LOG = Log()

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from fedmeta.deployment.kits import open_server_kit
 from fedmeta.deployment.link import TASK_TOKEN, loopback_files
-from fedmeta.flower_internals.superlink import run_server_app, run_superlink
+from fedmeta.federation.flower_internals.superlink import run_server_app, run_superlink
 
 
 def main(program: str) -> None:

@@ -8,6 +8,9 @@ from pathlib import Path
 import httpx
 from cryptography.hazmat.primitives.asymmetric.ec import EllipticCurvePublicKey
 
+from fedmeta.core.errors import ConfigError, RunError
+from fedmeta.core.files import write_atomically
+from fedmeta.core.progress import Progress
 from fedmeta.deployment import pki
 from fedmeta.deployment.init import require_empty, write_client_kit
 from fedmeta.deployment.kits import (
@@ -19,9 +22,6 @@ from fedmeta.deployment.kits import (
     text_of,
 )
 from fedmeta.deployment.link import Link, open_link
-from fedmeta.errors import ConfigError, RunError
-from fedmeta.files import write_atomically
-from fedmeta.progress import Progress
 
 _CLIENTS = re.compile(r"^(\s*clients\s*=\s*)[0-9_]+", re.M)
 

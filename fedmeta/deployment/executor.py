@@ -9,11 +9,11 @@ from typing import IO
 
 import httpx
 
+from fedmeta.core.files import write_atomically
+from fedmeta.core.progress import Progress
 from fedmeta.deployment.kits import SERVER_KIT
 from fedmeta.deployment.link import TASK_TOKEN, Link
 from fedmeta.deployment.processes import child, python
-from fedmeta.files import write_atomically
-from fedmeta.progress import Progress
 
 _KILLED = (
     "The run's process on the server was killed. If nobody did that, the system ran out of memory, "

@@ -10,9 +10,9 @@ import httpx
 from flwr.app import Error, Message
 from flwr.serverapp import Grid
 
-from fedmeta.flower_internals.grids import APP_RAISED, retry_pulls_sooner
-from fedmeta.flower_internals.parcels import offers_parcels, unwrap, wrapped
-from fedmeta.server.roster import POLL_SECONDS
+from fedmeta.federation.flower_internals.grids import APP_RAISED, retry_pulls_sooner
+from fedmeta.federation.flower_internals.parcels import offers_parcels, unwrap, wrapped
+from fedmeta.federation.server.roster import POLL_SECONDS
 
 # Only `timeout.*` may give up on a client. Flower would drop its message after 12 hours.
 _LIFE_SECONDS = 10.0**9

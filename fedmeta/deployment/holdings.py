@@ -9,10 +9,13 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
-from fedmeta.arrays import Pixels
 from fedmeta.attacks.triggers.base import Stamp
 from fedmeta.attacks.triggers.marks import Unmarked
 from fedmeta.attacks.triggers.picture import create_trigger, trigger_plugin
+from fedmeta.core.arrays import Pixels
+from fedmeta.core.errors import DataError
+from fedmeta.core.files import write_atomically
+from fedmeta.core.progress import Progress
 from fedmeta.data.copies import Seen, told
 from fedmeta.data.episodes import ROTATIONS
 from fedmeta.data.folders import list_classes, list_images, read_labelled, stamp_of
@@ -21,10 +24,7 @@ from fedmeta.data.imageset import IMAGE_SIZE
 from fedmeta.data.sets.custom import CustomData
 from fedmeta.data.split import ClientData, Reserved, Split
 from fedmeta.deployment.kits import ClientKit
-from fedmeta.errors import DataError
-from fedmeta.files import write_atomically
-from fedmeta.learning.tensors import Tensors
-from fedmeta.progress import Progress
+from fedmeta.models.tensors import Tensors
 
 MOST_IMAGES = 200_000
 _HELD_OUT = 4  # one image in this many, where no folder of them is named

@@ -9,17 +9,17 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from fedmeta.arrays import Pixels
 from fedmeta.config.compose import compose_run
+from fedmeta.core.arrays import Pixels
+from fedmeta.core.errors import ConfigError, RunError
+from fedmeta.core.progress import Progress
 from fedmeta.data.sets.base import DATA_SETS
 from fedmeta.data.split import Split
 from fedmeta.deployment import kits, pki
 from fedmeta.deployment.private import owner_only
 from fedmeta.deployment.templates import FILES, render
-from fedmeta.errors import ConfigError, RunError
 from fedmeta.experiment.setup import Experiment
-from fedmeta.flower_internals.control import build_fab_from_disk
-from fedmeta.progress import Progress
+from fedmeta.federation.flower_internals.control import build_fab_from_disk
 
 _APP = {
     "pyproject.toml": "server/app.toml",

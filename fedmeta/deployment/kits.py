@@ -18,13 +18,13 @@ from fedmeta.attacks.triggers.base import TRIGGERS
 from fedmeta.attacks.triggers.picture import is_file
 from fedmeta.config.compose import typed
 from fedmeta.config.schema import AttackConfig
+from fedmeta.core.errors import ConfigError, RunError
+from fedmeta.core.files import make_private, user_path
+from fedmeta.core.plugins import CUSTOM, Plugin, PluginConfig
+from fedmeta.core.settings import Range, Spec, setting, specs_of, value_problems
 from fedmeta.data.settings import SHOTS
-from fedmeta.errors import ConfigError, RunError
-from fedmeta.files import make_private, user_path
+from fedmeta.federation.messages import SHARED_METRICS, WIDEST_LIMITS, Limits
 from fedmeta.learning.precision import FLOAT32, PRECISIONS
-from fedmeta.messages import SHARED_METRICS, WIDEST_LIMITS, Limits
-from fedmeta.plugins import CUSTOM, Plugin, PluginConfig
-from fedmeta.settings import Range, Spec, setting, specs_of, value_problems
 
 FORMAT = 1
 SERVER_KIT = "FEDMETA_SERVER_KIT"  # the variable by which a server tells its app of its kit

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+from fedmeta.core.files import write_atomically
 from fedmeta.deployment import pki
 from fedmeta.deployment.kits import ServerKit
 from fedmeta.deployment.processes import bypass_proxies_for_loopback
-from fedmeta.files import write_atomically
-from fedmeta.flower_internals.control import Control
+from fedmeta.federation.flower_internals.control import Control
 from fedmeta.storage.folder import RunFolder
 
 START_SECONDS = 120  # that a SuperLink may take to come up

@@ -11,18 +11,18 @@ from fedmeta.adapters.base import Adapter
 from fedmeta.adapters.custom import CustomAdapter
 from fedmeta.adapters.finetune import Finetune
 from fedmeta.adapters.prepared import secret_seed
+from fedmeta.core.errors import RunError
+from fedmeta.core.files import Json, claim_folder, numbered, write_atomically
+from fedmeta.core.progress import Progress
+from fedmeta.core.workers import Workers, available_cores
 from fedmeta.deployment.holdings import Holdings
 from fedmeta.deployment.kits import ClientKit
-from fedmeta.errors import RunError
 from fedmeta.evaluation.evaluator import MAIN_TASK, Evaluator, Probe
 from fedmeta.evaluation.intervals import as_fields
 from fedmeta.evaluation.settings import EvalSettings
-from fedmeta.files import Json, claim_folder, numbered, write_atomically
 from fedmeta.learning.choice import engine_for_client, threads_for
-from fedmeta.learning.models.base import Model
-from fedmeta.progress import Progress
+from fedmeta.models.base import Model
 from fedmeta.storage.checkpoints import Checkpoint, save_checkpoint
-from fedmeta.workers import Workers, available_cores
 
 FORMAT = 1
 

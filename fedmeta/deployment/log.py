@@ -3,7 +3,7 @@
 from datetime import datetime
 from pathlib import Path
 
-from fedmeta.progress import Progress
+from fedmeta.core.progress import Progress
 
 
 class Log(Progress):

@@ -18,21 +18,21 @@ from pathlib import Path
 
 import numpy as np
 
+from fedmeta.core.errors import FedmetaError
+from fedmeta.core.randomness import stream
 from fedmeta.data.views import AugmentedClasses
 from fedmeta.deployment.client_app import holdings_of
 from fedmeta.deployment.kits import ClientKit, open_client_kit
 from fedmeta.deployment.log import Log, Silent
 from fedmeta.deployment.processes import CANNOT_START, end_with_parent
-from fedmeta.errors import FedmetaError
-from fedmeta.flower_internals import supernode
-from fedmeta.flower_internals.gate import show_secret_to_runtime
+from fedmeta.federation.flower_internals import supernode
+from fedmeta.federation.flower_internals.gate import show_secret_to_runtime
 from fedmeta.learning.lessons import LessonEngine, PeerLoss
 from fedmeta.learning.losses import same_class
-from fedmeta.learning.models.conv4 import Conv4
 from fedmeta.learning.precision import settled_precision
 from fedmeta.learning.state import Learner
 from fedmeta.learning.timing import warm_engine
-from fedmeta.randomness import stream
+from fedmeta.models.conv4 import Conv4
 
 _FORK = multiprocessing.get_context("fork")
 
@@ -42,7 +42,7 @@ def main() -> None:
     try:
         kit = open_client_kit(Path())
         holdings_of(kit)
-        importlib.import_module("fedmeta.flower_internals.secagg")
+        importlib.import_module("fedmeta.federation.flower_internals.secagg")
         _warm_up(kit)
     except (FedmetaError, OSError) as error:
         log.warn(str(error))

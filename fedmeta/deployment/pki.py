@@ -17,7 +17,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.serialization import Encoding, PrivateFormat, PublicFormat
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
-from fedmeta.errors import ConfigError
+from fedmeta.core.errors import ConfigError
 
 SERVER_LIFE = timedelta(days=3650)
 CA_LIFE = 5 * SERVER_LIFE

@@ -3,10 +3,10 @@
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
+from fedmeta.core.errors import ConfigError
+from fedmeta.core.files import write_atomically
 from fedmeta.deployment import pki
 from fedmeta.deployment.kits import ServerKit, host_problems
-from fedmeta.errors import ConfigError
-from fedmeta.files import write_atomically
 
 _WARNING = timedelta(days=90)
 _RENEW = "Renew it with `fedmeta deploy renew KIT --ca-key FILE`."

@@ -8,10 +8,12 @@ from pathlib import Path
 from fedmeta.config.compose import compose_run, restore
 from fedmeta.config.overrides import is_among, key_of, parse, require_keys
 from fedmeta.config.schema import Config
+from fedmeta.core.errors import ConfigError, DataError, RunError
+from fedmeta.core.files import user_path
+from fedmeta.core.progress import Progress
 from fedmeta.data.episodes import ROTATIONS
 from fedmeta.data.folders import read_classes
 from fedmeta.data.split import ClientData
-from fedmeta.errors import ConfigError, DataError, RunError
 from fedmeta.experiment.budget import require_budget, with_ledger
 from fedmeta.experiment.consent import consented, remember, require_own_ledger
 from fedmeta.experiment.plugins import Plugins, model_of
@@ -22,14 +24,12 @@ from fedmeta.experiment.simulation import (
     record_changes,
 )
 from fedmeta.experiment.strategy import create_defense
-from fedmeta.files import user_path
+from fedmeta.federation.defenses.base import AGGREGATORS
+from fedmeta.federation.defenses.bound import Bound
+from fedmeta.federation.defenses.mean import WeightedMean
 from fedmeta.learning.algorithms.base import ALGORITHMS
-from fedmeta.learning.models.base import Model
-from fedmeta.learning.tensors import Tensors
-from fedmeta.progress import Progress
-from fedmeta.server.aggregators.base import AGGREGATORS
-from fedmeta.server.aggregators.bound import Bound
-from fedmeta.server.aggregators.mean import WeightedMean
+from fedmeta.models.base import Model
+from fedmeta.models.tensors import Tensors
 from fedmeta.storage.folder import Manifest, RunFolder
 
 _KEYS = ("experiment", "out", "seed", "init", "model", "task.*", "pretrain.*", "federation.*")

@@ -13,6 +13,8 @@ from typing import NoReturn
 
 import httpx
 
+from fedmeta.core.errors import ConfigError, RunError
+from fedmeta.core.progress import Progress
 from fedmeta.deployment import pki
 from fedmeta.deployment.enrolment import node_keys
 from fedmeta.deployment.executor import Executor
@@ -22,9 +24,7 @@ from fedmeta.deployment.processes import child, python
 from fedmeta.deployment.renewal import expiry_of
 from fedmeta.deployment.templates import render
 from fedmeta.deployment.watch import Watch
-from fedmeta.errors import ConfigError, RunError
-from fedmeta.flower_internals.control import NODE_ROUTES
-from fedmeta.progress import Progress
+from fedmeta.federation.flower_internals.control import NODE_ROUTES
 
 _WATCH_SECONDS = 1
 

@@ -14,27 +14,27 @@ from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
 
 from fedmeta.config.schema import Config
+from fedmeta.core.errors import ConfigError, FedmetaError, RunError
+from fedmeta.core.files import Json, write_atomically
+from fedmeta.core.progress import duration
 from fedmeta.deployment import runs
 from fedmeta.deployment.guarded_grid import GuardedGrid
 from fedmeta.deployment.kits import SERVER_KIT, revoked_in
 from fedmeta.deployment.log import Log
 from fedmeta.deployment.private import owner_only
-from fedmeta.errors import ConfigError, FedmetaError, RunError
 from fedmeta.experiment.privacy import RunPrivacy
 from fedmeta.experiment.recorder import Recorder, with_events
 from fedmeta.experiment.reopening import initial_of, warn_of_other_versions
 from fedmeta.experiment.schedule import make_schedule
 from fedmeta.experiment.strategy import create_strategy
-from fedmeta.files import Json, write_atomically
+from fedmeta.federation.messages import Greeting
+from fedmeta.federation.server.app import Server
+from fedmeta.federation.server.handover import disclosed, hand_over
+from fedmeta.federation.server.roster import REVOKED, Door, Roster
+from fedmeta.federation.server.rounds import Outcome, Patience, Round, describe
 from fedmeta.learning.choice import fastest_engine
-from fedmeta.learning.models.base import Model
-from fedmeta.messages import Greeting
-from fedmeta.progress import duration
+from fedmeta.models.base import Model
 from fedmeta.reports.report import write_deployment_report
-from fedmeta.server.app import Server
-from fedmeta.server.handover import disclosed, hand_over
-from fedmeta.server.roster import REVOKED, Door, Roster
-from fedmeta.server.rounds import Outcome, Patience, Round, describe
 from fedmeta.storage.folder import RunFolder
 
 _LOCK_SECONDS = 60  # a killed server's app takes a moment to notice

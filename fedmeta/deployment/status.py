@@ -6,12 +6,12 @@ from pathlib import Path
 
 import httpx
 
+from fedmeta.core.files import Json
 from fedmeta.deployment.kits import ServerKit, revoked_in
 from fedmeta.deployment.link import open_link
 from fedmeta.deployment.renewal import expiry_of, expiry_warning
 from fedmeta.deployment.runs import config_of
-from fedmeta.files import Json
-from fedmeta.messages import software
+from fedmeta.federation.messages import software
 from fedmeta.privacy import Ledger
 from fedmeta.storage.folder import RunFolder
 

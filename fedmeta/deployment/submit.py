@@ -7,14 +7,14 @@ from pathlib import Path
 
 import httpx
 
+from fedmeta.core.errors import RunError
+from fedmeta.core.files import write_atomically
+from fedmeta.core.progress import Progress
+from fedmeta.core.result import FinishedRun
 from fedmeta.deployment.kits import ServerKit
 from fedmeta.deployment.link import Link, open_link
 from fedmeta.deployment.renewal import expiry_warning
 from fedmeta.deployment.runs import compose_submission, config_of, create_run, reopen_run
-from fedmeta.errors import RunError
-from fedmeta.files import write_atomically
-from fedmeta.progress import Progress
-from fedmeta.result import FinishedRun
 from fedmeta.storage.folder import RunFolder
 
 _POLL_SECONDS = 0.5

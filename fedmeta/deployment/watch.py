@@ -7,10 +7,10 @@ from contextlib import suppress
 
 import httpx
 
+from fedmeta.core.errors import ConfigError
+from fedmeta.core.progress import Progress
 from fedmeta.deployment.link import Link
 from fedmeta.deployment.renewal import expiry_warning
-from fedmeta.errors import ConfigError
-from fedmeta.progress import Progress
 
 _DAY = 86_400
 

@@ -10,16 +10,16 @@ from fedmeta.adapters.base import Adapter, kind_of
 from fedmeta.adapters.cache import WeightCache
 from fedmeta.adapters.predictors import Classifier
 from fedmeta.adapters.prepared import Preparation
-from fedmeta.arrays import Floats, Indices
 from fedmeta.attacks.triggers.base import Stamp
+from fedmeta.core.arrays import Floats, Indices
+from fedmeta.core.progress import Advance, ignore
+from fedmeta.core.randomness import stream
+from fedmeta.core.workers import Workers
 from fedmeta.data.split import Characters, Split
 from fedmeta.evaluation.intervals import Estimate, estimate
 from fedmeta.evaluation.settings import EvalSettings
 from fedmeta.evaluation.trials import Trial, Trials
 from fedmeta.learning.engines.base import Engine
-from fedmeta.progress import Advance, ignore
-from fedmeta.randomness import stream
-from fedmeta.workers import Workers
 
 META_TEST = "meta-test"
 MAIN_TASK = "main-task"

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from scipy.special import stdtrit
 
-from fedmeta.files import Json
+from fedmeta.core.files import Json
 
 _QUANTILE = 0.975
 

@@ -5,9 +5,9 @@ from typing import Any
 
 from fedmeta.adapters.base import ADAPTERS
 from fedmeta.attacks.settings import CASES
+from fedmeta.core.plugins import is_target
+from fedmeta.core.settings import SEEDS, positive, setting
 from fedmeta.data.settings import BENIGN_DRAWINGS, SHOTS
-from fedmeta.plugins import is_target
-from fedmeta.settings import SEEDS, positive, setting
 
 QUERIES = 10
 STAGE_MODELS = ("clean", "poisoned", "recovered")

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from fedmeta.arrays import Pixels, Rng
 from fedmeta.attacks.triggers.base import Stamp
+from fedmeta.core.arrays import Pixels, Rng
 from fedmeta.data.episodes import (
     ROTATIONS,
     Examples,

@@ -10,13 +10,13 @@ from pathlib import Path
 import filelock
 
 from fedmeta.config.schema import Config, LedgerConfig
-from fedmeta.errors import ConfigError
+from fedmeta.core.errors import ConfigError
+from fedmeta.core.extras import require
+from fedmeta.core.files import user_path
 from fedmeta.experiment.schedule import make_schedule
-from fedmeta.extras import require
-from fedmeta.files import user_path
+from fedmeta.federation.server.accounting import Account, account
+from fedmeta.federation.server.reporting import price_of
 from fedmeta.privacy import BudgetError, Ledger
-from fedmeta.server.accounting import Account, account
-from fedmeta.server.reporting import price_of
 
 _NEW_BUDGET = {"epsilon": 10.0, "delta": 1e-4}
 

@@ -6,11 +6,11 @@ The accountant assumes that replacing one client's data changes that client's up
 from dataclasses import replace
 
 from fedmeta.config.schema import Config
+from fedmeta.core.errors import ConfigError, RunError
+from fedmeta.core.progress import Progress
 from fedmeta.data.layouts import some_of
 from fedmeta.data.split import Split
-from fedmeta.errors import ConfigError, RunError
 from fedmeta.learning.algorithms.base import ALGORITHMS
-from fedmeta.progress import Progress
 
 
 def with_one_owner_for_each_image(config: Config) -> Config:

@@ -17,11 +17,11 @@ from pathlib import Path
 from fedmeta.config.compose import amend, restore
 from fedmeta.config.overrides import assignments, is_argument, key_of, names_code, quoted
 from fedmeta.config.schema import Config, RuntimeConfig
-from fedmeta.errors import ConfigError, RunError, printable
-from fedmeta.files import Json, data_folder
-from fedmeta.plugins import KINDS, is_target, label_of
+from fedmeta.core.errors import ConfigError, RunError, printable
+from fedmeta.core.files import Json, data_folder
+from fedmeta.core.plugins import KINDS, is_target, label_of
+from fedmeta.core.progress import Progress
 from fedmeta.privacy import Ledger
-from fedmeta.progress import Progress
 from fedmeta.storage.folder import Manifest, RunFolder
 
 _ADAPTER = "eval.adapters"

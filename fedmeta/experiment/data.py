@@ -8,6 +8,10 @@ import numpy as np
 
 from fedmeta.config.checks import check
 from fedmeta.config.schema import Config, DataConfig, FederationConfig
+from fedmeta.core.errors import ConfigError
+from fedmeta.core.plugins import Plugin
+from fedmeta.core.progress import Progress
+from fedmeta.core.settings import specs_of
 from fedmeta.data.copies import copies_across_classes, distinct, told, without_near_copies
 from fedmeta.data.forms import Form
 from fedmeta.data.generated import with_generated_alphabets
@@ -18,14 +22,10 @@ from fedmeta.data.reserved import attack_classes
 from fedmeta.data.sets.base import DATA_SETS
 from fedmeta.data.settings import BENIGN_DRAWINGS
 from fedmeta.data.split import Split, make_split, without_exact_copies
-from fedmeta.errors import ConfigError
 from fedmeta.experiment.charged import require_isolation
 from fedmeta.experiment.earlier import keeps_near_copies, require_same_images, require_same_split
 from fedmeta.learning.algorithms.base import ALGORITHMS
 from fedmeta.learning.algorithms.episodic import Episodic
-from fedmeta.plugins import Plugin
-from fedmeta.progress import Progress
-from fedmeta.settings import specs_of
 
 # The latest set of each command, which has one `Progress`. A sweep so looks at its files once,
 # and a later call in the same process sees what has changed.

@@ -3,11 +3,11 @@
 from typing import NoReturn
 
 from fedmeta.config.schema import Config
+from fedmeta.core.errors import RunError
 from fedmeta.data.copies import distinct, without_near_copies
 from fedmeta.data.imageset import ImageSet
 from fedmeta.data.sets.base import DATA_SETS
 from fedmeta.data.split import Split
-from fedmeta.errors import RunError
 
 
 def keeps_near_copies(config: Config, images: ImageSet) -> bool:

@@ -5,9 +5,9 @@ from pathlib import Path
 import pandas as pd
 
 from fedmeta.config.compose import restore
+from fedmeta.core.files import Json
 from fedmeta.evaluation.evaluator import MAIN_TASK, META_TEST, series_name
 from fedmeta.evaluation.trials import trains_alike
-from fedmeta.files import Json
 from fedmeta.reports.rounds import lines_by_case
 from fedmeta.storage.folder import RunFolder
 

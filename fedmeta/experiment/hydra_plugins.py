@@ -23,12 +23,12 @@ from fedmeta.config.leaderboards import compose_leaderboard
 from fedmeta.config.objective import objective_values
 from fedmeta.config.overrides import key_of, parse
 from fedmeta.config.sweeps import Sweep, compose_sweep
-from fedmeta.errors import ConfigError, FedmetaError, RunError, printable
+from fedmeta.core.errors import ConfigError, FedmetaError, RunError, printable
+from fedmeta.core.files import make_private
+from fedmeta.core.progress import Progress
+from fedmeta.core.result import ComparedRuns, FinishedRun
 from fedmeta.experiment.planning import Planned, home_of, plan_jobs
 from fedmeta.experiment.sweep import Ends, Show, conclude, run_job, run_jobs, run_sweep, unfinished
-from fedmeta.files import make_private
-from fedmeta.progress import Progress
-from fedmeta.result import ComparedRuns, FinishedRun
 from fedmeta.storage.folder import RunFolder, holding
 from fedmeta.storage.links import require_no_links
 

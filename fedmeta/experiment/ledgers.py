@@ -12,10 +12,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedmeta.config.schema import Config
+from fedmeta.core.errors import ConfigError, RunError
+from fedmeta.core.files import data_folder, make_private, write_atomically
 from fedmeta.data.decoding import SUFFIXES
 from fedmeta.data.imageset import ImageSet
-from fedmeta.errors import ConfigError, RunError
-from fedmeta.files import data_folder, make_private, write_atomically
 from fedmeta.privacy import Ledger
 from fedmeta.storage.folder import RunFolder
 

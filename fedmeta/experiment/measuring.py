@@ -8,8 +8,11 @@ from fedmeta.adapters.finetune import Finetune
 from fedmeta.adapters.metric import Matching
 from fedmeta.adapters.noisy import NoisyMatching
 from fedmeta.adapters.tuning import Tuning
-from fedmeta.arrays import Floats
 from fedmeta.config.schema import Config
+from fedmeta.core.arrays import Floats
+from fedmeta.core.files import Json
+from fedmeta.core.plugins import label_of
+from fedmeta.core.progress import Progress
 from fedmeta.evaluation.evaluator import (
     MAIN_TASK,
     META_TEST,
@@ -21,9 +24,6 @@ from fedmeta.evaluation.evaluator import (
 )
 from fedmeta.evaluation.intervals import as_fields
 from fedmeta.experiment.setup import Experiment
-from fedmeta.files import Json
-from fedmeta.plugins import label_of
-from fedmeta.progress import Progress
 from fedmeta.storage.predictions import Columns, as_columns
 
 Series = dict[str, tuple[str, Probe]]  # by name: the model, and the episodes to run on it

@@ -14,14 +14,14 @@ from typing import NamedTuple
 
 from fedmeta.adapters.sanitizer import Sanitizer
 from fedmeta.attacks.base import ATTACKS
-from fedmeta.errors import ConfigError
+from fedmeta.core.errors import ConfigError
+from fedmeta.core.workers import available_cores
 from fedmeta.experiment.setup import Experiment
 from fedmeta.learning.algorithms.base import ALGORITHMS
-from fedmeta.learning.models.base import Model
-from fedmeta.learning.models.conv4 import FILTERS, Conv4
 from fedmeta.learning.precision import FLOAT32
 from fedmeta.learning.state import ReptileConfig
-from fedmeta.workers import available_cores
+from fedmeta.models.base import Model
+from fedmeta.models.conv4 import FILTERS, Conv4
 
 _GROUPS = Path("/sys/fs/cgroup")
 

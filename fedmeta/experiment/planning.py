@@ -12,19 +12,19 @@ from fedmeta.attacks.base import ATTACKS
 from fedmeta.config.compose import RunSpec, restore
 from fedmeta.config.schema import Config
 from fedmeta.config.sweeps import MANY_JOBS
+from fedmeta.core.errors import FedmetaError, RunError
+from fedmeta.core.files import Json, user_path
+from fedmeta.core.progress import Progress, counted
+from fedmeta.core.settings import flatten, specs_of
 from fedmeta.data.copies import distinct
 from fedmeta.data.sets.base import DATA_SETS
-from fedmeta.errors import FedmetaError, RunError
 from fedmeta.experiment.budget import require_budget
 from fedmeta.experiment.recorder import require_extras
 from fedmeta.experiment.setup import Experiment
 from fedmeta.experiment.simulation import new_output_folder
-from fedmeta.files import Json, user_path
-from fedmeta.progress import Progress, counted
+from fedmeta.federation.defenses.base import AGGREGATORS
 from fedmeta.reports.comparing.observations import runs_in
 from fedmeta.reports.comparing.page import require_room
-from fedmeta.server.aggregators.base import AGGREGATORS
-from fedmeta.settings import flatten, specs_of
 from fedmeta.storage.fingerprint import is_hash, outcome
 from fedmeta.storage.folder import RunFolder
 from fedmeta.storage.migrations import as_asked_in_format_2

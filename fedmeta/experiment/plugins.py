@@ -10,14 +10,14 @@ from fedmeta.adapters.base import ADAPTERS, Adapter
 from fedmeta.adapters.custom import CustomAdapter
 from fedmeta.attacks.triggers.picture import trigger_plugin
 from fedmeta.config.schema import Config
+from fedmeta.core.errors import ConfigError, FedmetaError, RunError
+from fedmeta.core.files import user_path
+from fedmeta.core.plugins import KINDS, Plugin, PluginConfig, is_target, label_of
+from fedmeta.core.progress import Progress
 from fedmeta.data.imageset import IMAGE_SIZE
-from fedmeta.errors import ConfigError, FedmetaError, RunError
-from fedmeta.files import user_path
 from fedmeta.learning.algorithms.base import ALGORITHMS
-from fedmeta.learning.models.base import Model, create_model
-from fedmeta.learning.tensors import Tensors
-from fedmeta.plugins import KINDS, Plugin, PluginConfig, is_target, label_of
-from fedmeta.progress import Progress
+from fedmeta.models.base import Model, create_model
+from fedmeta.models.tensors import Tensors
 from fedmeta.storage.checkpoints import with_given
 from fedmeta.storage.initial import IGNORED_STATISTICS, with_initial
 

@@ -6,25 +6,25 @@ from dataclasses import dataclass, field, replace
 from flwr.clientapp import ClientApp
 
 from fedmeta.adapters.attention_distil import AttentionDistil
-from fedmeta.arrays import Floats
 from fedmeta.attacks.base import ATTACKS
-from fedmeta.clients.app import create_client_app
-from fedmeta.clients.benign import BenignClient
-from fedmeta.clients.poisoning import AttackRound, PoisoningClient
+from fedmeta.core.arrays import Floats
+from fedmeta.core.plugins import Plugin
+from fedmeta.core.progress import Advance, Progress
+from fedmeta.core.workers import Workers
 from fedmeta.evaluation.evaluator import MAIN_TASK, Evaluator, Probe
 from fedmeta.experiment.schedule import first_attack, poisoning
 from fedmeta.experiment.setup import Experiment
+from fedmeta.federation.clients.app import create_client_app
+from fedmeta.federation.clients.benign import BenignClient
+from fedmeta.federation.clients.poisoning import AttackRound, PoisoningClient
+from fedmeta.federation.messages import PARTITION_ID, WIDEST_LIMITS, Greeting, Task, TrainRequest
+from fedmeta.federation.server.handover import disclosed, hand_over
+from fedmeta.federation.server.roster import Roster
+from fedmeta.federation.server.rounds import Patience, describe
 from fedmeta.learning.algorithms.base import ALGORITHMS
 from fedmeta.learning.engines.base import Engine
-from fedmeta.learning.models.base import Model
-from fedmeta.messages import PARTITION_ID, WIDEST_LIMITS, Greeting, Task, TrainRequest
-from fedmeta.plugins import Plugin
-from fedmeta.progress import Advance, Progress
+from fedmeta.models.base import Model
 from fedmeta.runtime.machine import Machine, Stores
-from fedmeta.server.handover import disclosed, hand_over
-from fedmeta.server.roster import Roster
-from fedmeta.server.rounds import Patience, describe
-from fedmeta.workers import Workers
 
 
 def local_probe(experiment: Experiment) -> Probe:

@@ -6,15 +6,15 @@ from dataclasses import asdict
 from pathlib import Path
 
 from fedmeta.config.schema import Config
-from fedmeta.errors import RunError
+from fedmeta.core.errors import RunError
+from fedmeta.core.files import Json
+from fedmeta.core.progress import Progress
 from fedmeta.experiment.budget import runs_beside, training_account, training_rounds
-from fedmeta.files import Json
-from fedmeta.learning.models.base import Model
+from fedmeta.federation.defenses.dp import PrivateMean, SecretMean, SeededMean
+from fedmeta.federation.server.reporting import client_rows, draw_statistics, price_of
+from fedmeta.models.base import Model
 from fedmeta.privacy import BudgetError, Ledger
-from fedmeta.progress import Progress
 from fedmeta.reports.public.page import write_public
-from fedmeta.server.aggregators.dp import PrivateMean, SecretMean, SeededMean
-from fedmeta.server.reporting import client_rows, draw_statistics, price_of
 from fedmeta.storage.folder import RunFolder
 from fedmeta.storage.released_rounds import ReleasedRounds
 

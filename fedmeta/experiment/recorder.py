@@ -6,14 +6,14 @@ import time
 from collections.abc import Sequence
 
 from fedmeta.config.schema import Config
+from fedmeta.core.extras import require
+from fedmeta.core.files import Json
+from fedmeta.core.progress import Progress
 from fedmeta.experiment.recovery import Recovery, note_of
 from fedmeta.experiment.schedule import Stage
-from fedmeta.extras import require
-from fedmeta.files import Json
-from fedmeta.learning.models.base import Model
-from fedmeta.progress import Progress
-from fedmeta.server.aggregators.base import Memory
-from fedmeta.server.rounds import Aggregate, Outcome
+from fedmeta.federation.defenses.base import Memory
+from fedmeta.federation.server.rounds import Aggregate, Outcome
+from fedmeta.models.base import Model
 from fedmeta.storage.checkpoints import Checkpoint, DefenseMemory, save_checkpoint
 from fedmeta.storage.folder import RunFolder
 from fedmeta.storage.released_rounds import ReleasedRounds

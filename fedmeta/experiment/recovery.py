@@ -10,14 +10,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fedmeta.config.schema import Config
-from fedmeta.errors import RunError
+from fedmeta.core.errors import RunError
+from fedmeta.core.files import Json
+from fedmeta.core.progress import Progress
+from fedmeta.core.randomness import stream
 from fedmeta.experiment.schedule import Stage
-from fedmeta.files import Json
-from fedmeta.learning.models.base import Model
-from fedmeta.learning.tensors import Tensors
-from fedmeta.progress import Progress
-from fedmeta.randomness import stream
-from fedmeta.server.aggregators.base import Memory
+from fedmeta.federation.defenses.base import Memory
+from fedmeta.models.base import Model
+from fedmeta.models.tensors import Tensors
 from fedmeta.storage.checkpoints import (
     Checkpoint,
     DefenseMemory,

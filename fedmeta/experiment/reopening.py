@@ -9,14 +9,14 @@ from fedmeta.attacks.triggers.picture import PictureTrigger
 from fedmeta.config.checks import check_adapters_arguments
 from fedmeta.config.compose import restore
 from fedmeta.config.overrides import key_of, owner_of
+from fedmeta.core.errors import DataError, RunError
+from fedmeta.core.progress import Progress
 from fedmeta.data.sets.base import DATA_SETS
-from fedmeta.errors import DataError, RunError
 from fedmeta.experiment.consent import consented
 from fedmeta.experiment.setup import Experiment
-from fedmeta.learning.models.base import Model
-from fedmeta.learning.models.module import ModuleModel
-from fedmeta.learning.tensors import Tensors
-from fedmeta.progress import Progress
+from fedmeta.models.base import Model
+from fedmeta.models.module import ModuleModel
+from fedmeta.models.tensors import Tensors
 from fedmeta.storage.folder import Manifest, RunFolder
 from fedmeta.storage.versions import changes, installed_versions
 

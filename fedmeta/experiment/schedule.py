@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from fedmeta.adapters.attention_distil import AttentionDistil
 from fedmeta.attacks.base import ATTACKS
 from fedmeta.config.schema import Config
+from fedmeta.federation.server.rounds import Patience, Round, choose_clients
 from fedmeta.learning.state import decayed
-from fedmeta.server.rounds import Patience, Round, choose_clients
 
 PRETRAIN, ATTACK, RECOVER = "pretrain", "attack", "recover"
 

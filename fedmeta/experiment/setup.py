@@ -9,7 +9,6 @@ from typing import Self
 import numpy as np
 
 from fedmeta.adapters.base import Adapter
-from fedmeta.arrays import Pixels
 from fedmeta.attacks.backdoor import contaminated
 from fedmeta.attacks.base import ATTACKS
 from fedmeta.attacks.boosted import replacing_boost
@@ -17,6 +16,10 @@ from fedmeta.attacks.triggers.base import Stamp, Trigger
 from fedmeta.attacks.triggers.picture import PictureTrigger, create_trigger
 from fedmeta.attacks.triggers.planted import PlantedTrigger
 from fedmeta.config.schema import Config
+from fedmeta.core.arrays import Pixels
+from fedmeta.core.plugins import KINDS
+from fedmeta.core.progress import Progress
+from fedmeta.core.workers import Workers
 from fedmeta.data.imageset import ImageSet
 from fedmeta.data.split import Split
 from fedmeta.evaluation.evaluator import Evaluator
@@ -28,20 +31,17 @@ from fedmeta.experiment.ledgers import simulated_ledger
 from fedmeta.experiment.plugins import Plugins, model_of
 from fedmeta.experiment.schedule import Stage, make_schedule
 from fedmeta.experiment.strategy import create_defense
+from fedmeta.federation.server.rounds import Round
 from fedmeta.learning.algorithms.base import ALGORITHMS
 from fedmeta.learning.choice import automatic_engine, engines_for
 from fedmeta.learning.engines.base import Engine
-from fedmeta.learning.models.base import Model
 from fedmeta.learning.precision import settled_precision
-from fedmeta.learning.tensors import Tensors
-from fedmeta.plugins import KINDS
-from fedmeta.progress import Progress
+from fedmeta.models.base import Model
+from fedmeta.models.tensors import Tensors
 from fedmeta.runtime.grids import node_of
-from fedmeta.server.rounds import Round
 from fedmeta.storage.caches import EVERY_RUN, PreparedCache, computed_by, digest
 from fedmeta.storage.folder import RunFolder
 from fedmeta.storage.versions import installed_versions
-from fedmeta.workers import Workers
 
 _MOST_SHOWN = 5  # images of a class, in the report
 

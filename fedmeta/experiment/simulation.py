@@ -9,11 +9,14 @@ from functools import partial
 from itertools import count
 from pathlib import Path
 
-from fedmeta.arrays import Floats
 from fedmeta.config.compose import RunSpec, amend, command_for, restore
 from fedmeta.config.overrides import is_among, key_of, require_keys
 from fedmeta.config.schema import Config
-from fedmeta.errors import ConfigError, RunError
+from fedmeta.core.arrays import Floats
+from fedmeta.core.errors import ConfigError, RunError
+from fedmeta.core.files import Json, claim_folder, user_path
+from fedmeta.core.progress import Progress, duration
+from fedmeta.core.result import FinishedRun
 from fedmeta.evaluation.trials import trains_alike
 from fedmeta.experiment.budget import require_budget, with_ledger
 from fedmeta.experiment.charged import require_true_epsilon
@@ -28,11 +31,8 @@ from fedmeta.experiment.recovery import require_triggers
 from fedmeta.experiment.reopening import reopen, simulation_in
 from fedmeta.experiment.setup import Experiment
 from fedmeta.experiment.training import Training
-from fedmeta.files import Json, claim_folder, user_path
 from fedmeta.learning.precision import FLOAT32
-from fedmeta.progress import Progress, duration
 from fedmeta.reports.report import write_report
-from fedmeta.result import FinishedRun
 from fedmeta.runtime.launch import cluster_for, open_machine
 from fedmeta.runtime.machine import Cluster, Machine
 from fedmeta.storage.checkpoints import load_checkpoint

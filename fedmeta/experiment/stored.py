@@ -7,23 +7,23 @@ from pathlib import Path
 from fedmeta.adapters.base import ADAPTERS, Adapter
 from fedmeta.adapters.custom import CustomAdapter, Local
 from fedmeta.adapters.tuning import Tuning
-from fedmeta.arrays import Floats
 from fedmeta.config.compose import restore
-from fedmeta.errors import ConfigError, RunError
+from fedmeta.core.arrays import Floats
+from fedmeta.core.errors import ConfigError, RunError
+from fedmeta.core.plugins import CUSTOM, Plugin, PluginConfig, is_target, label_of
+from fedmeta.core.progress import Progress
+from fedmeta.core.randomness import stream
+from fedmeta.core.workers import Workers
 from fedmeta.evaluation.evaluator import Evaluator
 from fedmeta.experiment.consent import consented
 from fedmeta.experiment.reopening import reopen, simulation_in, warn_if_it_was_unfrozen
 from fedmeta.experiment.setup import Experiment
 from fedmeta.learning.choice import create_engine, fastest_engine
-from fedmeta.learning.generator import keeping_threads
-from fedmeta.learning.models.base import Model
 from fedmeta.learning.network import Network, network_of
-from fedmeta.plugins import CUSTOM, Plugin, PluginConfig, is_target, label_of
-from fedmeta.progress import Progress
-from fedmeta.randomness import stream
+from fedmeta.models.base import Model
+from fedmeta.models.generator import keeping_threads
 from fedmeta.storage.checkpoints import load_checkpoint, load_untrusted
 from fedmeta.storage.folder import RunFolder
-from fedmeta.workers import Workers
 
 
 class StoredRun:

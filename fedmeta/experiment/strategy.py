@@ -3,24 +3,24 @@
 from collections.abc import Callable
 from functools import cache
 
-from fedmeta.arrays import Floats
-from fedmeta.clients.benign import BenignClient
 from fedmeta.config.schema import Config
+from fedmeta.core.arrays import Floats
+from fedmeta.core.progress import Progress
+from fedmeta.core.randomness import stream
+from fedmeta.core.workers import Workers, available_cores
 from fedmeta.data.split import ClientData, Split
 from fedmeta.experiment.plugins import Plugins
 from fedmeta.experiment.privacy import RunPrivacy
 from fedmeta.experiment.schedule import make_schedule
+from fedmeta.federation.clients.benign import BenignClient
+from fedmeta.federation.defenses.base import AGGREGATORS, Aggregator, Memory, check_round
+from fedmeta.federation.messages import Task
+from fedmeta.federation.server.roster import Directory, Roster
+from fedmeta.federation.server.strategy import ReptileStrategy, ServerUpdate
 from fedmeta.learning.algorithms.base import ALGORITHMS
 from fedmeta.learning.choice import create_engine, fastest_engine
-from fedmeta.learning.models.base import Model
 from fedmeta.learning.state import ReptileConfig
-from fedmeta.messages import Task
-from fedmeta.progress import Progress
-from fedmeta.randomness import stream
-from fedmeta.server.aggregators.base import AGGREGATORS, Aggregator, Memory, check_round
-from fedmeta.server.roster import Directory, Roster
-from fedmeta.server.strategy import ReptileStrategy, ServerUpdate
-from fedmeta.workers import Workers, available_cores
+from fedmeta.models.base import Model
 
 
 def create_defense(config: Config, plugins: Plugins) -> Aggregator:

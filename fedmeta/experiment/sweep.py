@@ -6,15 +6,15 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from fedmeta.config.overrides import is_among, is_argument, key_of
-from fedmeta.errors import FedmetaError, RunError
+from fedmeta.core.errors import FedmetaError, RunError
+from fedmeta.core.files import write_atomically
+from fedmeta.core.progress import Progress
+from fedmeta.core.result import ComparedRuns, FinishedRun
 from fedmeta.experiment.consent import naming_again
 from fedmeta.experiment.planning import Planned
 from fedmeta.experiment.simulation import MACHINE_KEYS, resume, start
-from fedmeta.files import write_atomically
-from fedmeta.progress import Progress
 from fedmeta.reports.comparing.observations import runs_in
 from fedmeta.reports.comparing.page import compare
-from fedmeta.result import ComparedRuns, FinishedRun
 from fedmeta.runtime.launch import cluster_for
 from fedmeta.runtime.machine import Cluster
 from fedmeta.storage.folder import holding

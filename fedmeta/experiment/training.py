@@ -4,8 +4,11 @@ from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 
-from fedmeta.arrays import Floats
-from fedmeta.errors import RunError
+from fedmeta.core.arrays import Floats
+from fedmeta.core.errors import RunError
+from fedmeta.core.files import Json
+from fedmeta.core.plugins import label_of
+from fedmeta.core.progress import Advance, Progress
 from fedmeta.evaluation.evaluator import Evaluator, Probe
 from fedmeta.evaluation.intervals import as_fields
 from fedmeta.experiment.measuring import curve_probes
@@ -23,13 +26,10 @@ from fedmeta.experiment.schedule import (
 )
 from fedmeta.experiment.setup import Experiment
 from fedmeta.experiment.strategy import create_strategy, sampled_root
-from fedmeta.files import Json
+from fedmeta.federation.server.app import Server
+from fedmeta.federation.server.rounds import Aggregate, Outcome, Round, choose_clients, describe
 from fedmeta.learning.state import StateStore
-from fedmeta.plugins import label_of
-from fedmeta.progress import Advance, Progress
 from fedmeta.runtime.machine import Machine
-from fedmeta.server.app import Server
-from fedmeta.server.rounds import Aggregate, Outcome, Round, choose_clients, describe
 from fedmeta.storage.caches import CachedAttack, PretrainCache
 from fedmeta.storage.checkpoints import AttackFile, Checkpoint
 from fedmeta.storage.folder import RunFolder

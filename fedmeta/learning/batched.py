@@ -16,7 +16,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from fedmeta.arrays import Floats
+from fedmeta.core.arrays import Floats
+from fedmeta.core.randomness import stream
+from fedmeta.core.workers import Workers
 from fedmeta.data.episodes import CleanEpisodes, Episodes, mini_batches
 from fedmeta.learning.algorithms.base import LocalTraining
 from fedmeta.learning.algorithms.reptile import Reptile
@@ -26,10 +28,8 @@ from fedmeta.learning.engines.batched.engine import BatchedEngine
 from fedmeta.learning.engines.reference import ReferenceEngine, eager_loop
 from fedmeta.learning.lessons import CopyLoss, Lesson, PeerLoss
 from fedmeta.learning.losses import same_class, units
-from fedmeta.learning.models.conv4 import Conv4, PooledConv4
 from fedmeta.learning.state import Learner, MetaBatch, ReptileConfig, ReptileState, meta_batches
-from fedmeta.randomness import stream
-from fedmeta.workers import Workers
+from fedmeta.models.conv4 import Conv4, PooledConv4
 
 TOLERANCE = 0.01  # of a difference's length, as a share of the reference result's
 CLIENTS = 4

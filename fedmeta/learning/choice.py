@@ -5,16 +5,16 @@ import ctypes
 import os
 import sys
 
-from fedmeta.errors import first_line
+from fedmeta.core.errors import first_line
+from fedmeta.core.progress import Progress
+from fedmeta.core.workers import raise_if_stopped
 from fedmeta.learning.algorithms.base import ALGORITHMS
 from fedmeta.learning.engines.base import LANES, Engine
-from fedmeta.learning.models.base import MODELS, Model
-from fedmeta.learning.models.conv4 import Conv4
-from fedmeta.learning.models.module import ModuleModel
 from fedmeta.learning.precision import FLOAT32, settled_precision
 from fedmeta.learning.settings import AlgorithmConfig
-from fedmeta.progress import Progress
-from fedmeta.workers import raise_if_stopped
+from fedmeta.models.base import MODELS, Model
+from fedmeta.models.conv4 import Conv4
+from fedmeta.models.module import ModuleModel
 
 ENGINES = ("auto", "cpu", "reference", "batched")
 

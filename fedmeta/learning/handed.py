@@ -7,14 +7,14 @@ import numpy as np
 import torch
 from torch import nn
 
-from fedmeta.arrays import Floats, Pixels, Rng
+from fedmeta.core.arrays import Floats, Pixels, Rng
+from fedmeta.core.errors import DataError
 from fedmeta.data.episodes import to_pixels
 from fedmeta.data.views import any_images
-from fedmeta.errors import DataError
-from fedmeta.learning.embeddings import PREFIX
-from fedmeta.learning.models.module import HandedModel
 from fedmeta.learning.network import as_array, as_tensor, set_tensors
-from fedmeta.learning.norms import batch_norms, estimate_statistics
+from fedmeta.models.embeddings import PREFIX
+from fedmeta.models.module import HandedModel
+from fedmeta.models.norms import batch_norms, estimate_statistics
 
 _LEAST_SIZE = 8
 _PAPER, _PAPERS_SHARE = 25, 0.6  # a drawing has at least this share of pixels below that shade

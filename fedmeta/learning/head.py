@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from fedmeta.arrays import Floats
+from fedmeta.core.arrays import Floats
 from fedmeta.data.episodes import Examples
 from fedmeta.learning.engines.base import Engine
 from fedmeta.learning.losses import softmax

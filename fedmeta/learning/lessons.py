@@ -7,10 +7,10 @@ from typing import NamedTuple, Protocol, Self, runtime_checkable
 
 import numpy as np
 
-from fedmeta.arrays import Floats
+from fedmeta.core.arrays import Floats
 from fedmeta.learning.losses import copy_loss_gradient, peer_loss_gradient
-from fedmeta.learning.models.base import Model
 from fedmeta.learning.state import Learner
+from fedmeta.models.base import Model
 
 _VALUES_AT_ONCE = 2**22
 

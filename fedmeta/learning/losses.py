@@ -5,7 +5,7 @@ An engine only carries these gradients back through the embedding, so all run on
 
 import numpy as np
 
-from fedmeta.arrays import Floats, Indices
+from fedmeta.core.arrays import Floats, Indices
 
 
 def lengths(features: Floats) -> Floats:

@@ -6,9 +6,9 @@ PyTorch's own takes only two-dimensional tensors, and the cpu engine does not lo
 
 import numpy as np
 
-from fedmeta.arrays import Floats
-from fedmeta.learning.models.base import Model
+from fedmeta.core.arrays import Floats
 from fedmeta.learning.state import Learner
+from fedmeta.models.base import Model
 
 MOMENTUM, BETA2, EPSILON = 0.9, 0.99, 1e-8
 VECTOR_RATE = 0.1  # of the matrices' rate. Biases and scales take Adam's steps.

@@ -11,13 +11,13 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from fedmeta.arrays import Floats
-from fedmeta.learning.layout import Anatomy, anatomy, in_channels_last
-from fedmeta.learning.models.base import Model
-from fedmeta.learning.models.conv4 import BLOCKS, FILTERS, NORM_EPSILON, Conv4
-from fedmeta.learning.models.module import ModuleModel
-from fedmeta.learning.norms import SupportNorm2d, normalised_by
+from fedmeta.core.arrays import Floats
 from fedmeta.learning.precision import FLOAT32
+from fedmeta.models.base import Model
+from fedmeta.models.conv4 import BLOCKS, FILTERS, NORM_EPSILON, Conv4
+from fedmeta.models.layout import Anatomy, anatomy, in_channels_last
+from fedmeta.models.module import ModuleModel
+from fedmeta.models.norms import SupportNorm2d, normalised_by
 
 
 class Network(nn.Module):

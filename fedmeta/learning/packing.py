@@ -10,13 +10,13 @@ from numpy.typing import NDArray
 from safetensors.numpy import load, save
 from torch import Tensor
 
-from fedmeta.arrays import Floats
-from fedmeta.learning.embeddings import state_of
-from fedmeta.learning.generator import seeded
-from fedmeta.learning.models.base import Model
+from fedmeta.core.arrays import Floats
 from fedmeta.learning.network import Network, network_of, with_precision
 from fedmeta.learning.precision import FLOAT32
-from fedmeta.learning.tensors import Tensors
+from fedmeta.models.base import Model
+from fedmeta.models.embeddings import state_of
+from fedmeta.models.generator import seeded
+from fedmeta.models.tensors import Tensors
 
 _BLANK, _TRAINABLE = ".is_blank", ".trainable"  # no tensor's name starts with a dot
 _ONLY_TENSORS = (

@@ -1,6 +1,6 @@
 """The precision of the factors in a network's products. Weights and sums are always float32."""
 
-from fedmeta.progress import Progress
+from fedmeta.core.progress import Progress
 
 PRECISIONS = FLOAT32, BFLOAT16 = "float32", "bfloat16"
 

@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
+from fedmeta.core.plugins import ComponentConfig
+from fedmeta.core.settings import setting
 from fedmeta.data.settings import SHOTS
 from fedmeta.learning.algorithms.base import ALGORITHMS, Trainer
-from fedmeta.plugins import ComponentConfig
-from fedmeta.settings import setting
 
 
 @dataclass

@@ -6,8 +6,8 @@ from typing import Protocol, Self
 
 import numpy as np
 
-from fedmeta.arrays import Floats, Rng
-from fedmeta.settings import positive, setting
+from fedmeta.core.arrays import Floats, Rng
+from fedmeta.core.settings import positive, setting
 
 # Adam runs with beta1 = 0, as in Reptile, so it has no first moment.
 ADAM_BETA2 = 0.999

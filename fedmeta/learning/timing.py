@@ -8,16 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from fedmeta.arrays import Indices
+from fedmeta.core.arrays import Indices
+from fedmeta.core.randomness import stream
 from fedmeta.data.episodes import CleanEpisodes, Examples, mini_batches
 from fedmeta.data.sets.glyphs import draw_character
 from fedmeta.learning.choice import create_engine
 from fedmeta.learning.engines.base import Engine, turns
-from fedmeta.learning.models.base import Model
-from fedmeta.learning.models.conv4 import Conv4
 from fedmeta.learning.precision import FLOAT32
 from fedmeta.learning.state import Learner
-from fedmeta.randomness import stream
+from fedmeta.models.base import Model
+from fedmeta.models.conv4 import Conv4
 
 _WAYS, _SHOTS, _BATCH, _RATE = 5, 10, 10, 0.001
 

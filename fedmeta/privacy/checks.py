@@ -6,7 +6,7 @@ from decimal import Decimal
 from numbers import Integral, Real
 from typing import Any
 
-from fedmeta.errors import printable
+from fedmeta.core.errors import printable
 from fedmeta.privacy.errors import PrivacyError
 
 

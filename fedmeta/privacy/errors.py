@@ -1,6 +1,6 @@
 """The errors that mechanisms, queries and ledgers raise."""
 
-from fedmeta.errors import FedmetaError
+from fedmeta.core.errors import FedmetaError
 
 
 class PrivacyError(FedmetaError):

@@ -14,7 +14,7 @@ from typing import Any, Self
 
 from filelock import FileLock, Timeout
 
-from fedmeta.files import user_path
+from fedmeta.core.files import user_path
 from fedmeta.privacy import checks, ledger_file
 from fedmeta.privacy.errors import BudgetError, LedgerError
 from fedmeta.privacy.ledger_file import Book, Entry

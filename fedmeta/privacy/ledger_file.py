@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from fedmeta.files import atomic_file, is_partial
+from fedmeta.core.files import atomic_file, is_partial
 from fedmeta.privacy import checks
 from fedmeta.privacy.errors import LedgerError
 

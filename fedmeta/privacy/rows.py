@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fedmeta.errors import printable
+from fedmeta.core.errors import printable
 from fedmeta.privacy.errors import PrivacyError
 from fedmeta.tables import Column, Table, TableError
 from fedmeta.tables.cells import MINUS_SIGNS, TRUTHS, folded, tidy

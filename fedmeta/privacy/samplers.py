@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fedmeta.extras import require
+from fedmeta.core.extras import require
 from fedmeta.privacy import checks, integer_samplers
 from fedmeta.privacy.rational import LARGEST, Exact, above, cell, nearest, strictest
 from fedmeta.privacy.values import Floats, floats

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from fedmeta import series
+from fedmeta.core import series
 from fedmeta.privacy.errors import PrivacyError
 from fedmeta.privacy.rational import Exact
 

@@ -10,7 +10,7 @@ Each name is loaded on first use. `load` and `ReleasedModel` work without scikit
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from fedmeta.extras import require
+from fedmeta.core.extras import require
 
 if TYPE_CHECKING:
     from fedmeta.release import synthetic, trips

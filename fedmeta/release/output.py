@@ -5,8 +5,8 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from fedmeta.errors import FedmetaError, printable
-from fedmeta.files import make_private, user_path, write_atomically
+from fedmeta.core.errors import FedmetaError, printable
+from fedmeta.core.files import make_private, user_path, write_atomically
 
 PAGE = "index.html"
 AUDIT_PAGE = "PRIVATE-audit.html"

@@ -6,11 +6,11 @@ from contextlib import suppress
 import numpy as np
 
 from fedmeta.config.schema import Config
-from fedmeta.errors import RunError
+from fedmeta.core.errors import RunError
+from fedmeta.core.files import Json
 from fedmeta.evaluation.evaluator import META_TEST, series_name
 from fedmeta.evaluation.intervals import Estimate, paired_difference
 from fedmeta.evaluation.trials import trains_alike
-from fedmeta.files import Json
 from fedmeta.storage.folder import RunFolder
 
 ACCURACY, SUCCESS = "accuracy", "backdoor_heldout"

@@ -9,11 +9,12 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from fedmeta.adapters.base import kind_of
-from fedmeta.arrays import Pixels
 from fedmeta.config.schema import Config
+from fedmeta.core.arrays import Pixels
+from fedmeta.core.errors import printable
+from fedmeta.core.files import Json
+from fedmeta.core.plugins import label_of
 from fedmeta.data.sets.glyphs import Glyphs
-from fedmeta.errors import printable
-from fedmeta.files import Json
 from fedmeta.pages.column import fit_to_column, name_axis
 from fedmeta.pages.style import (
     BLUE,
@@ -26,7 +27,6 @@ from fedmeta.pages.style import (
     stamped_png,
     tidy,
 )
-from fedmeta.plugins import label_of
 from fedmeta.reports.names import dataset_label, is_hostile, is_untargeted
 
 _MODEL_COLOURS = {"clean": "#a8b3bd", "poisoned": VERMILION, "recovered": ORANGE}

@@ -5,7 +5,7 @@ from typing import Self
 
 from fedmeta.adapters.base import ADAPTERS, Role
 from fedmeta.config.schema import Config
-from fedmeta.files import Json
+from fedmeta.core.files import Json
 from fedmeta.reports.differences import SUCCESS, clearly_above
 from fedmeta.reports.names import is_hostile, is_untargeted, role_of
 from fedmeta.reports.verdict import by_setting, percent

@@ -1,6 +1,6 @@
 """What DP training and the private statistics promise, in words."""
 
-from fedmeta.files import Json
+from fedmeta.core.files import Json
 
 NEIGHBOURS = "Two federations are neighbours if they differ in all of one client's data."
 

@@ -4,8 +4,8 @@ from fedmeta.adapters.base import ADAPTERS, Role, kind_of
 from fedmeta.adapters.fresh import PRETRAINED
 from fedmeta.attacks.base import ATTACKS
 from fedmeta.config.schema import Config
+from fedmeta.core.plugins import ComponentConfig
 from fedmeta.data.sets.base import DATA_SETS
-from fedmeta.plugins import ComponentConfig
 
 
 def name_of(config: Config, kind: str) -> str:

@@ -10,16 +10,16 @@ from matplotlib.colors import LinearSegmentedColormap
 from matplotlib.figure import Figure, SubFigure
 from matplotlib.ticker import MaxNLocator
 
-from fedmeta.arrays import Pixels
 from fedmeta.attacks.triggers.base import Stamp
 from fedmeta.config.schema import Config
+from fedmeta.core.arrays import Pixels
+from fedmeta.core.errors import printable
+from fedmeta.core.randomness import stream
 from fedmeta.data.episodes import ROTATIONS, pick_classes
 from fedmeta.data.forms import Form
 from fedmeta.data.imageset import ImageSet
 from fedmeta.data.split import Split
-from fedmeta.errors import printable
 from fedmeta.pages.style import BLUE, DRAWING, VERMILION, WIDTH, stamped_png
-from fedmeta.randomness import stream
 
 _MOST_ROWS = 10  # of images in a panel
 _MOST_NAMED = 20  # clients on the axis

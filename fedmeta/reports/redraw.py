@@ -4,12 +4,12 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from fedmeta.config.compose import restore
-from fedmeta.progress import Progress
+from fedmeta.core.progress import Progress
+from fedmeta.core.result import ComparedRuns
 from fedmeta.reports.comparing import page
 from fedmeta.reports.public.page import write_public
 from fedmeta.reports.report import write_deployment_report, write_report
 from fedmeta.reports.rounds import lost_rounds
-from fedmeta.result import ComparedRuns
 from fedmeta.storage.folder import RunFolder
 
 

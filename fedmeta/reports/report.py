@@ -4,10 +4,11 @@ from collections import Counter
 from dataclasses import asdict, dataclass
 
 from fedmeta.config.schema import Config
-from fedmeta.files import Json, write_atomically
+from fedmeta.core.files import Json, write_atomically
+from fedmeta.core.plugins import label_of
+from fedmeta.core.settings import flatten
 from fedmeta.pages.html import render
 from fedmeta.pages.style import Picture, drawing
-from fedmeta.plugins import label_of
 from fedmeta.reports import figures
 from fedmeta.reports.differences import with_episodes
 from fedmeta.reports.gain import Gain
@@ -23,7 +24,6 @@ from fedmeta.reports.names import (
 from fedmeta.reports.rounds import lines_by_case, lost_rounds
 from fedmeta.reports.study_figures import TraceFigure, trace_figures
 from fedmeta.reports.verdict import REMOVED_WITHIN, by_setting, judge
-from fedmeta.settings import flatten
 from fedmeta.storage.folder import Manifest, RunFolder
 from fedmeta.storage.versions import changes
 

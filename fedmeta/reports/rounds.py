@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from fedmeta.config.schema import Config
-from fedmeta.files import Json
+from fedmeta.core.files import Json
 from fedmeta.reports.names import is_hostile
 from fedmeta.storage.folder import RunFolder, screened
 

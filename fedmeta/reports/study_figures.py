@@ -6,7 +6,7 @@ from itertools import cycle
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from fedmeta.files import Json
+from fedmeta.core.files import Json
 from fedmeta.pages.style import BLUE, GREEN, ORANGE, PURPLE, SKY, VERMILION, WIDTH, Picture
 from fedmeta.reports.figures import finish, picture, plot_measure
 

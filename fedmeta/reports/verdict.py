@@ -6,9 +6,9 @@ from fedmeta.adapters.base import Role, kind_of
 from fedmeta.attacks.base import ATTACKS
 from fedmeta.config.checks import idle_components
 from fedmeta.config.schema import Config
-from fedmeta.files import Json
-from fedmeta.plugins import label_of
-from fedmeta.progress import counted
+from fedmeta.core.files import Json
+from fedmeta.core.plugins import label_of
+from fedmeta.core.progress import counted
 from fedmeta.reports.differences import SUCCESS, clearly_above, difference
 from fedmeta.reports.names import is_hostile, is_untargeted, name_of, role_of, subject_of
 from fedmeta.reports.rounds import rejections

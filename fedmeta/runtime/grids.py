@@ -10,10 +10,16 @@ from flwr.app import Context, Error, Message, RecordDict
 from flwr.clientapp import ClientApp
 from flwr.serverapp import Grid, ServerApp
 
-from fedmeta.errors import machine_fault
-from fedmeta.flower_internals.grids import APP_RAISED, SERVER_NODE, Run, begin_run, set_message_id
-from fedmeta.messages import PARTITION_ID
-from fedmeta.server.roster import POLL_SECONDS
+from fedmeta.core.errors import machine_fault
+from fedmeta.federation.flower_internals.grids import (
+    APP_RAISED,
+    SERVER_NODE,
+    Run,
+    begin_run,
+    set_message_id,
+)
+from fedmeta.federation.messages import PARTITION_ID
+from fedmeta.federation.server.roster import POLL_SECONDS
 
 _FIRST_NODE = 100
 

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from fedmeta.config.schema import Config
-from fedmeta.extras import require
-from fedmeta.progress import Progress
+from fedmeta.core.extras import require
+from fedmeta.core.progress import Progress
 from fedmeta.runtime.local import open_local
 from fedmeta.runtime.machine import Cluster, Machine, Workload
 

@@ -8,15 +8,15 @@ from flwr.app import Message
 from flwr.clientapp import ClientApp
 
 from fedmeta.config.schema import Config
+from fedmeta.core.progress import Advance, Progress
+from fedmeta.core.workers import Workers, available_cores
 from fedmeta.evaluation.evaluator import Evaluator
 from fedmeta.learning import choice
 from fedmeta.learning.engines.base import Engine
 from fedmeta.learning.precision import IMITATED, is_imitated
 from fedmeta.learning.timing import warm_engine
-from fedmeta.progress import Advance, Progress
 from fedmeta.runtime.grids import SimulationGrid, deliver
 from fedmeta.runtime.machine import ClientFactory, Machine, Stores, Workload
-from fedmeta.workers import Workers, available_cores
 
 
 class LocalGrid(SimulationGrid):

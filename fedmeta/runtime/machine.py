@@ -10,12 +10,12 @@ from flwr.clientapp import ClientApp
 
 from fedmeta.attacks.triggers.planted import AttackStore
 from fedmeta.config.schema import Config
+from fedmeta.core.progress import Advance, Progress
+from fedmeta.core.workers import Workers
 from fedmeta.evaluation.evaluator import Evaluator
 from fedmeta.learning.engines.base import Engine
-from fedmeta.learning.models.base import Model
-from fedmeta.progress import Advance, Progress
+from fedmeta.models.base import Model
 from fedmeta.runtime.grids import SimulationGrid
-from fedmeta.workers import Workers
 
 Stores = Mapping[tuple[int, int], AttackStore]  # each attacker's progress, by round and client
 

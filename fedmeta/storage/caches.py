@@ -13,19 +13,19 @@ from pathlib import Path
 
 import filelock
 
-from fedmeta.arrays import Floats
 from fedmeta.attacks.base import ATTACKS
-from fedmeta.cache import storing, used
 from fedmeta.config.schema import Config
-from fedmeta.errors import RunError
-from fedmeta.files import cache_folder
+from fedmeta.core.arrays import Floats
+from fedmeta.core.cache import storing, used
+from fedmeta.core.errors import RunError
+from fedmeta.core.files import cache_folder
+from fedmeta.core.plugins import CUSTOM, ComponentConfig
+from fedmeta.core.settings import specs_of
 from fedmeta.learning.algorithms.base import ALGORITHMS
-from fedmeta.learning.models.base import Model
 from fedmeta.learning.precision import FLOAT32
 from fedmeta.learning.state import ReptileConfig, ReptileState
-from fedmeta.learning.tensors import Tensors
-from fedmeta.plugins import CUSTOM, ComponentConfig
-from fedmeta.settings import specs_of
+from fedmeta.models.base import Model
+from fedmeta.models.tensors import Tensors
 from fedmeta.storage.checkpoints import (
     AttackFile,
     Checkpoint,

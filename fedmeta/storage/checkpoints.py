@@ -13,14 +13,14 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
-from fedmeta.arrays import Floats
-from fedmeta.errors import FedmetaError, RunError
-from fedmeta.files import write_atomically
-from fedmeta.learning.models.base import Model, create_model, weights_sha256
+from fedmeta.core.arrays import Floats
+from fedmeta.core.errors import FedmetaError, RunError
+from fedmeta.core.files import write_atomically
+from fedmeta.core.plugins import CUSTOM, Plugin
+from fedmeta.federation.defenses.base import Memory
 from fedmeta.learning.state import Learner, ReptileState
-from fedmeta.learning.tensors import Tensors
-from fedmeta.plugins import CUSTOM, Plugin
-from fedmeta.server.aggregators.base import Memory
+from fedmeta.models.base import Model, create_model, weights_sha256
+from fedmeta.models.tensors import Tensors
 
 FORMAT = 2  # of a checkpoint that has constants or is blank. Any other file has format 1.
 

@@ -7,8 +7,8 @@ from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 
+from fedmeta.core.files import Json
 from fedmeta.evaluation.settings import MEASURES
-from fedmeta.files import Json
 from fedmeta.storage.folder import RunFolder, screened
 
 _PREFIX = "events.out.tfevents."

@@ -6,9 +6,9 @@ from dataclasses import asdict
 from pathlib import Path
 
 from fedmeta.config.schema import Config
-from fedmeta.files import Json
-from fedmeta.plugins import KINDS, label_of
-from fedmeta.settings import flatten
+from fedmeta.core.files import Json
+from fedmeta.core.plugins import KINDS, label_of
+from fedmeta.core.settings import flatten
 
 # Where and how quickly a run is made. The images count by their hash, wherever they lie.
 _IDLE = ("out", "workers", "cache", "objective", "tensorboard", "runtime", "timeout", "ledger")

@@ -18,11 +18,10 @@ import filelock
 import numpy as np
 from safetensors.numpy import load, save
 
-from fedmeta.arrays import Pixels
 from fedmeta.config.schema import Config
-from fedmeta.errors import RunError
-from fedmeta.evaluation.settings import STAGE_MODELS
-from fedmeta.files import (
+from fedmeta.core.arrays import Pixels
+from fedmeta.core.errors import RunError
+from fedmeta.core.files import (
     Json,
     claim_folder,
     is_partial,
@@ -31,8 +30,9 @@ from fedmeta.files import (
     numbered,
     write_atomically,
 )
-from fedmeta.learning.models.base import Model
-from fedmeta.learning.tensors import Tensors
+from fedmeta.evaluation.settings import STAGE_MODELS
+from fedmeta.models.base import Model
+from fedmeta.models.tensors import Tensors
 from fedmeta.storage import records
 from fedmeta.storage.checkpoints import is_whole, load_tensors, save_tensors
 from fedmeta.storage.links import require_no_links

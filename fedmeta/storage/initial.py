@@ -9,11 +9,11 @@ import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError
 
+from fedmeta.core.errors import ConfigError
+from fedmeta.core.progress import Progress
 from fedmeta.data.layouts import some_of
-from fedmeta.errors import ConfigError
-from fedmeta.learning.models.base import Model
-from fedmeta.learning.tensors import Tensors
-from fedmeta.progress import Progress
+from fedmeta.models.base import Model
+from fedmeta.models.tensors import Tensors
 from fedmeta.storage.checkpoints import (
     is_checkpoint,
     read_whole,

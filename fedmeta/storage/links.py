@@ -7,7 +7,7 @@ folder, or of a file that is appended to, would lead fedmeta's writing to wherev
 from collections.abc import Iterable
 from pathlib import Path
 
-from fedmeta.errors import RunError
+from fedmeta.core.errors import RunError
 
 
 def require_no_links(paths: Iterable[Path]) -> None:

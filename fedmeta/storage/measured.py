@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from fedmeta.files import Json
+from fedmeta.core.files import Json
 from fedmeta.storage.predictions import PredictionFiles
 from fedmeta.storage.records import is_whole, read_record, write_record
 

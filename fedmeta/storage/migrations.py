@@ -4,7 +4,7 @@ import re
 import shlex
 from statistics import NormalDist
 
-from fedmeta.files import Json
+from fedmeta.core.files import Json
 
 # The defaults of `eval.sanitize` in format 2. `attention_distil` takes them for null.
 _ATTENTION_DEFAULTS = {"steps": 1000, "trust": 0.5, "scale": 25.0}

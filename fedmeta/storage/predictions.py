@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fedmeta.errors import RunError
+from fedmeta.core.errors import RunError
+from fedmeta.core.files import atomic_file
 from fedmeta.evaluation.evaluator import Scores
-from fedmeta.files import atomic_file
 
 FORMAT = 1
 

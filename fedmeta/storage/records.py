@@ -8,8 +8,8 @@ from pathlib import Path
 
 from safetensors import SafetensorError
 
-from fedmeta.errors import RunError
-from fedmeta.files import Json, write_atomically
+from fedmeta.core.errors import RunError
+from fedmeta.core.files import Json, write_atomically
 from fedmeta.storage.migrations import upgraded
 
 FORMAT = 5

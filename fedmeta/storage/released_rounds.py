@@ -10,10 +10,10 @@ from pathlib import Path
 
 import filelock
 
-from fedmeta.errors import RunError
-from fedmeta.files import make_private, write_atomically
-from fedmeta.learning.models.base import Model
-from fedmeta.server.rounds import Aggregate, Outcome
+from fedmeta.core.errors import RunError
+from fedmeta.core.files import make_private, write_atomically
+from fedmeta.federation.server.rounds import Aggregate, Outcome
+from fedmeta.models.base import Model
 from fedmeta.storage.checkpoints import (
     Checkpoint,
     is_whole,

@@ -7,9 +7,9 @@ from pathlib import Path
 import numpy as np
 
 from fedmeta.attacks.triggers.planted import MOST_PLANTED, PlantedTrigger
-from fedmeta.files import write_atomically
+from fedmeta.core.files import write_atomically
 from fedmeta.learning.state import ReptileState, StateStore
-from fedmeta.learning.tensors import Tensors
+from fedmeta.models.tensors import Tensors
 from fedmeta.storage.checkpoints import load_tensors, save_tensors
 
 

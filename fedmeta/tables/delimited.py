@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import chardet
 
-from fedmeta.errors import printable
+from fedmeta.core.errors import printable
 from fedmeta.tables import limits
 from fedmeta.tables.cells import tidy
 from fedmeta.tables.delimiter import detect_delimiter

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from fedmeta.errors import DataError, printable
+from fedmeta.core.errors import DataError, printable
 
 SAVE_AS = "Save the table as CSV or xlsx."
 

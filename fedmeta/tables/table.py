@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from fedmeta.errors import printable
+from fedmeta.core.errors import printable
 from fedmeta.tables import limits
 from fedmeta.tables.body import find_body
 from fedmeta.tables.cells import folded, tidy

@@ -12,7 +12,7 @@ from typing import Any
 import openpyxl
 from openpyxl.utils import column_index_from_string
 
-from fedmeta.errors import printable
+from fedmeta.core.errors import printable
 from fedmeta.tables import limits
 from fedmeta.tables.cells import MERGED, UNCALCULATED, folded, tidy
 from fedmeta.tables.errors import SAVE_AS, TableError, listed, quoted

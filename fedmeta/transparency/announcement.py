@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from fedmeta.arrays import Indices
+from fedmeta.core.arrays import Indices
 from fedmeta.transparency.fairness import conditional_parity, individual_bias, parity
 from fedmeta.transparency.fidelity import Kind, bias_bound, bounds
 from fedmeta.transparency.inputs import Reals

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fedmeta import series
-from fedmeta.arrays import Indices
+from fedmeta.core import series
+from fedmeta.core.arrays import Indices
 from fedmeta.transparency.inputs import Groups, Reals, TransparencyError, checked_mass, ratio
 
 

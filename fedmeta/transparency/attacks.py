@@ -5,7 +5,7 @@ from itertools import product
 
 import numpy as np
 
-from fedmeta.arrays import Indices
+from fedmeta.core.arrays import Indices
 from fedmeta.transparency.confidence import confidences
 from fedmeta.transparency.inputs import Groups, Mask, Reals, by_outcome, ratio
 

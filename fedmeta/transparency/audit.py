@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from fedmeta.arrays import Indices
+from fedmeta.core.arrays import Indices
 from fedmeta.transparency import attacks
 from fedmeta.transparency.announcement import (
     Announcement,

@@ -7,7 +7,7 @@ from itertools import pairwise
 import numpy as np
 from numpy.typing import NDArray
 
-from fedmeta.arrays import Indices
+from fedmeta.core.arrays import Indices
 from fedmeta.transparency.inputs import Reals
 
 # How far an edge may move from its quantile to be round, as a share of a bin's people.

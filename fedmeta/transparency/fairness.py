@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fedmeta import series
+from fedmeta.core import series
 from fedmeta.transparency.fidelity import Metric, check_metric
 from fedmeta.transparency.inputs import (
     Groups,

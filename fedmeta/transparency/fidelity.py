@@ -6,7 +6,7 @@ from typing import Literal
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fedmeta.errors import printable
+from fedmeta.core.errors import printable
 from fedmeta.transparency.inputs import Reals, TransparencyError, checked_rule, checked_share, ratio
 
 Kind = Literal["delta", "alpha"]

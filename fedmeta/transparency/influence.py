@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from fedmeta import series
+from fedmeta.core import series
 from fedmeta.transparency.inputs import (
     Groups,
     Reals,

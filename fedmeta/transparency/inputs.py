@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from fedmeta import series
-from fedmeta.arrays import Indices
-from fedmeta.errors import FedmetaError, printable
+from fedmeta.core import series
+from fedmeta.core.arrays import Indices
+from fedmeta.core.errors import FedmetaError, printable
 from fedmeta.tables import cells
 
 Reals = NDArray[np.float64]

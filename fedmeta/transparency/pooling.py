@@ -8,8 +8,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from fedmeta.arrays import Indices
-from fedmeta.errors import printable
+from fedmeta.core.arrays import Indices
+from fedmeta.core.errors import printable
 from fedmeta.transparency.inputs import Groups, Mask, Reals, TransparencyError
 from fedmeta.transparency.records import Attribute, Records, partition
 

@@ -8,7 +8,7 @@ from numbers import Integral
 from pathlib import Path
 from typing import Any
 
-from fedmeta.files import Json, atomic_file, write_atomically
+from fedmeta.core.files import Json, atomic_file, write_atomically
 from fedmeta.pages.html import render
 from fedmeta.tables.export import as_csv, for_excel
 from fedmeta.transparency.audit import ATTACKS, PRIVATE, Audit

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from fedmeta.arrays import Indices
+from fedmeta.core.arrays import Indices
 from fedmeta.tables import Column, Table, TableError, cells, numbers
 from fedmeta.tables.errors import quoted
 from fedmeta.transparency import binning

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fedmeta import series
-from fedmeta.arrays import Indices
-from fedmeta.errors import printable
+from fedmeta.core import series
+from fedmeta.core.arrays import Indices
+from fedmeta.core.errors import printable
 from fedmeta.transparency.inputs import (
     Groups,
     Mask,

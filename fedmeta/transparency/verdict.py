@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from fedmeta.errors import printable
+from fedmeta.core.errors import printable
 from fedmeta.transparency.announcement import Announcement, stated_beta
 from fedmeta.transparency.audit import Audit
 from fedmeta.transparency.confidence import confidences, group_priors

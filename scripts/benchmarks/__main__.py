@@ -11,8 +11,8 @@ from typing import Annotated
 
 import typer
 
-from fedmeta.errors import FedmetaError
-from fedmeta.files import cache_folder
+from fedmeta.core.errors import FedmetaError
+from fedmeta.core.files import cache_folder
 
 from .table import publish
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
-from fedmeta.errors import RunError
+from fedmeta.core.errors import RunError
 
 from .table import Row
 from .timing import FEDMETA, free_port, scratch_folder

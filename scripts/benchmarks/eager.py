@@ -11,14 +11,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from fedmeta.arrays import Floats, Rng
+from fedmeta.core.arrays import Floats, Rng
+from fedmeta.core.randomness import stream
 from fedmeta.data.episodes import ROTATIONS, CleanEpisodes, Examples, mini_batches
 from fedmeta.data.views import AugmentedClasses
-from fedmeta.learning.models.conv4 import Conv4
 from fedmeta.learning.network import Conv4Module
 from fedmeta.learning.precision import FLOAT32
 from fedmeta.learning.state import decayed
-from fedmeta.randomness import stream
+from fedmeta.models.conv4 import Conv4
 
 from .workload import Workload
 

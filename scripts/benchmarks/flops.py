@@ -1,6 +1,6 @@
 """The multiplications and additions in a training step's matrix products."""
 
-from fedmeta.learning.models.conv4 import BLOCKS, FILTERS, Conv4
+from fedmeta.models.conv4 import BLOCKS, FILTERS, Conv4
 
 
 def step_flops(model: Conv4, images: int, *, padding: bool) -> int:

@@ -14,12 +14,12 @@ from pathlib import Path
 
 import numpy as np
 
-from fedmeta.arrays import Floats
-from fedmeta.errors import RunError
+from fedmeta.core.arrays import Floats
+from fedmeta.core.errors import RunError
 from fedmeta.experiment.setup import Experiment
+from fedmeta.federation.server.rounds import choose_clients
 from fedmeta.learning.algorithms.reptile_matching import ReptileMatching
-from fedmeta.learning.models.conv4 import Conv4
-from fedmeta.server.rounds import choose_clients
+from fedmeta.models.conv4 import Conv4
 from fedmeta.storage.checkpoints import load_checkpoint
 from fedmeta.storage.folder import RunFolder
 

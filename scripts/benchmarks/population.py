@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 from statistics import median
 
-from fedmeta.errors import RunError
+from fedmeta.core.errors import RunError
 
 from .table import Row, ratio
 from .timing import FEDMETA, LEAST_EVALUATION, Usage, alternate, pinned, run_command, scratch_folder

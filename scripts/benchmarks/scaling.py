@@ -10,10 +10,10 @@ from functools import partial
 
 import numpy as np
 
+from fedmeta.core.randomness import stream
 from fedmeta.experiment.setup import Experiment
 from fedmeta.learning.choice import create_engine
 from fedmeta.learning.state import Learner
-from fedmeta.randomness import stream
 
 from .stages import Bench, open_bench, prepare
 from .table import Row, ratio

@@ -11,14 +11,14 @@ from unittest.mock import patch
 from threadpoolctl import threadpool_limits
 
 from fedmeta.adapters.sanitizer import Sanitizer
+from fedmeta.core.randomness import stream
+from fedmeta.core.workers import Workers
 from fedmeta.learning.algorithms.base import LocalTraining
 from fedmeta.learning.algorithms.reptile_matching import ReptileMatching
 from fedmeta.learning.engines.cpu import loops
 from fedmeta.learning.engines.cpu.engine import CpuEngine
-from fedmeta.learning.models.conv4 import Conv4
 from fedmeta.learning.state import Learner
-from fedmeta.randomness import stream
-from fedmeta.workers import Workers
+from fedmeta.models.conv4 import Conv4
 
 from .stages import initial_weights, prepare
 from .table import Row

@@ -4,22 +4,22 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
-from fedmeta.arrays import Floats
 from fedmeta.config.compose import compose_run
-from fedmeta.errors import RunError
+from fedmeta.core.arrays import Floats
+from fedmeta.core.errors import RunError
+from fedmeta.core.progress import Progress, ignore
+from fedmeta.core.randomness import stream
 from fedmeta.evaluation.evaluator import META_TEST, Probe
 from fedmeta.evaluation.intervals import Estimate
 from fedmeta.experiment.population import simulated_clients
 from fedmeta.experiment.schedule import Stage, inner_steps, make_schedule
 from fedmeta.experiment.setup import Experiment
-from fedmeta.messages import Task
-from fedmeta.progress import Progress, ignore
-from fedmeta.randomness import stream
+from fedmeta.federation.messages import Task
+from fedmeta.federation.server.app import Server
+from fedmeta.federation.server.rounds import Outcome, Round, describe
+from fedmeta.federation.server.strategy import ReptileStrategy
 from fedmeta.runtime.launch import open_machine
 from fedmeta.runtime.machine import Machine, Stores
-from fedmeta.server.app import Server
-from fedmeta.server.rounds import Outcome, Round, describe
-from fedmeta.server.strategy import ReptileStrategy
 from fedmeta.storage.checkpoints import AttackFile
 from fedmeta.storage.triggers import AttackerFiles, TriggerFiles
 

@@ -8,13 +8,13 @@ import numpy as np
 import torch
 from threadpoolctl import threadpool_limits
 
-from fedmeta.arrays import Indices
+from fedmeta.core.arrays import Indices
+from fedmeta.core.randomness import stream
 from fedmeta.data.episodes import Examples, mini_batches
 from fedmeta.learning.choice import create_engine
-from fedmeta.learning.models.conv4 import Conv4, PooledConv4
 from fedmeta.learning.precision import FLOAT32, PRECISIONS, is_imitated
 from fedmeta.learning.state import Learner, ReptileConfig
-from fedmeta.randomness import stream
+from fedmeta.models.conv4 import Conv4, PooledConv4
 
 from .eager import cross_entropy, in_precision, inner_loop, make_adam, make_module
 from .flops import step_flops

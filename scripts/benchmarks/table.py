@@ -12,7 +12,7 @@ from pathlib import Path
 from statistics import median
 from typing import Literal
 
-from fedmeta.files import write_atomically
+from fedmeta.core.files import write_atomically
 
 TIMES = "\N{MULTIPLICATION SIGN}"
 

@@ -13,7 +13,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory, TemporaryFile
 from typing import TypeVar
 
-from fedmeta.errors import RunError
+from fedmeta.core.errors import RunError
 
 FEDMETA = [sys.executable, "-m", "fedmeta"]
 LEAST_EVALUATION = ["eval.episodes=1", "eval.every=0", "eval.adapters=[finetune]"]

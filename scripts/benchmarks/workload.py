@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
-from fedmeta.arrays import Floats, Pixels
-from fedmeta.learning.models.conv4 import Conv4
+from fedmeta.core.arrays import Floats, Pixels
 from fedmeta.learning.precision import FLOAT32
+from fedmeta.models.conv4 import Conv4
 
 if TYPE_CHECKING:  # it needs libraries that pfl's environment lacks
     from fedmeta.config.schema import PretrainConfig

@@ -6,10 +6,10 @@ from collections.abc import Callable
 from itertools import product
 from statistics import fmean
 
+from fedmeta.core.result import TextTable
 from fedmeta.reports.comparing.leaderboard import Leaderboard, leaderboards
 from fedmeta.reports.comparing.observations import observe, runs_in
 from fedmeta.reports.comparing.standings import by_attack, ranking
-from fedmeta.result import TextTable
 
 from .cells import ACCURACY, SUCCESS, Rows, gap, mean, plain, ranged
 from .runs import Runs

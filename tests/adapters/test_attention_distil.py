@@ -13,7 +13,7 @@ from fedmeta.data.episodes import to_floats
 from fedmeta.evaluation.evaluator import META_TEST, Evaluator, Probe
 from fedmeta.learning.choice import create_engine, fastest_engine
 from fedmeta.learning.losses import peer_attention
-from fedmeta.learning.models.conv4 import Conv4
+from fedmeta.models.conv4 import Conv4
 
 
 def rng(seed=5):

@@ -6,10 +6,10 @@ import pytest
 import fedmeta
 from fedmeta.adapters.custom import CustomAdapter
 from fedmeta.adapters.untrained import ClassMeans
+from fedmeta.core.errors import FedmetaError
+from fedmeta.core.plugins import Plugin, PluginConfig
+from fedmeta.core.randomness import stream
 from fedmeta.data.episodes import Examples
-from fedmeta.errors import FedmetaError
-from fedmeta.plugins import Plugin, PluginConfig
-from fedmeta.randomness import stream
 from fedmeta.storage.folder import RunFolder
 
 SOURCE = """

@@ -14,7 +14,7 @@ from fedmeta.adapters.repairs.batches import Batches
 from fedmeta.adapters.repairs.ft_sam import ascent
 from fedmeta.adapters.repairs.i_bau import hypergradient, worst_perturbation
 from fedmeta.adapters.sanitizer import Sanitizer
-from fedmeta.errors import ConfigError
+from fedmeta.core.errors import ConfigError
 from fedmeta.learning.network import network_of, weights_of
 
 NAMES = ["ft_sam", "i_bau", "anp"]

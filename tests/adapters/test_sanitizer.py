@@ -14,7 +14,7 @@ from fedmeta.data.views import AugmentedClasses
 from fedmeta.evaluation.evaluator import META_TEST, Evaluator, Probe
 from fedmeta.learning.choice import create_engine, fastest_engine
 from fedmeta.learning.losses import units
-from fedmeta.learning.models.conv4 import Conv4
+from fedmeta.models.conv4 import Conv4
 from fedmeta.storage.caches import PreparedCache
 
 

@@ -9,10 +9,10 @@ from fedmeta.attacks.dba import split_trigger
 from fedmeta.attacks.flips import flipped
 from fedmeta.attacks.triggers.base import TRIGGERS
 from fedmeta.attacks.triggers.custom import TensorTrigger
-from fedmeta.clients.poisoning import PoisoningClient
 from fedmeta.config.schema import AttackConfig
+from fedmeta.core.errors import ConfigError
 from fedmeta.data.episodes import Examples
-from fedmeta.errors import ConfigError
+from fedmeta.federation.clients.poisoning import PoisoningClient
 from fedmeta.storage.folder import RunFolder
 
 pytestmark = pytest.mark.usefixtures("no_report")

@@ -11,8 +11,8 @@ from fedmeta.attacks.triggers.base import TRIGGERS
 from fedmeta.attacks.triggers.custom import TensorTrigger, as_stamp
 from fedmeta.data import episodes
 from fedmeta.extend import Examples
-from fedmeta.learning.models.conv4 import Conv4
 from fedmeta.learning.network import network_of
+from fedmeta.models.conv4 import Conv4
 
 SOURCE = """
 import torch

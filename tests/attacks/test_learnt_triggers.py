@@ -9,8 +9,8 @@ from fedmeta.attacks.searches import a3fl
 from fedmeta.attacks.searches.aims import Aims, distance, units
 from fedmeta.attacks.searches.bad_pfl import Generator, learn_generator
 from fedmeta.data.episodes import to_floats
-from fedmeta.learning.generator import seeded
 from fedmeta.learning.network import as_tensor, network_of
+from fedmeta.models.generator import seeded
 from fedmeta.storage.folder import RunFolder
 
 

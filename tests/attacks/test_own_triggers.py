@@ -3,7 +3,7 @@ import pytest
 
 import fedmeta
 from fedmeta.attacks.triggers.picture import create_trigger, trigger_plugin
-from fedmeta.errors import FedmetaError
+from fedmeta.core.errors import FedmetaError
 from fedmeta.storage.folder import RunFolder
 
 SOURCE = """

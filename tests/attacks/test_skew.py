@@ -12,11 +12,11 @@ from fedmeta.attacks.searches.aims import Aims, repeatable, units
 from fedmeta.attacks.searches.skew import Material, learn_map, skewed_network, whitening
 from fedmeta.attacks.triggers.custom import TensorTrigger
 from fedmeta.attacks.triggers.marks import Patch
+from fedmeta.core.errors import RunError
 from fedmeta.data.augment import ORIENTATIONS, oriented
 from fedmeta.data.episodes import to_floats
-from fedmeta.errors import RunError
-from fedmeta.learning.models.conv4 import Conv4
 from fedmeta.learning.network import as_tensor, network_of
+from fedmeta.models.conv4 import Conv4
 
 
 def tensor(images, orientation=0):

@@ -10,7 +10,7 @@ from fedmeta.attacks.triggers.blend import Blend
 from fedmeta.attacks.triggers.marks import Dots, Stroke
 from fedmeta.attacks.triggers.picture import PictureTrigger, create_trigger
 from fedmeta.config.sweeps import compose_sweep
-from fedmeta.errors import ConfigError
+from fedmeta.core.errors import ConfigError
 
 SHAPES = [(8, 8, 3), (28, 28, 3), (32, 32), (84, 84, 3)]
 BLANK = np.zeros((1, 28, 28), np.uint8)

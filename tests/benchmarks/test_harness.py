@@ -8,9 +8,9 @@ import pytest
 import torch
 from torch.nn import functional
 
-from fedmeta.errors import RunError
-from fedmeta.learning.models.conv4 import Conv4, PooledConv4
+from fedmeta.core.errors import RunError
 from fedmeta.learning.network import Conv4Module
+from fedmeta.models.conv4 import Conv4, PooledConv4
 from scripts.benchmarks import stages
 from scripts.benchmarks.flops import step_flops
 from scripts.benchmarks.table import Row, publish, ratio

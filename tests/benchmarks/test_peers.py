@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 import torch
 
-from fedmeta.clients.benign import BenignClient
 from fedmeta.config.schema import PretrainConfig
-from fedmeta.errors import RunError
+from fedmeta.core.errors import RunError
+from fedmeta.federation.clients.benign import BenignClient
 from fedmeta.learning.choice import create_engine
 from scripts.benchmarks import eager, jobs, stages
 from scripts.benchmarks.timing import LEAST_EVALUATION

@@ -12,7 +12,7 @@ from safetensors.numpy import save_file
 
 import fedmeta
 from fedmeta.adapters.prepared import Preparation
-from fedmeta.learning.models.conv4 import PooledConv4
+from fedmeta.models.conv4 import PooledConv4
 from fedmeta.storage.checkpoints import Checkpoint, load_untrusted, save_checkpoint
 
 LABELS = ["=1+1", "a, b", "\xe9", "+", "five", "six", "seven"]  # more than the model's ways
@@ -79,7 +79,7 @@ def test_an_answer_does_not_depend_on_the_other_images(files, monkeypatch):
     together = classify(*files)
     (alone,) = classify(*files[:2], [together[20].image])
     assert alone.probabilities == pytest.approx(together[20].probabilities, abs=1e-5)
-    monkeypatch.setattr("fedmeta.classifier._QUERIES_AT_ONCE", 8)
+    monkeypatch.setattr("fedmeta.api.classifier._QUERIES_AT_ONCE", 8)
     assert [p.label for p in classify(*files)] == [p.label for p in together]
 
 

@@ -11,7 +11,7 @@ from fedmeta.config.compose import compose_run, restore
 from fedmeta.config.overrides import CONF, options_of
 from fedmeta.config.schema import GROUPS, Config
 from fedmeta.config.sweeps import compose_sweep
-from fedmeta.errors import ConfigError
+from fedmeta.core.errors import ConfigError
 from fedmeta.experiment.schedule import inner_steps, make_schedule
 
 

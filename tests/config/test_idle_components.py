@@ -8,9 +8,9 @@ import pytest
 from fedmeta.config.checks import check_new_run
 from fedmeta.config.compose import restore
 from fedmeta.config.schema import AttackConfig, Config, DefenseConfig, FederationConfig
-from fedmeta.errors import ConfigError
+from fedmeta.core.errors import ConfigError
+from fedmeta.federation.defenses.base import AGGREGATORS, Updates
 from fedmeta.reports.verdict import judge
-from fedmeta.server.aggregators.base import AGGREGATORS, Updates
 
 
 def alie(clients, **settings):

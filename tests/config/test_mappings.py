@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from fedmeta.config.compose import compose_run
 from fedmeta.config.mappings import as_arguments
 from fedmeta.config.sweeps import compose_sweep
-from fedmeta.errors import ConfigError
+from fedmeta.core.errors import ConfigError
 
 
 def test_a_dict_gives_the_config_of_the_same_arguments():

@@ -8,7 +8,7 @@ import pytest
 from fedmeta.config.compose import command_for, compose_run, to_yaml
 from fedmeta.config.overrides import CONF
 from fedmeta.config.sweeps import Sweep, compose_sweep
-from fedmeta.errors import ConfigError
+from fedmeta.core.errors import ConfigError
 
 PRIMARY = ["--config-dir=my conf", "--config-name=mine"]
 EXPERIMENT = ["experiment=my conf/mine.yaml"]

@@ -11,10 +11,10 @@ from PIL import Image
 from fedmeta.config.checks import check
 from fedmeta.config.compose import compose_run
 from fedmeta.config.schema import GROUPS
+from fedmeta.core.plugins import Plugin
+from fedmeta.core.progress import Progress
 from fedmeta.experiment.charged import with_one_owner_for_each_image
 from fedmeta.experiment.data import load_data, split_of
-from fedmeta.plugins import Plugin
-from fedmeta.progress import Progress
 
 
 @pytest.fixture(scope="session")

@@ -6,8 +6,8 @@ from PIL import Image
 from typer.testing import CliRunner
 
 from fedmeta.cli.data import app
-from fedmeta.errors import RunError
-from fedmeta.progress import Progress
+from fedmeta.core.errors import RunError
+from fedmeta.core.progress import Progress
 
 pytestmark = pytest.mark.usefixtures("rendered")
 

@@ -5,13 +5,13 @@ import numpy as np
 import pytest
 from PIL import Image, ImageDraw, ImageEnhance
 
+from fedmeta.core.errors import DataError
+from fedmeta.core.progress import Progress
 from fedmeta.data.copies import Seen
 from fedmeta.data.decoding import InMemory
 from fedmeta.data.near_copies import near_copies
 from fedmeta.data.pictures import read_drawing
 from fedmeta.data.sets.omniglot import load_omniglot
-from fedmeta.errors import DataError
-from fedmeta.progress import Progress
 
 
 def blobs(*seed):

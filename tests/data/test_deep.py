@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from fedmeta.core.errors import DataError
+from fedmeta.core.plugins import Plugin, PluginConfig
+from fedmeta.core.progress import Progress
 from fedmeta.data.folders import read_classes
 from fedmeta.data.forms import Form
 from fedmeta.data.sets.custom import CustomData
-from fedmeta.errors import DataError
-from fedmeta.plugins import Plugin, PluginConfig
-from fedmeta.progress import Progress
 
 COLOURS = np.random.default_rng(0).integers(256, size=(2, 16, 16, 3)) // [[[[1]]], [[[8]]]]
 

@@ -3,9 +3,9 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
+from fedmeta.core.progress import Progress
 from fedmeta.deployment.holdings import load_holdings
 from fedmeta.deployment.kits import BackdoorSettings, ClientSettings, Kit, KitData
-from fedmeta.progress import Progress
 
 EXAMPLE = f"{Path(__file__).parents[2] / 'examples' / 'my_data.py'}:Stripes"
 

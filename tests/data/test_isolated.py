@@ -11,12 +11,12 @@ from PIL import Image
 
 import fedmeta
 from fedmeta.config.compose import compose_run, restore
+from fedmeta.core.errors import ConfigError, RunError
+from fedmeta.core.progress import Progress
 from fedmeta.data.sets.folder import Folder
-from fedmeta.errors import ConfigError, RunError
 from fedmeta.experiment.charged import require_true_epsilon
 from fedmeta.experiment.data import load_data
 from fedmeta.experiment.setup import Experiment
-from fedmeta.progress import Progress
 from fedmeta.storage.folder import RunFolder
 from fedmeta.storage.migrations import upgraded
 

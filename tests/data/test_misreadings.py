@@ -11,14 +11,14 @@ from PIL import Image
 
 import fedmeta
 from fedmeta.config.sweeps import compose_sweep
+from fedmeta.core.errors import ConfigError, DataError
+from fedmeta.core.progress import Progress
 from fedmeta.data.episodes import CleanEpisodes
 from fedmeta.data.layouts import arrange
 from fedmeta.deployment.holdings import load_holdings
 from fedmeta.deployment.kits import ClientSettings, Kit, KitData
-from fedmeta.errors import ConfigError, DataError
 from fedmeta.experiment.data import load_data, split_of
 from fedmeta.learning.algorithms.episodic import halves
-from fedmeta.progress import Progress
 
 BRIEF = ["experiment=smoke", "attack=none", "data=folder", "federation.clients=2", "task.ways=2"]
 BRIEF += ["task.shots=2", "eval.adapters=[class_means]", "eval.every=0"]

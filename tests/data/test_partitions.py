@@ -7,12 +7,12 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from fedmeta.attacks.backdoor import contaminated
+from fedmeta.core.errors import ConfigError, DataError
 from fedmeta.data.generated import with_generated_alphabets
 from fedmeta.data.imageset import ImageSet
 from fedmeta.data.reserved import attack_classes
 from fedmeta.data.settings import DataSettings
 from fedmeta.data.split import make_split
-from fedmeta.errors import ConfigError, DataError
 
 SHARDS = {"partition": "shards", "test_classes": 7}  # of 25 classes, the clients get 15
 

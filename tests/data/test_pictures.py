@@ -3,11 +3,11 @@ import pytest
 from PIL import Image, ImageDraw, ImageOps
 from scipy import ndimage
 
+from fedmeta.core.errors import DataError
+from fedmeta.core.progress import Progress
 from fedmeta.data import decoding
 from fedmeta.data.folders import list_classes, list_images
 from fedmeta.data.pictures import read_drawing, read_mark
-from fedmeta.errors import DataError
-from fedmeta.progress import Progress
 
 
 @pytest.fixture(scope="module")

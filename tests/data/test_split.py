@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
 
+from fedmeta.core.errors import ConfigError
+from fedmeta.core.randomness import stream
 from fedmeta.data.partitions import share_sizes
 from fedmeta.data.sets import glyphs
-from fedmeta.errors import ConfigError
-from fedmeta.randomness import stream
 from tests.drawings import keys, origins
 
 

@@ -26,23 +26,23 @@ from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import fedmeta
-from fedmeta import messages
 from fedmeta.config.schema import TimeoutConfig
+from fedmeta.core.errors import ConfigError, DataError, FedmetaError, Refusal, RunError
+from fedmeta.core.progress import Progress
+from fedmeta.core.randomness import stream
+from fedmeta.core.settings import limits_in
 from fedmeta.deployment import client_app, guarded_grid, kits, pki, server_app
 from fedmeta.deployment.holdings import load_holdings
 from fedmeta.deployment.init import write_kits
 from fedmeta.deployment.runs import compose_submission
-from fedmeta.errors import ConfigError, DataError, FedmetaError, Refusal, RunError
 from fedmeta.experiment import simulation
-from fedmeta.flower_internals.grids import begin_run, set_message_id
-from fedmeta.flower_internals.supernode import PinnedConnection
-from fedmeta.learning.models.conv4 import Conv4
+from fedmeta.federation import messages
+from fedmeta.federation.flower_internals.grids import begin_run, set_message_id
+from fedmeta.federation.flower_internals.supernode import PinnedConnection
 from fedmeta.learning.state import ReptileConfig
-from fedmeta.progress import Progress
-from fedmeta.randomness import stream
+from fedmeta.models.conv4 import Conv4
 from fedmeta.runtime.grids import node_of
 from fedmeta.runtime.local import LocalGrid
-from fedmeta.settings import limits_in
 from fedmeta.storage.checkpoints import Checkpoint, load_checkpoint, load_untrusted, save_checkpoint
 from fedmeta.storage.folder import RunFolder
 

@@ -16,13 +16,13 @@ import psutil
 import pytest
 
 import fedmeta
+from fedmeta.core.files import write_atomically
 from fedmeta.deployment import pki
 from fedmeta.deployment.kits import open_server_kit
 from fedmeta.deployment.link import TASK_TOKEN, loopback_files
-from fedmeta.files import write_atomically
-from fedmeta.flower_internals.control import build_fab_from_disk
-from fedmeta.learning.models.conv4 import Conv4
-from fedmeta.messages import PROTOCOL, software
+from fedmeta.federation.flower_internals.control import build_fab_from_disk
+from fedmeta.federation.messages import PROTOCOL, software
+from fedmeta.models.conv4 import Conv4
 from fedmeta.privacy import Ledger
 from fedmeta.storage.checkpoints import load_checkpoint
 from fedmeta.storage.folder import RunFolder
@@ -451,7 +451,7 @@ def test_a_client_is_added_and_then_revoked_in_the_middle_of_a_run(fed):
 def test_another_release_is_admitted_if_it_speaks_the_protocol(fed, tmp_path, protocol, status):
     (tmp_path / "sitecustomize.py").write_text(
         "import fedmeta.version as v\nv.__version__ = '0.0.1'\n"
-        f"import fedmeta.messages as m\nm.PROTOCOL = {protocol}\n"
+        f"import fedmeta.federation.messages as m\nm.PROTOCOL = {protocol}\n"
     )
     fed.daemons["client-2"].kill()
     older = fed.start("client-2", PYTHONPATH=tmp_path)

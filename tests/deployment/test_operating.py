@@ -9,9 +9,9 @@ import pytest
 from cryptography import x509
 from cryptography.x509.verification import PolicyBuilder, Store, VerificationError
 
+from fedmeta.core.progress import Progress
 from fedmeta.deployment import kits, pki
 from fedmeta.deployment.init import write_kits
-from fedmeta.progress import Progress
 
 HOST = "fl.example.org"
 

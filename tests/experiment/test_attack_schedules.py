@@ -5,10 +5,10 @@ from safetensors.numpy import load_file
 
 import fedmeta
 from fedmeta.attacks.triggers.marks import Patch
-from fedmeta.clients.poisoning import PoisoningClient
+from fedmeta.core.progress import Progress
 from fedmeta.experiment import simulation
-from fedmeta.learning.models.conv4 import Conv4
-from fedmeta.progress import Progress
+from fedmeta.federation.clients.poisoning import PoisoningClient
+from fedmeta.models.conv4 import Conv4
 from fedmeta.storage.folder import RunFolder
 
 pytestmark = pytest.mark.usefixtures("no_report")

@@ -10,12 +10,12 @@ import pytest
 
 import fedmeta
 from fedmeta.config.compose import compose_run
-from fedmeta.errors import ConfigError, RunError
+from fedmeta.core.errors import ConfigError, RunError
+from fedmeta.core.progress import Progress
 from fedmeta.experiment import simulation
 from fedmeta.experiment.ledgers import ledgers_folder
 from fedmeta.experiment.planning import plan_jobs
 from fedmeta.privacy import Ledger
-from fedmeta.progress import Progress
 from fedmeta.reports.redraw import report
 from fedmeta.storage.folder import RunFolder
 

@@ -8,10 +8,10 @@ from pathlib import Path
 import pytest
 
 import fedmeta
-from fedmeta.errors import RunError
+from fedmeta.core.errors import RunError
+from fedmeta.core.progress import Progress
 from fedmeta.experiment import simulation
 from fedmeta.experiment.recorder import Recorder
-from fedmeta.progress import Progress
 from fedmeta.storage.folder import RunFolder
 from fedmeta.storage.records import write_record
 from fedmeta.storage.versions import SOURCE

@@ -11,14 +11,14 @@ from safetensors.torch import save_file
 import fedmeta
 from fedmeta.config.compose import compose_run
 from fedmeta.config.sweeps import compose_sweep
-from fedmeta.errors import FedmetaError, RunError
+from fedmeta.core.errors import FedmetaError, RunError
+from fedmeta.core.plugins import Plugin, PluginConfig
+from fedmeta.core.progress import Progress
 from fedmeta.experiment import simulation
 from fedmeta.experiment.recorder import Recorder
 from fedmeta.experiment.setup import Experiment
 from fedmeta.experiment.strategy import sampled_root
 from fedmeta.extend import Defense
-from fedmeta.plugins import Plugin, PluginConfig
-from fedmeta.progress import Progress
 from fedmeta.storage.checkpoints import load_untrusted, save_checkpoint
 from fedmeta.storage.folder import RunFolder
 

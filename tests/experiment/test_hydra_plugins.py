@@ -6,7 +6,7 @@ from omegaconf import OmegaConf
 import fedmeta
 from fedmeta.config.compose import compose_run
 from fedmeta.config.objective import objective_values
-from fedmeta.errors import ConfigError
+from fedmeta.core.errors import ConfigError
 
 BRIEF = ["eval.episodes=2", "eval.every=0", "eval.adapters=[finetune]", "recover.rounds=0"]
 FAILING = """

@@ -10,13 +10,13 @@ from PIL import Image
 
 import fedmeta
 from fedmeta.config.compose import compose_run
-from fedmeta.errors import RunError
+from fedmeta.core.errors import RunError
+from fedmeta.core.progress import Progress
 from fedmeta.experiment import simulation
 from fedmeta.experiment.ledgers import ledgers_folder
 from fedmeta.experiment.recorder import Recorder
 from fedmeta.experiment.setup import Experiment
 from fedmeta.privacy import Ledger
-from fedmeta.progress import Progress
 from fedmeta.reports.redraw import report
 from fedmeta.storage.folder import Manifest, RunFolder
 

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 from fedmeta.config.compose import compose_run
+from fedmeta.core.errors import ConfigError
+from fedmeta.core.progress import Progress
 from fedmeta.data import generated
-from fedmeta.errors import ConfigError
 from fedmeta.experiment.setup import Experiment
-from fedmeta.progress import Progress
 from fedmeta.runtime import local
 from fedmeta.storage.folder import RunFolder
 

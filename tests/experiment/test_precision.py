@@ -5,10 +5,10 @@ import shutil
 import pytest
 
 from fedmeta.config.compose import compose_run
+from fedmeta.core.progress import Progress
 from fedmeta.experiment import simulation
 from fedmeta.experiment.setup import Experiment
 from fedmeta.learning import instructions
-from fedmeta.progress import Progress
 from fedmeta.storage.folder import RunFolder
 
 HALF = "precision=bfloat16"

@@ -5,11 +5,11 @@ import numpy as np
 import pytest
 
 from fedmeta.config.compose import compose_run
+from fedmeta.core.progress import Progress
 from fedmeta.experiment.recorder import Recorder
 from fedmeta.experiment.schedule import make_schedule
-from fedmeta.learning.models.conv4 import Conv4
-from fedmeta.progress import Progress
-from fedmeta.server.rounds import Aggregate, Outcome
+from fedmeta.federation.server.rounds import Aggregate, Outcome
+from fedmeta.models.conv4 import Conv4
 from fedmeta.storage.checkpoints import load_checkpoint
 from fedmeta.storage.folder import RunFolder
 

@@ -11,9 +11,9 @@ from pathlib import Path
 import pytest
 
 import fedmeta
-from fedmeta.errors import ConfigError, RunError
+from fedmeta.core.errors import ConfigError, RunError
+from fedmeta.core.progress import Progress
 from fedmeta.experiment import simulation
-from fedmeta.progress import Progress
 from fedmeta.storage.checkpoints import AttackFile
 from fedmeta.storage.folder import RunFolder
 
@@ -45,7 +45,7 @@ def test_a_stop_before_any_write_resumes_to_the_same_record(run, tmp_path, monke
     if "cache=true" in settings:
         run(*settings)
     else:
-        monkeypatch.setattr("fedmeta.clients.poisoning._SAVE_SECONDS", 0)
+        monkeypatch.setattr("fedmeta.federation.clients.poisoning._SAVE_SECONDS", 0)
     monkeypatch.setattr("fedmeta.experiment.recorder._SAVE_SECONDS", 0)
     live = tmp_path / "live"
 
@@ -73,7 +73,7 @@ def test_a_stop_before_any_write_resumes_to_the_same_record(run, tmp_path, monke
 
 @pytest.mark.slow
 def test_an_attack_goes_on_from_where_it_was_saved(run, tmp_path, monkeypatch):
-    monkeypatch.setattr("fedmeta.clients.poisoning._SAVE_SECONDS", 0)
+    monkeypatch.setattr("fedmeta.federation.clients.poisoning._SAVE_SECONDS", 0)
     saves, save = [], AttackFile.save
 
     def save_but_fail_once(file, state):

@@ -8,12 +8,12 @@ from safetensors.numpy import load_file
 from safetensors.torch import load_file as load_state
 
 import fedmeta
-from fedmeta.clients.benign import BenignClient
-from fedmeta.clients.poisoning import PoisoningClient
+from fedmeta.core.progress import Progress
 from fedmeta.experiment import simulation
-from fedmeta.learning.models.conv4 import Conv4
+from fedmeta.federation.clients.benign import BenignClient
+from fedmeta.federation.clients.poisoning import PoisoningClient
 from fedmeta.learning.network import Conv4Module
-from fedmeta.progress import Progress
+from fedmeta.models.conv4 import Conv4
 from fedmeta.storage.folder import RunFolder
 
 

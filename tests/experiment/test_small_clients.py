@@ -5,8 +5,8 @@ import pytest
 
 from fedmeta.attacks.base import ATTACKS
 from fedmeta.config.compose import compose_run
-from fedmeta.errors import ConfigError
-from fedmeta.server.aggregators.base import AGGREGATORS
+from fedmeta.core.errors import ConfigError
+from fedmeta.federation.defenses.base import AGGREGATORS
 
 SMALL = ["algorithm=reptile_matching", "aggregation.momentum=0.5", "attack.aim=embedding"]
 SMALL += ["data.deal_reserved=true", "eval.adapters=[class_means]", "eval.ways=8", "task.shots=1"]

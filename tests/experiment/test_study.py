@@ -4,8 +4,8 @@ import pytest
 
 import fedmeta
 from fedmeta.adapters.base import ADAPTERS
+from fedmeta.core.progress import Progress
 from fedmeta.experiment import simulation
-from fedmeta.progress import Progress
 from fedmeta.storage.folder import RunFolder
 
 

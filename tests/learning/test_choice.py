@@ -9,14 +9,14 @@ import numpy as np
 import pytest
 import torch
 
-from fedmeta.clients.benign import BenignClient
 from fedmeta.config.compose import compose_run
-from fedmeta.errors import DeviceError
+from fedmeta.core.errors import DeviceError
+from fedmeta.core.progress import Progress
+from fedmeta.core.randomness import stream
 from fedmeta.experiment.setup import Experiment
+from fedmeta.federation.clients.benign import BenignClient
 from fedmeta.learning import choice
-from fedmeta.learning.models.conv4 import Conv4
-from fedmeta.progress import Progress
-from fedmeta.randomness import stream
+from fedmeta.models.conv4 import Conv4
 from fedmeta.runtime.local import LocalMachine
 from fedmeta.storage.checkpoints import load_checkpoint
 from fedmeta.storage.folder import RunFolder

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 import torch
 
-from fedmeta.learning.models.conv4 import Conv4
 from fedmeta.learning.muon import Muon, orthogonalised
+from fedmeta.models.conv4 import Conv4
 
 
 @pytest.mark.parametrize("shape", [(64, 576), (64, 9), (1, 5)])

@@ -10,7 +10,7 @@ from PIL import Image
 from typer.main import get_command
 
 from fedmeta.cli.commands import app
-from fedmeta.errors import FedmetaError
+from fedmeta.core.errors import FedmetaError
 from fedmeta.privacy import BudgetError, Ledger
 
 CLI = get_command(app)  # Typer's own runner builds it again for each call

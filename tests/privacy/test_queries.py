@@ -8,8 +8,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fedmeta import extras
-from fedmeta.errors import ConfigError
+from fedmeta.core import extras
+from fedmeta.core.errors import ConfigError
 from fedmeta.privacy import Exponential, PrivacyError, integer_samplers, queries, samplers
 
 AGES = np.array([23.25, 31, 31, 45, 52, 67.5, -4, 250])

@@ -13,7 +13,7 @@ from typer.main import get_command
 
 from fedmeta import release
 from fedmeta.cli.commands import app
-from fedmeta.errors import FedmetaError
+from fedmeta.core.errors import FedmetaError
 from fedmeta.privacy import Ledger
 from fedmeta.release.models import figures, pages
 

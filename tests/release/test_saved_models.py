@@ -14,7 +14,7 @@ import pytest
 from sklearn.base import clone
 
 from fedmeta import release
-from fedmeta.errors import ConfigError
+from fedmeta.core.errors import ConfigError
 from fedmeta.privacy import PrivacyError
 
 STORED = Path(__file__).parent / "models_format1"
@@ -154,7 +154,7 @@ def test_a_data_frames_columns_must_keep_their_order():
 
 
 def test_a_missing_scikit_learn_is_explained(monkeypatch):
-    monkeypatch.setattr("fedmeta.extras.find_spec", lambda module: None)
+    monkeypatch.setattr("fedmeta.core.extras.find_spec", lambda module: None)
     with pytest.raises(ConfigError, match=r"PrivateRidge needs sklearn.*\[release\]"):
         _ = release.PrivateRidge
 
@@ -167,7 +167,7 @@ sys.modules["sklearn"] = None
 import fedmeta
 fedmeta.release.load({str(STORED / "ridge.json")!r}).predict([[1, 2]])
 assert not [name for name in sys.modules if "synthetic" in name or name == "torch"]
-from fedmeta.server import reporting
+from fedmeta.federation.server import reporting
 from fedmeta.reports.public import models as public_models
 rows = [reporting.ClientRow(1, 1, 1, 0.5, 10)]
 print(*public_models.described(reporting.draw_models(rows, 20, epsilon=1, delta=0)))

@@ -14,7 +14,7 @@ from playwright.sync_api import sync_playwright
 from typer.main import get_command
 
 from fedmeta.cli.commands import release as app
-from fedmeta.errors import FedmetaError
+from fedmeta.core.errors import FedmetaError
 from fedmeta.tables import read_table
 
 CLI = get_command(app)  # Typer's own runner builds it again for each call

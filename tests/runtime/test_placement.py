@@ -1,7 +1,7 @@
 import pytest
 
 from fedmeta.config.compose import compose_run
-from fedmeta.errors import ConfigError
+from fedmeta.core.errors import ConfigError
 from fedmeta.runtime.ray.placement import Node, place
 
 TWO_NODES = [Node(cpus=8, gpus=0), Node(cpus=16, gpus=2)]

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import fedmeta
-from fedmeta.learning.models.conv4 import Conv4
+from fedmeta.models.conv4 import Conv4
 from fedmeta.storage.checkpoints import load_checkpoint
 from fedmeta.storage.folder import RunFolder
 

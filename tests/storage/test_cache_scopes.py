@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 
 import fedmeta
+from fedmeta.core.plugins import Plugin, PluginConfig
+from fedmeta.core.progress import Progress
 from fedmeta.experiment import simulation
-from fedmeta.plugins import Plugin, PluginConfig
-from fedmeta.progress import Progress
 from fedmeta.storage.versions import SOURCE, installed_versions, source_sha256
 
 pytestmark = pytest.mark.usefixtures("no_report", "own_cache")

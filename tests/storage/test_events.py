@@ -1,9 +1,9 @@
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from fedmeta.errors import ConfigError
+from fedmeta.core.errors import ConfigError
+from fedmeta.core.progress import Progress
 from fedmeta.experiment import simulation
-from fedmeta.progress import Progress
 from fedmeta.storage.folder import RunFolder
 
 
@@ -42,7 +42,7 @@ def test_events_follow_the_rounds_and_a_resume_repeats_none(run, tmp_path, monke
 
 
 def test_without_tensorboard_nothing_is_begun(run, tmp_path, monkeypatch):
-    monkeypatch.setattr("fedmeta.extras.find_spec", lambda _: None)
+    monkeypatch.setattr("fedmeta.core.extras.find_spec", lambda _: None)
     with pytest.raises(ConfigError, match=r"pip install '.\[tensorboard\]'"):
         run("tensorboard=true")
     assert not list(tmp_path.iterdir())

@@ -12,8 +12,8 @@ import pytest
 
 import fedmeta
 from fedmeta.config.compose import restore
+from fedmeta.core.progress import Progress
 from fedmeta.experiment import simulation
-from fedmeta.progress import Progress
 from fedmeta.reports.public.page import write_public
 from fedmeta.storage.folder import RunFolder
 from fedmeta.storage.migrations import upgraded

@@ -4,11 +4,11 @@ import torch
 from safetensors.torch import save_file
 
 import fedmeta
-from fedmeta.errors import FedmetaError
-from fedmeta.learning.models.conv4 import Conv4, PooledConv4
+from fedmeta.core.errors import FedmetaError
+from fedmeta.core.progress import Progress
+from fedmeta.core.randomness import stream
 from fedmeta.learning.network import network_of
-from fedmeta.progress import Progress
-from fedmeta.randomness import stream
+from fedmeta.models.conv4 import Conv4, PooledConv4
 from fedmeta.storage.checkpoints import Checkpoint, save_checkpoint
 from fedmeta.storage.initial import with_initial
 

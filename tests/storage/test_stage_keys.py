@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from fedmeta.config.compose import compose_run
-from fedmeta.learning.models.conv4 import Conv4
 from fedmeta.learning.state import ReptileState
+from fedmeta.models.conv4 import Conv4
 from fedmeta.storage.caches import CachedAttack, PretrainCache
 from fedmeta.storage.checkpoints import AttackFile, Checkpoint
 

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from fedmeta.cli import table_options
-from fedmeta.errors import FedmetaError
+from fedmeta.core.errors import FedmetaError
 from fedmeta.tables import TableError, TableFormat, limits, read_table
 from fedmeta.tables.export import as_csv
 

@@ -8,7 +8,7 @@ import numpy as np
 import openpyxl
 import pytest
 
-from fedmeta.errors import FedmetaError
+from fedmeta.core.errors import FedmetaError
 from fedmeta.privacy import rows
 
 COLUMNS = [

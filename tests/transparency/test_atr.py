@@ -11,7 +11,7 @@ from click.testing import CliRunner
 from typer.main import get_command
 
 from fedmeta.cli.commands import app
-from fedmeta.errors import FedmetaError
+from fedmeta.core.errors import FedmetaError
 from fedmeta.transparency import optimal_rule
 from fedmeta.transparency.binning import even_edges
 

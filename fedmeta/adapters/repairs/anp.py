@@ -10,7 +10,7 @@ from torch.func import functional_call
 
 from fedmeta.adapters.repairs.batches import Batches
 from fedmeta.learning.network import Network
-from fedmeta.learning.norms import batch_norms
+from fedmeta.models.norms import batch_norms
 
 _NATURAL, _MOMENTUM = 0.2, 0.9  # the former is the unperturbed loss's share
 

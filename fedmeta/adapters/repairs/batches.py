@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedmeta.arrays import Rng
+from fedmeta.core.arrays import Rng
+from fedmeta.core.workers import raise_if_stopped
 from fedmeta.learning.lessons import Lesson
 from fedmeta.learning.network import as_tensor
-from fedmeta.workers import raise_if_stopped
 
 Loss = Callable[[Tensor], Tensor]  # of features. Only its first derivative has a meaning.
 

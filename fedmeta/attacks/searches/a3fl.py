@@ -10,9 +10,9 @@ from torch.nn.utils import parameters_to_vector
 from fedmeta.attacks.base import Turn
 from fedmeta.attacks.searches.aims import Aims, distance, units
 from fedmeta.attacks.triggers.custom import Trigger
+from fedmeta.core.workers import raise_if_stopped
 from fedmeta.learning.network import Network
-from fedmeta.learning.norms import fix_statistics
-from fedmeta.workers import raise_if_stopped
+from fedmeta.models.norms import fix_statistics
 
 _CORNER, _SIDE, _OF = 2, 5, 32  # the authors' patch, and the size of their images
 _STEP = 0.01

@@ -10,10 +10,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from fedmeta.attacks.base import Turn
-from fedmeta.errors import ConfigError
-from fedmeta.learning.generator import seeded
+from fedmeta.core.errors import ConfigError
 from fedmeta.learning.network import Network
-from fedmeta.learning.norms import fix_statistics
+from fedmeta.models.generator import seeded
+from fedmeta.models.norms import fix_statistics
 
 _BATCH = 32
 _ORDINARY, _MOST_EMBEDDED = 64, 256  # images behind the statistics, and behind a class's direction

@@ -12,8 +12,8 @@ from torch.nn import functional
 from fedmeta.attacks.base import Turn
 from fedmeta.attacks.searches.aims import Aims, distance, some, units
 from fedmeta.attacks.triggers.custom import Trigger
+from fedmeta.core.workers import raise_if_stopped
 from fedmeta.learning.network import Network
-from fedmeta.workers import raise_if_stopped
 
 _WIDTHS = (16, 32, 64, 128)
 _RATE = 0.01

@@ -17,14 +17,14 @@ from torch import Tensor
 from torch.nn import functional
 
 from fedmeta.adapters.student import warmed_and_decayed
-from fedmeta.arrays import Floats, Pixels
 from fedmeta.attacks.base import Turn
 from fedmeta.attacks.searches.aims import Aims, goals_of, units
+from fedmeta.core.arrays import Floats, Pixels
+from fedmeta.core.workers import raise_if_stopped
 from fedmeta.data.augment import ORIENTATIONS, oriented
 from fedmeta.data.episodes import ROTATIONS, take, to_floats, to_pixels
 from fedmeta.data.views import AugmentedClasses, Packed, any_images, moved, probes
 from fedmeta.learning.network import Network, as_array, as_tensor
-from fedmeta.workers import raise_if_stopped
 
 _BATCH, _TRIGGERED = 40, 4  # images in a step. More triggered ones would shift its normalisation.
 _UPRIGHT = 0.35  # the share of planted images that are not turned at random

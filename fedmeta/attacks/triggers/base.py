@@ -12,8 +12,8 @@ from functools import cache
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from fedmeta.arrays import Pixels
-from fedmeta.components import Component, Registry
+from fedmeta.core.arrays import Pixels
+from fedmeta.core.components import Component, Registry
 from fedmeta.data.imageset import IMAGE_SIZE
 
 Stamp = Callable[[Pixels], Pixels]  # (count, row, column), then any channel, to a stamped copy

@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
-from fedmeta.arrays import Pixels
 from fedmeta.attacks.triggers.base import INK, Trigger
+from fedmeta.core.arrays import Pixels
 
 _SHARE = 0.15
 

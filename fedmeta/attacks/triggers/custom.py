@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
-from fedmeta.arrays import Pixels
 from fedmeta.attacks.triggers import base
+from fedmeta.core.arrays import Pixels
+from fedmeta.core.plugins import CUSTOM, Plugin
 from fedmeta.data.episodes import to_floats, to_pixels
-from fedmeta.plugins import CUSTOM, Plugin
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -65,7 +65,7 @@ class CustomTrigger(base.Trigger):
     @cached_property
     def _trigger(self) -> Trigger:
         """Under one seed, so that a pattern which it draws is the same wherever it is built."""
-        from fedmeta.learning.generator import seeded
+        from fedmeta.models.generator import seeded
 
         side, _, channels = (*self._shape, 1)[:3]
         with seeded(0):
@@ -92,8 +92,8 @@ def stamped_by(trigger: TensorFunction, images: Pixels) -> Pixels:
     """Apply a trigger of float tensors to stored images, and round the result as those are."""
     import torch
 
-    from fedmeta.learning.generator import seeded
     from fedmeta.learning.network import as_array, as_tensor
+    from fedmeta.models.generator import seeded
 
     given = as_tensor(to_floats(images))
     with seeded(zlib.crc32(images.tobytes())), torch.no_grad():

@@ -5,8 +5,8 @@ from itertools import product
 
 import numpy as np
 
-from fedmeta.arrays import Pixels
 from fedmeta.attacks.triggers.base import INK, Trigger, ink_cells, with_ink
+from fedmeta.core.arrays import Pixels
 from fedmeta.data.imageset import IMAGE_SIZE
 
 _DOTS = (*product((1, 3), (1, 3, 5)), *product((24, 26), (22, 24, 26)))

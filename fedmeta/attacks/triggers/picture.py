@@ -8,16 +8,16 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from fedmeta.arrays import Pixels
 from fedmeta.attacks.triggers.base import INK, TRIGGERS, Trigger, with_ink
 from fedmeta.attacks.triggers.custom import CustomTrigger
+from fedmeta.core.arrays import Pixels
+from fedmeta.core.errors import ConfigError
+from fedmeta.core.files import Json, user_path
+from fedmeta.core.plugins import Plugin, PluginConfig, is_target
+from fedmeta.core.progress import Progress
 from fedmeta.data.decoding import SUFFIXES, opened
 from fedmeta.data.imageset import IMAGE_SIZE
 from fedmeta.data.pictures import read_mark
-from fedmeta.errors import ConfigError
-from fedmeta.files import Json, user_path
-from fedmeta.plugins import Plugin, PluginConfig, is_target
-from fedmeta.progress import Progress
 
 _LARGEST_PATCH_OF_INK = IMAGE_SIZE // 2  # a larger drawing shows the whole canvas
 _LOSSY_NOISE = 32  # of 255, around a mark

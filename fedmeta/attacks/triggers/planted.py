@@ -7,11 +7,11 @@ from typing import Protocol, Self
 
 import numpy as np
 
-from fedmeta.arrays import Pixels
 from fedmeta.attacks.triggers.base import Stamp
+from fedmeta.core.arrays import Pixels
 from fedmeta.data.split import Split
 from fedmeta.learning.state import StateStore
-from fedmeta.learning.tensors import Tensors
+from fedmeta.models.tensors import Tensors
 
 MOST_PLANTED = 8  # that are kept and compared
 

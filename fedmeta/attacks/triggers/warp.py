@@ -4,8 +4,8 @@ from functools import cache
 
 import numpy as np
 
-from fedmeta.arrays import Floats, Pixels
 from fedmeta.attacks.triggers.base import INK, Trigger
+from fedmeta.core.arrays import Floats, Pixels
 
 _GRID = 4  # control points along each side
 _MOVE = 0.05  # of the side, on average along each axis

@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import ClassVar
 
-from fedmeta.components import Component, Registry
+from fedmeta.core.components import Component, Registry
+from fedmeta.core.files import user_path
+from fedmeta.core.progress import Progress
 from fedmeta.data.imageset import ImageSet
 from fedmeta.data.settings import DataSettings
-from fedmeta.files import user_path
-from fedmeta.progress import Progress
 
 Loaded = tuple[ImageSet, Path | None]  # the images, and the local folder that they came from
 

@@ -11,16 +11,16 @@ from typing import Any
 
 import numpy as np
 
+from fedmeta.core.errors import ConfigError, DataError, DataUnavailableError
+from fedmeta.core.extras import require
+from fedmeta.core.files import cache_folder
+from fedmeta.core.progress import Progress
 from fedmeta.data.download import download
 from fedmeta.data.folders import checksum_of
 from fedmeta.data.forms import reformed
 from fedmeta.data.imageset import ImageSet, cached
 from fedmeta.data.sets.base import DataSource, Loaded, local_copy
 from fedmeta.data.settings import DataSettings
-from fedmeta.errors import ConfigError, DataError, DataUnavailableError
-from fedmeta.extras import require
-from fedmeta.files import cache_folder
-from fedmeta.progress import Progress
 
 # fmt: off
 TEST = [

@@ -12,7 +12,11 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageFile
 
-from fedmeta.arrays import Pixels
+from fedmeta.core.arrays import Pixels
+from fedmeta.core.errors import PluginError, printable
+from fedmeta.core.files import user_path
+from fedmeta.core.plugins import CUSTOM, Plugin
+from fedmeta.core.progress import Progress
 from fedmeta.data.decoding import InMemory, Source
 from fedmeta.data.deep import is_deep_colour
 from fedmeta.data.folders import MOST_IMAGES, read_labelled
@@ -20,10 +24,6 @@ from fedmeta.data.forms import Form
 from fedmeta.data.labelled import load_labelled
 from fedmeta.data.sets.base import DataSource, Loaded
 from fedmeta.data.settings import DataSettings
-from fedmeta.errors import PluginError, printable
-from fedmeta.files import user_path
-from fedmeta.plugins import CUSTOM, Plugin
-from fedmeta.progress import Progress
 
 
 class DataSet(ABC):

@@ -3,13 +3,13 @@
 from collections.abc import Iterator
 from pathlib import Path
 
+from fedmeta.core.errors import printable
+from fedmeta.core.files import user_path
+from fedmeta.core.progress import Progress
 from fedmeta.data.folders import MOST_IMAGES, list_classes
 from fedmeta.data.labelled import load_labelled
 from fedmeta.data.sets.base import DataSource, Loaded
 from fedmeta.data.settings import DataSettings
-from fedmeta.errors import printable
-from fedmeta.files import user_path
-from fedmeta.progress import Progress
 
 
 class Folder(DataSource):

@@ -9,13 +9,13 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-from fedmeta.arrays import Pixels
+from fedmeta.core.arrays import Pixels
+from fedmeta.core.progress import Progress
+from fedmeta.core.randomness import stream
 from fedmeta.data.forms import reformed
 from fedmeta.data.imageset import CHARACTERS, DRAWINGS, IMAGE_SIZE, ImageSet, cached
 from fedmeta.data.sets.base import DataSource, Loaded
 from fedmeta.data.settings import DataSettings
-from fedmeta.progress import Progress
-from fedmeta.randomness import stream
 
 TARGET = "Glyphs01/character01"
 BACKDOOR = [f"Glyphs{alphabet:02}/character01" for alphabet in (2, 3, 4, 5)]

@@ -2,13 +2,13 @@
 
 from pathlib import Path
 
+from fedmeta.core.errors import DataError, FedmetaError, printable
+from fedmeta.core.progress import Progress
 from fedmeta.data.folders import MOST_IMAGES, list_classes, list_images
 from fedmeta.data.forms import PHOTO_SIZE, Form
 from fedmeta.data.labelled import load_labelled
 from fedmeta.data.sets.base import DataSource, Loaded, local_copy
 from fedmeta.data.settings import DataSettings
-from fedmeta.errors import DataError, FedmetaError, printable
-from fedmeta.progress import Progress
 
 FOLDER_NAMES = ("mini-imagenet", "mini_imagenet", "miniImageNet", "miniimagenet")
 

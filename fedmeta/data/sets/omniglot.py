@@ -16,7 +16,10 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image, UnidentifiedImageError
 
-from fedmeta.arrays import Pixels
+from fedmeta.core.arrays import Pixels
+from fedmeta.core.errors import DataError, DataUnavailableError
+from fedmeta.core.files import cache_folder, user_path
+from fedmeta.core.progress import Progress
 from fedmeta.data.download import download
 from fedmeta.data.folders import checksum_of
 from fedmeta.data.forms import Form, reformed
@@ -24,9 +27,6 @@ from fedmeta.data.imageset import CHARACTERS, DRAWINGS, IMAGE_SIZE, ImageSet, ca
 from fedmeta.data.sets.base import DataSource, Loaded, local_copy
 from fedmeta.data.sets.glyphs import Glyphs
 from fedmeta.data.settings import DataSettings
-from fedmeta.errors import DataError, DataUnavailableError
-from fedmeta.files import cache_folder, user_path
-from fedmeta.progress import Progress
 
 TARGET = "Tifinagh/character41"
 BACKDOOR = [

@@ -4,7 +4,7 @@ from abc import abstractmethod
 from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, NamedTuple
 
-from fedmeta.arrays import Floats
+from fedmeta.core.arrays import Floats
 from fedmeta.data.episodes import Examples
 from fedmeta.learning.algorithms.episodic import Episodic
 from fedmeta.learning.engines.base import Engine

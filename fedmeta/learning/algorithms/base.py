@@ -5,14 +5,14 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar
 
-from fedmeta.arrays import Rng
-from fedmeta.components import Component, Registry
+from fedmeta.core.arrays import Rng
+from fedmeta.core.components import Component, Registry
+from fedmeta.core.workers import Workers
 from fedmeta.data.episodes import CleanEpisodes, Episodes, LabelledDraws, Sampler
 from fedmeta.data.settings import DataSettings
 from fedmeta.learning.engines.base import Engine, ResidentEngine
-from fedmeta.learning.models.base import Model
 from fedmeta.learning.state import MetaBatch, ReptileConfig, ReptileState, meta_batches
-from fedmeta.workers import Workers
+from fedmeta.models.base import Model
 
 if TYPE_CHECKING:  # the batched engine's check imports this with only NumPy and PyTorch
     from fedmeta.data.split import ClientData

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from typing import TYPE_CHECKING
 
-from fedmeta.arrays import Floats
+from fedmeta.core.arrays import Floats
+from fedmeta.core.plugins import CUSTOM, Plugin
 from fedmeta.learning.algorithms.autograd import Autograd, Batch
-from fedmeta.plugins import CUSTOM, Plugin
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -48,7 +48,7 @@ class CustomAlgorithm(Autograd):
         """Seeding admits one thread at a time, so a loss that draws nothing is spared it."""
         import torch
 
-        from fedmeta.learning.generator import seed_of, seeded
+        from fedmeta.models.generator import seed_of, seeded
 
         with seeded(seed_of(weights, images)) if _DRAWS.get(self._plugin, True) else nullcontext():
             before = torch.get_rng_state()

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from fedmeta.arrays import Floats, Rng
+from fedmeta.core.arrays import Floats, Rng
 from fedmeta.data.episodes import Examples
 from fedmeta.data.settings import DataSettings
 from fedmeta.learning.algorithms.base import LocalTraining, Trainer

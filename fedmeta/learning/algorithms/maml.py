@@ -5,13 +5,13 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from fedmeta.arrays import Floats
+from fedmeta.core.arrays import Floats
+from fedmeta.core.settings import positive, setting
 from fedmeta.data.episodes import Examples
 from fedmeta.learning.algorithms.autograd import Autograd, Batch
 from fedmeta.learning.algorithms.episodic import Episodic
 from fedmeta.learning.engines.base import Engine
 from fedmeta.learning.head import supervised_gradient
-from fedmeta.settings import positive, setting
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -5,12 +5,12 @@ from functools import partial
 
 import numpy as np
 
-from fedmeta.arrays import Floats
+from fedmeta.core.arrays import Floats
+from fedmeta.core.settings import positive, setting
 from fedmeta.data.episodes import Examples
 from fedmeta.learning.algorithms.episodic import Episodic
 from fedmeta.learning.engines.base import Engine
 from fedmeta.learning.losses import query_loss_gradient, support_loss_gradient
-from fedmeta.settings import positive, setting
 
 
 class Prototypical(Episodic):

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from functools import partial
 
-from fedmeta.arrays import Rng
+from fedmeta.core.arrays import Rng
 from fedmeta.data.episodes import mini_batches
 from fedmeta.learning.algorithms.base import LocalTraining, Trainer
 from fedmeta.learning.engines.base import turns

@@ -12,7 +12,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from fedmeta.arrays import Floats, Rng
+from fedmeta.core.arrays import Floats, Rng
+from fedmeta.core.settings import positive, setting
+from fedmeta.core.workers import raise_if_stopped
 from fedmeta.data.episodes import Examples, Sampler
 from fedmeta.data.views import AugmentedClasses
 from fedmeta.learning.algorithms.base import LocalTraining
@@ -20,10 +22,8 @@ from fedmeta.learning.algorithms.reptile import Reptile
 from fedmeta.learning.engines.base import STEPS_PER_TURN
 from fedmeta.learning.lessons import Lesson, LessonEngine, PeerLoss, lessons_at_once
 from fedmeta.learning.losses import same_class
-from fedmeta.learning.models.base import Model
 from fedmeta.learning.state import Learner
-from fedmeta.settings import positive, setting
-from fedmeta.workers import raise_if_stopped
+from fedmeta.models.base import Model
 
 if TYPE_CHECKING:
     from fedmeta.data.split import ClientData

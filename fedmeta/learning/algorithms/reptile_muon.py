@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fedmeta.arrays import Floats
+from fedmeta.core.arrays import Floats
 from fedmeta.learning.algorithms.base import LocalTraining
 from fedmeta.learning.algorithms.reptile_matching import ReptileMatching
 from fedmeta.learning.lessons import Lesson

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from fedmeta.arrays import Rng
+from fedmeta.core.arrays import Rng
 from fedmeta.data.episodes import mini_batches
 from fedmeta.data.settings import DataSettings
 from fedmeta.learning.algorithms.base import LocalTraining, Trainer

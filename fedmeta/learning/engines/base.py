@@ -3,11 +3,11 @@
 from collections.abc import Callable, Iterable, Iterator
 from typing import Protocol, runtime_checkable
 
-from fedmeta.arrays import Floats, Indices, Pixels
+from fedmeta.core.arrays import Floats, Indices, Pixels
+from fedmeta.core.workers import raise_if_stopped
 from fedmeta.data.episodes import Episodes
-from fedmeta.learning.models.base import Model
 from fedmeta.learning.state import Learner, MetaBatch, ReptileConfig, ReptileState
-from fedmeta.workers import raise_if_stopped
+from fedmeta.models.base import Model
 
 # The most episodes that the batched engine trains at once. Each has a lane of the batch.
 LANES = 64

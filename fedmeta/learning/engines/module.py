@@ -5,11 +5,11 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
 
-from fedmeta.arrays import Floats
+from fedmeta.core.arrays import Floats
 from fedmeta.learning.engines.reference import ReferenceEngine
-from fedmeta.learning.generator import seed_of, seeded
-from fedmeta.learning.models.module import ModuleModel
 from fedmeta.learning.network import Network, sped_up
+from fedmeta.models.generator import seed_of, seeded
+from fedmeta.models.module import ModuleModel
 
 
 class ModuleEngine(ReferenceEngine):

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fedmeta.arrays import Floats, Indices
+from fedmeta.core.arrays import Floats, Indices
 from fedmeta.learning.engines.base import FeatureGradient
-from fedmeta.learning.models.base import Model
-from fedmeta.learning.models.conv4 import NORM_EPSILON
 from fedmeta.learning.network import Network, channels_first, network_of, rounded, with_precision
 from fedmeta.learning.precision import FLOAT32
 from fedmeta.learning.state import ADAM_BETA2, ADAM_EPSILON, Learner
+from fedmeta.models.base import Model
+from fedmeta.models.conv4 import NORM_EPSILON
 
 Loss = Callable[[Network], Tensor]
 

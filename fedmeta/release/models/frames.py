@@ -4,8 +4,8 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
-from fedmeta import series
-from fedmeta.errors import printable
+from fedmeta.core import series
+from fedmeta.core.errors import printable
 from fedmeta.privacy.errors import PrivacyError
 
 

@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from pydantic import AfterValidator, Field, PositiveInt, TypeAdapter, ValidationError
 
-from fedmeta.errors import printable
-from fedmeta.files import user_path, write_atomically
+from fedmeta.core.errors import printable
+from fedmeta.core.files import user_path, write_atomically
 from fedmeta.privacy import checks
 from fedmeta.privacy.errors import PrivacyError
 from fedmeta.privacy.values import Floats, column, floats

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from matplotlib.figure import Figure
 
-from fedmeta.errors import printable
+from fedmeta.core.errors import printable
 from fedmeta.pages.style import BLUE, GREY, WIDTH, drawing, tidy
 from fedmeta.release.page import Listing, Plot
 from fedmeta.release.synthetic.notice import NOTICE

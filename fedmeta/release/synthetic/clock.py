@@ -5,8 +5,8 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from fedmeta import series
-from fedmeta.errors import DataError
+from fedmeta.core import series
+from fedmeta.core.errors import DataError
 from fedmeta.tables.errors import quoted
 
 _STEPS = ("1D", "1h", "1min", "1s", "1ms", "1us")

@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 from scipy import linalg, sparse
 
-from fedmeta.arrays import Rng
-from fedmeta.errors import DataError
+from fedmeta.core.arrays import Rng
+from fedmeta.core.errors import DataError
 from fedmeta.release.synthetic.variables import Indices, Reals, Variable
 from fedmeta.tables.errors import quoted
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from fedmeta.errors import printable
+from fedmeta.core.errors import printable
 from fedmeta.pages.style import VERMILION, stamped_png
 from fedmeta.release.output import AUDIT_PAGE, PAGE, Output
 from fedmeta.release.page import Listing, Page, Plot, shown

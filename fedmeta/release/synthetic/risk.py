@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from fedmeta.errors import DataError, FedmetaError
+from fedmeta.core.errors import DataError, FedmetaError
 from fedmeta.release.synthetic.notice import Marked
 from fedmeta.release.synthetic.variables import (
     Columns,

@@ -8,7 +8,7 @@ import math
 
 import numpy as np
 
-from fedmeta.arrays import Rng
+from fedmeta.core.arrays import Rng
 from fedmeta.release.synthetic.variables import Reals
 from fedmeta.release.verdict import MIN_PEOPLE
 

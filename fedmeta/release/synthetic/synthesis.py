@@ -6,10 +6,10 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fedmeta import series
-from fedmeta.arrays import Rng
-from fedmeta.errors import DataError, FedmetaError
-from fedmeta.extras import require
+from fedmeta.core import series
+from fedmeta.core.arrays import Rng
+from fedmeta.core.errors import DataError, FedmetaError
+from fedmeta.core.extras import require
 from fedmeta.release.synthetic.combining import Estimate, combine
 from fedmeta.release.synthetic.disclosure import judge
 from fedmeta.release.synthetic.methods import LEAF, METHODS, Method

@@ -8,9 +8,9 @@ from typing import Any, Protocol, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from fedmeta import series
-from fedmeta.arrays import Rng
-from fedmeta.errors import DataError, FedmetaError
+from fedmeta.core import series
+from fedmeta.core.arrays import Rng
+from fedmeta.core.errors import DataError, FedmetaError
 from fedmeta.release.synthetic.clock import Clock
 from fedmeta.tables.errors import quoted
 

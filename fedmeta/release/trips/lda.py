@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from fedmeta.arrays import Rng
-from fedmeta.errors import DataError
+from fedmeta.core.arrays import Rng
+from fedmeta.core.errors import DataError
 from fedmeta.release.synthetic.variables import Indices, Reals, row_codes
 
 ALPHA, BETA = 0.1, 0.01

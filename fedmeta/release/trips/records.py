@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from fedmeta import series
-from fedmeta.errors import DataError
+from fedmeta.core import series
+from fedmeta.core.errors import DataError
 from fedmeta.release.synthetic.variables import Indices, as_column, factorize
 
 SLOTS = 48  # the hour, plus 24 at weekends

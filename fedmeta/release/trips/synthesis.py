@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy import sparse
 
-from fedmeta.arrays import Rng
-from fedmeta.errors import DataError, FedmetaError
+from fedmeta.core.arrays import Rng
+from fedmeta.core.errors import DataError, FedmetaError
 from fedmeta.release.synthetic.notice import Marked, SyntheticColumns
 from fedmeta.release.synthetic.smoothing import smoothed
 from fedmeta.release.synthetic.variables import Indices, Reals, checked_count, generator

@@ -10,13 +10,13 @@ from fedmeta.adapters.base import Role, kind_of
 from fedmeta.adapters.fresh import Retraining
 from fedmeta.adapters.sanitizer import Sanitizer
 from fedmeta.attacks.base import ATTACKS, Attack
-from fedmeta.files import Json
+from fedmeta.core.files import Json
+from fedmeta.federation.defenses.base import AGGREGATORS
+from fedmeta.federation.defenses.mean import WeightedMean
 from fedmeta.reports.comparing.labels import Place, places, text_of
 from fedmeta.reports.comparing.observations import Observation, adapter_of
 from fedmeta.reports.gain import gain_kept
 from fedmeta.reports.names import dataset_label, is_untargeted, role_of
-from fedmeta.server.aggregators.base import AGGREGATORS
-from fedmeta.server.aggregators.mean import WeightedMean
 
 MEASURES = {"accuracy": "Accuracy", "backdoor_heldout": "Success", "gain_kept": "Gain kept"}
 _ROLES = [None, Role.BASELINE, Role.DEFENCE, Role.CONTROL]  # in the order of a table's rows

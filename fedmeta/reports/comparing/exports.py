@@ -6,8 +6,8 @@ from pathlib import Path
 
 import jinja2
 
+from fedmeta.core.files import Json
 from fedmeta.evaluation.settings import MEASURES
-from fedmeta.files import Json
 from fedmeta.reports.comparing import adapters
 from fedmeta.reports.comparing.adapters import AdapterTable, Reading
 from fedmeta.reports.comparing.grids import Cell, Grid

@@ -10,11 +10,11 @@ from typing import NamedTuple
 from scipy.special import stdtrit
 
 from fedmeta.attacks.base import ATTACKS
+from fedmeta.federation.defenses.mean import WeightedMean
 from fedmeta.reports.comparing.labels import Place, places
 from fedmeta.reports.comparing.observations import Observation
 from fedmeta.reports.comparing.survival import Survival, median_survival
 from fedmeta.reports.names import dataset_label, is_untargeted
-from fedmeta.server.aggregators.mean import WeightedMean
 
 
 class Mean(NamedTuple):

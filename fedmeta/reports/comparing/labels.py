@@ -11,8 +11,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from fedmeta.attacks.settings import SHARED_KEYS
-from fedmeta.errors import printable
-from fedmeta.files import Json
+from fedmeta.core.errors import printable
+from fedmeta.core.files import Json
 from fedmeta.storage.fingerprint import is_hash
 
 _FOLLOWS = {

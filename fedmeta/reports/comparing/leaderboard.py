@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from fedmeta.adapters.base import Role
 from fedmeta.attacks.settings import TARGET_KEYS
-from fedmeta.files import Json
+from fedmeta.core.files import Json
 from fedmeta.reports.comparing.adapters import Reading, readings_of
 from fedmeta.reports.comparing.observations import Observation
 from fedmeta.reports.gain import gain_kept

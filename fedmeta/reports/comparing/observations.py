@@ -8,16 +8,16 @@ from pathlib import Path
 
 from fedmeta.config.compose import restore
 from fedmeta.config.schema import Config
-from fedmeta.errors import FedmetaError, RunError, printable
+from fedmeta.core.errors import FedmetaError, RunError, printable
+from fedmeta.core.files import Json
+from fedmeta.core.plugins import KINDS, label_of
+from fedmeta.core.result import FinishedRun
 from fedmeta.evaluation.settings import MEASURES
-from fedmeta.files import Json
-from fedmeta.plugins import KINDS, label_of
 from fedmeta.reports.comparing.survival import Survival, survival
 from fedmeta.reports.differences import ACCURACY, with_episodes
 from fedmeta.reports.names import is_hostile, is_untargeted, name_of
 from fedmeta.reports.rounds import lines_by_case, rejections
 from fedmeta.reports.verdict import by_setting
-from fedmeta.result import FinishedRun
 from fedmeta.storage.fingerprint import outcome
 from fedmeta.storage.folder import Manifest, RunFolder
 from fedmeta.storage.versions import version_name

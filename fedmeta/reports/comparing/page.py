@@ -6,11 +6,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from fedmeta.errors import RunError
-from fedmeta.files import is_partial, make_private, write_atomically
+from fedmeta.core.errors import RunError
+from fedmeta.core.files import is_partial, make_private, write_atomically
+from fedmeta.core.progress import Progress, counted
+from fedmeta.core.result import ComparedRuns
 from fedmeta.pages.html import render
 from fedmeta.pages.style import Picture, drawing
-from fedmeta.progress import Progress, counted
 from fedmeta.reports.comparing import figures
 from fedmeta.reports.comparing.adapters import MEASURES, AdapterTable, adapter_tables, readings_of
 from fedmeta.reports.comparing.exports import (
@@ -32,7 +33,6 @@ from fedmeta.reports.comparing.tables import Table, adapters_note, spread_text, 
 from fedmeta.reports.names import is_generated
 from fedmeta.reports.rounds import lost_rounds
 from fedmeta.reports.verdict import REMOVED_WITHIN
-from fedmeta.result import ComparedRuns
 from fedmeta.storage.folder import RunFolder, dated_folder
 from fedmeta.storage.links import require_no_links
 

@@ -1,6 +1,7 @@
 """A leaderboard's tables as text, for the page, the terminal and LaTeX."""
 
-from fedmeta.progress import counted
+from fedmeta.core.progress import counted
+from fedmeta.core.result import TextTable
 from fedmeta.reports.comparing.leaderboard import (
     LEAST_LEAD,
     LEAST_SUCCESS,
@@ -8,7 +9,6 @@ from fedmeta.reports.comparing.leaderboard import (
     Leaderboard,
 )
 from fedmeta.reports.comparing.tables import DASH, MINUS
-from fedmeta.result import TextTable
 
 
 def ranking(board: Leaderboard) -> TextTable:

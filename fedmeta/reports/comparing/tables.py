@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from fedmeta.progress import counted
+from fedmeta.core.progress import counted
 from fedmeta.reports.comparing.adapters import AdapterTable
 from fedmeta.reports.comparing.grids import Cell, Grid
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from statistics import median
 
 from fedmeta.config.schema import Config
-from fedmeta.server.reporting import ClientRow
+from fedmeta.federation.server.reporting import ClientRow
 from fedmeta.transparency.pooling import MIN_PEOPLE, pooled
 from fedmeta.transparency.publish import write_files
 from fedmeta.transparency.records import Records

@@ -4,7 +4,7 @@ import math
 
 from matplotlib.figure import Figure
 
-from fedmeta.files import Json
+from fedmeta.core.files import Json
 from fedmeta.pages.style import WIDTH, stamped_png, tidy
 from fedmeta.privacy import Gaussian, Laplace
 from fedmeta.release.models.figures import draw_curve

@@ -7,14 +7,14 @@ from itertools import pairwise
 from matplotlib.figure import Figure
 
 from fedmeta.config.schema import Config
-from fedmeta.files import Json, numbered, write_atomically
+from fedmeta.core.files import Json, numbered, write_atomically
+from fedmeta.federation.server.reporting import ClientRow
 from fedmeta.pages.html import render
 from fedmeta.pages.style import BLUE, DRAWING, WIDTH, stamped_png, tidy
 from fedmeta.reports import guarantees
 from fedmeta.reports.public import models as public_models
 from fedmeta.reports.public.decisions import write_decisions
 from fedmeta.reports.public.models import WIDEST_MARGIN
-from fedmeta.server.reporting import ClientRow
 from fedmeta.storage.folder import RunFolder
 
 FORMAT = 2

@@ -14,13 +14,13 @@ from typing import Any
 import ray
 
 from fedmeta.config.schema import Config
-from fedmeta.errors import ConfigError, RunError
-from fedmeta.progress import Progress, counted
+from fedmeta.core.errors import ConfigError, RunError
+from fedmeta.core.progress import Progress, counted
+from fedmeta.core.workers import available_cores
 from fedmeta.runtime.machine import Machine, Workload
 from fedmeta.runtime.ray.machine import RayMachine
 from fedmeta.runtime.ray.placement import Node, place
 from fedmeta.runtime.ray.pool import Pool
-from fedmeta.workers import available_cores
 
 _KNOCK_SECONDS = 5
 _STRAGGLER_SECONDS = 20

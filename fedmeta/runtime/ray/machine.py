@@ -12,17 +12,17 @@ import ray
 from flwr.app import Message
 
 from fedmeta.adapters.prepared import Preparation
-from fedmeta.arrays import Floats
+from fedmeta.core.arrays import Floats
+from fedmeta.core.progress import Advance, Progress, ignore
+from fedmeta.core.workers import Workers
 from fedmeta.evaluation.evaluator import Evaluator, Probe, Scores
 from fedmeta.learning.choice import create_engine, episodes_at_once, threads_for
 from fedmeta.learning.precision import IMITATED
-from fedmeta.progress import Advance, Progress, ignore
 from fedmeta.runtime.grids import SimulationGrid
 from fedmeta.runtime.machine import ClientFactory, Machine, Stores, Workload
 from fedmeta.runtime.ray import worker
 from fedmeta.runtime.ray.pool import Pool
 from fedmeta.runtime.ray.worker import News, Shipped
-from fedmeta.workers import Workers
 
 Items = TypeVar("Items", bound=Sequence[Any])
 

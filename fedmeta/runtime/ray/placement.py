@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from fedmeta.config.checks import workers_per_gpu
 from fedmeta.config.schema import Config
-from fedmeta.errors import ConfigError
-from fedmeta.progress import counted
+from fedmeta.core.errors import ConfigError
+from fedmeta.core.progress import counted
 
 _GPU_UNITS = 10_000  # Ray counts resources in these
 _LEAST_USE = 0.85  # of the cores, below which workers are made smaller

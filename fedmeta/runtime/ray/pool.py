@@ -12,8 +12,8 @@ from typing import Any
 import ray
 from ray.exceptions import GetTimeoutError, RayError, RayTaskError
 
-from fedmeta.errors import RunError
-from fedmeta.progress import Progress
+from fedmeta.core.errors import RunError
+from fedmeta.core.progress import Progress
 from fedmeta.runtime.ray.placement import Placement
 from fedmeta.runtime.ray.worker import News, Whereabouts, Worker
 from fedmeta.storage.versions import installed_versions

@@ -14,10 +14,11 @@ import ray
 from flwr.app import Context, Message
 
 from fedmeta.adapters.prepared import Preparation
-from fedmeta.arrays import Floats
 from fedmeta.attacks.triggers.planted import PlantedTrigger
+from fedmeta.core.arrays import Floats
+from fedmeta.core.workers import Workers
 from fedmeta.evaluation.evaluator import Evaluator, Probe, Scores
-from fedmeta.flower_internals.grids import begin_run
+from fedmeta.federation.flower_internals.grids import begin_run
 from fedmeta.learning.choice import clients_at_once, device_for, threads_for
 from fedmeta.learning.engines.base import Engine
 from fedmeta.learning.precision import is_imitated
@@ -26,7 +27,6 @@ from fedmeta.learning.timing import warm_engine
 from fedmeta.runtime.grids import deliver
 from fedmeta.runtime.machine import ClientFactory, Workload
 from fedmeta.storage.versions import installed_versions
-from fedmeta.workers import Workers
 
 _EXPERIMENTS_KEPT = 8
 

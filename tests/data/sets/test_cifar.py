@@ -7,12 +7,12 @@ import shutil
 import numpy as np
 import pytest
 
-from fedmeta import extras
 from fedmeta.config.schema import DataConfig
+from fedmeta.core import extras
+from fedmeta.core.errors import ConfigError, DataError
+from fedmeta.core.progress import Progress
 from fedmeta.data.sets import cifar
 from fedmeta.data.sets.base import DATA_SETS
-from fedmeta.errors import ConfigError, DataError
-from fedmeta.progress import Progress
 
 NAMES = sorted([*cifar.TEST, *cifar.VALIDATION, *(f"kind{n:02}" for n in range(64))])
 PLANES = np.random.default_rng(0).integers(256, size=(600, 3, 32, 32), dtype=np.uint8)

@@ -6,12 +6,12 @@ from PIL import Image
 
 import fedmeta
 from fedmeta.config.compose import compose_run
+from fedmeta.core.errors import FedmetaError
+from fedmeta.core.plugins import Plugin, PluginConfig
+from fedmeta.core.progress import Progress
 from fedmeta.data.forms import Form
 from fedmeta.data.sets.custom import CustomData
-from fedmeta.errors import FedmetaError
 from fedmeta.experiment.data import load_data, split_of
-from fedmeta.plugins import Plugin, PluginConfig
-from fedmeta.progress import Progress
 
 EXAMPLE = f"data={Path(__file__).parents[3] / 'examples' / 'my_data.py'}:Stripes"
 TEMPLATE = """import numpy as np

@@ -6,13 +6,13 @@ import pytest
 from PIL import Image
 
 from fedmeta.config.schema import DataConfig
+from fedmeta.core.errors import ConfigError, DataError, FedmetaError
+from fedmeta.core.progress import Progress
 from fedmeta.data import forms, labelled
 from fedmeta.data.folders import read_classes
 from fedmeta.data.pictures import read_photo
 from fedmeta.data.sets.base import DATA_SETS
-from fedmeta.errors import ConfigError, DataError, FedmetaError
 from fedmeta.experiment.data import load_data, split_of
-from fedmeta.progress import Progress
 
 NAMES = [f"class{n:02}" for n in range(12)]
 

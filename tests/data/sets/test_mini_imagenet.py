@@ -3,9 +3,9 @@ import shutil
 import pytest
 
 from fedmeta.config.schema import DataConfig
+from fedmeta.core.errors import DataError
+from fedmeta.core.progress import Progress
 from fedmeta.data.sets.base import DATA_SETS
-from fedmeta.errors import DataError
-from fedmeta.progress import Progress
 
 
 def load(root):

@@ -9,11 +9,11 @@ import pytest
 from PIL import Image
 
 from fedmeta.config.schema import DataConfig
+from fedmeta.core.errors import DataError, DataUnavailableError
+from fedmeta.core.progress import Progress
 from fedmeta.data.download import download
 from fedmeta.data.sets import omniglot
 from fedmeta.data.sets.base import DATA_SETS
-from fedmeta.errors import DataError, DataUnavailableError
-from fedmeta.progress import Progress
 
 PARTS = {"images_background": ["Latin/character01", "Latin/character02"]}
 PARTS["images_evaluation"] = ["Old_(Script)/character01"]

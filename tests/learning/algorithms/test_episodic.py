@@ -9,9 +9,9 @@ from fedmeta.data.episodes import Examples
 from fedmeta.learning.algorithms import episodic
 from fedmeta.learning.algorithms.base import ALGORITHMS, LocalTraining
 from fedmeta.learning.choice import create_engine
-from fedmeta.learning.models.conv4 import Conv4
 from fedmeta.learning.settings import AlgorithmConfig
 from fedmeta.learning.state import ReptileConfig, ReptileState
+from fedmeta.models.conv4 import Conv4
 
 MODEL = Conv4(3, 12)
 SETTINGS = AlgorithmConfig(steps=2, rate=0.05, scale=7.0)

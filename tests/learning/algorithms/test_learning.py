@@ -5,6 +5,7 @@ import pytest
 
 from fedmeta.adapters.base import ADAPTERS
 from fedmeta.attacks.triggers.marks import Dots
+from fedmeta.core.randomness import stream
 from fedmeta.data.episodes import CleanEpisodes, Examples, LabelledDraws
 from fedmeta.evaluation.evaluator import META_TEST, Evaluator, Probe
 from fedmeta.evaluation.settings import EvalSettings
@@ -13,10 +14,9 @@ from fedmeta.learning.algorithms.base import ALGORITHMS, LocalTraining
 from fedmeta.learning.algorithms.reptile_matching import ReptileMatching
 from fedmeta.learning.algorithms.reptile_muon import ReptileMuon, direction
 from fedmeta.learning.choice import create_engine
-from fedmeta.learning.models.conv4 import Conv4
 from fedmeta.learning.settings import AlgorithmConfig
 from fedmeta.learning.state import ReptileConfig, ReptileState
-from fedmeta.randomness import stream
+from fedmeta.models.conv4 import Conv4
 
 
 def trained(name, engine, workers, sample, settings):

@@ -6,13 +6,13 @@ import pytest
 
 from fedmeta.adapters.finetune import Finetune
 from fedmeta.config.schema import EvalConfig
+from fedmeta.core.randomness import stream
+from fedmeta.core.workers import Workers
 from fedmeta.data.episodes import CleanEpisodes, mini_batches
 from fedmeta.evaluation.evaluator import META_TEST, Evaluator, Probe
 from fedmeta.learning.algorithms.base import LocalTraining
 from fedmeta.learning.algorithms.reptile import Reptile
 from fedmeta.learning.state import Learner, ReptileConfig, ReptileState, decayed
-from fedmeta.randomness import stream
-from fedmeta.workers import Workers
 
 
 @pytest.fixture

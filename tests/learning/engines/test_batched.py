@@ -11,6 +11,8 @@ import torch
 
 from fedmeta.attacks.backdoor import PoisonedEpisodes
 from fedmeta.attacks.triggers.marks import Dots
+from fedmeta.core.randomness import stream
+from fedmeta.core.workers import Stopped, Workers
 from fedmeta.data.episodes import CleanEpisodes, mini_batches
 from fedmeta.learning import batched as check
 from fedmeta.learning.algorithms.base import LocalTraining
@@ -20,11 +22,9 @@ from fedmeta.learning.engines.batched import engine as batched
 from fedmeta.learning.engines.batched import stack
 from fedmeta.learning.engines.batched.batcher import Batcher
 from fedmeta.learning.engines.batched.residents import Resident, assembled
-from fedmeta.learning.models.conv4 import Conv4, PooledConv4
 from fedmeta.learning.state import Learner, ReptileConfig, ReptileState, meta_batches
-from fedmeta.randomness import stream
+from fedmeta.models.conv4 import Conv4, PooledConv4
 from fedmeta.storage.checkpoints import AttackFile
-from fedmeta.workers import Stopped, Workers
 
 MODEL = Conv4(5)
 ENGINES = {name: create_engine(name, MODEL) for name in ("batched", "reference")}

@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from fedmeta.core.workers import Stopped, raise_if_stopped
 from fedmeta.learning.engines.batched.batcher import Batcher
-from fedmeta.workers import Stopped, raise_if_stopped
 
 PATIENCE = 60
 

@@ -7,8 +7,8 @@ from torch.nn import functional
 
 from fedmeta.learning.choice import create_engine
 from fedmeta.learning.instructions import may_use_tiles
-from fedmeta.learning.models.conv4 import Conv4, PooledConv4
 from fedmeta.learning.state import Learner
+from fedmeta.models.conv4 import Conv4, PooledConv4
 
 pytestmark = pytest.mark.slow  # they are compiled first
 

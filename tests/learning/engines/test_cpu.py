@@ -7,8 +7,8 @@ import torch
 from fedmeta.learning.choice import create_engine
 from fedmeta.learning.engines.reference import ReferenceEngine, supervised_loss
 from fedmeta.learning.losses import matching_loss_gradient
-from fedmeta.learning.models.conv4 import Conv4, PooledConv4
 from fedmeta.learning.state import Learner
+from fedmeta.models.conv4 import Conv4, PooledConv4
 
 
 def matching_loss(module, images, labels, batch):

@@ -11,11 +11,11 @@ from torch.profiler import ProfilerActivity, profile
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from fedmeta.core.randomness import stream
 from fedmeta.learning.engines.batched import graphs, stack
 from fedmeta.learning.engines.batched.learners import Learners
-from fedmeta.learning.models.conv4 import Conv4, PooledConv4
 from fedmeta.learning.state import Learner
-from fedmeta.randomness import stream
+from fedmeta.models.conv4 import Conv4, PooledConv4
 
 MODELS = [Conv4(5), PooledConv4(3, 16, channels=3)]
 

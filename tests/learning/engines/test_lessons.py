@@ -8,6 +8,7 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from fedmeta.adapters.sanitizer import Sanitizer
+from fedmeta.core.randomness import stream
 from fedmeta.learning import muon
 from fedmeta.learning.choice import create_engine
 from fedmeta.learning.engines.batched import engine as batched
@@ -17,9 +18,8 @@ from fedmeta.learning.engines.cpu.losses import lesson_backward
 from fedmeta.learning.engines.cpu.muon import make_workspace, muon_step
 from fedmeta.learning.lessons import CopyLoss, PeerLoss
 from fedmeta.learning.losses import same_class, units
-from fedmeta.learning.models.conv4 import Conv4
 from fedmeta.learning.state import Learner
-from fedmeta.randomness import stream
+from fedmeta.models.conv4 import Conv4
 
 MODEL = Conv4(5, 12)
 DEVICE, HOST = (create_engine(name, MODEL) for name in ("batched", "cpu"))

@@ -8,7 +8,7 @@ import pytest
 import fedmeta
 from fedmeta.config.compose import compose_run
 from fedmeta.config.leaderboards import compose_leaderboard
-from fedmeta.errors import ConfigError
+from fedmeta.core.errors import ConfigError
 
 ALONE = {"local_only": (0.54, 0.1)}
 # Each is (accuracy, success). The clean model has (0.95, 0.05).

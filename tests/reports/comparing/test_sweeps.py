@@ -12,10 +12,10 @@ from PIL import Image
 import fedmeta
 from fedmeta.config.compose import command_for, compose_run, restore
 from fedmeta.config.sweeps import compose_sweep
-from fedmeta.errors import ConfigError, RunError
+from fedmeta.core.errors import ConfigError, RunError
+from fedmeta.core.progress import Progress
 from fedmeta.experiment.planning import plan_jobs
 from fedmeta.experiment.setup import Experiment
-from fedmeta.progress import Progress
 from fedmeta.reports import redraw as reports
 from fedmeta.reports.names import dataset_label
 from fedmeta.storage.folder import RunFolder, holding

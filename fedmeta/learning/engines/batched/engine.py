@@ -12,9 +12,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedmeta.arrays import Floats, Indices
+from fedmeta.core.arrays import Floats, Indices
+from fedmeta.core.errors import DeviceError, printable
 from fedmeta.data.episodes import Episodes
-from fedmeta.errors import DeviceError, printable
 from fedmeta.learning.engines.base import FeatureGradient, check_numbers, check_shapes
 from fedmeta.learning.engines.batched import network
 from fedmeta.learning.engines.batched.batcher import Batcher, Item, Serve, Value
@@ -23,9 +23,9 @@ from fedmeta.learning.engines.batched.lessons import AdamLessons, MuonLessons
 from fedmeta.learning.engines.batched.residents import PlannedBatch, Resident, train_meta_batches
 from fedmeta.learning.engines.batched.stack import batch_bytes, inner_loops, room, stack_for
 from fedmeta.learning.lessons import Lesson, Targets
-from fedmeta.learning.models.conv4 import BLOCKS, Conv4
 from fedmeta.learning.precision import FLOAT32
 from fedmeta.learning.state import Learner, MetaBatch, ReptileConfig, ReptileState
+from fedmeta.models.conv4 import BLOCKS, Conv4
 
 _WRITE_BACK_SECONDS = 1.0
 

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fedmeta.learning.engines.batched.network import parts_of
-from fedmeta.learning.models.conv4 import Conv4
 from fedmeta.learning.state import ADAM_BETA2, ADAM_EPSILON, Learner
+from fedmeta.models.conv4 import Conv4
 
 
 def stacked(arrays: Sequence[NDArray[Any]], device: str) -> Tensor:

@@ -13,7 +13,7 @@ from fedmeta.learning.engines.batched.graphs import replayable
 from fedmeta.learning.engines.batched.learners import Learners, stacked
 from fedmeta.learning.engines.batched.network import embed, lane_bytes, parts_of
 from fedmeta.learning.lessons import Targets
-from fedmeta.learning.models.conv4 import BLOCKS, FILTERS, Conv4
+from fedmeta.models.conv4 import BLOCKS, FILTERS, Conv4
 
 _EMBEDDING = 3 * BLOCKS  # tensors
 

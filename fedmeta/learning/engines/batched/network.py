@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fedmeta.learning.models.conv4 import BLOCKS, FILTERS, NORM_EPSILON, Conv4
+from fedmeta.models.conv4 import BLOCKS, FILTERS, NORM_EPSILON, Conv4
 
 _TAPS = 9
 

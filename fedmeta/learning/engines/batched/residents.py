@@ -12,12 +12,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedmeta.arrays import Indices
+from fedmeta.core.arrays import Indices
 from fedmeta.data.episodes import ROTATIONS, Episodes, mini_batches
 from fedmeta.learning.engines.batched.learners import Learners, stacked
 from fedmeta.learning.engines.batched.stack import inner_loops
-from fedmeta.learning.models.conv4 import Conv4
 from fedmeta.learning.state import MetaBatch, ReptileConfig, ReptileState
+from fedmeta.models.conv4 import Conv4
 
 
 class Resident:

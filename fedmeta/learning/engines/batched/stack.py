@@ -8,12 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedmeta.arrays import Indices
+from fedmeta.core.arrays import Indices
 from fedmeta.learning.engines.base import LANES
 from fedmeta.learning.engines.batched.graphs import replayable
 from fedmeta.learning.engines.batched.learners import Learners
 from fedmeta.learning.engines.batched.network import lane_bytes, supervised_loss
-from fedmeta.learning.models.conv4 import Conv4
+from fedmeta.models.conv4 import Conv4
 
 Built = TypeVar("Built")
 

@@ -6,7 +6,7 @@ from types import ModuleType
 
 import numpy as np
 
-from fedmeta.arrays import Floats, Indices
+from fedmeta.core.arrays import Floats, Indices
 from fedmeta.learning.engines.base import (
     FeatureGradient,
     check_numbers,
@@ -18,9 +18,9 @@ from fedmeta.learning.engines.cpu.layers import adam
 from fedmeta.learning.engines.cpu.loops import Scratch
 from fedmeta.learning.engines.cpu.muon import make_workspace
 from fedmeta.learning.lessons import Lesson, Targets
-from fedmeta.learning.models.conv4 import BLOCKS, Conv4
 from fedmeta.learning.precision import BFLOAT16, FLOAT32
 from fedmeta.learning.state import Learner
+from fedmeta.models.conv4 import BLOCKS, Conv4
 
 _LAYOUTS: dict[str, ModuleType] = {FLOAT32: plan, BFLOAT16: bfloat16_plan}
 

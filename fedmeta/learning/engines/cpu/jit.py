@@ -2,12 +2,12 @@
 
 from pathlib import Path
 
-from fedmeta.jit import Compiler
+from fedmeta.core.jit import Compiler
 
 _HERE = Path(__file__).parent
 _CONSTANTS = [
-    _HERE.parents[1] / name
-    for name in ("models/conv4.py", "state.py", "muon.py", "lessons.py", "instructions.py")
+    _HERE.parents[2] / "models" / "conv4.py",
+    *(_HERE.parents[1] / name for name in ("state.py", "muon.py", "lessons.py", "instructions.py")),
 ]
 
 kernel = Compiler(*sorted(_HERE.rglob("*.py")), *_CONSTANTS)

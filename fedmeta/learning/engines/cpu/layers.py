@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from fedmeta.arrays import Floats, Indices
+from fedmeta.core.arrays import Floats, Indices
 from fedmeta.learning.engines.cpu.jit import kernel
 from fedmeta.learning.engines.cpu.simd import (
     fma,
@@ -17,8 +17,8 @@ from fedmeta.learning.engines.cpu.simd import (
     store,
     where_positive,
 )
-from fedmeta.learning.models.conv4 import FILTERS, NORM_EPSILON
 from fedmeta.learning.state import ADAM_BETA2, ADAM_EPSILON
+from fedmeta.models.conv4 import FILTERS, NORM_EPSILON
 
 
 @kernel

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numba.extending import overload
 
-from fedmeta.arrays import Floats, Indices
+from fedmeta.core.arrays import Floats, Indices
 from fedmeta.learning.engines.cpu import network, plan
 from fedmeta.learning.engines.cpu.bfloat16 import network as bfloat16_network
 from fedmeta.learning.engines.cpu.bfloat16 import plan as bfloat16_plan
@@ -14,7 +14,7 @@ from fedmeta.learning.engines.cpu.layers import adam, head_backward
 from fedmeta.learning.engines.cpu.losses import lesson_backward
 from fedmeta.learning.engines.cpu.muon import muon_step
 from fedmeta.learning.lessons import Targets
-from fedmeta.learning.models.conv4 import BLOCKS
+from fedmeta.models.conv4 import BLOCKS
 
 Plan = plan.Plan | bfloat16_plan.Plan
 Scratch = plan.Scratch | bfloat16_plan.Scratch

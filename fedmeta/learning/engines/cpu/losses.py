@@ -7,7 +7,7 @@ import math
 
 import numpy as np
 
-from fedmeta.arrays import Floats
+from fedmeta.core.arrays import Floats
 from fedmeta.learning.engines.cpu.jit import kernel
 from fedmeta.learning.engines.cpu.simd import fma, full64, load64, store, total
 

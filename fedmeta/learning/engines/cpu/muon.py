@@ -7,12 +7,12 @@ import math
 
 import numpy as np
 
-from fedmeta.arrays import Floats, Indices
+from fedmeta.core.arrays import Floats, Indices
 from fedmeta.learning.engines.cpu.jit import kernel
 from fedmeta.learning.engines.cpu.plan import aligned
 from fedmeta.learning.engines.cpu.products import multiply, schedule
-from fedmeta.learning.models.conv4 import BLOCKS, FILTERS
 from fedmeta.learning.muon import BETA2, EPSILON, ITERATIONS, MOMENTUM, NEWTON_SCHULZ, VECTOR_RATE
+from fedmeta.models.conv4 import BLOCKS, FILTERS
 
 _SQUARE = FILTERS * FILTERS
 _ONE_PRODUCT = schedule([(0, 0, 0)], 1)

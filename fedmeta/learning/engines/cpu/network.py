@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from fedmeta.arrays import Floats, Indices
+from fedmeta.core.arrays import Floats, Indices
 from fedmeta.learning.engines.cpu.jit import kernel
 from fedmeta.learning.engines.cpu.layers import (
     normalize,
@@ -12,7 +12,7 @@ from fedmeta.learning.engines.cpu.layers import (
 )
 from fedmeta.learning.engines.cpu.plan import Plan, Scratch
 from fedmeta.learning.engines.cpu.products import multiply, transpose_taps
-from fedmeta.learning.models.conv4 import BLOCKS, FILTERS
+from fedmeta.models.conv4 import BLOCKS, FILTERS
 
 
 @kernel

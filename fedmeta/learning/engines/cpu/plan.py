@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from fedmeta.arrays import Floats, Indices
+from fedmeta.core.arrays import Floats, Indices
 from fedmeta.learning.engines.cpu.products import schedule
-from fedmeta.learning.models.conv4 import BLOCKS, FILTERS, Conv4
+from fedmeta.models.conv4 import BLOCKS, FILTERS, Conv4
 
 
 class Plan(NamedTuple):

@@ -11,7 +11,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from fedmeta.arrays import Floats, Indices
+from fedmeta.core.arrays import Floats, Indices
 from fedmeta.learning.engines.cpu.jit import kernel
 from fedmeta.learning.engines.cpu.simd import (
     TILE_WIDTH,
@@ -21,7 +21,7 @@ from fedmeta.learning.engines.cpu.simd import (
     load_row,
     store,
 )
-from fedmeta.learning.models.conv4 import FILTERS
+from fedmeta.models.conv4 import FILTERS
 
 # A schedule's row: output block, whether to add to it, the number of terms, then (a, b) pairs.
 _HEADER = 3

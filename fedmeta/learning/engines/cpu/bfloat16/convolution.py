@@ -6,7 +6,7 @@ up with an image whose outputs and errors are zero.
 
 import numpy as np
 
-from fedmeta.arrays import Floats, Indices
+from fedmeta.core.arrays import Floats, Indices
 from fedmeta.learning.engines.cpu.bfloat16.plan import (
     DEPTH_AT_ONCE,
     HEADER,
@@ -26,7 +26,7 @@ from fedmeta.learning.engines.cpu.bfloat16.products import (
 from fedmeta.learning.engines.cpu.bfloat16.simd import Halves, copy16, narrow
 from fedmeta.learning.engines.cpu.jit import kernel
 from fedmeta.learning.engines.cpu.simd import load32, load64
-from fedmeta.learning.models.conv4 import FILTERS
+from fedmeta.models.conv4 import FILTERS
 
 
 @kernel

@@ -6,7 +6,7 @@ negative. So pooling can choose first, and the rest then applies to a quarter of
 
 import numpy as np
 
-from fedmeta.arrays import Floats, Indices
+from fedmeta.core.arrays import Floats, Indices
 from fedmeta.learning.engines.cpu.bfloat16.convolution import clear
 from fedmeta.learning.engines.cpu.bfloat16.plan import Block, Scratch
 from fedmeta.learning.engines.cpu.bfloat16.simd import Halves, narrow, widen
@@ -21,7 +21,7 @@ from fedmeta.learning.engines.cpu.simd import (
     where_equal,
     where_positive,
 )
-from fedmeta.learning.models.conv4 import FILTERS, NORM_EPSILON
+from fedmeta.models.conv4 import FILTERS, NORM_EPSILON
 
 
 @kernel

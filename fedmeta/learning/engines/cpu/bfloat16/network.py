@@ -1,6 +1,6 @@
 """Conv4's forward and backward passes over `scratch.weights`."""
 
-from fedmeta.arrays import Floats, Indices
+from fedmeta.core.arrays import Floats, Indices
 from fedmeta.learning.engines.cpu.bfloat16 import tiles, winograd
 from fedmeta.learning.engines.cpu.bfloat16.convolution import (
     add_filter_gradient,
@@ -20,7 +20,7 @@ from fedmeta.learning.engines.cpu.bfloat16.products import pair_rows, transpose
 from fedmeta.learning.engines.cpu.bfloat16.simd import narrow, widen
 from fedmeta.learning.engines.cpu.jit import kernel
 from fedmeta.learning.engines.cpu.simd import full64, load64, store
-from fedmeta.learning.models.conv4 import BLOCKS, FILTERS
+from fedmeta.models.conv4 import BLOCKS, FILTERS
 
 
 @kernel

@@ -11,12 +11,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fedmeta.arrays import Floats, Indices
+from fedmeta.core.arrays import Floats, Indices
 from fedmeta.learning.engines.cpu.bfloat16.products import SLACK
 from fedmeta.learning.engines.cpu.bfloat16.simd import Halves
 from fedmeta.learning.engines.cpu.plan import aligned, pooling_windows
 from fedmeta.learning.instructions import may_use_tiles
-from fedmeta.learning.models.conv4 import BLOCKS, FILTERS, Conv4
+from fedmeta.models.conv4 import BLOCKS, FILTERS, Conv4
 
 # A line's row in a table: its first slot, its length, the number of terms, and then the terms.
 # Each is a slot, a tap, and the start and end of the part of the line for which it reads no blank.

@@ -5,12 +5,12 @@ matrix, unless it is transposed. Sizes are rounded up to whole tiles, so every b
 rows to spare.
 """
 
-from fedmeta.arrays import Floats, Indices
+from fedmeta.core.arrays import Floats, Indices
 from fedmeta.learning.engines.cpu.bfloat16 import tiles
 from fedmeta.learning.engines.cpu.bfloat16.simd import Halves, dot, pair32, transpose16
 from fedmeta.learning.engines.cpu.jit import kernel
 from fedmeta.learning.engines.cpu.simd import full32, load32, store
-from fedmeta.learning.models.conv4 import FILTERS
+from fedmeta.models.conv4 import FILTERS
 
 SLACK = 32
 

@@ -12,7 +12,7 @@ slots apart.
 
 from typing import Any
 
-from fedmeta.arrays import Floats
+from fedmeta.core.arrays import Floats
 from fedmeta.learning.engines.cpu.bfloat16.plan import MIXED_TAPS, ROWS_AT_ONCE, Scratch
 from fedmeta.learning.engines.cpu.bfloat16.products import (
     add_transposed_product,
@@ -22,7 +22,7 @@ from fedmeta.learning.engines.cpu.bfloat16.products import (
 from fedmeta.learning.engines.cpu.bfloat16.simd import Halves, narrow, narrow_pair, widen
 from fedmeta.learning.engines.cpu.jit import kernel
 from fedmeta.learning.engines.cpu.simd import full64, load64, store
-from fedmeta.learning.models.conv4 import FILTERS
+from fedmeta.models.conv4 import FILTERS
 
 _TAP = FILTERS * FILTERS
 _ROW = 3 * _TAP  # of a filter

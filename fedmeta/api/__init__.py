@@ -1,0 +1,1 @@
+"""What stands behind the functions and results that `fedmeta` exports."""

@@ -1,0 +1,1 @@
+"""What every other package builds on: settings, components, errors, files and workers."""

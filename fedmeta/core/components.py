@@ -1,0 +1,86 @@
+"""Components: the data sets, models, algorithms, triggers, attacks, aggregators and adapters.
+
+A component is a class in its kind's package. It has a `name`, its settings are its dataclass
+fields, and its traits are class attributes. The config's schema, the help and the table of
+settings are derived from these, so adding a component means adding one file.
+
+A user's class has the same base as ours. A config calls it `custom`, and until it is built it has
+the base's traits. Read a trait from a component's class, since its instance may be a user's and
+have an attribute of that name.
+"""
+
+import pkgutil
+from collections.abc import Iterator, Mapping
+from dataclasses import Field, fields, is_dataclass
+from importlib import import_module
+from typing import Any, ClassVar, TypeVar, dataclass_transform
+
+from fedmeta.core.plugins import CUSTOM, Plugin
+from fedmeta.core.settings import specs_of, with_fields
+
+
+class Component:
+    name: ClassVar[str] = CUSTOM  # what a config calls it
+    about: ClassVar[str] = "is your own code"  # completes a sentence that starts with the name
+
+
+Kind = TypeVar("Kind", bound=Component)
+Section = TypeVar("Section")
+
+
+class Registry(Mapping[str, type[Kind]]):
+    """The components of one kind by name, found among the modules beside their base class.
+
+    Every command imports those modules, so they take PyTorch from `fedmeta.core.lazy`.
+    """
+
+    def __init__(self, base: Any) -> None:
+        self._base = base
+        self._found: dict[str, type[Kind]] = {}
+
+    def __getitem__(self, name: str) -> type[Kind]:
+        return self._classes()[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._classes())
+
+    def __len__(self) -> int:
+        return len(self._classes())
+
+    def build(self, section: Any, plugin: Plugin | None = None) -> Kind:
+        """Create the component that a config section names, or else that of `plugin`."""
+        if plugin and self[CUSTOM] is self._base:
+            built: Kind = plugin.build(self._base)
+            return built
+        kind: Any = self[CUSTOM if plugin else section.name]
+        given = {name: getattr(section, name) for name in specs_of(kind)}
+        component: Kind = kind(plugin, **given) if plugin else kind(**given)
+        return component
+
+    @dataclass_transform()
+    def with_settings(self, section: type[Section]) -> type[Section]:
+        """Make `section` a dataclass that also has the settings of every component.
+
+        Components share a setting by inheriting it. Each ignores the others' settings, so one
+        sweep can set them all.
+        """
+        found: dict[str, Field[Any]] = {}
+        for kind in self.values():
+            declared: tuple[Field[Any], ...] = fields(kind) if is_dataclass(kind) else ()
+            for each in declared:
+                if each.metadata and found.setdefault(each.name, each) is not each:
+                    raise TypeError(f"{kind.name} declares the setting {each.name} a second time")
+        return with_fields(section, {name: (each.type, each) for name, each in found.items()})
+
+    def _classes(self) -> dict[str, type[Kind]]:
+        if not self._found:
+            package = import_module(self._base.__module__.rpartition(".")[0])
+            found: dict[str, type[Kind]] = {}
+            for module in pkgutil.iter_modules(package.__path__, f"{package.__name__}."):
+                for each in vars(import_module(module.name)).values():
+                    is_kind = isinstance(each, type) and self._base in each.__mro__
+                    is_named = is_kind and "name" in vars(each)
+                    if is_named and found.setdefault(each.name, each) is not each:
+                        raise TypeError(f"two components are called {each.name}")
+            self._found = dict(sorted(({CUSTOM: self._base} | found).items()))
+        return self._found

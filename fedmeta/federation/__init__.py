@@ -1,0 +1,1 @@
+"""The server, its clients, the defences, and the messages between them."""

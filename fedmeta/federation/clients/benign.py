@@ -1,0 +1,51 @@
+"""The honest client."""
+
+from dataclasses import dataclass, field
+from functools import partial
+
+from fedmeta.core.arrays import Floats
+from fedmeta.core.progress import Advance, ignore
+from fedmeta.core.randomness import stream
+from fedmeta.core.workers import Workers
+from fedmeta.data.episodes import Sampler
+from fedmeta.data.split import ClientData
+from fedmeta.learning.algorithms.base import LocalTraining, Trainer
+from fedmeta.learning.algorithms.reptile import Reptile
+from fedmeta.learning.engines.base import Engine
+from fedmeta.learning.state import ReptileConfig, ReptileState
+
+Address = tuple[str | int, ...]  # of a random stream
+
+
+@dataclass(frozen=True, kw_only=True)
+class BenignClient:
+    """Trains on its own data. It keeps nothing from one round to the next."""
+
+    index: int
+    data: ClientData
+    shots: int
+    seed: int
+    engine: Engine
+    workers: Workers
+    trainer: Trainer = field(default_factory=Reptile)
+    advance: Advance = ignore  # told of inner steps as they are finished
+
+    def train(self, weights: Floats, settings: ReptileConfig, round_number: int) -> Floats:
+        """Return this round's change to `weights`."""
+        address = "train", round_number, self.index
+        return self._change(weights, settings, self._sampler(self.data, settings), address)
+
+    def _sampler(self, data: ClientData, settings: ReptileConfig) -> Sampler:
+        return self.trainer.sampler(data, self.engine.model, self.shots, settings.batch_size)
+
+    def _change(
+        self, weights: Floats, settings: ReptileConfig, sample: Sampler, address: Address
+    ) -> Floats:
+        state = ReptileState.starting_from(weights, settings)
+        for episodes in self.trainer.train(state, self._local(settings, sample, address)):
+            self.advance(episodes * settings.episode_cost)
+        return state.weights - weights
+
+    def _local(self, settings: ReptileConfig, sample: Sampler, address: Address) -> LocalTraining:
+        episode_rng = partial(stream, self.seed, *address)
+        return LocalTraining(self.engine, self.workers, settings, sample, episode_rng)

@@ -1,0 +1,142 @@
+"""A client's round in a user's own Flower app, on the user's own module."""
+
+from collections import ChainMap
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
+
+from fedmeta.core.arrays import Floats, Indices, Rng
+from fedmeta.core.errors import ConfigError, DataError
+from fedmeta.core.randomness import stream
+from fedmeta.core.settings import value_problems
+from fedmeta.core.workers import Workers
+from fedmeta.data.episodes import CleanEpisodes, Sampler, mini_batches
+from fedmeta.data.split import ClientData
+from fedmeta.federation.clients.benign import BenignClient
+from fedmeta.federation.messages import EXAMPLES, FROZEN, ROUND
+from fedmeta.learning.algorithms.base import LocalTraining, Trainer
+from fedmeta.learning.algorithms.reptile import Reptile
+from fedmeta.learning.algorithms.reptile_matching import ReptileMatching
+from fedmeta.learning.choice import create_engine
+from fedmeta.learning.losses import softmax
+from fedmeta.learning.state import Learner, ReptileConfig
+from fedmeta.models.base import Model
+
+if TYPE_CHECKING:
+    from torch import nn
+
+_LOSSES = ("matching", "cross_entropy")
+
+
+def client_update(
+    message: Message,
+    module: "nn.Module",
+    classes: Iterable[Any] | Mapping[Any, Any],
+    *,
+    loss: str = "matching",
+    episodes: int = 1,
+    inner_steps: int = 5,
+    batch_size: int = 40,
+    inner_rate: float = 0.003,
+    outer_rate: float = 1.0,
+    shots: int = 5,
+    drawings: bool | None = None,
+    seed: int | None = None,
+) -> Message:
+    """Load a message's weights into `module`, train it by Reptile, and return the reply.
+
+    Args:
+        message: A `train` message whose arrays are the module's state dict.
+        module: It takes floats from 0 to 1, of shape (count, channels, size, size).
+        classes: The client's images: a list or a dict with such a tensor for each class.
+        loss: "matching" trains the module as an embedding, on augmented images. With
+            "cross_entropy" its outputs are the logits of an episode's classes.
+        episodes: The episodes in the round. Each takes `inner_steps` of Adam's steps at
+            `inner_rate`, on `batch_size` images, and moves the weights `outer_rate` of the way.
+        shots: The images of each class in an episode, under "cross_entropy".
+        drawings: Whether the images are light strokes on black. None: judged from them.
+        seed: Makes the round repeatable. Give each client its own.
+
+    Raises:
+        FedmetaError: A setting, the images or the message cannot be used.
+    """
+    import torch
+
+    from fedmeta.learning.handed import as_classes, give_back, model_for
+    from fedmeta.models.generator import keeping_threads
+
+    settings = ReptileConfig(episodes, 1, inner_steps, batch_size, inner_rate, outer_rate)
+    problems = value_problems(settings) + ["shots must be 1 or more."] * (shots < 1)
+    if problems := problems + [f"loss must be one of: {', '.join(_LOSSES)}."] * (
+        loss not in _LOSSES
+    ):
+        raise ConfigError("\n".join(problems))
+    own = as_classes(classes)
+    records = message.content.array_records
+    key = next(iter(records)) if len(records) == 1 else "arrays"
+    try:
+        module.load_state_dict(records[key].to_torch_state_dict())
+    except (KeyError, RuntimeError) as error:
+        raise ConfigError(
+            f"The message's arrays are not this module's state dict: {error}"
+        ) from error
+    asked = ChainMap(*message.content.config_records.values())
+    number = found if isinstance(found := asked.get(ROUND), int) and found >= 0 else 0
+    seed = int(np.random.default_rng().integers(2**62)) if seed is None else seed
+
+    model = model_for(module, own, drawings)
+    data, rng = ClientData(own, [], [], rotations=4 if model.drawings else 1), stream(seed, number)
+    trainer: Trainer = ReptileMatching(inner_scale=25.0 if model.drawings else 10.0)
+    with keeping_threads():
+        engine = create_engine("reference", model, str(next(module.parameters()).device))
+    with Workers(1) as workers, torch.enable_grad():
+        client = BenignClient(
+            index=0, data=data, shots=shots, seed=seed, engine=engine, workers=workers
+        )
+        client = replace(client, trainer=trainer if loss == "matching" else _OnLogits())
+        weights = model.start(rng)
+        weights += client.train(weights, settings, number)
+    give_back(module, model, weights, own, rng)
+    content = RecordDict({key: ArrayRecord(module.state_dict())})
+    content["metrics"] = MetricRecord({EXAMPLES: data.examples})
+    content[FROZEN] = ConfigRecord({FROZEN: _frozen_names(module, records[key])})
+    return Message(content, reply_to=message)
+
+
+def _frozen_names(module: "nn.Module", sent: ArrayRecord) -> list[str]:
+    """Name the tensors that take no gradient, but for the statistics that this round measured."""
+    before = sent.to_torch_state_dict()
+    return [
+        name
+        for name, tensor in module.state_dict(keep_vars=True).items()
+        if not tensor.requires_grad and tensor.cpu().equal(before[name].to(tensor.dtype))
+    ]
+
+
+class _OnLogits(Reptile):
+    """Reptile on a module that has its own head, so that its features are the logits."""
+
+    def sampler(self, data: ClientData, model: Model, shots: int, batch_size: int) -> Sampler:
+        if (classes := data.rotations * len(data.classes)) < model.features:
+            raise DataError(
+                f"The module has {model.features} outputs, and the client only {classes} classes."
+            )
+        return CleanEpisodes(data.classes, model.features, shots, data.rotations)
+
+    def inner_loop(self, local: LocalTraining, learner: Learner, rng: Rng) -> Iterator[None]:
+        settings, support = local.settings, local.sample(rng)
+        size = min(settings.batch_size, len(support.labels))
+        for batch in mini_batches(rng, len(support.labels), settings.inner_steps, size):
+            loss = partial(_cross_entropy_gradient, support.labels[batch])
+            local.engine.fit_embedding(learner, support.images[batch], loss, settings.inner_rate)
+            yield
+
+
+def _cross_entropy_gradient(labels: Indices, logits: Floats) -> Floats:
+    gradient = softmax(logits)
+    gradient[np.arange(len(labels)), labels] -= 1
+    return gradient / np.float32(len(labels))

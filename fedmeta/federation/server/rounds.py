@@ -1,0 +1,91 @@
+"""A round's plan, and what came of it."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from statistics import median_low
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedmeta.core.arrays import Floats, length
+from fedmeta.core.randomness import stream
+from fedmeta.federation.server.settings import MOST_EXAMPLES, AggregationConfig
+from fedmeta.learning.state import ReptileConfig
+
+CONNECT_SECONDS = 120.0
+_MOST_MEDIANS = 10
+
+
+@dataclass(frozen=True)
+class Patience:
+    """Seconds to wait. None: without limit."""
+
+    replies: float | None = None
+    stragglers: float | None = None  # once enough have replied
+
+
+@dataclass(frozen=True)
+class Round:
+    number: int
+    settings: ReptileConfig  # what clients are asked to do
+    available: Sequence[int]  # the clients that may be chosen
+    per_round: int  # M', how many are chosen
+    min_replies: int  # M'', the sound replies without which the round gives no model
+    patience: Patience = field(default_factory=Patience)
+    certain: Sequence[int] = ()  # under DP, clients that take part without being sampled
+    undefended: bool = False  # whether the weighted mean stands in for the strategy's aggregator
+
+
+@dataclass
+class Aggregate:
+    """What came of asking a round's clients. Each dict gives a reason by client."""
+
+    mean: NDArray[np.float64] | None = None  # of the updates; None: too few were sound
+    accepted: list[int] = field(default_factory=list)
+    failed: dict[int, str] = field(default_factory=dict)
+    screened: dict[int, str] = field(default_factory=dict)  # sound, but kept out by a defence
+    capped: dict[int, str] = field(default_factory=dict)
+    norms: dict[int, float] = field(default_factory=dict)  # of the sound updates that it saw
+
+    def screen(self, changes: Mapping[int, Floats], max_norm: float | None) -> None:
+        """Admit or reject each client's update by its own length, whatever the others are."""
+        self.norms = {client: length(change) for client, change in changes.items()}
+        for client, norm in self.norms.items():
+            if max_norm and norm > max_norm:
+                self.screened[client] = f"its update's norm, {norm:.3g}, exceeds {max_norm:g}"
+        self.accepted = [client for client in changes if client not in self.screened]
+
+    @property
+    def rejected(self) -> dict[int, str]:
+        return dict(sorted((self.failed | self.screened).items()))
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """The weights after a round. They are unchanged if `aggregate.mean` is None."""
+
+    round_number: int
+    weights: Floats
+    aggregate: Aggregate
+
+
+def choose_clients(seed: int, round_number: int, clients: Sequence[int], count: int) -> list[int]:
+    chosen = stream(seed, "choose", round_number).choice(clients, count, replace=False)
+    return sorted(chosen.tolist())
+
+
+def example_cap(counts: Iterable[int], settings: AggregationConfig) -> int:
+    """Return the most examples that a client is weighted by, whatever it claims."""
+    return settings.max_examples or min(_MOST_MEDIANS * median_low(counts), MOST_EXAMPLES)
+
+
+def capped(counts: Mapping[int, int], cap: int) -> dict[int, str]:
+    return {
+        client: f"its {count:,} examples count as {cap:,} (aggregation.max_examples)"
+        for client, count in sorted(counts.items())
+        if count > cap
+    }
+
+
+def describe(reasons: dict[int, str]) -> str:
+    return " ".join(f"Client {client}: {reason}." for client, reason in sorted(reasons.items()))

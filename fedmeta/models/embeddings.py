@@ -1,0 +1,154 @@
+"""Making an arbitrary `nn.Module` fit to be an embedding.
+
+Only trainable parameters are averaged. Batch normalisation keeps no running statistics, as in
+Conv4, unless it is frozen. Frozen parameters and buffers are the model's constants.
+"""
+
+import copy
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from fedmeta.core.errors import ConfigError
+from fedmeta.models import norms
+from fedmeta.models.generator import seeded
+from fedmeta.models.layout import takes_channels_last
+from fedmeta.models.redrawing import is_learnt, redraw, undrawn
+from fedmeta.models.tensors import Tensors
+
+MOST_PARAMETERS = 200_000_000
+PREFIX = "embedding."  # of its tensors' names in a `Network`
+
+_HOOKS = {
+    "torch.nn.utils.weight_norm": "Use torch.nn.utils.parametrizations.weight_norm in its place.",
+    "torch.nn.utils.prune": "Make the pruning permanent with torch.nn.utils.prune.remove.",
+}
+
+
+@dataclass(frozen=True)
+class Embedding:
+    """A module that is ready for an engine, and what one pass through it has shown."""
+
+    module: nn.Module
+    features: int
+    is_random: bool  # whether a pass draws random numbers, as dropout does
+    loaded: list[str]  # the parameters that its constructor loads
+    frozen_norms: list[str]
+    ignores_statistics: bool  # whether an unfrozen normalisation came with running statistics
+    given: Tensors  # its constants, and the parameters that no seed affects
+    takes_channels_last: bool
+
+    @property
+    def trainable(self) -> dict[str, Tensor]:
+        named = self.module.named_parameters()
+        return {PREFIX + name: each for name, each in named if each.requires_grad}
+
+
+@dataclass(frozen=True)
+class Builder:
+    """Builds a module for images of `shape`, which is (channels, size, size)."""
+
+    build: Callable[[], nn.Module]
+    shape: tuple[int, int, int]
+    name: str
+    blamed: Callable[[], AbstractContextManager[None]]
+
+    def built(self, seed: int, redrawn: Iterable[str] = ()) -> nn.Module:
+        """Return the module as its constructor leaves it, but for the `redrawn` parameters."""
+        with seeded(seed), self.blamed():
+            module = self.build().float().cpu()
+            if any(map(nn.parameter.is_lazy, module.parameters())):
+                with torch.no_grad():
+                    module(torch.zeros(2, *self.shape))
+            redraw(module, list(redrawn))
+        return module
+
+    def embedding(self) -> Embedding:
+        """Return the embedding that the federation trains."""
+        module = self.built(0)
+        refuse_hooked_weights(module, self.name)
+        same = undrawn(dict(module.named_parameters()), dict(self.built(1).named_parameters()))
+        self._refuse_fused_norms(module)
+        with seeded(0), self.blamed(), torch.no_grad():
+            frozen = norms.frozen_norms(module, torch.zeros(2, *self.shape))
+        loaded = [name for name in same if is_learnt(module, name)]
+        return self._finished(module, same, loaded, frozen)
+
+    def blank(self, loaded: list[str]) -> Embedding:
+        """Return the embedding with nothing loaded, and with no layer frozen."""
+        module = self.built(0, loaded)
+        for name, parameter in module.named_parameters():
+            if is_learnt(module, name):
+                parameter.requires_grad_()
+        for norm in norms.batch_norms(module).values():
+            norm.requires_grad_().reset_parameters()
+        return self._finished(module, [], loaded, [])
+
+    def _finished(
+        self, module: nn.Module, same: list[str], loaded: list[str], frozen: list[str]
+    ) -> Embedding:
+        ignores = False
+        for name, norm in norms.batch_norms(module).items():
+            if name in frozen:
+                norms.freeze(norm)
+            else:
+                ignores |= bool(loaded) and norms.has_learnt_statistics(norm)
+                norms.use_batch_statistics(norm)
+        module.train()
+        features, is_random = self._probe(module)
+        kept = [(n, p) for n, p in module.named_parameters() if n in same or not p.requires_grad]
+        given = as_tensors([*kept, *module.named_buffers()], PREFIX)
+        with seeded(0), self.blamed():
+            is_fast = takes_channels_last(copy.deepcopy(module), torch.zeros(2, *self.shape))
+        return Embedding(module, features, is_random, loaded, frozen, ignores, given, is_fast)
+
+    def _probe(self, module: nn.Module) -> tuple[int, bool]:
+        """Apply the module once, to check it, and to learn its width and whether it is random."""
+        with seeded(0), self.blamed(), torch.no_grad():
+            before = torch.get_rng_state()
+            features = copy.deepcopy(module)(torch.zeros(2, *self.shape))
+            is_random = not torch.equal(before, torch.get_rng_state())
+        if not isinstance(features, Tensor) or features.ndim < 2 or len(features) != 2:
+            raise ConfigError(
+                f"The model {self.name} must return one tensor, with a row for each image."
+            )
+        count = sum(each.numel() for each in module.parameters() if each.requires_grad)
+        if not 0 < count <= MOST_PARAMETERS:
+            raise ConfigError(
+                f"The model {self.name} has {count:,} trainable parameters. It needs from 1 to "
+                f"{MOST_PARAMETERS:,}."
+            )
+        return features[0].numel(), is_random
+
+    def _refuse_fused_norms(self, module: nn.Module) -> None:
+        plain = [norms.SupportNorm.forward, *(kind.forward for kind in norms.REPLACEMENTS)]
+        for norm in norms.batch_norms(module).values():
+            if type(norm).forward not in plain:
+                raise ConfigError(
+                    f"The model {self.name} has a {type(norm).__name__}, a batch normalisation "
+                    "with a `forward` of its own, which fedmeta's would replace. Use a plain one, "
+                    "followed by the rest."
+                )
+
+
+def refuse_hooked_weights(module: nn.Module, name: str) -> None:
+    """PyTorch's older helpers leave a computed weight on a layer, which cannot be copied."""
+    for layer in module.modules():
+        for hook in layer._forward_pre_hooks.values():
+            if remedy := _HOOKS.get(type(hook).__module__):
+                raise ConfigError(
+                    f"The model {name} uses {type(hook).__module__}, whose layers cannot be "
+                    f"copied. {remedy}"
+                )
+
+
+def as_tensors(named: Iterable[tuple[str, Tensor]], prefix: str = "") -> Tensors:
+    return Tensors({prefix + name: each.numpy(force=True).copy() for name, each in named})
+
+
+def state_of(module: nn.Module) -> Tensors:
+    """Return a copy of every parameter and buffer, even one that a state dict leaves out."""
+    return as_tensors([*module.named_parameters(), *module.named_buffers()])
