@@ -1,4 +1,4 @@
-"""The figures in docs/synthetic-data.md, as Markdown tables.
+"""The figures on synthetic data in docs/release.md, as Markdown tables.
 
 `scale` runs the commands on Adult and on the bike trips, at their size and at ten times that.
 `reference` repeats the reference experiments on red wine and on the bike trips, and counts the

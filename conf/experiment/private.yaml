@@ -1,6 +1,6 @@
 # @package _global_
 # 100 clients of unequal size, with DP training, screening by norm, and a public report.
-# docs/private-reporting.md says what that costs, and how these values were chosen.
+# docs/private-training.md says what that costs.
 defaults:
   - override /dp: gaussian
   - override /reporting: private

@@ -1,6 +1,6 @@
 # @package _global_
 # DP training that learns: so many clients that their mean update stands out from the noise.
-# docs/private-reporting.md says what it reaches, and how these values were chosen.
+# docs/private-training.md says what it reaches.
 defaults:
   - override /data: glyphs
   - override /algorithm: reptile_matching

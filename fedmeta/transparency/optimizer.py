@@ -1,6 +1,6 @@
 """The most private rule at a given fidelity, its inverse, and the curve between the two.
 
-Two outcomes have a closed form, which solves all groups at once. docs/transparency-method.md
+Two outcomes have a closed form, which solves all groups at once. docs/transparency.md
 derives it, in the symbols that the comments give. More outcomes go to `multiclass`.
 """
 
