@@ -16,8 +16,6 @@ from doc_tables.runs import Runs
 DOCS = Path(__file__).parents[1] / "docs"
 FIGURES = {
     "small-clients.png": "small_clients-0-dots/figure.png",
-    "leaderboard.png": "board-small_clients/comparison/leaderboard-1.png",
-    "leaderboard-photos.png": "board-photos/comparison/leaderboard-1.png",
     "quickstart.png": "quickstart/figure.png",
     "rounds.png": "study/figures/rounds.png",
     "finetune.png": "study/figures/finetune-0.001.png",

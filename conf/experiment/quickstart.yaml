@@ -1,6 +1,6 @@
 # @package _global_
 # The whole story in about ten minutes on two cores. Large outer rates that decay stand in for
-# the thesis's long schedule. docs/results.md says how these values were chosen.
+# the thesis's long schedule.
 defaults:
   - override /data: auto
 
