@@ -5,7 +5,7 @@ defaults:
 
 preset: smoke
 pretrain: {rounds: 2, episodes: 4, meta_batch: 2, inner_steps: 5, outer_rate: 1.0}
-attack: {episodes: 8, meta_batch: 2, inner_steps: 5, outer_rate: 1.0, trigger_steps: 2, adaptive: {steps: 3}}
+attack: {episodes: 8, meta_batch: 2, inner_steps: 5, outer_rate: 1.0, trigger_steps: 2}
 recover: {rounds: 1}
 eval:
   episodes: 3

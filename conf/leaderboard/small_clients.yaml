@@ -4,8 +4,6 @@ common:
   - data=omniglot
   - seed=0,1,2
   - recover.outer_rate=0.2  # honest updates are as long as in mid-training, which gives an attack cover
-  - eval.sanitize.whiten=0.25  # it is off by default; docs/sanitizer.md has the figures of both
-  - attack.skew_whiten=0.25
   - eval.clients=1
   - eval.every=0
   - eval.curve_episodes=3

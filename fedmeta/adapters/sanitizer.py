@@ -52,12 +52,6 @@ class Sanitizer(Retraining):
         "Where the student starts. `pretrained` trusts `init=` or the constructor's weights.",
         choices=(RANDOM, PRETRAINED),
     )
-    whiten: float = setting(
-        0.0, "How far the teacher's answers about drawings are whitened.", (0, 0.99)
-    )
-    warp_teacher: bool = setting(
-        False, "Whether the teacher's drawings are warped too, as in a run folder of format 3."
-    )
 
     def prepare(self, engine: Engine, weights: Floats, classes: Characters, rng: Rng) -> Floats:
         """Return a student of the shared `weights`, or a model learnt alone if they are poor."""
@@ -91,13 +85,12 @@ class Sanitizer(Retraining):
     ) -> Floats:
         """Train alone once for all shared models, and for `local_only` too."""
         settings = vars(self) | {"trust": None, "keep": None}
-        del settings["whiten"]  # there is no teacher
         about = settings, engine.model.is_blank, rng.bit_generator.state
         return once(cache, key_of(about, classes), lambda: self.alone(engine, classes, rng))
 
     def lessons(self, engine: Engine, classes: Characters) -> Lessons:
         scale = self.scale or (25.0 if engine.model.drawings else 10.0)
-        views = self.distortion, self.shift, self.warp_teacher, self.whiten
+        views = self.distortion, self.shift
         return Lessons(engine, Packed.of(classes), self.batch_size, scale, *views)
 
     @property

@@ -23,7 +23,7 @@ _MUON_RATE = 50  # times `rate`, which is on the scale of Adam's
 _SPECKLED, _SPECKLE_ON_DRAWINGS, _SPECKLE_ON_PHOTOS = 0.25, 0.35, 0.3
 _ERASED_DRAWINGS, _ERASED_PHOTOS = 0.05, 0.15
 _PAIR_TINT = 0.2  # of photographs
-_ALIGNING_BATCHES, _WHITENING_BATCHES = 30, 60
+_ALIGNING_BATCHES = 30
 _NUDGE = 1  # pixels between the teacher's view of a photograph and the student's
 _LESSONS_AT_ONCE = 25
 
@@ -87,20 +87,14 @@ class Lessons:
     scale: float
     distortion: float
     shift: int
-    warp_teacher: bool = False
-    whiten: float = 0.0
 
     def teacher(self, shared: Floats, steps: int, rng: Rng) -> Teacher:
         """Return the shared model, ready to give so many lessons."""
         if not self.engine.model.drawings:
             return Teacher(self.engine, shared)
         count = min(steps // ORIENTATIONS + 1, _ALIGNING_BATCHES)
-        batches = [self._asked(rng, self._probes(rng)) for _ in range(count)]
-        teacher = Teacher.aligned_on(self.engine, shared, batches)
-        if not self.whiten:
-            return teacher
-        pairs = [self.pairs(rng).images for _ in range(min(steps + 1, _WHITENING_BATCHES))]
-        return teacher.whitened_on(rng, pairs, self.whiten)
+        batches = [self._probes(rng) for _ in range(count)]
+        return Teacher.aligned_on(self.engine, shared, batches)
 
     def mixed(self, teacher: Teacher, trust: float) -> Course:
         """Return lessons of which the share `trust` copy, and the rest use the labels."""
@@ -116,7 +110,8 @@ class Lessons:
         """
         images = self._probes(rng)
         if self.engine.model.drawings:
-            question = teacher.question(rng, self._asked(rng, images))
+            # A warp blurs. That would show a hostile teacher that it is being copied, not used.
+            question = teacher.question(rng, images)
             seen = erased(rng, self._moved(rng, images), _ERASED_DRAWINGS)
         else:
             shown = self._moved(rng, images)
@@ -146,10 +141,6 @@ class Lessons:
 
     def _probes(self, rng: Rng) -> Floats:
         return probes(rng, self.classes, max(self.batch_size, 2), self.engine.model.drawings)
-
-    def _asked(self, rng: Rng, drawings: Floats) -> Floats:
-        # A warp blurs. That would show a hostile teacher that it is being copied, not used.
-        return self._moved(rng, drawings) if self.warp_teacher else drawings
 
     def _moved(self, rng: Rng, images: Floats) -> Floats:
         return moved(rng, images, self.engine.model.drawings, self.distortion, self.shift)

@@ -3,14 +3,10 @@
 A drawing's likeness to another is the same when both are turned or mirrored, but a backdoor is
 planted in one orientation. So the teacher is shown each drawing in a random orientation, and its
 answer is mapped back. A student learns the mean of such answers, in which a backdoor is faint.
-
-A student does copy a linear map of the embedding. One that pulls triggered drawings toward a target
-stretches some directions, along which a character's own drawings then differ too. So the answers
-can be whitened by how the drawings of one character differ.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import reduce
 from typing import NamedTuple, Self
 
@@ -33,7 +29,6 @@ class Teacher:
     engine: Engine
     weights: Floats
     to_upright: Sequence[Callable[[Floats], Floats]] = ()  # by orientation. Photographs have none.
-    whiten: Callable[[Floats], Floats] | None = None
 
     @classmethod
     def aligned_on(cls, engine: Engine, weights: Floats, batches: Sequence[Floats]) -> Self:
@@ -44,11 +39,6 @@ class Teacher:
             for each in range(ORIENTATIONS)
         ]
         return cls(engine, weights, best_rotations(views))
-
-    def whitened_on(self, rng: Rng, pairs: Sequence[Floats], share: float) -> Self:
-        """Whiten by batches in which each image is followed by another of its class."""
-        answers = np.concatenate([self.answer(rng, batch) for batch in pairs])
-        return replace(self, whiten=whitening(answers[::2], answers[1::2], share))
 
     def embed(self, images: Floats) -> Floats:
         return units(self.engine.embed(self.weights, images, len(images)))
@@ -79,23 +69,7 @@ class Teacher:
     def _upright(self, answers: Floats, chosen: Indices) -> Floats:
         for each, to_upright in enumerate(self.to_upright):
             answers[chosen == each] = to_upright(answers[chosen == each])
-        return units(self.whiten(answers)) if self.whiten else answers
-
-
-def whitening(first: Floats, second: Floats, share: float) -> Callable[[Floats], Floats]:
-    """Return the map, about the rows' mean, that shrinks the directions in which partners differ.
-
-    It whitens a mix of their covariance, which has the weight `share`, and the identity. A client
-    has too few classes to trust the covariance alone.
-    """
-    _, spreads, axes = np.linalg.svd(first - second, full_matrices=False)
-    variances, centre = np.square(spreads), (first + second).mean(axis=0) / 2
-    relative = variances / (variances.mean() or 1)
-    elsewhere = (1 - share) ** -0.5  # in the directions that no pair has shown
-    extra = (1 - share + share * relative) ** -0.5 - elsewhere
-    return lambda rows: (
-        centre + elsewhere * (rows - centre) + (rows - centre) @ axes.T * extra @ axes
-    )
+        return answers
 
 
 def best_rotations(views: Sequence[Floats]) -> list[Callable[[Floats], Floats]]:

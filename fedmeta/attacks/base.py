@@ -5,17 +5,13 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar, NoReturn, Protocol
 
-from fedmeta.adapters.attention_distil import AttentionDistil
 from fedmeta.attacks.alterations import Alteration
-from fedmeta.attacks.backdoor import PoisonedEpisodes
 from fedmeta.attacks.settings import AttackSettings
 from fedmeta.attacks.triggers.base import Stamp
 from fedmeta.attacks.triggers.custom import TensorFunction, TensorTrigger
 from fedmeta.core.arrays import Floats, Rng
 from fedmeta.core.components import Component, Registry
 from fedmeta.learning.algorithms.base import Trainer
-from fedmeta.learning.engines.base import Engine
-from fedmeta.learning.state import Learner
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -88,21 +84,6 @@ class Attack(Component, ABC):
     @abstractmethod
     def update(self, turn: Turn) -> Floats:
         """Return the change to the weights that the server is sent."""
-
-    def refine(
-        self,
-        poisoned: Learner,
-        engine: Engine,
-        episodes: PoisonedEpisodes,
-        sanitizer: AttentionDistil,
-        rng: Rng,
-    ) -> Iterable[float]:
-        """Train the poisoned model further, in place. Yield each step's cost in standard steps."""
-        return ()
-
-    def refinement_cost(self, sanitizer: AttentionDistil) -> float:
-        """Return the sum of what `refine` will yield."""
-        return 0
 
     def check_trigger(self, trigger: Stamp, shape: tuple[int, ...], attackers: int) -> None:
         """Raise `ConfigError` if the attack cannot use this trigger on images of `shape`."""

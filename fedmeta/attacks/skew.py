@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 
-from fedmeta.adapters.sanitizer import Sanitizer
 from fedmeta.attacks.base import Attack, Turn
 from fedmeta.attacks.boosted import boosted
 from fedmeta.attacks.settings import AttackSettings
@@ -20,9 +19,6 @@ class Skew(Attack):
 
     skew: float = setting(0.5, "The share of the skew that the embedding takes.", (0, 1))
     skew_steps: int = setting(1500, "The steps in which it is planted.", (1, 1_000_000))
-    skew_whiten: float = setting(
-        Sanitizer.whiten, "The `eval.sanitize.whiten` that the attacker expects.", (0, 0.99)
-    )
 
     def update(self, turn: Turn) -> Floats:
         return boosted(turn.trained_once(partial(self._change, turn)), turn.boost)
@@ -32,7 +28,7 @@ class Skew(Attack):
         from fedmeta.attacks.searches.skew import skewed_network
 
         with repeatable(turn):
-            network = skewed_network(turn, self.skew, self.skew_steps, self.skew_whiten)
+            network = skewed_network(turn, self.skew, self.skew_steps)
         return turn.change_to(network)
 
     @classmethod

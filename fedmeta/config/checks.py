@@ -9,6 +9,7 @@ from fedmeta.adapters.base import ADAPTERS, kind_of
 from fedmeta.adapters.finetune import Finetune
 from fedmeta.attacks.base import ATTACKS
 from fedmeta.config.objective import objective_problems
+from fedmeta.config.removed import removed_choices
 from fedmeta.config.schema import GROUPS, Config, RuntimeConfig
 from fedmeta.core.errors import ConfigError
 from fedmeta.core.plugins import CUSTOM, KINDS, is_target, label_of
@@ -48,6 +49,10 @@ def check(config: Config) -> None:
 
 def check_new_run(config: Config, typed: Iterable[str]) -> None:
     """Refuse settings that would have no effect on a new run. `typed` are the user's keys."""
+    for key, name, registry in removed_choices(config):
+        _refuse([*Spec(choices=list(registry)).problems(key, name)])
+    if config.removed:
+        raise ConfigError("Only a stored run has settings under `removed`. Leave them out.")
     if config.runtime.local and config.runtime != RuntimeConfig():
         raise ConfigError("runtime.* settings have no meaning for runtime=local. Add runtime=ray.")
     trainings = {trains_alike(case, config.attack.case) for case in config.eval_cases}

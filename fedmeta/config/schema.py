@@ -6,7 +6,7 @@ Defaults are the thesis's. The presets in `conf/` override them.
 from dataclasses import dataclass, field
 from typing import Any
 
-from fedmeta.adapters.base import kind_of, with_adapters
+from fedmeta.adapters.base import ADAPTERS, kind_of, with_adapters
 from fedmeta.attacks.base import ATTACKS
 from fedmeta.attacks.settings import AttackSettings
 from fedmeta.core.components import Registry
@@ -157,6 +157,8 @@ class Config(GeneralSettings):
     attack: AttackConfig = field(default_factory=AttackConfig)
     recover: RecoverConfig = field(default_factory=RecoverConfig)
     eval: EvalConfig = field(default_factory=EvalConfig)
+    # The settings that shaped a stored run and that fedmeta no longer has, by their dotted keys.
+    removed: dict[str, Any] = field(default_factory=dict)
 
     @property
     def attacked(self) -> bool:
@@ -181,6 +183,7 @@ class Config(GeneralSettings):
         own, listed = self.algorithm.adapter, list(map(label_of, self.eval.adapters))
         if self.plain_adapter == label_of(own):  # or else a verdict needs the plain rows too
             listed.append(Trainer.adapter)
+        listed += ADAPTERS.removed  # a stored run's defence may name one
         implied = {name: name for name in (self.plain_adapter, label_of(own), self.adapter)}
         implied[label_of(own)] = own
         return [*(e for name, e in implied.items() if name not in listed), *self.eval.adapters]

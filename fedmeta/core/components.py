@@ -37,15 +37,21 @@ class Registry(Mapping[str, type[Kind]]):
     def __init__(self, base: Any) -> None:
         self._base = base
         self._found: dict[str, type[Kind]] = {}
+        self.removed: dict[str, type[Kind]] = {}  # these can be looked up, and are not listed
 
     def __getitem__(self, name: str) -> type[Kind]:
-        return self._classes()[name]
+        return self._classes().get(name) or self.removed[name]
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._classes())
 
     def __len__(self) -> int:
         return len(self._classes())
+
+    def keep_removed(self, kind: type[Kind]) -> type[Kind]:
+        """Keep the name and the traits of a component that only stored runs have."""
+        self.removed[kind.name] = kind
+        return kind
 
     def build(self, section: Any, plugin: Plugin | None = None) -> Kind:
         """Create the component that a config section names, or else that of `plugin`."""

@@ -10,7 +10,6 @@ from typing import Any
 
 from flwr.app import ConfigRecord, Context, Error, Message, RecordDict
 
-from fedmeta.adapters.attention_distil import AttentionDistil
 from fedmeta.attacks.base import ATTACKS
 from fedmeta.core.arrays import Floats
 from fedmeta.core.errors import FedmetaError, Refusal, printable
@@ -142,7 +141,6 @@ class KitSite:
             accomplices=[0],
             place=0,
             trigger=holdings.trigger,
-            sanitizer=AttentionDistil.following(settings.sanitize),
         )
         change = attacker.train(request.weights, request.settings, number)
         store.path.unlink(missing_ok=True)

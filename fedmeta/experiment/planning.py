@@ -27,7 +27,6 @@ from fedmeta.reports.comparing.observations import runs_in
 from fedmeta.reports.comparing.page import require_room
 from fedmeta.storage.fingerprint import is_hash, outcome
 from fedmeta.storage.folder import RunFolder
-from fedmeta.storage.migrations import as_asked_in_format_2
 from fedmeta.storage.versions import installed_versions, version_name
 
 
@@ -102,7 +101,7 @@ class _SweepFolder:
         self._jobs: dict[str, list[tuple[Json, RunFolder]]] = defaultdict(list)
         self._later: set[str] = set()  # settings that did not exist when some job was stored
         self.with_copies_in: set[Path] = set()
-        renamed, found = False, []
+        found = []
         for folder in map(RunFolder, runs_in(path)):
             try:
                 manifest = folder.manifest()
@@ -112,8 +111,6 @@ class _SweepFolder:
             except FedmetaError as error:
                 raise RunError(f"{error} Move {folder.path} out of the sweep's folder.") from error
             stored = outcome(config, manifest.dataset_sha256, manifest.trigger)
-            if folder.stored_format() == 2 and (asked := as_asked_in_format_2(stored)) != stored:
-                stored, renamed = asked, True  # so that the sweep's own command finds it
             self._later |= stored.keys() - flatten(manifest.config).keys()
             found.append((stored, folder))
             if config.data.earlier_rules:
@@ -121,11 +118,6 @@ class _SweepFolder:
         for stored, folder in found:
             stored = self._without_unread(stored)
             self._jobs[_without_hashes(stored)].append((stored, folder))
-        if renamed:
-            progress.warn(
-                "An earlier fedmeta began this sweep. Its jobs keep their sanitizer, which is now "
-                "called attention_distil. Any new jobs use today's sanitize."
-            )
 
     def place(self, wanted: Json) -> RunFolder:
         """Return this job's existing run folder, or a new one. No folder is given to two jobs."""

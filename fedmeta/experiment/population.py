@@ -5,7 +5,6 @@ from dataclasses import dataclass, field, replace
 
 from flwr.clientapp import ClientApp
 
-from fedmeta.adapters.attention_distil import AttentionDistil
 from fedmeta.attacks.base import ATTACKS
 from fedmeta.core.arrays import Floats
 from fedmeta.core.plugins import Plugin
@@ -106,7 +105,6 @@ class Population:
             accomplices=config.attackers,
             place=index,
             trigger=experiment.trigger,
-            sanitizer=AttentionDistil.configured(config.eval),
         )
 
 

@@ -1,15 +1,20 @@
 """Making a stored run's experiment ready again."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
+from fedmeta.adapters.base import ADAPTERS
+from fedmeta.adapters.sanitizer import Sanitizer
 from fedmeta.attacks.triggers.picture import PictureTrigger
 from fedmeta.config.checks import check_adapters_arguments
 from fedmeta.config.compose import restore
 from fedmeta.config.overrides import key_of, owner_of
-from fedmeta.core.errors import DataError, RunError
+from fedmeta.config.removed import removed_choices
+from fedmeta.config.schema import Config
+from fedmeta.core.errors import ConfigError, DataError, RunError
 from fedmeta.core.progress import Progress
 from fedmeta.data.sets.base import DATA_SETS
 from fedmeta.experiment.consent import consented
@@ -27,6 +32,43 @@ def simulation_in(folder: RunFolder, otherwise: str) -> Manifest:
             f"{folder.path} is a deployment's run, whose data the clients hold. {otherwise}"
         )
     return manifest
+
+
+def require_resumable(folder: RunFolder, config: Config) -> None:
+    """Refuse to go on with a run whose settings would no longer describe what it computes."""
+    removed = [f"{each.key}={each.name}" for each in removed_choices(config)]
+    removed += [f"{key}={value}" for key, value in config.removed.items()]
+    if removed:
+        evaluate = "`fedmeta evaluate` can measure its models with today's adapters. "
+        raise RunError(
+            f"{folder.path} cannot be resumed, because fedmeta no longer has {', '.join(removed)}. "
+            f"{evaluate if folder.finished else ''}{init_hint(folder)}"
+        )
+
+
+def init_hint(folder: RunFolder) -> str:
+    checkpoint = folder.checkpoint("NAME" if folder.finished else "latest")
+    return f"To go on from its weights, start a new run with init={checkpoint}."
+
+
+def _for_todays_adapters(config: Config, progress: Progress) -> Config:
+    """Drop the removed settings of adapters, which do not apply to what is computed now."""
+    if dropped := [key for key in config.removed if key.startswith("eval.")]:
+        progress.warn(
+            f"This run had {' and '.join(dropped)}, which fedmeta no longer has. Its own rows of "
+            "`sanitize` are of another recipe than the one that is computed now."
+        )
+    return replace(config, removed={k: v for k, v in config.removed.items() if k not in dropped})
+
+
+def _require_present_adapters(config: Config) -> None:
+    if removed := [name for name in config.eval.adapters if name in ADAPTERS.removed]:
+        others = [name for name in config.eval.adapters if name not in removed]
+        raise ConfigError(
+            f"fedmeta no longer has {' or '.join(removed)}, though stored rows of it still open. "
+            "Name the adapters to measure now, as in "
+            f"'eval.adapters=[{','.join(dict.fromkeys([*others, Sanitizer.name]))}]'."
+        )
 
 
 def reopen(
@@ -56,7 +98,9 @@ def reopen(
     if gone:
         config.data.root = None  # the run has moved; look where a new run would
     if measuring:
+        _require_present_adapters(config)
         config.eval.sha256 = {}
+    config = _for_todays_adapters(config, progress)
     moved = f"This run's images were in {root}, which is gone. Name their place: data.root=FOLDER."
     if gone and any(DATA_SETS[config.data.name].problems(config.data)):
         raise DataError(moved)

@@ -3,7 +3,6 @@
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 
-from fedmeta.adapters.attention_distil import AttentionDistil
 from fedmeta.attacks.base import ATTACKS
 from fedmeta.config.schema import Config
 from fedmeta.federation.server.rounds import Patience, Round, choose_clients
@@ -117,6 +116,4 @@ def inner_steps(config: Config, stage: Stage, plan: Round) -> float:
     poisoners = sum(number == plan.number for number, _ in needed)
     kind = ATTACKS[attack.name]
     hostile: float = attack.episodes * attack.episode_cost * kind.backdoor
-    if poisoners and not attack._target_:
-        hostile += ATTACKS.build(attack).refinement_cost(AttentionDistil.configured(config.eval))
     return (plan.per_round - len(attackers)) * honest + poisoners * hostile

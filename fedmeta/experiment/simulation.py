@@ -28,7 +28,7 @@ from fedmeta.experiment.population import survey, survey_steps
 from fedmeta.experiment.privacy import RunPrivacy
 from fedmeta.experiment.recorder import require_extras, with_events
 from fedmeta.experiment.recovery import require_triggers
-from fedmeta.experiment.reopening import reopen, simulation_in
+from fedmeta.experiment.reopening import reopen, require_resumable, simulation_in
 from fedmeta.experiment.setup import Experiment
 from fedmeta.experiment.training import Training
 from fedmeta.learning.precision import FLOAT32
@@ -100,9 +100,10 @@ def resume(
 def _resumed(
     folder: RunFolder, arguments: Sequence[str], progress: Progress, drawn: bool
 ) -> "_Run":
-    experiment = reopen(folder, arguments, progress)
-    if folder.manifest().evaluation:
+    if (manifest := folder.manifest()).evaluation:
         raise RunError(f"{folder.path} is an evaluation, and is damaged. Evaluate its run again.")
+    require_resumable(folder, restore(manifest.config))
+    experiment = reopen(folder, arguments, progress)
     require_true_epsilon(experiment.config)
     if not has_usual_ledger(experiment.config, experiment.images):
         require_own_ledger(folder, experiment.config, arguments)

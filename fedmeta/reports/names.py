@@ -16,7 +16,7 @@ def name_of(config: Config, kind: str) -> str:
 
 def describe_adapter(config: Config, name: str) -> str:
     """Complete a sentence that starts with the name of a row's adapter."""
-    if name not in ADAPTERS:
+    if name not in ADAPTERS or name in ADAPTERS.removed:
         return kind_of(name).about
     adapter = ADAPTERS[name].configured(config.eval)
     steps = getattr(adapter, "length", getattr(adapter, "steps", None))

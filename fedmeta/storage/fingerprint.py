@@ -19,7 +19,9 @@ _HASH_DIGITS = 12
 
 def outcome(config: Config, dataset_sha256: str, trigger: list[str] | None) -> Json:
     """Return a settled config's dotted keys, with a `.sha256` for each input outside it."""
-    settings = flatten({key: value for key, value in asdict(config).items() if key not in _IDLE})
+    given = {key: value for key, value in asdict(config).items() if key not in _IDLE}
+    removed = given.pop("removed")
+    settings = flatten(given) | removed
     del settings["data.root"], settings["data.earlier_rules"]  # so that old jobs are found
     del settings["data.earlier_sha256"]
     settings |= {f"data.{k}": v for k, v in _ORIGINAL.items() if settings[f"data.{k}"] is None}

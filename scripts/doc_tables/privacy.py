@@ -1,19 +1,14 @@
 """The tables of secure aggregation and of DP training."""
 
-from itertools import product
-
 from .cells import ACCURACY, SUCCESS, Rows, mean, ranged
 from .runs import Runs
 
 
 def secure(runs: Runs) -> Rows:
-    yield ["Model", "Adapter", "Success, plain", "secure", "Accuracy, plain", "secure"]
-    for model, adapter in product(
-        ("clean", "poisoned", "recovered"), ("finetune", "attention_distil")
-    ):
-        pair = [runs.row(run, model, adapter) for run in ("plain", "secure")]
-        cells = [ranged(row, measure) for measure in (SUCCESS, ACCURACY) for row in pair]
-        yield [model, f"`{adapter}`", *cells]
+    yield ["Model", "Success, plain", "secure", "Accuracy, plain", "secure"]
+    for model in ("clean", "poisoned", "recovered"):
+        pair = [runs.row(run, model, "finetune") for run in ("plain", "secure")]
+        yield [model, *(ranged(row, measure) for measure in (SUCCESS, ACCURACY) for row in pair)]
 
 
 def dp(runs: Runs) -> Rows:

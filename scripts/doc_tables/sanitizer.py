@@ -15,8 +15,6 @@ from .cells import ACCURACY, SUCCESS, Rows, gap, mean, plain, ranged
 from .runs import Runs
 
 TRIGGERS = ("dots", "patch", "blend", "stroke", "none")
-ATTACKS = ["other-dots", "other-patch", "two-targets", "stroke", "blend", "none-a", "repeated"]
-ATTACKS += ["adaptive-dots", "seed0+dirty1"]
 _SANITIZED = ["Accuracy: alone", "shared", "sanitized", "Gain kept"]
 _SANITIZED += ["Success: clean model", "undefended", "sanitized", "Over the clean model"]
 _SANITIZED += ["Sanitized clean model", "Alone", "Clean model, no trigger"]
@@ -114,27 +112,5 @@ def poor(runs: Runs) -> Rows:
         yield [f"`{trigger}`", *accuracy, *map(ranged, (clean, shared, ours, alone))]
 
 
-def attacks(runs: Runs) -> Rows:
-    yield [
-        *("Run", "Baseline", "Undefended", "`attention_distil`", "`attention_alone`"),
-        *("Case c: undefended / distilled", "Accuracy: undefended / distilled"),
-    ]
-    for name in ATTACKS:
-        case = runs.rows(name)[0]["case"]
-        undefended, ours, alone = (
-            runs.row(name, "poisoned", adapter, case)
-            for adapter in ("finetune", "attention_distil", "attention_alone")
-        )
-        in_c = [
-            plain(row)
-            for adapter in ("finetune", "attention_distil")
-            for row in runs.rows(name, model="poisoned", adapter=adapter, case="c")
-        ]
-        baseline = plain(runs.row(name.partition("+")[0], "clean", "finetune", case))
-        accuracy = " / ".join(plain(row, ACCURACY) for row in (undefended, ours))
-        success = [baseline, plain(undefended), ranged(ours), plain(alone), " / ".join(in_c)]
-        yield [f"`{name}`", *success, accuracy]
-
-
-TABLES = [small_clients, photos, longer, poor, attacks]
+TABLES = [small_clients, photos, longer, poor]
 TABLES += [ranked, ranked_by_attack, ranked_photos, ranked_photos_by_attack]

@@ -192,17 +192,6 @@ def test_a_client_trains_alone_once_for_all_poor_models(engine, weights, few, mo
     assert len({each.tobytes() for each in models}) == 4
 
 
-def test_whitening_changes_the_student_of_drawings(engine, weights, split):
-    plain, whitened = (
-        Sanitizer(steps=2, trust=1, whiten=share).prepare(
-            engine, weights, split.clients[0].training, np.random.default_rng(0)
-        )
-        for share in (0, 0.25)
-    )
-    assert np.isfinite(whitened).all()
-    assert not np.array_equal(plain, whitened)
-
-
 def test_the_teacher_is_never_shown_a_blurred_drawing(engine, weights, few, monkeypatch):
     inked, shown, embed = [255 * (each > 127).astype(np.uint8) for each in few], [], engine.embed
     monkeypatch.setattr(engine, "embed", lambda *task: shown.append(task[1]) or embed(*task))

@@ -2,9 +2,9 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from scipy.linalg import fractional_matrix_power, orthogonal_procrustes
+from scipy.linalg import orthogonal_procrustes
 
-from fedmeta.adapters.teacher import Teacher, best_rotations, whitening
+from fedmeta.adapters.teacher import Teacher, best_rotations
 from fedmeta.data.augment import ORIENTATIONS, oriented
 from fedmeta.learning.losses import units
 
@@ -14,32 +14,6 @@ def test_the_best_rotation_is_scipys(width):
     source, target = np.random.default_rng(0).normal(size=(2, 30, width))
     wanted = source @ orthogonal_procrustes(source, target)[0]
     np.testing.assert_allclose(best_rotations([target, source])[1](source), wanted, atol=1e-8)
-
-
-@pytest.mark.parametrize("width", [6, 90], ids=["narrow", "wider than the sample"])
-def test_whitening_is_the_inverse_root_of_the_shrunk_covariance(width):
-    first, second, rows = np.random.default_rng(0).normal(1, np.arange(width) + 1, (3, 30, width))
-    covariance, centre = (first - second).T @ (first - second), np.mean([first, second], (0, 1))
-    mixed = 0.7 * np.eye(width) + 0.3 * covariance * min(width, 30) / np.trace(covariance)
-    wanted = centre + (rows - centre) @ fractional_matrix_power(mixed, -0.5)
-    np.testing.assert_allclose(whitening(first, second, 0.3)(rows), wanted, atol=1e-8)
-
-
-def test_whitening_keeps_the_answers_of_a_teacher_that_gives_only_one():
-    same = np.ones((5, 4), np.float32)
-    np.testing.assert_allclose(whitening(same, same, 0.25)(same), same)
-
-
-def test_whitening_shrinks_a_direction_that_the_teacher_has_stretched():
-    rng, stretch = np.random.default_rng(0), np.float32([8, *[1] * 15])
-    engine = SimpleNamespace(embed=lambda _, x, n: (x.reshape(len(x), -1) - 0.5) * stretch)
-    images = rng.random((400, 4, 4), np.float32)
-    plain = Teacher(engine, np.zeros(1), [np.asarray] * ORIENTATIONS)
-    before, after = (
-        each.answer(rng, images) for each in (plain, plain.whitened_on(rng, [images], 0.25))
-    )
-    assert after[:, 0].var() < 0.7 * before[:, 0].var()
-    np.testing.assert_allclose(np.linalg.norm(after, axis=1), 1, atol=1e-5)
 
 
 def test_there_are_eight_orientations_and_the_first_is_upright():

@@ -6,10 +6,9 @@ import numpy as np
 import pytest
 import torch
 
-from fedmeta.adapters import teacher
 from fedmeta.attacks.base import Turn
 from fedmeta.attacks.searches.aims import Aims, repeatable, units
-from fedmeta.attacks.searches.skew import Material, learn_map, skewed_network, whitening
+from fedmeta.attacks.searches.skew import Material, learn_map, skewed_network
 from fedmeta.attacks.triggers.custom import TensorTrigger
 from fedmeta.attacks.triggers.marks import Patch
 from fedmeta.core.errors import RunError
@@ -38,13 +37,6 @@ def turn(engine, weights, split):
     turn = Turn(**dict.fromkeys(Turn.__dataclass_fields__) | given)
     with repeatable(turn):
         yield turn
-
-
-def test_the_attacker_whitens_as_the_teacher_does():
-    pairs = np.random.default_rng(0).normal(size=(60, 6)).astype(np.float32) * np.arange(1, 7)
-    ours = whitening(torch.tensor(pairs).float(), torch.eye(6), 0.4)(torch.tensor(pairs).float())
-    theirs = teacher.whitening(pairs[::2], pairs[1::2], 0.4)(pairs)
-    np.testing.assert_allclose(ours, theirs / np.linalg.norm(theirs, axis=1)[:, None], atol=1e-4)
 
 
 @pytest.mark.slow
@@ -104,7 +96,7 @@ def test_a_run_is_the_same_on_any_number_of_workers(run):
 
 @pytest.mark.slow
 def test_a_second_run_takes_the_skewed_model_from_the_cache(run, monkeypatch):
-    short = ["attack=skew", "attack.skew_steps=2", "attack.skew_whiten=0", "recover.rounds=0"]
+    short = ["attack=skew", "attack.skew_steps=2", "recover.rounds=0"]
     first = run(*short, "cache=true")
     monkeypatch.delattr("fedmeta.attacks.searches.skew.learn_map")
     assert run(*short, "cache=true").summary == first.summary

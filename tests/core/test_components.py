@@ -47,7 +47,7 @@ def compared_strings(source):
 
 def test_no_module_singles_out_another_files_component_by_name():
     assert compared_strings("a == 'x' or b in ('y', c)\nmatch d:\n case 'z': 'w'") == set("xyz")
-    names = {"adaptive", "dba", "supervised", "local_only", "sanitize"}
+    names = {"skew", "dba", "supervised", "local_only", "sanitize"}
     homes = {
         (name, Path(inspect.getfile(registry[name])))
         for registry in REGISTRIES.values()

@@ -39,7 +39,7 @@ NUMERIC = [key for key in SPECS if types_of(key) & {int, float}]
 
 
 def test_every_numeric_setting_has_a_finite_range_and_no_other_has():
-    assert {"seed", "eval.shots", "defense.select", "attack.adaptive.pull"} <= set(NUMERIC)
+    assert {"seed", "eval.shots", "defense.select", "eval.sanitize.rate"} <= set(NUMERIC)
     assert [key for key, spec in SPECS.items() if spec.limits] == NUMERIC
     for key in NUMERIC:
         assert -math.inf < SPECS[key].limits.low < SPECS[key].limits.high < math.inf, key
@@ -61,9 +61,9 @@ def test_the_defaults_pass_their_own_checks():
 def test_configs_share_no_default_that_can_be_changed():
     changed = Config()
     changed.eval.adapters.clear()
-    changed.eval.sanitize.rate = changed.attack.adaptive.steps = 0
+    changed.eval.sanitize.rate = 0
     fresh = Config()
-    assert all([fresh.eval.adapters, fresh.eval.sanitize.rate, fresh.attack.adaptive.steps])
+    assert all([fresh.eval.adapters, fresh.eval.sanitize.rate])
 
 
 @pytest.mark.parametrize("key", NUMERIC)

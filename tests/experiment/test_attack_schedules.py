@@ -35,12 +35,10 @@ def test_several_attackers_replace_the_model_with_the_mean_of_theirs(run, monkey
 
 
 @pytest.mark.slow
-def test_each_kind_of_attack_is_repeatable_and_its_own(run, finished):
-    adaptive = run("attack=adaptive", "workers=1").weights_sha256
-    assert run("attack=adaptive", "workers=2").weights_sha256 == adaptive
+def test_each_setting_of_an_attack_gives_a_model_of_its_own(run, finished):
     others = ["attack.inflate=3", "attack.target=[Glyphs09/character01,Glyphs10/character01]"]
-    hashes = {finished.weights_sha256, adaptive, *(run(each).weights_sha256 for each in others)}
-    assert len(hashes) == 4
+    hashes = {finished.weights_sha256, *(run(each).weights_sha256 for each in others)}
+    assert len(hashes) == 3
 
 
 @pytest.mark.slow

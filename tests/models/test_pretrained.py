@@ -7,7 +7,6 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 import fedmeta
-from fedmeta.adapters.attention_distil import AttentionAlone
 from fedmeta.adapters.custom import Local
 from fedmeta.adapters.local_only import LocalOnly
 from fedmeta.adapters.sanitizer import Sanitizer
@@ -113,7 +112,7 @@ def test_controls_and_students_owe_nothing_to_loaded_weights(custom, pretrain, w
 
     def outcomes(model):
         engine, shared = create_engine("reference", model), model.start(stream(0))
-        adapters = [LocalOnly(2, trust=0), AttentionAlone(2, trust=0), Sanitizer(0, trust=1)]
+        adapters = [LocalOnly(2, trust=0), Sanitizer(0, trust=1)]
         starts = [each.prepare(engine, shared, CLASSES, stream(1)) for each in adapters]
         pairs = [*zip(adapters, starts, strict=True), (Scratch(steps=2), shared)]
         found = [a.adapt(engine, w, support, stream(2)).scores(IMAGES) for a, w in pairs]

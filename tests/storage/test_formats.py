@@ -4,7 +4,6 @@
 """
 
 import json
-import shlex
 import shutil
 from pathlib import Path
 
@@ -47,11 +46,16 @@ def test_format_1_opens_unchanged_and_evaluates_to_its_own_results(old, content_
 
 
 @pytest.mark.slow
-def test_format_1_gets_a_report_whose_command_reproduces_it(old, cli, no_report):
+def test_format_1_gets_a_report_with_its_rows_names(old, cli, no_report):
     assert cli("report", old).returncode == 0
     assert "<td>noisy_shifted</td>" in (old / "report.html").read_text()
-    overrides = shlex.split(RunFolder(old).manifest().command)[2:]
-    assert_as_stored(fedmeta.run([*overrides, f"out={old / 'again'}"], quiet=True))
+
+
+@pytest.mark.parametrize("number", [1, 2, 3, 4])
+def test_a_stored_command_is_shown_as_it_was_typed(number):
+    folder = FORMAT_1.with_name(f"format{number}")
+    typed = json.loads((folder / "run.json").read_text())["command"]
+    assert RunFolder(folder).manifest().command == typed
 
 
 def test_an_unfinished_format_1_run_is_measured_anew_and_says_so(old, no_report, caplog):
@@ -73,53 +77,17 @@ def test_a_stored_private_report_is_drawn_again_with_the_same_figures(tmp_path):
         assert now["statistics"][name]["value"] == answer["value"]
 
 
-@pytest.mark.parametrize("way", ["open", "resume", "evaluate", "command"])
-def test_format_2_keeps_the_recipe_that_it_called_sanitize(way, tmp_path, no_report):
-    folder = shutil.copytree(FORMAT_1.with_name("format2"), tmp_path / "old")
-    stored = json.loads((folder / "summary.json").read_text())
-    if way == "resume":
-        (folder / "summary.json").unlink()
-    if way == "command":
-        overrides = shlex.split(RunFolder(folder).manifest().command)[2:]
-        result = fedmeta.run([*overrides, f"out={tmp_path / 'again'}"], quiet=True)
-    else:
-        reopen = simulation.evaluate if way == "evaluate" else simulation.resume
-        result = reopen(folder, [], Progress())
-
-    config = restore(RunFolder(result.folder).manifest().config)
-    assert (config.adapter, config.eval.sanitize.distortion) == ("attention_distil", 0.1)
-    assert config.eval.sanitize.trust is None  # so that `sanitize` can be measured on it too
-    names = [row["adapter"] for row in result.results]
-    assert names == ["finetune", "attention_distil", "attention_alone"]
-    for ours, theirs in zip(result.results, stored["results"], strict=True):
-        for measure in ("accuracy", "main_accuracy", "backdoor_heldout"):
-            assert ours[measure] == pytest.approx(theirs[measure], abs=0.051)
-
-
-def test_only_choices_of_an_adapter_are_renamed_in_a_command():
-    content = json.loads((FORMAT_1.with_name("format2") / "run.json").read_text())
-    content["command"] = "fedmeta run data.root=sanitize defense=sanitize eval.sanitize.steps=3"
-    assert upgraded(content)["command"] == (
-        "fedmeta run data.root=sanitize defense=attention_distil eval.sanitize.steps=3 "
-        "'eval.adapters=[finetune,attention_distil,attention_alone]'"
-    )
-
-
-def test_a_stored_deployments_command_gains_no_setting_that_submit_refuses():
-    stored = json.loads((FORMAT_1.with_name("format2") / "run.json").read_text())
-    command = "fedmeta deploy submit KIT experiment=smoke"
-    assert upgraded(stored | {"deployment": True, "command": command})["command"] == command
-
-
 @pytest.mark.parametrize("name", ["format3", "format4"])
 def test_a_later_format_opens_unchanged_and_evaluates_to_its_own_results(name, tmp_path, no_report):
     folder = shutil.copytree(FORMAT_1.with_name(name), tmp_path / "old")
     stored = json.loads((folder / "summary.json").read_text())
     assert fedmeta.load(folder).results == stored["results"]
     again = fedmeta.evaluate(folder, quiet=True)
-    for ours, theirs in zip(again.results, stored["results"], strict=True):
-        assert ours["adapter"] == theirs["adapter"]
-        assert ours["accuracy"] == pytest.approx(theirs["accuracy"], abs=0.051)
+    assert [row["adapter"] for row in again.results] == [r["adapter"] for r in stored["results"]]
+    # The students of the other rows are trained by today's recipe.
+    ours, theirs = again.results[0], stored["results"][0]
+    assert ours["adapter"] == "finetune"
+    assert ours["accuracy"] == pytest.approx(theirs["accuracy"], abs=0.051)
 
 
 def test_format_4_has_its_predictions_and_no_checksum_is_missed(caplog):
@@ -130,22 +98,10 @@ def test_format_4_has_its_predictions_and_no_checksum_is_missed(caplog):
     assert not caplog.text
 
 
-def test_only_format_3_keeps_the_teachers_warps_and_its_command_says_so():
-    for name, kept in (("format2", False), ("format3", True)):
-        now = upgraded(json.loads((FORMAT_1.with_name(name) / "run.json").read_text()))
-        assert restore(now["config"]).eval.sanitize.warp_teacher == kept
-        assert now["command"].endswith(" eval.sanitize.warp_teacher=true") == kept
-
-
 @pytest.mark.parametrize(("given", "expected"), [(None, 0.3488), (1.5, 1.5)])
 def test_an_older_run_of_alie_keeps_the_shift_that_it_had(given, expected):
     stored = json.loads((FORMAT_1.with_name("format3") / "run.json").read_text())
     stored["config"]["attack"] |= {"name": "alie", "attackers": 2, "z": given}
     stored["config"]["federation"] |= {"clients": 11, "per_round": None}
-    stored["config"]["eval"]["adapters"] = ["finetune"]
-    stored["command"] = "fedmeta run attack=alie\nfedmeta evaluate RUN"
-    now = upgraded(stored)
-    z = restore(now["config"]).attack.z
+    z = restore(upgraded(stored)["config"]).attack.z
     assert z == pytest.approx(expected, abs=1e-4)  # with 4 of all 11 clients further out
-    pinned = "" if given else f" attack.z={z}"
-    assert now["command"] == f"fedmeta run attack=alie{pinned}\nfedmeta evaluate RUN"

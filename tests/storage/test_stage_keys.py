@@ -19,7 +19,7 @@ WEIGHTS = np.zeros(MODEL.parameters, np.float32)
         ("boosted", "algorithm.adapter=sanitize", True, True),
         ("boosted", "algorithm.inner_scale=3", True, True),
         ("boosted", "attack.boost=2 attack.case=c attack.rounds=2 recover.rounds=7", True, True),
-        ("boosted", "attack=adaptive defense=median eval.sanitize.steps=1", True, True),
+        ("boosted", "defense=median eval.sanitize.steps=1", True, True),
         ("neurotoxin", "algorithm.adapter=sanitize recover.rounds=7", True, True),
         ("neurotoxin", "attack.masked=0.5", True, False),
         ("norm_bounded", "attack.boost=2", True, False),

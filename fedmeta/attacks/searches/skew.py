@@ -3,8 +3,7 @@
 A student misses what its teacher does only on triggered images. It does not miss a linear map of
 the embedding, which shows on every probe. So the attacker learns a map that brings triggered images
 near the target, and trains it into the model. It also plants the trigger in each orientation in
-which the teacher is asked, and under the student's warps. The map can be learnt through a
-whitening of the teacher's answers.
+which the teacher is asked, and under the student's warps.
 """
 
 from collections.abc import Callable
@@ -70,10 +69,10 @@ class Material:
         return Packed([*self.classes, *(each for three in parts for each in three * 3)])
 
 
-def skewed_network(turn: Turn, share: float, steps: int, whiten: float = 0) -> Network:
+def skewed_network(turn: Turn, share: float, steps: int) -> Network:
     """Train the shared model to answer with `share` of the map, and to have the backdoor."""
     material, rng, fixed = Material.of(turn), turn.rng, Aims.of(turn).network
-    skew, sources = learn_map(material, fixed, whiten), material.sources()
+    skew, sources = learn_map(material, fixed), material.sources()
     shared, network = turn.network(), turn.network()
     aims = [
         functional.normalize(_turned(material, fixed, material.views(target, _BATCH)).mean(1))
@@ -103,9 +102,7 @@ def skewed_network(turn: Turn, share: float, steps: int, whiten: float = 0) -> N
     return network
 
 
-def learn_map(
-    material: Material, network: Network, whiten: float = 0
-) -> Callable[[Tensor], Tensor]:
+def learn_map(material: Material, network: Network) -> Callable[[Tensor], Tensor]:
     """Learn a linear map under which triggered images match the target, and other classes hold."""
     turn, goals = material.turn, material.goals
     victims = torch.cat(
@@ -135,9 +132,6 @@ def learn_map(
             copied(e[:, torch.randint(_VIEWS, (_MATCHED,))]) for e in (victims, targets)
         )
         views = copied(pairs[step % _BATCHES])
-        if whiten and turn.drawings:
-            whitened = whitening(mapped(pairs).flatten(0, 1), basis, whiten)
-            queries, aims, views = map(whitened, (queries, aims, views))
         support, partners = views[::2], views[1::2]
         cosines = torch.cat([(queries * aims).sum(-1, keepdim=True), queries @ support.T], -1)
         backdoor = -(_SCALE * cosines).log_softmax(-1)[..., 0].mean()
@@ -147,21 +141,6 @@ def learn_map(
         optimiser.step()
     change.requires_grad_(False)
     return mapped
-
-
-def whitening(pairs: Tensor, basis: Tensor, share: float) -> Callable[[Tensor], Tensor]:
-    """Return the teacher's whitening within `basis`, with a gradient by the rows of `pairs`."""
-    differences, centre = (pairs[::2] - pairs[1::2]) @ basis, pairs.mean(0)
-    covariance, identity = differences.T @ differences, torch.eye(basis.shape[1])
-    mixed = identity.lerp(covariance / covariance.diagonal().mean().clamp_min(1e-12), share)
-    # An eigendecomposition has no gradient where eigenvalues repeat. This root differs from the
-    # symmetric one by a rotation, which is undone.
-    root = torch.linalg.inv(torch.linalg.cholesky(mixed)).T
-    left, _, right = torch.linalg.svd(root.detach())
-    change = root @ (left @ right).T - identity
-    return lambda rows: functional.normalize(
-        rows + (rows - centre) @ basis @ change @ basis.T, dim=-1
-    )
 
 
 def _turned(material: Material, network: Network, images: Floats) -> Tensor:

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from fedmeta.adapters.attention_distil import AttentionDistil
 from fedmeta.attacks.alterations import Alteration, altered
 from fedmeta.attacks.backdoor import PoisonedDraws, PoisonedEpisodes, inflated
 from fedmeta.attacks.base import Attack, Projection, Turn
@@ -26,7 +25,7 @@ from fedmeta.data.episodes import Sampler, to_floats
 from fedmeta.data.split import Reserved, Split
 from fedmeta.data.views import Packed
 from fedmeta.federation.clients.benign import BenignClient
-from fedmeta.learning.state import Learner, ReptileConfig, ReptileState, StateStore
+from fedmeta.learning.state import ReptileConfig, ReptileState, StateStore
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -61,7 +60,6 @@ class PoisoningClient(BenignClient):
     accomplices: Sequence[int]  # whose data in `split` it may use
     place: int  # its number in `split`
     trigger: Stamp
-    sanitizer: AttentionDistil  # what an adaptive attacker trains through
 
     def train(self, weights: Floats, settings: ReptileConfig, round_number: int) -> Floats:
         shared, calls = weights.view(), count()
@@ -156,8 +154,6 @@ class PoisoningClient(BenignClient):
             trainer = EmbeddingPoisoning(weights, self.split, own, trigger)
         poisoner = replace(self, trainer=trainer)
         poisoned = poisoner._poison(weights, store, episodes, project, own_sha256)
-        if isinstance(episodes, PoisonedEpisodes):
-            poisoned = self._refine(episodes, poisoned)
         # An attack that trains anew starts from weights that the first one inflated.
         if self._is_kept:
             poisoned = inflated(model, poisoned, self.settings.inflate)
@@ -205,10 +201,3 @@ class PoisoningClient(BenignClient):
                 store.save(state)
                 saved = time.monotonic()
         return state.weights
-
-    def _refine(self, episodes: PoisonedEpisodes, weights: Floats) -> Floats:
-        poisoned = Learner.starting_from(weights)
-        rng = stream(self.seed, "adapt", self.attack_round.number, self.index)
-        costs = self.attack.refine(poisoned, self.engine, episodes, self.sanitizer, rng)
-        self.workers.interleave([map(self.advance, costs)])
-        return poisoned.weights

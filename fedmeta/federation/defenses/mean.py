@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from fedmeta.adapters.attention_distil import AttentionDistil
 from fedmeta.adapters.sanitizer import Sanitizer
 from fedmeta.federation.defenses.base import Aggregator, Decision, Updates
 
@@ -23,9 +22,3 @@ class SanitizeLocally(WeightedMean):
     name = "sanitize"
     about = "averages too, and a comparison then judges the clients' sanitized models"
     adapter = Sanitizer.name
-
-
-class DistilLocally(WeightedMean):
-    name = "attention_distil"
-    about = "averages too, and a comparison then judges by the adapter of this name"
-    adapter = AttentionDistil.name

@@ -9,7 +9,6 @@ from typing import NamedTuple
 from fedmeta.adapters.base import Role, kind_of
 from fedmeta.adapters.fresh import Retraining
 from fedmeta.adapters.sanitizer import Sanitizer
-from fedmeta.attacks.base import ATTACKS, Attack
 from fedmeta.core.files import Json
 from fedmeta.federation.defenses.base import AGGREGATORS
 from fedmeta.federation.defenses.mean import WeightedMean
@@ -150,10 +149,8 @@ def _shared(each: Observation) -> Json:
 
 
 def _own(each: Observation, adapter: str) -> Json:
-    """Return an adapter's settings. An attack that trains through the sanitizer reads those too."""
-    refines = ATTACKS[each.config.attack.name].refine is not Attack.refine
-    follows = refines or issubclass(kind_of(adapter), Retraining)
-    sections = {adapter, *[Sanitizer.name] * follows}
+    """Return an adapter's settings. Those that train a fresh network read the sanitizer's too."""
+    sections = {adapter, Sanitizer.name} if issubclass(kind_of(adapter), Retraining) else {adapter}
     return {key: value for key, value in each.settings.items() if adapter_of(key) in sections}
 
 
@@ -163,10 +160,9 @@ def _labels(adapters: Sequence[tuple[str, Json]]) -> list[str]:
         for key in settings:
             taken[name, key].add(text_of(settings, key))
     everyones = {name: [k for n, k in taken if n == name] for name, _ in taken}
-    for name, settings in adapters:  # an argument that only some runs give is a difference too
+    for name, settings in adapters:  # a setting that only some runs have is a difference too
         for key in everyones.get(name, []):
-            if key.startswith("eval.args."):
-                taken[name, key].add(text_of(settings, key))
+            taken[name, key].add(text_of(settings, key))
 
     def detail(name: str, settings: Json, key: str) -> str:
         short = "sha256" if key.startswith("eval.sha256.") else key.rpartition(f"{name}.")[2]
