@@ -28,7 +28,7 @@ from fedmeta.cli.main import main
 from fedmeta.config.compose import compose_run
 from fedmeta.core.progress import Progress
 from fedmeta.core.workers import Workers
-from fedmeta.data.sets import glyphs, omniglot
+from fedmeta.data.sets import cifar, glyphs, omniglot
 from fedmeta.data.settings import DataSettings
 from fedmeta.data.split import make_split
 from fedmeta.experiment import simulation
@@ -86,9 +86,12 @@ def own_cache(monkeypatch, tmp_path_factory):
     return cache
 
 
-@pytest.fixture(autouse=True)
-def no_download(monkeypatch, tmp_path_factory):
-    monkeypatch.setattr(omniglot, "URL", (tmp_path_factory.getbasetemp() / "nowhere").as_uri())
+@pytest.fixture(scope="session", autouse=True)
+def no_download(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        for data_set in (omniglot, cifar):
+            patch.setattr(data_set, "URL", (tmp_path_factory.getbasetemp() / "nowhere").as_uri())
+        yield
 
 
 @pytest.fixture

@@ -1,20 +1,34 @@
 """Fetching one file, whole and verified or not at all."""
 
 import hashlib
+from functools import partial
 from pathlib import Path
 
 from fedmeta.core.errors import DataUnavailableError
-from fedmeta.core.files import atomic_file
+from fedmeta.core.files import atomic_file, cache_folder
 from fedmeta.core.progress import Progress
 
 _LARGEST = 256 * 2**20
+_new_md5 = partial(hashlib.md5, usedforsecurity=False)
 
 
-def download(url: str, md5: str, path: Path, progress: Progress, timeout: float = 15) -> None:
-    """Save `url` as `path`. `timeout` is the longest silence, in seconds, that is waited out."""
+def has_md5(path: Path, md5: str) -> bool:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, _new_md5).hexdigest() == md5
+
+
+def download(url: str, md5: str, progress: Progress, timeout: float = 15) -> Path:
+    """Return the file at `url`, which is fetched into the cache unless it is there and whole.
+
+    `timeout` is the longest silence, in seconds, that is waited out.
+    """
+    path = cache_folder() / "downloads" / url.rpartition("/")[2]
+    if path.exists() and has_md5(path, md5):
+        return path
+
     import httpx  # It brings its own certificates, which some builds of Python lack.
 
-    digest, size = hashlib.md5(usedforsecurity=False), 0
+    digest, size = _new_md5(), 0
     as_stored = {"Accept-Encoding": "identity"}
     request = httpx.stream("GET", url, headers=as_stored, timeout=timeout, follow_redirects=True)
     try:
@@ -34,3 +48,4 @@ def download(url: str, md5: str, path: Path, progress: Progress, timeout: float 
     except (OSError, httpx.HTTPError) as error:
         reason = str(error).rstrip(".")
         raise DataUnavailableError(f"Could not download {url}: {reason}.") from error
+    return path

@@ -1,21 +1,17 @@
 """Few-shot CIFAR-100: Krizhevsky's images (2009), split as CIFAR-FS (Bertinetto et al., 2019).
 
-The files are pickles. torchvision reads them, and only once their checksums are the published ones.
+It reads the binary version, since the Python version is pickled.
 """
 
-import tempfile
-from contextlib import ExitStack
+import tarfile
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from fedmeta.core.errors import ConfigError, DataError, DataUnavailableError
-from fedmeta.core.extras import require
-from fedmeta.core.files import cache_folder
+from fedmeta.core.errors import DataError, DataUnavailableError
 from fedmeta.core.progress import Progress
-from fedmeta.data.download import download
+from fedmeta.data.download import download, has_md5
 from fedmeta.data.folders import checksum_of
 from fedmeta.data.forms import reformed
 from fedmeta.data.imageset import ImageSet, cached
@@ -34,75 +30,69 @@ VALIDATION = [  # no run tunes on them, so they are left out
 ]
 # fmt: on
 
-_FOLDER = "cifar-100-python"
+_FOLDER = "cifar-100-binary"
 _ARCHIVE = f"{_FOLDER}.tar.gz"
+URL, MD5 = f"https://www.cs.toronto.edu/~kriz/{_ARCHIVE}", "03b5dce01913d631647c71ecec9e9cb8"
+IMAGES_PER_CLASS = 600
+_FILES = ("train.bin", "test.bin", "fine_label_names.txt")
+_RECORD = np.dtype([("superclass", "u1"), ("label", "u1"), ("planes", "u1", (3, 32, 32))])
 
 
 class Cifar100(DataSource):
     name = "cifar100"
-    about = "is CIFAR-100 with its classes split as in CIFAR-FS, and needs the extra `vision`"
+    about = "is CIFAR-100 with its classes split as in CIFAR-FS"
     title = "CIFAR-100"
     photographs = True
 
     def load(self, data: DataSettings, progress: Progress) -> Loaded:
         root = local_copy(data, ["cifar100", "."], locate)
-        return reformed(load_cifar(root, progress), data), root
+        try:
+            return reformed(load_cifar(root, progress), data), root
+        except DataUnavailableError as error:
+            remedy = f"Put {_ARCHIVE} in a folder and name it with data.root=FOLDER."
+            raise DataUnavailableError(f"{error} {remedy}") from error
 
 
 def load_cifar(root: Path | None, progress: Progress) -> ImageSet:
     """Read the copy in `root`, or without one a downloaded copy, through the cache."""
     if root is None:
-        return cached("cifar100", lambda: _decode(_download(progress)))
+        return cached("cifar100", lambda: _decode(download(URL, MD5, progress)))
     if (copy := locate(root)) is None:
-        raise DataError(f"No CIFAR-100 in {root}. The folder must hold {_FOLDER} or {_ARCHIVE}.")
-    files = sorted(copy.iterdir()) if copy.is_dir() else [copy]
+        raise DataError(
+            f"No CIFAR-100 in {root}. The folder must hold {_FOLDER} or {_ARCHIVE}, from {URL}. "
+            "The Python version is pickled, and is not read."
+        )
+    files = [copy] if copy.is_file() else sorted(filter(Path.is_file, copy.iterdir()))
     return cached("cifar100-local", partial(_decode, copy), checksum_of(files))
 
 
 def locate(root: Path) -> Path | None:
     """Return the folder or the archive, which may be `root` itself."""
-    candidates = [root / _FOLDER, root / _ARCHIVE, *[root] * (root.name in (_FOLDER, _ARCHIVE))]
-    return next((path for path in candidates if path.exists()), None)
-
-
-def _datasets() -> Any:
-    require("torchvision", "vision", "data=cifar100")
-    try:
-        from torchvision import datasets
-    except (ImportError, OSError, RuntimeError) as error:
-        raise ConfigError(
-            f"data=cifar100 needs torchvision, which fails to load: {error}. Install torch and "
-            "torchvision together, from the same index."
-        ) from error
-    return datasets
-
-
-def _download(progress: Progress) -> Path:
-    datasets, path = _datasets(), cache_folder() / "downloads" / _ARCHIVE
-    if not datasets.utils.check_integrity(path, datasets.CIFAR100.tgz_md5):
-        try:
-            download(datasets.CIFAR100.url, datasets.CIFAR100.tgz_md5, path, progress)
-        except DataUnavailableError as error:
-            remedy = f"Put {_ARCHIVE} in a folder and name it with data.root=FOLDER."
-            raise DataUnavailableError(f"{error} {remedy}") from error
-    return path
+    candidates = [root] if root.name in (_FOLDER, _ARCHIVE) else []
+    return next(filter(Path.exists, [root / _FOLDER, root / _ARCHIVE, *candidates]), None)
 
 
 def _decode(copy: Path) -> ImageSet:
-    datasets, home = _datasets(), str(copy.parent)
-    damaged = DataError(f"{copy} is damaged, or is not CIFAR-100's Python version. Replace it.")
-    with ExitStack() as stack:
-        if copy.is_file():
-            if not datasets.utils.check_integrity(copy, datasets.CIFAR100.tgz_md5):
-                raise damaged
-            home = stack.enter_context(tempfile.TemporaryDirectory())
-            datasets.utils.extract_archive(copy, home)
-        try:
-            halves = [datasets.CIFAR100(home, train=train) for train in (True, False)]
-        except RuntimeError as error:
-            raise damaged from error
-    images = np.concatenate([half.data for half in halves])
-    labels = np.array([half.classes[target] for half in halves for target in half.targets])
-    names = sorted(set(halves[0].classes) - set(VALIDATION))
-    classes = [images[labels == name] for name in names]
-    return ImageSet(Cifar100.name, names, classes, drawings=False, test=TEST)
+    try:
+        train, test, listed = _contents(copy)
+        records, names = np.frombuffer(train + test, _RECORD), listed.decode().split()
+        is_whole = np.bincount(records["label"]).tolist() == [IMAGES_PER_CLASS] * len(names)
+        if not (is_whole and {*TEST, *VALIDATION} < set(names)):
+            raise ValueError("it lacks some classes or images")
+    except (FileNotFoundError, ValueError) as error:
+        raise DataError(f"{copy} is damaged, or is not CIFAR-100. Replace it.") from error
+    images = records["planes"].transpose(0, 2, 3, 1)
+    kept = sorted(set(names) - set(VALIDATION))
+    classes = [np.ascontiguousarray(images[records["label"] == names.index(n)]) for n in kept]
+    return ImageSet(Cifar100.name, kept, classes, drawings=False, test=TEST)
+
+
+def _contents(copy: Path) -> list[bytes]:
+    if copy.is_dir():
+        return [(copy / name).read_bytes() for name in _FILES]
+    if not has_md5(copy, MD5):
+        raise ValueError("it is not the published archive")
+    with tarfile.open(copy) as archive:
+        files = ((Path(member.name).name, archive.extractfile(member)) for member in archive)
+        contents = {name: file.read() for name, file in files if file}
+    return [contents[name] for name in _FILES]

@@ -1,6 +1,5 @@
 """Omniglot (Lake, Salakhutdinov and Tenenbaum, 2015), from a local copy or its authors' site."""
 
-import hashlib
 import io
 import os
 import re
@@ -18,7 +17,7 @@ from PIL import Image, UnidentifiedImageError
 
 from fedmeta.core.arrays import Pixels
 from fedmeta.core.errors import DataError, DataUnavailableError
-from fedmeta.core.files import cache_folder, user_path
+from fedmeta.core.files import user_path
 from fedmeta.core.progress import Progress
 from fedmeta.data.download import download
 from fedmeta.data.folders import checksum_of
@@ -93,8 +92,9 @@ class OmniglotOrGlyphs(Omniglot):
 
 def load_omniglot(root: Path | None, progress: Progress, side: int = IMAGE_SIZE) -> ImageSet:
     """Read the copy in `root`, or without one the downloaded copy, through the cache."""
-    parts = _download(progress) if root is None else locate(root)
-    if not parts:
+    if root is None:
+        parts = [download(f"{URL}/{name}.zip", md5, progress) for name, md5 in MD5.items()]
+    elif not (parts := locate(root)):
         raise DataError(
             f"No Omniglot in {root}. The folder must hold images_background and "
             "images_evaluation, as zip files or unpacked."
@@ -124,15 +124,6 @@ def locate(root: Path) -> list[Path]:
             (missing,) = set(MD5) - set(found)
             raise DataError(f"{folder} has only half of Omniglot: {missing}.zip is missing.")
     return [root] if any(root.glob("*/character01")) else []
-
-
-def _download(progress: Progress) -> list[Path]:
-    paths = [cache_folder() / "downloads" / f"{name}.zip" for name in MD5]
-    for path in paths:
-        md5 = MD5[path.stem]
-        if not path.exists() or hashlib.md5(path.read_bytes()).hexdigest() != md5:
-            download(f"{URL}/{path.name}", md5, path, progress)
-    return paths
 
 
 def _files_in(folder: Path) -> Iterator[str]:

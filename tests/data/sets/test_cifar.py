@@ -1,44 +1,55 @@
-"""These run torchvision on a small stand-in for CIFAR-100's files, where it is installed."""
+"""The published files are too large to keep, so these tests write small ones in their layout."""
 
 import hashlib
-import pickle
 import shutil
+import zipfile
 
 import numpy as np
 import pytest
+from PIL import Image
 
 from fedmeta.config.schema import DataConfig
-from fedmeta.core import extras
-from fedmeta.core.errors import ConfigError, DataError
+from fedmeta.core.errors import DataError, DataUnavailableError
 from fedmeta.core.progress import Progress
 from fedmeta.data.sets import cifar
 from fedmeta.data.sets.base import DATA_SETS
 
 NAMES = sorted([*cifar.TEST, *cifar.VALIDATION, *(f"kind{n:02}" for n in range(64))])
-PLANES = np.random.default_rng(0).integers(256, size=(600, 3, 32, 32), dtype=np.uint8)
+IMAGES = np.random.default_rng(0).integers(256, size=(6, 100, 32, 32, 3), dtype=np.uint8)
 
 
 @pytest.fixture
-def root(tmp_path, monkeypatch, served):
-    known = pytest.importorskip("torchvision").datasets.CIFAR100
+def write(tmp_path, monkeypatch):
+    """Write (image, class, row, column, colour). Each class's last image is in the test half."""
     monkeypatch.setenv("FEDMETA_CACHE", str(tmp_path / "cache"))
-    (folder := tmp_path / "unpacked" / "cifar-100-python").mkdir(parents=True)
+    monkeypatch.setattr(cifar, "IMAGES_PER_CLASS", len(IMAGES))
+    (folder := tmp_path / "unpacked" / "cifar-100-binary").mkdir(parents=True)
 
-    def md5(path):
-        return hashlib.md5(path.read_bytes()).hexdigest()
+    def record(label, image):
+        """Two labels, and then the red, green and blue values, each row by row."""
+        return bytes([label // 5, label]) + b"".join(image[..., c].tobytes() for c in range(3))
 
-    for name, planes in (("train", PLANES[:500]), ("test", PLANES[500:])):
-        labels = [n % 100 for n in range(len(planes))]
-        content = {"data": planes.reshape(len(planes), -1), "fine_labels": labels}
-        (folder / name).write_bytes(pickle.dumps(content))
-        monkeypatch.setattr(known, f"{name}_list", [[name, md5(folder / name)]])
-    (folder / "meta").write_bytes(pickle.dumps({"fine_label_names": NAMES}))
-    monkeypatch.setitem(known.meta, "md5", md5(folder / "meta"))
-    shutil.make_archive(tmp_path / "packed" / folder.name, "gztar", folder.parent)
+    def write(names, images):
+        for half, some in (("train", images[:-1]), ("test", images[-1:])):
+            records = (record(*each) for one_of_each in some for each in enumerate(one_of_each))
+            (folder / f"{half}.bin").write_bytes(b"".join(records))
+        (folder / "fine_label_names.txt").write_text("\n".join(names) + "\n\n")
+        return folder.parent
+
+    return write
+
+
+@pytest.fixture
+def root(write):
+    return write(NAMES, IMAGES)
+
+
+@pytest.fixture
+def archive(root, tmp_path, monkeypatch):
+    shutil.make_archive(tmp_path / "packed" / "cifar-100-binary", "gztar", root)
     (archive,) = (tmp_path / "packed").iterdir()
-    monkeypatch.setattr(known, "tgz_md5", md5(archive))
-    monkeypatch.setattr(known, "url", f"{served}/packed/{archive.name}")
-    return folder.parent
+    monkeypatch.setattr(cifar, "MD5", hashlib.md5(archive.read_bytes()).hexdigest())
+    return archive
 
 
 def load(root):
@@ -46,34 +57,73 @@ def load(root):
     return DATA_SETS.build(data).load(data, Progress())[0]
 
 
-def test_a_class_has_the_images_of_both_halves_and_the_split_is_cifar_fs(root, prepare):
+def test_a_class_has_the_images_of_both_halves(root, prepare):
     _, images, split = prepare("data=cifar100", f"data.root={root}", "task.ways=5")
     rose = images.images[images.characters.index("rose")]
-    assert np.array_equal(rose, PLANES[NAMES.index("rose") :: 100].transpose(0, 2, 3, 1))
+    assert np.array_equal(rose, IMAGES[:, NAMES.index("rose")])
     assert (split.names, len(split.meta_test)) == ([f"kind{n:02}" for n in range(64)], 20)
     assert prepare("data=cifar100", f"data.root={root}", "data.channels=1")[1].shape == (32, 32)
 
 
-def test_a_folder_an_archive_and_a_download_give_the_same_set(root, content_of):
-    packed = root.with_name("packed")
-    before = content_of(packed)
-    assert len({load(each).sha256 for each in (root, root / "cifar-100-python", packed, None)}) == 1
-    assert content_of(packed) == before
+@pytest.mark.slow
+def test_the_classes_are_split_as_in_a_copy_of_cifar_fs(write, real_data):
+    parts, pictures = {}, {}
+    for part in ("train", "val", "test"):
+        with zipfile.ZipFile(real_data / "cifar-fs" / f"{part}.zip") as file:
+            parts[part] = sorted({path.split("/")[1] for path in file.namelist()})
+            for name in parts[part]:
+                paths = (f"{part}/{name}/{n:03}.png" for n in range(len(IMAGES)))
+                pictures[name] = np.stack([Image.open(file.open(path)) for path in paths])
+    names = sorted(pictures)
+    images = load(write(names, np.stack([pictures[name] for name in names], axis=1)))
+    assert (images.characters, images.test) == (
+        sorted(parts["train"] + parts["test"]),
+        parts["test"],
+    )
+    assert np.array_equal(images.images, [pictures[name] for name in images.characters])
 
 
-@pytest.mark.parametrize("file", ["unpacked/*/train", "unpacked/*/meta", "packed/*"])
-def test_a_changed_file_is_refused(root, file):
-    (path,) = root.parent.glob(file)
-    load(copy := root.with_name(file.split("/")[0]))
-    path.write_bytes(path.read_bytes() + b".")
+def test_a_folder_an_archive_and_a_download_give_the_same_set(
+    root, archive, served, content_of, monkeypatch
+):
+    monkeypatch.setattr(cifar, "URL", f"{served}/packed/{archive.name}")
+    before = content_of(archive.parent)
+    copies = (root, root / "cifar-100-binary", archive.parent, archive, None)
+    assert len({load(each).sha256 for each in copies}) == 1
+    assert content_of(archive.parent) == before
+
+
+@pytest.mark.parametrize(
+    ("name", "damage"),
+    [
+        ("train.bin", lambda content: content[:-1]),
+        ("train.bin", lambda content: content[:-3074]),
+        ("test.bin", lambda content: b"\0\xff" + content[2:]),
+        ("fine_label_names.txt", lambda content: content.replace(b"rose", b"tulip")),
+        ("fine_label_names.txt", None),
+    ],
+)
+def test_a_damaged_folder_is_refused_even_after_caching(root, name, damage):
+    load(root)
+    path = root / "cifar-100-binary" / name
+    if damage:
+        path.write_bytes(damage(path.read_bytes()))
+    else:
+        path.unlink()
     with pytest.raises(DataError, match="is damaged"):
-        load(copy)
+        load(root)
 
 
-def test_without_torchvision_or_the_files_the_remedy_is_named(tmp_path, monkeypatch):
+def test_an_archive_needs_the_published_checksum(archive):
+    archive.write_bytes(archive.read_bytes() + b"\0")
+    with pytest.raises(DataError, match="is damaged"):
+        load(archive)
+
+
+def test_without_the_binary_version_the_remedy_is_named(tmp_path, monkeypatch):
     monkeypatch.setenv("FEDMETA_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(extras, "find_spec", lambda _: None)
-    with pytest.raises(ConfigError, match=r"needs torchvision.*\[vision\]"):
+    with pytest.raises(DataUnavailableError, match=r"Put cifar-100-binary\.tar\.gz in a folder"):
         load(None)
-    with pytest.raises(DataError, match="No CIFAR-100 in"):
+    (tmp_path / "cifar-100-python").mkdir()
+    with pytest.raises(DataError, match=r"must hold cifar-100-binary.*Python version is pickled"):
         load(tmp_path)

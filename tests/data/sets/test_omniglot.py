@@ -170,19 +170,19 @@ def test_a_wrong_checksum_leaves_nothing(server, zips, cache, content_of):
 def test_a_redirect_is_followed_and_a_refusal_is_named(served, tmp_path):
     (tmp_path / "moved").mkdir()
     (tmp_path / "moved" / "index.html").write_bytes(b"abc")
-    download(f"{served}/moved", hashlib.md5(b"abc").hexdigest(), tmp_path / "got", Progress())
-    assert (tmp_path / "got").read_bytes() == b"abc"
+    got = download(f"{served}/moved", hashlib.md5(b"abc").hexdigest(), Progress())
+    assert got.read_bytes() == b"abc"
     with pytest.raises(DataUnavailableError, match="the server answers 404"):
-        download(f"{served}/absent", "", tmp_path / "absent", Progress())
+        download(f"{served}/absent", "", Progress())
 
 
-def test_a_silent_server_times_out(tmp_path, monkeypatch):
+def test_a_silent_server_times_out(cache, content_of, monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     with socket.create_server(("127.0.0.1", 0)) as silent:
         url = f"http://127.0.0.1:{silent.getsockname()[1]}/a.zip"
         with pytest.raises(DataUnavailableError, match="timed out"):
-            download(url, "", tmp_path / "a.zip", Progress(), timeout=0.1)
-    assert not list(tmp_path.iterdir())
+            download(url, "", Progress(), timeout=0.1)
+    assert content_of(cache) == {}
 
 
 def test_only_auto_falls_back_and_it_says_so(caplog):
@@ -192,6 +192,7 @@ def test_only_auto_falls_back_and_it_says_so(caplog):
         load(None)
 
 
+@pytest.mark.slow
 def test_the_real_omniglot(real_data):
     images = load(real_data)
     assert images.images.shape == (1623, 20, 28, 28)
