@@ -22,7 +22,8 @@ FIGURES = {
     "matching.png": "study/figures/matching-0.001.png",
 }
 TABLES = [*sanitizer.TABLES, *results.TABLES, *privacy.TABLES]
-# Each row of these takes an hour, so those not run again stay. So many columns name a row.
+# A row of these tables takes an hour, so rows that were not run again are kept. The value is the
+# number of leading columns that identify a row.
 _BY_ROW = {sanitizer.photos.__name__: 2, sanitizer.longer.__name__: 1}
 
 
@@ -38,6 +39,8 @@ def main(folder: Path) -> None:
         if naming := _BY_ROW.get(marker[1]):
             earlier = [line[2:-2].split(" | ") for line in re.findall(r"(?m)^\|.*", marker[0])[2:]]
             rows = sorted({tuple(row[:naming]): row for row in [*earlier, *rows]}.values())
+        if not rows:
+            return marker[0]
         lines = [f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows)]
         return "\n".join([f"<!-- table {marker[1]} -->", "", *lines, "", "<!-- end -->"])
 

@@ -1,15 +1,7 @@
-"""The tables of the sanitizer's page, with its leaderboards."""
+"""The tables of the presets with small clients and with photographs."""
 
-import errno
-import re
-from collections.abc import Callable
 from itertools import product
 from statistics import fmean
-
-from fedmeta.core.result import TextTable
-from fedmeta.reports.comparing.leaderboard import Leaderboard, leaderboards
-from fedmeta.reports.comparing.observations import observe, runs_in
-from fedmeta.reports.comparing.standings import by_attack, ranking
 
 from .cells import ACCURACY, SUCCESS, Rows, gap, mean, plain, ranged
 from .runs import Runs
@@ -51,39 +43,6 @@ def small_clients(runs: Runs) -> Rows:
             yield [f"`{trigger}`", str(len(names)), *_sanitized(runs, names)]
 
 
-def _board(runs: Runs, name: str, table: Callable[[Leaderboard], TextTable]) -> Rows:
-    """Return one of a leaderboard's own tables, with attacks named without their settings."""
-    if not (jobs := runs_in(runs.folder / name)):
-        raise FileNotFoundError(errno.ENOENT, "It has no jobs.", runs.folder / name)
-    (board,) = leaderboards(observe(jobs).everything)
-    text, short = table(board), {"boosted": "warp"}  # its one `boosted` attack
-
-    def named(cell: str) -> str:
-        bare = re.sub(r" \(.*?\)", "", cell)
-        return re.sub(
-            r"\b(?!no\b|none|yes|defence|over)[a-z]\w+", r"`\g<0>`", short.get(bare, bare)
-        )
-
-    yield [each if each[0].isupper() else named(each) for each in text.header]
-    yield from (list(map(named, row)) for row in text.rows)
-
-
-def ranked(runs: Runs) -> Rows:
-    return _board(runs, "board-small_clients", ranking)
-
-
-def ranked_by_attack(runs: Runs) -> Rows:
-    return _board(runs, "board-small_clients", by_attack)
-
-
-def ranked_photos(runs: Runs) -> Rows:
-    return _board(runs, "board-photos", ranking)
-
-
-def ranked_photos_by_attack(runs: Runs) -> Rows:
-    return _board(runs, "board-photos", by_attack)
-
-
 def photos(runs: Runs) -> Rows:
     yield ["Seed", "Trigger", *_SANITIZED]
     for name in runs.finished("photos-?-*"):
@@ -98,19 +57,4 @@ def longer(runs: Runs) -> Rows:
         yield [f"`{name.split('-')[0]}`", *(ranged(e, ACCURACY) for e in rows), *map(plain, rows)]
 
 
-def poor(runs: Runs) -> Rows:
-    yield [
-        *("Trigger", "Accuracy: alone", "shared", "sanitized"),
-        *("Success: clean model", "undefended", "sanitized", "Alone"),
-    ]
-    for trigger, run in [("dots", "quickstart"), ("blend", "quickstart-blend")]:
-        clean = runs.row(run, "clean", "finetune")
-        alone, shared, ours = (
-            runs.row(run, "poisoned", adapter) for adapter in ("local_only", "finetune", "sanitize")
-        )
-        accuracy = [plain(row, ACCURACY) for row in (alone, shared, ours)]
-        yield [f"`{trigger}`", *accuracy, *map(ranged, (clean, shared, ours, alone))]
-
-
-TABLES = [small_clients, photos, longer, poor]
-TABLES += [ranked, ranked_by_attack, ranked_photos, ranked_photos_by_attack]
+TABLES = [small_clients, photos, longer]
