@@ -12,8 +12,7 @@ from fedmeta.attacks.base import Turn
 from fedmeta.attacks.custom import Attack
 from fedmeta.attacks.triggers.custom import Trigger
 from fedmeta.data.sets.custom import DataSet
-from fedmeta.federation.defenses.base import Decision, Updates
-from fedmeta.federation.defenses.custom import Defense
+from fedmeta.federation.defenses.base import Decision, Defense, Updates
 from fedmeta.learning.algorithms.autograd import Batch
 from fedmeta.learning.algorithms.custom import Algorithm
 

@@ -7,8 +7,7 @@ from statistics import median
 import numpy as np
 
 from fedmeta.config.schema import DefenseConfig
-from fedmeta.core.plugins import CUSTOM
-from fedmeta.federation.defenses.base import AGGREGATORS, Updates
+from fedmeta.federation.defenses.base import DEFENSES, Updates, is_robust
 
 PARAMETERS = 113_000
 
@@ -26,7 +25,7 @@ def milliseconds(rule: str, clients: int) -> float:
         memory={},
         server_update=lambda: common,
     )
-    defense, times = AGGREGATORS.build(DefenseConfig(name=rule)), []
+    defense, times = DEFENSES.build(DefenseConfig(name=rule)), []
     for _ in range(max(3, 200 // clients)):
         start = time.process_time()
         defense.aggregate(updates)
@@ -37,5 +36,5 @@ def milliseconds(rule: str, clients: int) -> float:
 if __name__ == "__main__":
     counts = [int(argument) for argument in sys.argv[1:]] or [12]
     print(f"{'CPU ms a round':<18}", *(f"{count:>4} clients" for count in counts))
-    for rule in (name for name, kind in AGGREGATORS.items() if kind.robust and name != CUSTOM):
+    for rule in (name for name, kind in DEFENSES.items() if is_robust(kind)):
         print(f"{rule:<18}", *(f"{milliseconds(rule, count):>12.0f}" for count in counts))

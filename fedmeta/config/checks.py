@@ -21,7 +21,7 @@ from fedmeta.data.partitions import share_sizes
 from fedmeta.data.sets.base import DATA_SETS
 from fedmeta.data.settings import CLIENT_CHARACTERS
 from fedmeta.evaluation.trials import trains_alike
-from fedmeta.federation.defenses.base import AGGREGATORS
+from fedmeta.federation.defenses.base import DEFENSES
 from fedmeta.learning.algorithms.base import ALGORITHMS
 from fedmeta.learning.choice import engines_for
 from fedmeta.models.base import MODELS
@@ -81,7 +81,7 @@ def idle_components(config: Config) -> Iterator[str]:
         clients = min(clients, config.federation.clients - attack.attackers + hostile)
     if attack.name != CUSTOM and (why := ATTACKS.build(attack).why_idle(clients, hostile)):
         yield why
-    if config.defense.name != CUSTOM and AGGREGATORS.build(config.defense).is_idle(clients):
+    if config.defense.name != CUSTOM and DEFENSES.build(config.defense).is_idle(clients):
         yield (
             f"defense={config.defense.name} defends nothing in rounds of "
             f"{counted(clients, 'client')}, where it is the plain mean. Raise federation.clients "

@@ -13,7 +13,7 @@ from fedmeta.attacks.base import ATTACKS
 from fedmeta.attacks.boosted import Boosted
 from fedmeta.config.schema import Config
 from fedmeta.core.components import Registry
-from fedmeta.federation.defenses.base import AGGREGATORS
+from fedmeta.federation.defenses.base import DEFENSES
 from fedmeta.federation.defenses.mean import SanitizeLocally
 
 
@@ -29,7 +29,7 @@ class _AttentionAlone(LocalOnly):
     about = "was `attention_distil` with no teacher and the same compute"
 
 
-@AGGREGATORS.keep_removed
+@DEFENSES.keep_removed
 class _DistilLocally(SanitizeLocally):
     name = adapter = _AttentionDistil.name
 
@@ -49,7 +49,7 @@ class Choice(NamedTuple):
 def removed_choices(config: Config) -> list[Choice]:
     chosen = [
         Choice("attack", config.attack.name, ATTACKS),
-        Choice("defense", config.defense.name, AGGREGATORS),
+        Choice("defense", config.defense.name, DEFENSES),
         Choice("algorithm.adapter", config.algorithm.adapter, ADAPTERS),
         *(Choice("eval.adapters", name, ADAPTERS) for name in config.eval.adapters),
     ]

@@ -10,12 +10,12 @@ from fedmeta.adapters.base import ADAPTERS, kind_of, with_adapters
 from fedmeta.attacks.base import ATTACKS
 from fedmeta.attacks.settings import AttackSettings
 from fedmeta.core.components import Registry
-from fedmeta.core.plugins import KINDS, is_target, label_of
+from fedmeta.core.plugins import CUSTOM, KINDS, is_target, label_of
 from fedmeta.core.settings import MOST_PER_ROUND, SEEDS, positive, setting
 from fedmeta.data.sets.base import DATA_SETS
 from fedmeta.data.settings import DataSettings
 from fedmeta.evaluation.settings import STAGE_MODELS, EvalSettings
-from fedmeta.federation.defenses.base import AGGREGATORS
+from fedmeta.federation.defenses.base import DEFENSES, is_robust
 from fedmeta.federation.server.rounds import CONNECT_SECONDS
 from fedmeta.federation.server.settings import (
     AggregationConfig,
@@ -32,7 +32,7 @@ from fedmeta.models.base import MODELS
 
 # The kinds of component that a section of the config chooses, by that section's name.
 GROUPS: dict[str, Registry[Any]] = dict(
-    zip(KINDS, (DATA_SETS, MODELS, ALGORITHMS, ATTACKS, AGGREGATORS), strict=True)
+    zip(KINDS, (DATA_SETS, MODELS, ALGORITHMS, ATTACKS, DEFENSES), strict=True)
 )
 
 _SECONDS, _CLIENTS = positive(10**7), (1, MOST_PER_ROUND)
@@ -48,9 +48,9 @@ class AttackConfig(AttackSettings):
     """With the settings of every attack."""
 
 
-@AGGREGATORS.with_settings
+@DEFENSES.with_settings
 class DefenseConfig(DefenseSettings):
-    """With the settings of every aggregator."""
+    """With the settings of every defence."""
 
 
 @with_adapters
@@ -167,7 +167,7 @@ class Config(GeneralSettings):
     @property
     def adapter(self) -> str:
         """The adapter by which a comparison judges this run, as its rows call it."""
-        return AGGREGATORS[self.defense.name].adapter or label_of(self.algorithm.adapter)
+        return DEFENSES[self.defense.name].adapter or label_of(self.algorithm.adapter)
 
     @property
     def plain_adapter(self) -> str:
@@ -191,7 +191,7 @@ class Config(GeneralSettings):
     @property
     def defended(self) -> bool:
         """Whether the server has a robust rule."""
-        return AGGREGATORS[self.defense.name].robust
+        return self.defense.name == CUSTOM or is_robust(DEFENSES[self.defense.name])
 
     @property
     def guards_pretraining(self) -> bool:

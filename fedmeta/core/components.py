@@ -20,8 +20,9 @@ from fedmeta.core.settings import specs_of, with_fields
 
 
 class Component:
-    name: ClassVar[str] = CUSTOM  # what a config calls it
-    about: ClassVar[str] = "is your own code"  # completes a sentence that starts with the name
+    # They have no defaults, which a user's dataclass would take for its fields of these names.
+    name: ClassVar[str]  # what a config calls it
+    about: ClassVar[str]  # completes a sentence that starts with the name
 
 
 Kind = TypeVar("Kind", bound=Component)
@@ -36,6 +37,7 @@ class Registry(Mapping[str, type[Kind]]):
 
     def __init__(self, base: Any) -> None:
         self._base = base
+        self._custom = type(base)("Custom", (base,), {"name": CUSTOM, "about": "is your own code"})
         self._found: dict[str, type[Kind]] = {}
         self.removed: dict[str, type[Kind]] = {}  # these can be looked up, and are not listed
 
@@ -55,7 +57,7 @@ class Registry(Mapping[str, type[Kind]]):
 
     def build(self, section: Any, plugin: Plugin | None = None) -> Kind:
         """Create the component that a config section names, or else that of `plugin`."""
-        if plugin and self[CUSTOM] is self._base:
+        if plugin and self[CUSTOM] is self._custom:
             built: Kind = plugin.build(self._base)
             return built
         kind: Any = self[CUSTOM if plugin else section.name]
@@ -88,5 +90,5 @@ class Registry(Mapping[str, type[Kind]]):
                     is_named = is_kind and "name" in vars(each)
                     if is_named and found.setdefault(each.name, each) is not each:
                         raise TypeError(f"two components are called {each.name}")
-            self._found = dict(sorted(({CUSTOM: self._base} | found).items()))
+            self._found = dict(sorted(({CUSTOM: self._custom} | found).items()))
         return self._found

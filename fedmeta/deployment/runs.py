@@ -24,7 +24,7 @@ from fedmeta.experiment.simulation import (
     record_changes,
 )
 from fedmeta.experiment.strategy import create_defense
-from fedmeta.federation.defenses.base import AGGREGATORS
+from fedmeta.federation.defenses.base import DEFENSES
 from fedmeta.federation.defenses.bound import Bound
 from fedmeta.federation.defenses.mean import WeightedMean
 from fedmeta.learning.algorithms.base import ALGORITHMS
@@ -77,7 +77,7 @@ def compose_submission(arguments: Sequence[str], clients: int | None) -> Config:
         )
     if ALGORITHMS[name := config.algorithm.name].global_labels:
         raise ConfigError(f"algorithm={name} is for simulations: real clients share no labels.")
-    if AGGREGATORS[name := config.defense.name].needs_root and not config.defense.root:
+    if DEFENSES[name := config.defense.name].needs_root and not config.defense.root:
         raise ConfigError(f"defense={name} needs the server's own images: defense.root=FOLDER.")
     if clients and config.federation.clients > clients:
         raise ConfigError(f"federation.clients exceeds the {clients} clients of server.toml.")

@@ -26,7 +26,7 @@ from fedmeta.experiment.privacy import RunPrivacy
 from fedmeta.experiment.recorder import Recorder, with_events
 from fedmeta.experiment.reopening import initial_of, warn_of_other_versions
 from fedmeta.experiment.schedule import make_schedule
-from fedmeta.experiment.strategy import create_strategy
+from fedmeta.experiment.strategy import create_exchange
 from fedmeta.federation.messages import Greeting
 from fedmeta.federation.server.app import Server
 from fedmeta.federation.server.handover import disclosed, hand_over
@@ -93,20 +93,20 @@ def _run(grid: Grid, config: Config, folder: RunFolder, log: Log) -> None:
         took, began = duration(time.monotonic() - began), time.monotonic()
         log.note(
             f"Round {outcome.round_number} of {len(stage.rounds)}: "
-            f"{len(outcome.aggregate.accepted)} of {strategy.rounds[-1].per_round} clients, {took}."
+            f"{len(outcome.aggregate.accepted)} of {exchange.rounds[-1].per_round} clients, {took}."
         )
 
     images, door = (lambda: root) if root else None, _door(config, model, folder)
-    strategy = create_strategy(config, plugins, model, privacy, recorder.memory, images, log)
-    strategy.connect = partial(
+    exchange = create_exchange(config, plugins, model, privacy, recorder.memory, images, log)
+    exchange.connect = partial(
         Roster, connect_seconds=config.timeout.connect, progress=log, door=door
     )
-    server = Server(strategy, after_round, log, released.release if released else None)
+    server = Server(exchange, after_round, log, released.release if released else None)
     while True:
         revoked, reached = door.revoked(), recorder.latest.round_number
-        strategy.rounds = _without(revoked, stage.rounds, config)
+        exchange.rounds = _without(revoked, stage.rounds, config)
         try:
-            weights = server.train(grid, recorder.latest.weights, strategy.rounds[reached:])
+            weights = server.train(grid, recorder.latest.weights, exchange.rounds[reached:])
             break
         except RunError:
             if door.revoked() == revoked:
@@ -116,7 +116,7 @@ def _run(grid: Grid, config: Config, folder: RunFolder, log: Log) -> None:
     log.note("Handing over the model. Each client sanitizes and evaluates it.")
     patience = Patience(config.timeout.evaluate, config.timeout.stragglers)
     (last,) = _without(revoked := door.revoked(), stage.rounds[-1:], config)
-    replies = hand_over(strategy.roster(grid), model, weights, last, patience)
+    replies = hand_over(exchange.roster(grid), model, weights, last, patience)
     if len(replies.sound) < last.min_replies:
         raise RunError(
             f"Training is done, but {len(replies.sound)} clients confirmed the model, and the run "
@@ -125,7 +125,7 @@ def _run(grid: Grid, config: Config, folder: RunFolder, log: Log) -> None:
     if replies.failed:
         log.warn(f"Not every client confirmed the model. {describe(replies.failed)}")
     if config.reported:
-        privacy.report(*disclosed(strategy.roster(grid), replies))
+        privacy.report(*disclosed(exchange.roster(grid), replies))
     summary = {
         "dataset": "clients",
         "engine": fastest_engine(model, config.algorithm.name),

@@ -22,7 +22,7 @@ from fedmeta.experiment.budget import require_budget
 from fedmeta.experiment.recorder import require_extras
 from fedmeta.experiment.setup import Experiment
 from fedmeta.experiment.simulation import new_output_folder
-from fedmeta.federation.defenses.base import AGGREGATORS
+from fedmeta.federation.defenses.base import DEFENSES
 from fedmeta.reports.comparing.observations import runs_in
 from fedmeta.reports.comparing.page import require_room
 from fedmeta.storage.fingerprint import is_hash, outcome
@@ -146,7 +146,7 @@ def _of_unchosen_components(settings: Json) -> set[str]:
     adapters = {*settings["eval.adapters"], settings["defense.name"], settings["algorithm.adapter"]}
     sections = tuple(f"eval.{name}." for name in ADAPTERS.keys() - adapters)
     keys = {key for key in settings if key.startswith(sections)}
-    for section, kinds in (("attack", ATTACKS), ("defense", AGGREGATORS)):
+    for section, kinds in (("attack", ATTACKS), ("defense", DEFENSES)):
         chosen = kinds.get(settings[f"{section}.name"])
         others = {key for kind in kinds.values() for key in specs_of(kind)}
         keys |= {f"{section}.{key}" for key in others - set(specs_of(chosen) if chosen else ())}

@@ -47,7 +47,7 @@ class RunPrivacy:
         """What `summary.json` gains."""
         return {"dp": self.training} if self.training else {}
 
-    def aggregator(self) -> PrivateMean | None:
+    def private_mean(self) -> PrivateMean | None:
         if not self.training:
             return None
         config = self._config

@@ -13,25 +13,26 @@ from fedmeta.experiment.plugins import Plugins
 from fedmeta.experiment.privacy import RunPrivacy
 from fedmeta.experiment.schedule import make_schedule
 from fedmeta.federation.clients.benign import BenignClient
-from fedmeta.federation.defenses.base import AGGREGATORS, Aggregator, Memory, check_round
+from fedmeta.federation.defenses.base import DEFENSES, Defense, Memory
+from fedmeta.federation.defenses.guard import check_round
 from fedmeta.federation.messages import Task
+from fedmeta.federation.server.planned import PlannedExchange, ServerUpdate
 from fedmeta.federation.server.roster import Directory, Roster
-from fedmeta.federation.server.strategy import ReptileStrategy, ServerUpdate
 from fedmeta.learning.algorithms.base import ALGORITHMS
 from fedmeta.learning.choice import create_engine, fastest_engine
 from fedmeta.learning.state import ReptileConfig
 from fedmeta.models.base import Model
 
 
-def create_defense(config: Config, plugins: Plugins) -> Aggregator:
+def create_defense(config: Config, plugins: Plugins) -> Defense:
     """Build what `defense=` names. Raises `ConfigError` if a round may be too small for it."""
-    aggregator = AGGREGATORS.build(config.defense, plugins.defense)
+    defense = DEFENSES.build(config.defense, plugins.defense)
     for size in sorted({min(config.min_replies, config.smallest_round), config.per_round}):
-        check_round(aggregator, size)
-    return aggregator
+        check_round(defense, size, plugins.defense)
+    return defense
 
 
-def create_strategy(
+def create_exchange(
     config: Config,
     plugins: Plugins,
     model: Model,
@@ -40,20 +41,22 @@ def create_strategy(
     root: Callable[[], ClientData] | None,
     progress: Progress,
     directory: Directory | None = None,
-) -> ReptileStrategy:
+) -> PlannedExchange:
     """Only a simulation has a `directory` of its clients. `root` loads the server's own images."""
-    strategy = ReptileStrategy(
+    exchange = PlannedExchange(
         Task(model, config.task.shots, config.seed, config.algorithm),
         [plan for stage in make_schedule(config) for plan in stage.rounds],
-        privacy.aggregator() or create_defense(config, plugins),
+        create_defense(config, plugins),
+        plugin=plugins.defense,
+        rule=privacy.private_mean(),
         settings=config.aggregation,
         memory=memory,
         seeded=directory is not None,
         connect=lambda grid: Roster(grid, config.timeout.connect, progress, directory),
     )
     if root:
-        strategy.server_update = _server_update(config, plugins, model, cache(root))
-    return strategy
+        exchange.server_update = _server_update(config, plugins, model, cache(root))
+    return exchange
 
 
 def _server_update(

@@ -25,7 +25,7 @@ from fedmeta.experiment.schedule import (
     poisonings,
 )
 from fedmeta.experiment.setup import Experiment
-from fedmeta.experiment.strategy import create_strategy, sampled_root
+from fedmeta.experiment.strategy import create_exchange, sampled_root
 from fedmeta.federation.server.app import Server
 from fedmeta.federation.server.rounds import Aggregate, Outcome, Round, choose_clients, describe
 from fedmeta.learning.state import StateStore
@@ -82,7 +82,7 @@ class Training:
         self._pretrained = self._load_pretrained()
 
         capped = replace(config.aggregation, max_examples=experiment.example_cap)
-        self._strategy = create_strategy(
+        self._exchange = create_exchange(
             replace(config, aggregation=capped),
             experiment.plugins,
             self._model,
@@ -214,7 +214,7 @@ class Training:
                 self._cache.store(Checkpoint(outcome.weights, outcome.round_number))
             self._record(stage, outcome, advance)
 
-        server = Server(self._strategy, after_round, self._progress, self._release)
+        server = Server(self._exchange, after_round, self._progress, self._release)
         stores = {
             key: AttackerFiles(self._attack_store(*key), self._folder.triggers, key[1])
             for key in poisonings(config, stage)
@@ -232,7 +232,7 @@ class Training:
                 if not checkpoint:
                     self._progress.warn(_SPARSE_CURVES)
             if checkpoint and plan is rounds[-1] and self._before_last:
-                self._strategy.remember_step(self._before_last.weights, checkpoint.weights)
+                self._exchange.remember_step(self._before_last.weights, checkpoint.weights)
             aggregate = Aggregate(accepted=clients)
             if checkpoint:
                 self._record(stage, Outcome(plan.number, checkpoint.weights, aggregate), advance)

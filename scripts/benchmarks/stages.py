@@ -16,8 +16,8 @@ from fedmeta.experiment.schedule import Stage, inner_steps, make_schedule
 from fedmeta.experiment.setup import Experiment
 from fedmeta.federation.messages import Task
 from fedmeta.federation.server.app import Server
+from fedmeta.federation.server.planned import PlannedExchange
 from fedmeta.federation.server.rounds import Outcome, Round, describe
-from fedmeta.federation.server.strategy import ReptileStrategy
 from fedmeta.runtime.launch import open_machine
 from fedmeta.runtime.machine import Machine, Stores
 from fedmeta.storage.checkpoints import AttackFile
@@ -85,9 +85,9 @@ class Bench:
 
         config = self.experiment.config
         task = Task(self.experiment.model, config.task.shots, config.seed, config.algorithm)
-        # The strategy finds a round's plan by its number.
+        # The exchange finds a round's plan by its number.
         numbered = [plans[0]] * (plans[0].number - 1) + plans
-        server = Server(ReptileStrategy(task, numbered), require_everyone)
+        server = Server(PlannedExchange(task, numbered), require_everyone)
         with self.machine.grid(self.experiment, simulated_clients, stores, ignore) as grid:
             grid.serve(server.app(self.weights, plans))
         return sum(inner_steps(config, stage, plan) for plan in plans)

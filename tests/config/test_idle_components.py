@@ -9,7 +9,7 @@ from fedmeta.config.checks import check_new_run
 from fedmeta.config.compose import restore
 from fedmeta.config.schema import AttackConfig, Config, DefenseConfig, FederationConfig
 from fedmeta.core.errors import ConfigError
-from fedmeta.federation.defenses.base import AGGREGATORS, Updates
+from fedmeta.federation.defenses.base import DEFENSES, Updates
 from fedmeta.reports.verdict import judge
 
 
@@ -50,7 +50,7 @@ def test_a_defence_is_refused_just_where_it_is_the_mean(name, clients):
     given |= {"weights": np.ones(3), "rng": np.random.default_rng(0), "memory": {}}
     updates = Updates(**given, round_number=1, server_update=None)
     too_few = (name, clients) == ("foolsgold", 1)
-    if too_few or np.allclose(AGGREGATORS[name]().aggregate(updates).change, changes.mean(0)):
+    if too_few or np.allclose(DEFENSES[name]().aggregate(updates).change, changes.mean(0)):
         with pytest.raises(ConfigError, match=f"defense={name} defends nothing"):
             check_new_run(config, [])
     else:

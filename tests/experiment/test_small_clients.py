@@ -6,7 +6,7 @@ import pytest
 from fedmeta.attacks.base import ATTACKS
 from fedmeta.config.compose import compose_run
 from fedmeta.core.errors import ConfigError
-from fedmeta.federation.defenses.base import AGGREGATORS
+from fedmeta.federation.defenses.base import DEFENSES
 
 SMALL = ["algorithm=reptile_matching", "aggregation.momentum=0.5", "attack.aim=embedding"]
 SMALL += ["data.deal_reserved=true", "eval.adapters=[class_means]", "eval.ways=8", "task.shots=1"]
@@ -38,7 +38,7 @@ def test_the_summary_has_the_boost_that_replaces_the_model(run):
     "choice",
     [
         *(f"attack={name}" for name in ATTACKS if name != "custom"),
-        *(f"defense={name}" for name in AGGREGATORS if name != "custom"),
+        *(f"defense={name}" for name in DEFENSES if name != "custom"),
         "dp=seeded dp.epsilon=8 dp.clip=1",
         "aggregation=secure",
         "engine=reference",

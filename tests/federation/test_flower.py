@@ -12,7 +12,7 @@ from torch import nn
 
 from fedmeta.core.errors import FedmetaError
 from fedmeta.extend import Decision, Defense
-from fedmeta.federation.defenses.base import AGGREGATORS
+from fedmeta.federation.defenses.base import DEFENSES, is_robust
 from fedmeta.federation.flower_internals.grids import begin_run
 from fedmeta.flower import ReptileStrategy, client_update
 from fedmeta.runtime.local import LocalGrid
@@ -122,7 +122,7 @@ class TakesOne(Defense):
         return Decision(updates.changes[row], np.delete(range(len(updates.changes)), row))
 
 
-RULES = [n for n, k in AGGREGATORS.items() if k.robust and not k.needs_root and n != "custom"]
+RULES = [n for n, k in DEFENSES.items() if is_robust(k) and not k.needs_root]
 
 
 @pytest.mark.parametrize("defense", [*RULES, Noisy()])

@@ -7,7 +7,8 @@ from numpy.typing import NDArray
 
 from fedmeta.core.arrays import Floats
 from fedmeta.core.settings import positive, setting
-from fedmeta.federation.defenses.base import Decision, Defense, Updates, require_clients
+from fedmeta.federation.defenses.base import Decision, Defense, Updates
+from fedmeta.federation.defenses.byzantine import require_clients
 from fedmeta.federation.defenses.clipping import clipped_mean
 from fedmeta.federation.defenses.vectors import Doubles, dots, norms, ratio, sign_sums, zeros_of
 
@@ -28,7 +29,6 @@ class AlignIns(Defense):
 
     def aggregate(self, updates: Updates) -> Decision:
         changes, weights = updates.changes, updates.weights
-        self.check(len(changes))
         lengths = norms(changes)
         directions = ratio(dots(changes, weights), lengths * norms(weights[None]))
         kept = self._is_usual(directions) & self._is_usual(sign_agreements(changes))

@@ -1,33 +1,30 @@
-"""What an aggregator is given in a round, and what it gives back."""
+"""The base of every defence, and what its methods are given."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from abc import ABC
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from fedmeta.core.arrays import Floats
 from fedmeta.core.components import Component, Registry
-from fedmeta.core.errors import ConfigError, PluginError
-from fedmeta.core.settings import setting
+from fedmeta.core.lazy import Tensor
+
+if TYPE_CHECKING:
+    from fedmeta.learning.network import Network
 
 Memory = dict[str, NDArray[Any]]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Updates:
-    """A round's sound replies, in client order. Nothing here tells who is hostile."""
+class SharedModel:
+    """The model that a round starts from."""
 
-    changes: Floats  # (client, parameter), read-only
-    clients: Sequence[int]  # whose each row is
-    examples: Sequence[float]  # each row's weight in the plain average
-    weights: Floats  # the model that the changes apply to
+    weights: Floats  # flat and read-only
     round_number: int
-    rng: np.random.Generator  # seeded in a simulation; in a deployment, unknown to clients
-    memory: Memory  # kept from round to round, and across a resume
-    server_update: Callable[[], Floats]  # trains on the server's own few classes, as a client does
+    rng: np.random.Generator  # seeded in a simulation; in a deployment, known to nobody else
     _tensors: Callable[[Floats], dict[str, Floats]] = lambda vector: {"weights": vector}
 
     def by_layer(self, vectors: NDArray[Any]) -> dict[str, NDArray[Any]]:
@@ -41,21 +38,47 @@ class Updates:
         return self._tensors(vectors)
 
 
+@dataclass(frozen=True, kw_only=True)
+class Updates(SharedModel):
+    """A round's sound replies, in client order. Nothing here tells who is hostile."""
+
+    changes: Floats  # (client, parameter), read-only
+    clients: Sequence[int]  # whose each row is
+    examples: Sequence[float]  # each row's weight in the plain average
+    memory: Memory  # kept from round to round, and across a resume
+    server_update: Callable[[], Floats]  # trains on the server's own few classes, as a client does
+
+
+@dataclass(frozen=True, kw_only=True)
+class ClientRound(SharedModel):
+    """What a client has been sent in this round."""
+
+    parameters: Mapping[str, Tensor]  # `weights`, named and placed as in `Network.trainable`
+    received: Mapping[str, NDArray[Any]]  # what `Defense.broadcast` returned
+
+
 @dataclass(frozen=True)
 class Decision:
     change: NDArray[np.floating[Any]]  # to add to the weights
     rejected: Sequence[int] = ()  # rows of `Updates.changes` that were given no part in it
 
 
-class Aggregator(Component, ABC):
-    """Turns a round's updates into one change to the weights."""
+class Defense(Component, ABC):
+    """A defence on the server, on the clients, or on both. Override only the parts that it has.
 
-    robust: ClassVar[bool] = False  # it judges single updates, so it excludes SecAgg+ and DP
+    One that overrides `aggregate` is a robust rule. It reads single updates, and so excludes secure
+    aggregation and DP.
+    """
+
     needs_root: ClassVar[bool] = False  # it calls `Updates.server_update`
     adapter: ClassVar[str | None] = None  # by which a comparison judges it; None: the algorithm's
 
-    @abstractmethod
-    def aggregate(self, updates: Updates) -> Decision: ...
+    def aggregate(self, updates: Updates) -> Decision:
+        """Turn a round's updates into one change. By default it is their weighted mean."""
+        total, term = np.zeros((2, len(updates.weights)))
+        for examples, change in zip(updates.examples, updates.changes, strict=True):
+            total += np.multiply(np.float64(examples), change, out=term)
+        return Decision(total / (sum(updates.examples) or 1))
 
     def check(self, clients: int) -> None:
         """Raise `ValueError` if the rule is undefined for rounds of this many updates."""
@@ -64,49 +87,34 @@ class Aggregator(Component, ABC):
         """Tell whether the rule is just the mean, whatever so many updates are."""
         return False
 
-    def label(self) -> str:
-        return getattr(self, "name", type(self).__name__)
+    def broadcast(
+        self, shared: SharedModel, memory: Mapping[str, NDArray[Any]]
+    ) -> Mapping[str, ArrayLike]:
+        """On the server, return the numbers and arrays to send to all of a round's clients.
+
+        `memory` is what `aggregate` has kept, and is read-only here.
+        """
+        return {}
+
+    def client_penalty(self, network: "Network", current: ClientRound) -> Tensor:
+        """On a client, return a scalar to add to the loss of each training step."""
+        raise NotImplementedError
+
+    def client_postprocess(self, change: Floats, current: ClientRound) -> ArrayLike:
+        """On a client, return what to send in the place of its flat `change` to the weights."""
+        return change
 
 
-class Defense(Aggregator):
-    """A robust rule, which takes the place of the weighted average."""
-
-    robust = True
+DEFENSES: Registry[Defense] = Registry(Defense)
 
 
-@dataclass
-class ByzantineDefense(Defense):
-    """A rule that is told how many hostile updates to withstand."""
-
-    attackers: int = setting(1, "f, the hostile updates in a round to plan for.", (0, 1000))
+def overrides(kind: type[Defense], method: str) -> bool:
+    return getattr(kind, method) is not getattr(Defense, method)
 
 
-AGGREGATORS: Registry[Aggregator] = Registry(Aggregator)
+def is_robust(kind: type[Defense]) -> bool:
+    return overrides(kind, "aggregate")
 
 
-def check_round(aggregator: Aggregator, clients: int) -> None:
-    """Raise `ConfigError` if the aggregator is undefined for a round of so many updates."""
-    try:
-        aggregator.check(clients)
-    except PluginError:
-        raise
-    except ValueError as error:
-        raise ConfigError(
-            f"defense={aggregator.label()} is undefined for a round of {clients} updates: "
-            f"{str(error).rstrip('.')}."
-        ) from error
-
-
-def left_out_by(aggregator: Aggregator) -> str:
-    """Return the reason that a round's record gives for a rejection by the rule."""
-    return f"the defence {aggregator.label()} left its update out"
-
-
-def require_clients(rule: str, clients: int, least: int, cause: str | None = None) -> None:
-    """Refuse fewer than `least` clients. `cause` is the `key=value` that asks for so many."""
-    if clients < least:
-        lower = f", or lower {cause.partition('=')[0]}" if cause else ""
-        raise ConfigError(
-            f"{rule}{f' with {cause}' if cause else ''} needs {least} or more clients in a round, "
-            f"not {clients}. Raise federation.clients, .per_round or .min_replies{lower}."
-        )
+def has_client_half(kind: type[Defense]) -> bool:
+    return overrides(kind, "client_penalty") or overrides(kind, "client_postprocess")

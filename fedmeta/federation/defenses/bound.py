@@ -5,7 +5,6 @@ from dataclasses import replace
 import numpy as np
 
 from fedmeta.federation.defenses.base import Decision, Defense, Updates
-from fedmeta.federation.defenses.mean import WeightedMean
 from fedmeta.federation.defenses.vectors import Doubles, norms, ratio
 
 _MOST_MEDIANS = 2
@@ -20,7 +19,7 @@ class Bound(Defense):
 
     def aggregate(self, updates: Updates) -> Decision:
         if len(updates.changes) == 1:  # there is nothing to compare it with
-            return WeightedMean().aggregate(updates)
+            return super().aggregate(updates)
         examples = _at_most_the_rest(np.array(updates.examples, float))
         lengths = norms(updates.changes)
         # The lower median, since of two updates the longer may be the hostile one.
@@ -28,9 +27,7 @@ class Bound(Defense):
         pulls = _at_most_the_rest(examples * np.minimum(lengths, longest))
         scales = ratio(pulls, examples * lengths)
         changes = (updates.changes * scales[:, None]).astype(np.float32)
-        return WeightedMean().aggregate(
-            replace(updates, changes=changes, examples=examples.tolist())
-        )
+        return super().aggregate(replace(updates, changes=changes, examples=examples.tolist()))
 
 
 def _at_most_the_rest(values: Doubles) -> Doubles:

@@ -1,12 +1,7 @@
 """The median and the trimmed mean of each parameter (Yin et al., 2018)."""
 
-from fedmeta.federation.defenses.base import (
-    ByzantineDefense,
-    Decision,
-    Defense,
-    Updates,
-    require_clients,
-)
+from fedmeta.federation.defenses.base import Decision, Defense, Updates
+from fedmeta.federation.defenses.byzantine import ByzantineDefense, require_clients
 
 
 class Median(Defense):
@@ -29,7 +24,6 @@ class TrimmedMean(ByzantineDefense):
         require_clients("The trimmed mean", clients, 2 * f + 1, f"defense.attackers={f}")
 
     def aggregate(self, updates: Updates) -> Decision:
-        self.check(len(updates.changes))
         return _trimmed(updates, self.attackers)
 
 

@@ -16,13 +16,13 @@ from numpy.typing import NDArray
 
 from fedmeta.core.arrays import length
 from fedmeta.core.randomness import stream
-from fedmeta.federation.defenses.base import Aggregator, Decision, Updates
+from fedmeta.federation.defenses.base import Decision, Defense, Updates
 
 _ROUNDING = 1 - 1e-9  # so that a clipped update is not longer than the clip by its last bits
 
 
 @dataclass(frozen=True, kw_only=True)
-class PrivateMean(Aggregator):
+class PrivateMean(Defense):
     clip: float  # C
     noise_multiplier: float  # z
     clients: int  # M

@@ -3,7 +3,8 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from fedmeta.federation.defenses.base import Decision, Updates, require_clients
+from fedmeta.federation.defenses.base import Decision, Updates
+from fedmeta.federation.defenses.byzantine import require_clients
 from fedmeta.federation.defenses.clipping import Noised, clipped_mean
 from fedmeta.federation.defenses.vectors import Doubles, cosines, zeros_of
 
@@ -18,7 +19,6 @@ class Flame(Noised):
         require_clients("FLAME", clients, 2)
 
     def aggregate(self, updates: Updates) -> Decision:
-        self.check(len(updates.changes))
         # The paper takes angles between the clients' models, not between their updates.
         models = updates.changes + updates.weights.astype(np.float64)
         admitted = majority_cluster(1 - cosines(models)).astype(np.float64)

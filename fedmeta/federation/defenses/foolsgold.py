@@ -6,7 +6,8 @@ import numpy as np
 
 from fedmeta.core.arrays import Floats
 from fedmeta.core.settings import setting
-from fedmeta.federation.defenses.base import Decision, Defense, Updates, require_clients
+from fedmeta.federation.defenses.base import Decision, Defense, Updates
+from fedmeta.federation.defenses.byzantine import require_clients
 from fedmeta.federation.defenses.vectors import Doubles, combine, cosines, ratio, zeros_of
 
 _ROUNDING = 1e-12  # of a cosine
@@ -27,7 +28,7 @@ class FoolsGold(Defense):
         return clients < 3  # each of two resembles the other equally
 
     def aggregate(self, updates: Updates) -> Decision:
-        self.check(n := len(updates.changes))
+        n = len(updates.changes)
         weights = self._weights(cosines(_histories(updates)))
         return Decision(combine(weights / n, updates.changes), zeros_of(weights))
 

@@ -9,7 +9,8 @@ import numpy as np
 
 from fedmeta.core.arrays import Floats
 from fedmeta.core.settings import setting
-from fedmeta.federation.defenses.base import ByzantineDefense, Decision, Updates, require_clients
+from fedmeta.federation.defenses.base import Decision, Updates
+from fedmeta.federation.defenses.byzantine import ByzantineDefense, require_clients
 from fedmeta.federation.defenses.vectors import Doubles
 
 
@@ -22,7 +23,6 @@ class Krum(ByzantineDefense):
         require_clients("Krum", clients, 2 * f + 3, f"defense.attackers={f}")
 
     def aggregate(self, updates: Updates) -> Decision:
-        self.check(len(updates.changes))
         return _mean_of_best(updates.changes, self.attackers, 1)
 
 
@@ -40,7 +40,7 @@ class MultiKrum(ByzantineDefense):
         require_clients("Multi-Krum", clients, 2 * f + 3, f"defense.attackers={f}")
 
     def aggregate(self, updates: Updates) -> Decision:
-        self.check(n := len(updates.changes))
+        n = len(updates.changes)
         return _mean_of_best(updates.changes, self.attackers, self.select or n - self.attackers)
 
 
@@ -60,7 +60,7 @@ class Bulyan(ByzantineDefense):
     def aggregate(self, updates: Updates) -> Decision:
         from scipy.spatial.distance import pdist, squareform
 
-        self.check(n := len(updates.changes))
+        n = len(updates.changes)
         distances = squareform(pdist(updates.changes, "sqeuclidean"))
         left, f = list(range(n)), self.attackers
         while len(left) > 2 * f:

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from fedmeta.core.settings import setting
-from fedmeta.federation.defenses.base import ByzantineDefense, Decision, Updates, require_clients
-from fedmeta.federation.defenses.mean import WeightedMean
+from fedmeta.federation.defenses.base import Decision, Updates
+from fedmeta.federation.defenses.byzantine import ByzantineDefense, require_clients
 from fedmeta.federation.defenses.vectors import sign_sums
 
 
@@ -24,8 +24,7 @@ class RobustLearningRate(ByzantineDefense):
         require_clients("RLR", clients, self._votes, f"defense.{cause}")
 
     def aggregate(self, updates: Updates) -> Decision:
-        self.check(len(updates.changes))
-        mean = WeightedMean().aggregate(updates).change
+        mean = super().aggregate(updates).change
         return Decision(np.where(np.abs(sign_sums(updates.changes)) >= self._votes, mean, -mean))
 
     @property

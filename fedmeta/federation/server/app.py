@@ -15,10 +15,10 @@ from fedmeta.core.arrays import Floats
 from fedmeta.core.errors import RunError
 from fedmeta.core.progress import Progress
 from fedmeta.federation import messages
-from fedmeta.federation.defenses.base import left_out_by
+from fedmeta.federation.defenses.base import Decision
+from fedmeta.federation.server.planned import PlannedExchange
 from fedmeta.federation.server.roster import DISCONNECTED
 from fedmeta.federation.server.rounds import Outcome, Round, describe
-from fedmeta.federation.server.strategy import ReptileStrategy
 
 _ATTEMPTS = 3  # at a round that lost clients it needs
 
@@ -28,7 +28,7 @@ Release = Callable[[int, Callable[[], Outcome]], Outcome]
 
 @dataclass(frozen=True)
 class Server:
-    strategy: ReptileStrategy
+    exchange: PlannedExchange
     record: Callable[[Outcome], None]  # is called after each round
     progress: Progress = field(default_factory=Progress)
     release: Release | None = None  # under DP, keeps a round from being drawn twice
@@ -44,8 +44,8 @@ class Server:
         return app
 
     def train(self, grid: Grid, weights: Floats, rounds: Sequence[Round]) -> Floats:
-        """Take `weights` through some of the strategy's rounds, and return the last ones."""
-        roster, routine = self.strategy.roster(grid), left_out_by(self.strategy.aggregator)
+        """Take `weights` through some of the planned rounds, and return the last ones."""
+        roster, routine = self.exchange.roster(grid), self.exchange.left_out
         if rounds and not roster.directory:
             everyone = sorted({client for plan in rounds for client in plan.available})
             roster.require(everyone, rounds[0].min_replies, rounds[0].patience)
@@ -53,7 +53,7 @@ class Server:
             run = partial(self._round, grid, weights, plan)
             outcome = self.release(plan.number, run) if self.release else run()
             if self.release:  # it may be an earlier one, which the strategy has not seen
-                self.strategy.remember_step(weights, outcome.weights)
+                self.exchange.remember_step(weights, outcome.weights)
             weights, result = outcome.weights, outcome.aggregate
             # Some rules reject updates in every round, which is no news.
             unusual = {client: why for client, why in result.rejected.items() if why != routine}
@@ -64,9 +64,10 @@ class Server:
 
     def _round(self, grid: Grid, weights: Floats, plan: Round) -> Outcome:
         for attempt in range(1, _ATTEMPTS + 1):
-            outcome = self._attempt(grid, weights, plan)
-            if (result := outcome.aggregate).mean is not None:
-                return outcome
+            self._attempt(grid, weights, plan)
+            result = self.exchange.current.result
+            if (stepped := self.exchange.current.stepped) is not None:
+                return Outcome(plan.number, stepped, result)
             if DISCONNECTED not in result.failed.values() or attempt == _ATTEMPTS:
                 break
             self.progress.warn(f"Round {plan.number} starts over. {describe(result.failed)}")
@@ -78,18 +79,17 @@ class Server:
             + describe(result.rejected)
         )
 
-    def _attempt(self, grid: Grid, weights: Floats, plan: Round) -> Outcome:
-        strategy, roster = self.strategy, self.strategy.roster(grid)
-        arrays = messages.pack(strategy.task.model, weights)
-        requests = strategy.configure_train(plan.number, arrays, ConfigRecord(), grid)
-        cohort = strategy.cohort
-        if strategy.settings.secure:
+    def _attempt(self, grid: Grid, weights: Floats, plan: Round) -> None:
+        exchange, strategy = self.exchange, self.exchange.strategy
+        arrays = messages.pack(exchange.task.model, weights)
+        requests = list(strategy.configure_train(plan.number, arrays, ConfigRecord(), grid))
+        roster, current = exchange.roster(grid), exchange.current
+        if exchange.settings.secure:
             from fedmeta.federation.server.secure import secure_mean  # loads Flower's legacy half
 
-            return strategy.apply(
-                secure_mean(roster, cohort, strategy.settings, requests[0].content)
-            )
-        strategy.aggregate_train(
-            plan.number, roster.send(requests, cohort.has_enough, cohort.patience)
-        )
-        return strategy.outcome
+            mean = secure_mean(roster, current, exchange.settings, requests[0].content)
+            if mean is not None:
+                strategy.apply(Decision(mean))
+        else:
+            replies = roster.send(requests, current.has_enough, current.patience)
+            strategy.aggregate_train(plan.number, replies)

@@ -3,17 +3,16 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import median_low
-
-import numpy as np
-from numpy.typing import NDArray
+from typing import NoReturn
 
 from fedmeta.core.arrays import Floats, length
+from fedmeta.core.errors import ConfigError
 from fedmeta.core.randomness import stream
 from fedmeta.federation.server.settings import MOST_EXAMPLES, AggregationConfig
 from fedmeta.learning.state import ReptileConfig
 
 CONNECT_SECONDS = 120.0
-_MOST_MEDIANS = 10
+MOST_MEDIANS = 10  # the cap on a client's example count
 
 
 @dataclass(frozen=True)
@@ -33,14 +32,13 @@ class Round:
     min_replies: int  # M'', the sound replies without which the round gives no model
     patience: Patience = field(default_factory=Patience)
     certain: Sequence[int] = ()  # under DP, clients that take part without being sampled
-    undefended: bool = False  # whether the weighted mean stands in for the strategy's aggregator
+    undefended: bool = False  # whether the defence sits this round out
 
 
 @dataclass
 class Aggregate:
     """What came of asking a round's clients. Each dict gives a reason by client."""
 
-    mean: NDArray[np.float64] | None = None  # of the updates; None: too few were sound
     accepted: list[int] = field(default_factory=list)
     failed: dict[int, str] = field(default_factory=dict)
     screened: dict[int, str] = field(default_factory=dict)  # sound, but kept out by a defence
@@ -62,7 +60,7 @@ class Aggregate:
 
 @dataclass(frozen=True)
 class Outcome:
-    """The weights after a round. They are unchanged if `aggregate.mean` is None."""
+    """The weights after a round."""
 
     round_number: int
     weights: Floats
@@ -76,7 +74,7 @@ def choose_clients(seed: int, round_number: int, clients: Sequence[int], count: 
 
 def example_cap(counts: Iterable[int], settings: AggregationConfig) -> int:
     """Return the most examples that a client is weighted by, whatever it claims."""
-    return settings.max_examples or min(_MOST_MEDIANS * median_low(counts), MOST_EXAMPLES)
+    return settings.max_examples or min(MOST_MEDIANS * median_low(counts), MOST_EXAMPLES)
 
 
 def capped(counts: Mapping[int, int], cap: int) -> dict[int, str]:
@@ -85,6 +83,11 @@ def capped(counts: Mapping[int, int], cap: int) -> dict[int, str]:
         for client, count in sorted(counts.items())
         if count > cap
     }
+
+
+def no_images(*_: object) -> NoReturn:
+    """Stand in for `Updates.server_update` on a server that has no images."""
+    raise ConfigError("The defence needs the server's own images. In a run: defense.root=FOLDER.")
 
 
 def describe(reasons: dict[int, str]) -> str:

@@ -6,28 +6,30 @@ import numpy as np
 from flwr.app import Message, RecordDict
 
 from fedmeta.core.errors import RunError, printable
+from fedmeta.federation.defenses.vectors import Doubles
 from fedmeta.federation.flower_internals.secagg import SecureMean
+from fedmeta.federation.server.planned import OpenRound
 from fedmeta.federation.server.roster import Roster
-from fedmeta.federation.server.rounds import Aggregate, capped, example_cap
+from fedmeta.federation.server.rounds import capped, example_cap
 from fedmeta.federation.server.settings import AggregationConfig
-from fedmeta.federation.server.strategy import Cohort
 
 
 def secure_mean(
-    roster: Roster, cohort: Cohort, settings: AggregationConfig, request: RecordDict
-) -> Aggregate:
-    """Average the cohort's updates without seeing any of them."""
-    counts = {client: roster.examples(client) for client in cohort.nodes}
+    roster: Roster, current: OpenRound, settings: AggregationConfig, request: RecordDict
+) -> Doubles | None:
+    """Average the round's updates without seeing any of them. None: too few clients stayed."""
+    counts = {client: roster.examples(client) for client in current.nodes}
     cap = example_cap(counts.values(), settings)
     protocol = SecureMean(
-        nodes=list(cohort.nodes.values()),
+        nodes=list(current.nodes.values()),
         shares=min(settings.shares, len(counts)),
         value_range=settings.range,
         max_weight=min(max(counts.values()), cap),  # any more would only cost precision
-        min_replies=cohort.needed,
-        parameters=len(cohort.weights),
+        min_replies=current.needed,
+        parameters=len(current.weights),
     )
-    result = Aggregate(capped=capped(counts, cap))
+    result = current.result
+    result.capped = capped(counts, cap)
 
     def exchange(
         requests: Sequence[Message], check: Callable[[Message], None], unmasking: bool
@@ -37,8 +39,8 @@ def secure_mean(
             return reply
 
         # Stragglers are given up on only once no neighbourhood can lack its majority.
-        needed = max(cohort.needed, len(counts) - protocol.shares + protocol.threshold)
-        replies = roster.exchange(requests, checked, needed, cohort.patience)
+        needed = max(current.needed, len(counts) - protocol.shares + protocol.threshold)
+        replies = roster.exchange(requests, checked, needed, current.patience)
         # A client that leaves only now is in the sum already, and the others can unmask it.
         if not unmasking or len(replies.sound) < protocol.threshold:
             result.accepted = sorted(replies.sound)
@@ -47,7 +49,7 @@ def secure_mean(
 
     try:
         with np.errstate(all="ignore"):
-            result.mean = protocol.run(request, exchange)
+            return protocol.run(request, exchange)
     except RunError:
         raise
     except (ArithmeticError, LookupError, TypeError, ValueError) as error:
@@ -55,4 +57,3 @@ def secure_mean(
             f"Secure aggregation could not unmask the sum ({printable(error)}). A client sent "
             "false key shares or a false update."
         ) from error
-    return result

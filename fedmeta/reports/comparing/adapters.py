@@ -10,7 +10,7 @@ from fedmeta.adapters.base import Role, kind_of
 from fedmeta.adapters.fresh import Retraining
 from fedmeta.adapters.sanitizer import Sanitizer
 from fedmeta.core.files import Json
-from fedmeta.federation.defenses.base import AGGREGATORS
+from fedmeta.federation.defenses.base import DEFENSES
 from fedmeta.federation.defenses.mean import WeightedMean
 from fedmeta.reports.comparing.labels import Place, places, text_of
 from fedmeta.reports.comparing.observations import Observation, adapter_of
@@ -144,7 +144,7 @@ def _shared(each: Observation) -> Json:
     """Return the settings that shape the models and the episodes, and not any one adapter."""
     chosen = ("adapter", "algorithm.adapter")
     kept = {k: v for k, v in each.settings.items() if k not in chosen and not adapter_of(k)}
-    is_local = AGGREGATORS[each.config.defense.name].adapter
+    is_local = DEFENSES[each.config.defense.name].adapter
     return kept | ({"defense": WeightedMean.name} if is_local else {})
 
 

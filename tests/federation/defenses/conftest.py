@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from fedmeta.config.schema import DefenseConfig
-from fedmeta.federation.defenses.base import AGGREGATORS, Updates
+from fedmeta.federation.defenses.base import DEFENSES, Updates
 
 
 @pytest.fixture(scope="session")
@@ -31,7 +31,7 @@ def updates_of():
 
 @pytest.fixture(scope="session")
 def rule():
-    return lambda name, **settings: AGGREGATORS.build(DefenseConfig(name=name, **settings))
+    return lambda name, **settings: DEFENSES.build(DefenseConfig(name=name, **settings))
 
 
 @pytest.fixture(scope="session")

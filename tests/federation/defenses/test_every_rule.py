@@ -9,13 +9,12 @@ from threadpoolctl import threadpool_limits
 
 from fedmeta.config.compose import compose_run
 from fedmeta.core.errors import ConfigError
-from fedmeta.core.plugins import CUSTOM
 from fedmeta.experiment.plugins import Plugins
 from fedmeta.experiment.strategy import create_defense
-from fedmeta.federation.defenses.base import AGGREGATORS
+from fedmeta.federation.defenses.base import DEFENSES, is_robust
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
-RULES = [name for name, kind in AGGREGATORS.items() if kind.robust and name != CUSTOM]
+RULES = [name for name, kind in DEFENSES.items() if is_robust(kind)]
 every_rule = pytest.mark.parametrize("name", RULES)
 LARGEST = float(np.finfo(np.float32).max)
 
@@ -116,8 +115,6 @@ def test_too_small_a_round_is_refused_with_the_count_needed(
     for clients in (1, least - 1):
         with pytest.raises(ValueError, match=f"needs {least} or more clients.* not {clients}"):
             defense.check(clients)
-    with pytest.raises(ValueError, match=f"needs {least} or more"):
-        defense.aggregate(updates_of(honest(least - 1)))
 
 
 @pytest.mark.parametrize("name", ["clip", "clip_noise", "median", "geometric_median", "fltrust"])

@@ -5,13 +5,12 @@ import numpy as np
 import pytest
 
 from fedmeta.federation.clients.app import create_client_app
-from fedmeta.federation.defenses.mean import WeightedMean
 from fedmeta.federation.messages import WIDEST_LIMITS, Task, pack
 from fedmeta.federation.server.app import Server
+from fedmeta.federation.server.planned import PlannedExchange
 from fedmeta.federation.server.roster import Roster
 from fedmeta.federation.server.rounds import Patience, Round
 from fedmeta.federation.server.settings import AggregationConfig
-from fedmeta.federation.server.strategy import ReptileStrategy
 from fedmeta.learning.state import ReptileConfig
 from fedmeta.models.conv4 import Conv4
 from fedmeta.runtime.local import LocalGrid
@@ -85,17 +84,17 @@ def federate():
         chosen, outcomes = per_round or len(sites), []
         counts = range(len(sites)), chosen, min_replies or chosen, Patience(*patience)
         plans = [Round(n + 1, ReptileConfig(), *counts) for n in range(rounds)]
-        strategy = ReptileStrategy(
+        exchange = PlannedExchange(
             Task(MODEL, 5, 0),
             plans,
-            aggregator or WeightedMean(),
+            rule=aggregator,
             settings=AggregationConfig(**aggregation),
             connect=lambda grid: Roster(grid, connect),
         )
         with closing(grid(app, len(sites), len(sites) + 1)) as nodes:
             if by_flower:
-                return strategy.start(nodes, pack(MODEL, ZEROS), rounds, timeout=60)
-            nodes.serve(Server(strategy, keep, release=release).app(ZEROS, plans))
+                return exchange.strategy.start(nodes, pack(MODEL, ZEROS), rounds, timeout=60)
+            nodes.serve(Server(exchange, keep, release=release).app(ZEROS, plans))
         return outcomes
 
     return federate

@@ -93,7 +93,8 @@ def test_only_sampled_clients_are_asked_and_an_empty_round_still_gets_noise(fede
     assert sorted(asked) == sorted(client for cohort in cohorts for client in cohort)
     assert [] in cohorts
     assert max(map(len, cohorts)) > 1
-    assert outcomes[cohorts.index([])].aggregate.mean.std() == pytest.approx(1, rel=0.02)
+    steps = np.diff([0 * outcomes[0].weights, *(each.weights for each in outcomes)], axis=0)
+    assert steps[cohorts.index([])].std() == pytest.approx(1, rel=0.02)
 
 
 @pytest.mark.parametrize("scale", [1e-3, 1, 1e30])
@@ -164,7 +165,7 @@ def test_a_released_round_is_handed_back_and_an_earlier_one_refused(federate, si
     (first,) = federate(sites, aggregator=seeded(noise=1, seed=1), **options)
     again, _ = federate(sites, aggregator=seeded(noise=1, seed=2), rounds=2, **options)
     assert np.array_equal(first.weights, again.weights)
-    assert {**vars(first.aggregate), "mean": None} == vars(again.aggregate)
+    assert first.aggregate == again.aggregate
     with pytest.raises(RunError, match="Round 2 of this run was released"):
         federate(sites, aggregator=seeded(noise=1), **options)
 

@@ -5,7 +5,7 @@ import pytest
 from flwr.app import Array
 
 from fedmeta.federation import messages
-from fedmeta.federation.defenses.base import AGGREGATORS
+from fedmeta.federation.defenses.base import DEFENSES
 from fedmeta.federation.defenses.dp import SeededMean
 from fedmeta.federation.server.strategy import ReptileStrategy
 from fedmeta.models.conv4 import Conv4
@@ -39,9 +39,9 @@ def counts_of(result):
 @pytest.mark.parametrize(
     "aggregator",
     [
-        AGGREGATORS["none"](),
-        AGGREGATORS["foolsgold"](),
-        AGGREGATORS["median"](),
+        DEFENSES["none"](),
+        DEFENSES["foolsgold"](),
+        DEFENSES["median"](),
         SeededMean(clip=1, noise_multiplier=0.5, clients=5, per_round=3, seed=0),
     ],
     ids=["mean", "foolsgold", "median", "seeded dp"],
@@ -63,7 +63,7 @@ def test_flowers_loop_gives_the_same_weights_as_our_server(federate, five, aggre
 def test_a_rule_keeps_its_memory_under_flowers_loop(federate, five):
     """Round 2's updates are unrelated, so only the memory of round 1 can count against any."""
 
-    class Forgetful(AGGREGATORS["foolsgold"]):
+    class Forgetful(DEFENSES["foolsgold"]):
         def aggregate(self, updates):
             updates.memory.clear()
             return super().aggregate(updates)
@@ -71,14 +71,14 @@ def test_a_rule_keeps_its_memory_under_flowers_loop(federate, five):
     def weights(rule, rounds):
         return weights_of(federate(five, rounds=rounds, aggregator=rule(), by_flower=True))
 
-    assert np.array_equal(weights(AGGREGATORS["foolsgold"], 1), weights(Forgetful, 1))
-    assert np.abs(weights(AGGREGATORS["foolsgold"], 2) - weights(Forgetful, 2)).max() > 0.1
+    assert np.array_equal(weights(DEFENSES["foolsgold"], 1), weights(Forgetful, 1))
+    assert np.abs(weights(DEFENSES["foolsgold"], 2) - weights(Forgetful, 2)).max() > 0.1
 
 
 def test_flowers_loop_adds_each_rounds_median(federate, site):
     changes = np.random.default_rng(0).standard_normal((5, MODEL.parameters), np.float32)
     sites = [site(k, k + 1, change) for k, change in enumerate(changes)]
-    result = federate(sites, rounds=2, aggregator=AGGREGATORS["median"](), by_flower=True)
+    result = federate(sites, rounds=2, aggregator=DEFENSES["median"](), by_flower=True)
     assert np.array_equal(weights_of(result), 2 * np.sort(changes, axis=0)[2])
 
 
@@ -166,8 +166,8 @@ def test_the_servers_rate_and_momentum_are_heavy_ball_steps(federate, sites, by_
 @pytest.mark.parametrize(
     ("aggregator", "spared"),
     [
-        (AGGREGATORS["clip_noise"](), True),
-        (AGGREGATORS["flame"](), True),
+        (DEFENSES["clip_noise"](), True),
+        (DEFENSES["flame"](), True),
         # Where DP adds its noise must not depend on the updates.
         (SeededMean(clip=1, noise_multiplier=0.5, clients=3, per_round=3, seed=0), False),
     ],

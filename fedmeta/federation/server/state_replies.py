@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from fedmeta.core.errors import printable
 from fedmeta.federation.flower_internals.records import DECODING
 from fedmeta.federation.messages import FROZEN
-from fedmeta.federation.server.own_statistics import statistics_in
+from fedmeta.federation.server.running_statistics import statistics_in
 
 State = dict[str, NDArray[Any]]
 
