@@ -5,8 +5,8 @@ from collections.abc import Callable
 from .cells import ACCURACY, SUCCESS, Rows, plain, ranged
 from .runs import Json, Runs
 
-GRID_ATTACKS = ["honest", "boosted", "norm_bounded", "constrain_and_scale", "neurotoxin", "dba"]
-GRID_ATTACKS += ["alie", "sign_flip", "label_flip"]  # untargeted
+BACKDOORS = ["boosted", "norm_bounded", "constrain_and_scale", "neurotoxin", "dba"]
+UNTARGETED = ["alie", "sign_flip", "label_flip"]
 ALGORITHMS = {"reptile": "finetune", "supervised": "fixed_head", "prototypical": "prototypes"}
 ALGORITHMS |= {"matching": "attention", "fomaml": "sgd"}
 
@@ -61,10 +61,10 @@ def adapters(runs: Runs) -> Rows:
             yield [f"`{name}`", ranged(row, ACCURACY), plain(row, "main_accuracy"), *success]
 
 
-def _grid(runs: Runs, measures: list[str], interval: bool) -> Rows:
+def _grid(runs: Runs, wanted: list[str], measures: list[str], interval: bool) -> Rows:
     cells = {(c["defense"], c["attack"], c["measure"]): c for c in runs.cells("grid") if c["value"]}
     seeds = {attack: cell["n"] for (_, attack, name), cell in cells.items() if name in measures}
-    attacks = [each for each in GRID_ATTACKS if each in seeds]
+    attacks = [each for each in ["honest", *wanted] if each in seeds]
 
     def shown(cell: dict[str, str]) -> str:
         ends = [
@@ -81,17 +81,16 @@ def _grid(runs: Runs, measures: list[str], interval: bool) -> Rows:
 
 
 def grid_success(runs: Runs) -> Rows:
-    rows = list(_grid(runs, [SUCCESS], interval=True))
-    kept = [n for n, name in enumerate(rows[0]) if name.strip("`*") not in GRID_ATTACKS[-3:]]
-    return ([row[n] for n in kept] for row in rows)
+    return _grid(runs, BACKDOORS, [SUCCESS], interval=True)
 
 
 def grid_accuracy(runs: Runs) -> Rows:
-    return _grid(runs, [ACCURACY], interval=True)
+    return _grid(runs, UNTARGETED, [ACCURACY], interval=True)
 
 
 def grid_rejected(runs: Runs) -> Rows:
-    return _grid(runs, ["benign_rejected", "attackers_rejected"], interval=False)
+    measures = ["benign_rejected", "attackers_rejected"]
+    return _grid(runs, [*BACKDOORS, *UNTARGETED], measures, interval=False)
 
 
 def algorithms(runs: Runs) -> Rows:
