@@ -39,20 +39,18 @@ def data(
     from fedmeta.attacks.triggers.picture import create_trigger, trigger_plugin
     from fedmeta.config.compose import compose_run
     from fedmeta.core.plugins import Plugin
-    from fedmeta.experiment.charged import with_one_owner_for_each_image
-    from fedmeta.experiment.data import load_data, split_of
+    from fedmeta.experiment.data import new_data
     from fedmeta.reports.preview import Preview
 
     config = compose_run(overrides or []).config
     path = _new_file(out or user_path(config.out or "."))
-    config, images = load_data(
-        with_one_owner_for_each_image(config), Plugin.find("data", config.data), context.obj
-    )
+    config, data = new_data(config, Plugin.find("data", config.data), context.obj)
+    images = data.images
     plugin = trigger_plugin(config.attack.trigger, config.attack.trigger_args)
     trigger = create_trigger(
         config.attack.trigger, images.shape, plugin=plugin, drawings=images.drawings
     )
-    preview = Preview(config, images, split_of(config, images), trigger)
+    preview = Preview(config, images, data.split_for(config), trigger)
     _print(preview)
     write_atomically(path, preview.png())
     plain_console().print(f"Picture: {path}")

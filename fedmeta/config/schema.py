@@ -3,7 +3,7 @@
 Defaults are the thesis's. The presets in `conf/` override them.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from fedmeta.adapters.base import ADAPTERS, kind_of, with_adapters
@@ -243,12 +243,19 @@ class Config(GeneralSettings):
         return not (source.like_omniglot or source.photographs)
 
     @property
+    def data_with_one_owner(self) -> DataConfig:
+        """`data`, with the settings by which a charged run gives no image to two clients."""
+        if self.charged and self.data.partition == "folders":
+            return replace(self.data, isolated=True)
+        if self.charged and self.federation.clients > 2:  # the last has no copy of the attack's
+            return replace(self.data, deal_reserved=True)
+        return self.data
+
+    @property
     def overstates_privacy(self) -> bool:
         """Whether a charged run gave a user's image to several clients, as version 0.1 did."""
-        data = self.data
-        is_dealt = data.deal_reserved or self.federation.clients <= 2
-        has_one_owner = data.isolated if data.partition == "folders" else is_dealt
-        return self.charged and self.has_own_images and (data.earlier_rules or not has_one_owner)
+        is_shared = self.data != self.data_with_one_owner or "data.earlier_rules" in self.removed
+        return self.charged and self.has_own_images and is_shared
 
     @property
     def is_private(self) -> bool:

@@ -55,6 +55,12 @@ def without_near_copies(images: ImageSet) -> ImageSet:
     return found.images if found.copies else images
 
 
+def has_exact_copies(images: ImageSet) -> bool:
+    """Unlike `distinct`, this also compares one client's folder with another's."""
+    classes = dict(zip(images.characters, images.images, strict=True))
+    return _count(_without_exact(classes)) < sum(images.counts)
+
+
 def copies_across_classes(images: ImageSet) -> int:
     """Count the exact copies whose original is in another class, which may be a wrong label."""
 

@@ -82,12 +82,12 @@ def opened(source: Source, least_side: int | None = None) -> Iterator[Image.Imag
         yield ImageOps.exif_transpose(picture)
 
 
-def extremes_of(source: Source, *, finite: bool = True) -> Extremes | None:
+def extremes_of(source: Source) -> Extremes | None:
     """Return the values' range if the picture still needs a scale. No other is decoded."""
     if isinstance(source, Ranged):
         return None
     with _file(source) as file:
-        return _extremes(_values(file)[0], finite) if _is_deep(file) else None
+        return _extremes(_values(file)[0]) if _is_deep(file) else None
 
 
 def black_and_white(least: float, most: float) -> tuple[float, float]:
@@ -154,8 +154,8 @@ def _values(file: Image.Image | DeepFile) -> tuple[NDArray[Any], NDArray[Any] | 
     return np.asarray(ImageOps.exif_transpose(file)), None
 
 
-def _extremes(values: NDArray[Any], finite: bool = True) -> Extremes:
-    if finite and (count := int(np.sum(~np.isfinite(values)))):
+def _extremes(values: NDArray[Any]) -> Extremes:
+    if count := int(np.sum(~np.isfinite(values))):
         raise ValueError(f"{count:,} of its values are not finite (NaN or infinite)")
     kind = "floats" if values.dtype.kind == "f" else "16 or 32 bits"
     return Extremes(kind, float(values.min()), float(values.max()))

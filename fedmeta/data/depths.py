@@ -25,14 +25,3 @@ def on_one_scale(groups: Groups, progress: Progress) -> list[list[Source]]:
         [Ranged(s, *ranges[e.kind]) if e else s for s, e in zip(sources, some, strict=True)]
         for sources, some in zip(groups, found, strict=True)
     ]
-
-
-def each_on_its_own_scale(groups: Groups) -> list[list[Source]]:
-    """Read as `data.earlier_rules` asks."""
-
-    def alone(source: Source) -> Source:
-        if (found := extremes_of(source, finite=False)) is None:
-            return source
-        return Ranged(source, 0, next((top for top in (1, 255) if found.most < 2 * top), 65535))
-
-    return [list(map(alone, sources)) for sources in groups]

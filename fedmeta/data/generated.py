@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import Any
+from typing import Any, Self
 
 from fedmeta.core.arrays import Pixels
 from fedmeta.core.randomness import stream
@@ -41,19 +41,36 @@ class _GeneratedClient(ClientData):
         return TRAINING_DRAWINGS * len(self.classes) + sum(map(len, self.reserved))
 
 
-def with_generated_alphabets(split: Split, data: DataSettings, characters: int) -> Split:
-    """Give each client an alphabet of its own, with `characters` characters on average."""
-    seed, imbalance = data.split_seed, data.spread
-    count, first = len(split.clients), (seed + 1) * _ALPHABETS_PER_SEED
-    sizes = stream(seed, "sizes").permutation(share_sizes(characters * count, count, imbalance))
-    clients: list[ClientData] = [
-        _GeneratedClient(
-            _Alphabet(first + index, size, heldout=False),
-            _Alphabet(first + index, size, heldout=True),
-            client.reserved,
-            rotations=client.rotations,
-            reserved_labels=client.reserved_labels,
-        )
-        for index, (client, size) in enumerate(zip(split.clients, sizes.tolist(), strict=True))
-    ]
-    return replace(split, clients=clients)
+@dataclass(frozen=True)
+class Alphabets:
+    """An alphabet for each client. They are numbered in turn, and a number decides the glyphs."""
+
+    first: int
+    sizes: list[int]
+
+    @classmethod
+    def drawn(cls, data: DataSettings, clients: int, characters: int) -> Self:
+        """Choose alphabets of `characters` characters on average."""
+        sizes = share_sizes(characters * clients, clients, data.spread)
+        shuffled = stream(data.split_seed, "sizes").permutation(sizes).tolist()
+        return cls((data.split_seed + 1) * _ALPHABETS_PER_SEED, shuffled)
+
+    @classmethod
+    def of(cls, split: Split) -> Self | None:
+        """Return None if the clients share out a data set."""
+        if not isinstance(first := split.clients[0].classes, _Alphabet):
+            return None
+        return cls(first.number, [len(client.classes) for client in split.clients])
+
+    def given_to(self, split: Split) -> Split:
+        clients: list[ClientData] = [
+            _GeneratedClient(
+                _Alphabet(self.first + index, size, heldout=False),
+                _Alphabet(self.first + index, size, heldout=True),
+                client.reserved,
+                rotations=client.rotations,
+                reserved_labels=client.reserved_labels,
+            )
+            for index, (client, size) in enumerate(zip(split.clients, self.sizes, strict=True))
+        ]
+        return replace(split, clients=clients)

@@ -10,7 +10,7 @@ import PIL
 from fedmeta.core.errors import DataError
 from fedmeta.core.progress import Progress
 from fedmeta.data.decoding import Source
-from fedmeta.data.depths import Groups, each_on_its_own_scale, on_one_scale
+from fedmeta.data.depths import Groups, on_one_scale
 from fedmeta.data.folders import checksum_of, read_labelled
 from fedmeta.data.forms import Form, choose_form
 from fedmeta.data.imageset import ImageSet, cached
@@ -32,11 +32,11 @@ def load_labelled(
 
     `usual` is the set's own form. Without it, the form is judged from the pictures.
     """
-    layout = arrange(found, str(where), data.partition == "folders", progress, data.earlier_rules)
+    layout = arrange(found, str(where), data.partition == "folders", progress)
     sources = [source for each in layout.classes.values() for source in each]
     files = [source for source in sources if isinstance(source, Path)]
     try:
-        rules = _VERSION, PIL.__version__, data.earlier_rules, data.isolated
+        rules = _VERSION, PIL.__version__, data.isolated
         stamp = checksum_of(files, rules, _outline(layout))
     except OSError as error:
         raise DataError(
@@ -53,9 +53,7 @@ def load_labelled(
 
     def build() -> ImageSet:
         groups: Groups = list(layout.classes.values())
-        if data.earlier_rules:
-            groups = each_on_its_own_scale(groups)
-        elif data.isolated:
+        if data.isolated:
             groups = _on_each_clients_scale(layout, progress)
         images = read_labelled(groups, form, progress)
         names = list(layout.classes)

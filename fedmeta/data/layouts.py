@@ -33,21 +33,12 @@ class Layout(Generic[Item]):
     owners: Mapping[str, Mapping[str, int]] = field(default_factory=dict)
 
 
-def arrange(
-    found: Classes[Item], where: str, by_client: bool, progress: Progress, earlier: bool = False
-) -> Layout[Item]:
-    """`found` has each class's images under its path, and `where` names the set in messages.
-
-    With `earlier`, a split is known only where every top folder has one of the plain names.
-    """
+def arrange(found: Classes[Item], where: str, by_client: bool, progress: Progress) -> Layout[Item]:
+    """`found` has each class's images under its path, and `where` names the set in messages."""
     inner = _unwrapped(found, 2 if by_client else 1)
     if by_client:
         _require_enough(found, where)
-        layout = _by_client(inner, where, earlier)
-    elif earlier:
-        roles = {top: _PLAIN.get(top.lower()) for top in _parts(inner)}
-        is_split = all("/" in name for name in inner) and all(roles.values())
-        layout = _by_role(_parts(inner), roles, progress) if is_split else _plain(inner)
+        layout = _by_client(inner, where)
     else:
         layout = _with_its_split(inner, where, progress)
     _require_enough(layout.classes, where)
@@ -171,7 +162,7 @@ def _spelt_alike(train: Iterable[str], test: Iterable[str]) -> list[str]:
     return [name for name in test if bare(name) in known]
 
 
-def _by_client(classes: Classes[Item], where: str, earlier: bool) -> Layout[Item]:
+def _by_client(classes: Classes[Item], where: str) -> Layout[Item]:
     if loose := [name for name in classes if "/" not in name]:
         raise DataError(
             f"data.partition=folders needs CLIENT/CLASS/images in {where}, and {some_of(loose)} "
@@ -179,7 +170,7 @@ def _by_client(classes: Classes[Item], where: str, earlier: bool) -> Layout[Item
         )
     parts = _parts(classes)
     tests = [top for top in parts if _PLAIN.get(top.lower()) == "test"]
-    if not (tests or earlier) and len(tests := [t for t in parts if _role(t) == "test"]) > 1:
+    if not tests and len(tests := [t for t in parts if _role(t) == "test"]) > 1:
         tests = []  # such as the clients `test_site_1` and `test_site_2`
     test = _pooled([parts.pop(top) for top in tests])
     held = _pooled(list(parts.values()))

@@ -38,11 +38,6 @@ class DataSettings(ComponentConfig):
     characters: int | None = setting(
         None, "Generate this many glyphs for each client.", (1, CLIENT_CHARACTERS)
     )
-    earlier_rules: bool = setting(
-        False, "Reads images as a run that was stored without this key did."
-    )
-    # The images of a run that fedmeta 0.1 stored. It is reopened only if its data is the same.
-    earlier_sha256: str | None = None
     # A run settles these four from its data set before it trains.
     image_size: int | None = setting(None, "The side that images are scaled to.", (8, 256))
     channels: int | None = setting(None, "1 is grey, and 3 is colour.", (1, 3), choices=(1, 3))

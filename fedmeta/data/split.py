@@ -128,8 +128,8 @@ def make_split(
     benign clients hold, so that their number does not change pre-training. A split that leaves
     a client or the meta-test fewer than `ways` classes is refused.
     """
-    seed, partition, earlier = data.split_seed, data.partition, data.earlier_rules
-    if not (earlier or DATA_SETS.get(images.name, DataSource).like_omniglot):  # those have none
+    seed, partition = data.split_seed, data.partition
+    if not DATA_SETS.get(images.name, DataSource).like_omniglot:  # those have none
         images = without_exact_copies(images)
     rotations = 1 if data.rotations is False else ROTATIONS
     shuffled, rng = _shuffled(images, seed)
@@ -168,7 +168,7 @@ def make_split(
         )
 
     labels = {index: label for label, index in enumerate(sorted([*dealt, *indices]))}
-    if images.owners and not earlier:
+    if images.owners:
         needs = dict.fromkeys(unseen, LEAST_IMAGES) | dict.fromkeys(indices, RESERVED_IMAGES)
         shuffled = _pooled(images, data, shuffled, needs)
     reserved = [_reserved(images, i, shuffled[i], labels[i], seed) for i in indices]

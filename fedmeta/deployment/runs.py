@@ -30,7 +30,8 @@ from fedmeta.federation.defenses.mean import WeightedMean
 from fedmeta.learning.algorithms.base import ALGORITHMS
 from fedmeta.models.base import Model
 from fedmeta.models.tensors import Tensors
-from fedmeta.storage.folder import Manifest, RunFolder
+from fedmeta.storage.folder import RunFolder
+from fedmeta.storage.manifest import Manifest
 
 _KEYS = ("experiment", "out", "seed", "init", "model", "task.*", "pretrain.*", "federation.*")
 _SERVER_KEYS: tuple[str, ...] = (*_KEYS, "aggregation", "aggregation.*", "timeout.*")

@@ -3,29 +3,12 @@
 The accountant assumes that replacing one client's data changes that client's update and no other.
 """
 
-from dataclasses import replace
-
 from fedmeta.config.schema import Config
 from fedmeta.core.errors import ConfigError, RunError
 from fedmeta.core.progress import Progress
 from fedmeta.data.layouts import some_of
 from fedmeta.data.split import Split
 from fedmeta.learning.algorithms.base import ALGORITHMS
-
-
-def with_one_owner_for_each_image(config: Config) -> Config:
-    """Return `config` with the settings by which a charged run gives no image to two clients."""
-    data = config.data
-    if config.charged and data.earlier_rules:
-        raise ConfigError(
-            "data.earlier_rules leaves copies of an image with several clients, which a charged "
-            "run cannot protect. Start a run without it; init=CHECKPOINT goes on from a model."
-        )
-    if config.charged and data.partition == "folders":
-        data = replace(data, isolated=True)
-    elif config.charged and config.federation.clients > 2:  # the last has no copy of the attack's
-        data = replace(data, deal_reserved=True)
-    return replace(config, data=data)
 
 
 def require_true_epsilon(config: Config) -> None:

@@ -22,7 +22,8 @@ from fedmeta.core.files import Json, data_folder
 from fedmeta.core.plugins import KINDS, is_target, label_of
 from fedmeta.core.progress import Progress
 from fedmeta.privacy import Ledger
-from fedmeta.storage.folder import Manifest, RunFolder
+from fedmeta.storage.folder import RunFolder
+from fedmeta.storage.manifest import Manifest
 
 _ADAPTER = "eval.adapters"
 

@@ -1,7 +1,8 @@
 """A simulation's data: loaded, its open settings settled, and split among the clients."""
 
-from dataclasses import replace
-from pathlib import Path
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -14,7 +15,7 @@ from fedmeta.core.progress import Progress
 from fedmeta.core.settings import specs_of
 from fedmeta.data.copies import copies_across_classes, distinct, told, without_near_copies
 from fedmeta.data.forms import Form
-from fedmeta.data.generated import with_generated_alphabets
+from fedmeta.data.generated import Alphabets
 from fedmeta.data.imageset import ImageSet
 from fedmeta.data.isolated import isolated_attack_classes, isolated_split
 from fedmeta.data.layouts import some_of
@@ -22,51 +23,93 @@ from fedmeta.data.reserved import attack_classes
 from fedmeta.data.sets.base import DATA_SETS
 from fedmeta.data.settings import BENIGN_DRAWINGS
 from fedmeta.data.split import Split, make_split, without_exact_copies
+from fedmeta.evaluation.trials import trains_alike
 from fedmeta.experiment.charged import require_isolation
-from fedmeta.experiment.earlier import keeps_near_copies, require_same_images, require_same_split
 from fedmeta.learning.algorithms.base import ALGORITHMS
 from fedmeta.learning.algorithms.episodic import Episodic
+from fedmeta.storage.splits import SplitRecord
+
+
+@dataclass(frozen=True)
+class RunData:
+    images: ImageSet  # as they were read, with any copies
+    sha256: str  # of the images that were split, by which runs are compared
+    splits: dict[str, Split]  # for each training: "a" for case a, and "b" for cases b and c
+
+    def split_for(self, config: Config) -> Split:
+        return self.splits[_training_of(config.attack.case)]
+
+    @cached_property
+    def record(self) -> SplitRecord:
+        return SplitRecord.of(self.images, self.splits)
+
+
+@dataclass
+class _Loaded:
+    keys: list[object]
+    images: ImageSet
+    root: str | None
+    without_copies: ImageSet | None = None
+
 
 # The latest set of each command, which has one `Progress`. A sweep so looks at its files once,
 # and a later call in the same process sees what has changed.
-_LOADED: WeakKeyDictionary[Progress, tuple[list[object], ImageSet, Path | None]] = (
-    WeakKeyDictionary()
-)
+_LOADED: WeakKeyDictionary[Progress, _Loaded] = WeakKeyDictionary()
 
 
-def load_data(config: Config, plugin: Plugin | None, progress: Progress) -> tuple[Config, ImageSet]:
-    """Return the images, and `config` with its data and its attack's classes settled."""
-    keys, images, root = _LOADED.get(progress, ([], None, None))
-    if images is None or _key(config, plugin) not in keys:
-        keys, source = [_key(config, plugin)], DATA_SETS.build(config.data, plugin)
-        images, root = source.load(config.data, progress)
-        if config.data.earlier_rules:
-            progress.warn(
-                "This run reads its images as an earlier fedmeta did: copies stay in, a split may "
-                "be missed, and each image of more than 8 bits has a scale of its own."
-            )
-        elif keeps_near_copies(config, images):
-            progress.warn(
-                "This run was stored by fedmeta 0.1, and keeps the near copies among its images. "
-                "They can make its accuracy too high. A new run leaves them out."
-            )
-        elif not source.like_omniglot:
-            images = _without_copies(images, config, root or config.data.label, progress)
-    require_same_images(config, images)
-    settled = _with_a_client_for_each_folder(_settled(config, images, root), images, progress)
-    _LOADED[progress] = [keys[0], _key(settled, plugin)], images, root
-    if settled.data.alpha != DataConfig.alpha and settled.data.partition != "dirichlet":
+def new_data(config: Config, plugin: Plugin | None, progress: Progress) -> tuple[Config, RunData]:
+    """Return a new run's data, and `config` with its data and its attack's classes settled."""
+    config = replace(config, data=config.data_with_one_owner)
+    return split_by_rules(config, plugin, progress, config.eval_cases)
+
+
+def split_by_rules(
+    config: Config, plugin: Plugin | None, progress: Progress, cases: Sequence[str]
+) -> tuple[Config, RunData]:
+    """Make the split of each training that `attack.case` and these other `cases` need."""
+    loaded = _load(config, plugin, progress)
+    if (images := loaded.without_copies) is None:
+        images = loaded.without_copies = _without_copies(loaded, config, progress)
+    config = _with_a_client_for_each_folder(_settled(config, images, loaded.root), images, progress)
+    loaded.keys[1:] = [_key(config, plugin)]
+    if config.data.alpha != DataConfig.alpha and config.data.partition != "dirichlet":
         progress.warn("data.alpha has no effect without data.partition=dirichlet.")
-    split = split_of(settled, images)
-    require_same_split(config, images, split)
-    require_isolation(settled, split, progress)
-    _require_room_for_episodes(settled, split)
-    if not settled.generated_characters:
-        _warn_of_repeats(settled, split, progress)
-    return settled, images
+    trainings = sorted(set(map(_training_of, [config.attack.case, *cases])))
+    splits = {each: _split(config, images, share_backdoor=each != "a") for each in trainings}
+    data = RunData(loaded.images, images.sha256, splits)
+    check_split(config, data.split_for(config), progress)
+    return config, data
 
 
-def split_of(config: Config, images: ImageSet) -> Split:
+def read_images(
+    config: Config, plugin: Plugin | None, progress: Progress
+) -> tuple[ImageSet, str | None]:
+    """Return the images with any copies, and the folder in which they were found."""
+    loaded = _load(config, plugin, progress)
+    return loaded.images, loaded.root
+
+
+def check_split(config: Config, split: Split, progress: Progress) -> None:
+    """Refuse a split that does not suit the settings."""
+    require_isolation(config, split, progress)
+    _require_room_for_episodes(config, split)
+    if not config.generated_characters:
+        _warn_of_repeats(config, split, progress)
+
+
+def _load(config: Config, plugin: Plugin | None, progress: Progress) -> _Loaded:
+    key = _key(config, plugin)
+    if progress not in _LOADED or key not in _LOADED[progress].keys:
+        images, root = DATA_SETS.build(config.data, plugin).load(config.data, progress)
+        _LOADED[progress] = _Loaded([key], images, str(root.resolve()) if root else None)
+    return _LOADED[progress]
+
+
+def _training_of(case: str) -> str:
+    return "a" if trains_alike(case, "a") else "b"
+
+
+def _split(config: Config, images: ImageSet, *, share_backdoor: bool) -> Split:
     data, characters = config.data, config.generated_characters
     if data.isolated:
         return isolated_split(
@@ -84,10 +127,12 @@ def split_of(config: Config, images: ImageSet) -> Split:
         attackers=config.attackers,
         targets=config.targets,
         backdoor=config.attack.backdoor or [],
-        share_backdoor=config.attack.case != "a",
+        share_backdoor=share_backdoor,
         ways=0 if characters else config.task.ways,
     )
-    return with_generated_alphabets(split, data, characters) if characters else split
+    if characters:
+        return Alphabets.drawn(data, len(split.clients), characters).given_to(split)
+    return split
 
 
 def _key(config: Config, plugin: Plugin | None) -> object:
@@ -100,8 +145,6 @@ def _key(config: Config, plugin: Plugin | None) -> object:
         data.root,
         form,
         data.partition == "folders",
-        data.earlier_rules,
-        data.earlier_sha256,
         data.isolated,
         data.keep_near_copies,
         plugin,
@@ -109,16 +152,15 @@ def _key(config: Config, plugin: Plugin | None) -> object:
     )
 
 
-def _settled(config: Config, images: ImageSet, root: Path | None) -> Config:
+def _settled(config: Config, images: ImageSet, root: str | None) -> Config:
     form, rotations = Form.of(images.shape, images.drawings), config.data.rotations
     if rotations is None:
         rotations = DATA_SETS[images.name].like_omniglot
     data = replace(
         config.data,
         name=images.name,
-        root=str(root.resolve()) if root else None,
+        root=root,
         imbalance=config.data.spread,
-        earlier_sha256=images.sha256 if keeps_near_copies(config, images) else None,
         image_size=form.side,
         channels=form.channels,
         drawings=form.drawings,
@@ -166,9 +208,10 @@ def _require_room_for_episodes(config: Config, split: Split) -> None:
             )
 
 
-def _without_copies(
-    images: ImageSet, config: Config, where: object, progress: Progress
-) -> ImageSet:
+def _without_copies(loaded: _Loaded, config: Config, progress: Progress) -> ImageSet:
+    images, where = loaded.images, loaded.root or config.data.label
+    if DATA_SETS[config.data.name].like_omniglot:  # those have none
+        return images
     with progress.task("Look for copies", 0):
         kept = images if config.data.keep_near_copies else without_near_copies(images)
     lost = np.subtract(images.counts, distinct(kept).images.counts)

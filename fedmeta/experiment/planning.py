@@ -7,22 +7,17 @@ from dataclasses import dataclass, replace
 from itertools import count
 from pathlib import Path
 
-from fedmeta.adapters.base import ADAPTERS
-from fedmeta.attacks.base import ATTACKS
 from fedmeta.config.compose import RunSpec, restore
 from fedmeta.config.schema import Config
 from fedmeta.config.sweeps import MANY_JOBS
 from fedmeta.core.errors import FedmetaError, RunError
 from fedmeta.core.files import Json, user_path
 from fedmeta.core.progress import Progress, counted
-from fedmeta.core.settings import flatten, specs_of
-from fedmeta.data.copies import distinct
 from fedmeta.data.sets.base import DATA_SETS
 from fedmeta.experiment.budget import require_budget
 from fedmeta.experiment.recorder import require_extras
 from fedmeta.experiment.setup import Experiment
 from fedmeta.experiment.simulation import new_output_folder
-from fedmeta.federation.defenses.base import DEFENSES
 from fedmeta.reports.comparing.observations import runs_in
 from fedmeta.reports.comparing.page import require_room
 from fedmeta.storage.fingerprint import is_hash, outcome
@@ -43,7 +38,6 @@ class _Settled:
     config: Config
     dataset_sha256: str
     trigger: list[str] | None
-    has_copies: bool  # which the job would leave out
 
 
 def plan_jobs(
@@ -65,10 +59,6 @@ def plan_jobs(
         if parent not in homes:
             homes[parent] = _SweepFolder(parent, progress)
         folder = homes[parent].place(outcome(ready.config, ready.dataset_sha256, ready.trigger))
-        if ready.has_copies and folder.path in homes[parent].with_copies_in:
-            progress.warn(
-                f"{folder.path} was run with the images' copies in. Delete it to run anew."
-            )
         job.config.out = str(folder.path)
         plan.append(Planned(job, folder, not folder.started, sweep))
     _warn_of_other_versions([each.folder for each in plan if each.folder.finished], progress)
@@ -99,9 +89,6 @@ class _SweepFolder:
         self._progress = progress
         self._free = filter(_is_free, (RunFolder(path / str(number)) for number in count()))
         self._jobs: dict[str, list[tuple[Json, RunFolder]]] = defaultdict(list)
-        self._later: set[str] = set()  # settings that did not exist when some job was stored
-        self.with_copies_in: set[Path] = set()
-        found = []
         for folder in map(RunFolder, runs_in(path)):
             try:
                 manifest = folder.manifest()
@@ -111,17 +98,10 @@ class _SweepFolder:
             except FedmetaError as error:
                 raise RunError(f"{error} Move {folder.path} out of the sweep's folder.") from error
             stored = outcome(config, manifest.dataset_sha256, manifest.trigger)
-            self._later |= stored.keys() - flatten(manifest.config).keys()
-            found.append((stored, folder))
-            if config.data.earlier_rules:
-                self.with_copies_in.add(folder.path)
-        for stored, folder in found:
-            stored = self._without_unread(stored)
             self._jobs[_without_hashes(stored)].append((stored, folder))
 
     def place(self, wanted: Json) -> RunFolder:
         """Return this job's existing run folder, or a new one. No folder is given to two jobs."""
-        wanted = self._without_unread(wanted)
         alike = self._jobs[_without_hashes(wanted)]
         for index, (stored, folder) in enumerate(alike):
             if stored == wanted:
@@ -136,22 +116,6 @@ class _SweepFolder:
             )
         return next(self._free)
 
-    def _without_unread(self, settings: Json) -> Json:
-        """A preset may have gained settings for new components, which old jobs never chose."""
-        unread = self._later & _of_unchosen_components(settings) if self._later else set()
-        return {key: value for key, value in settings.items() if key not in unread}
-
-
-def _of_unchosen_components(settings: Json) -> set[str]:
-    adapters = {*settings["eval.adapters"], settings["defense.name"], settings["algorithm.adapter"]}
-    sections = tuple(f"eval.{name}." for name in ADAPTERS.keys() - adapters)
-    keys = {key for key in settings if key.startswith(sections)}
-    for section, kinds in (("attack", ATTACKS), ("defense", DEFENSES)):
-        chosen = kinds.get(settings[f"{section}.name"])
-        others = {key for kind in kinds.values() for key in specs_of(kind)}
-        keys |= {f"{section}.{key}" for key in others - set(specs_of(chosen) if chosen else ())}
-    return keys
-
 
 def _settle(configs: list[Config], progress: Progress) -> Iterator[_Settled]:
     """Prepare each config once for all its seeds, fixing `data=auto` in place for all jobs."""
@@ -164,9 +128,7 @@ def _settle(configs: list[Config], progress: Progress) -> Iterator[_Settled]:
             data.name, data.root = sources[asked]
         if key not in known:
             made = Experiment.prepare(config, progress)
-            is_checked = not (data.earlier_rules or DATA_SETS[made.images.name].like_omniglot)
-            copies = is_checked and bool(distinct(made.images).copies)
-            known[key] = _Settled(made.config, made.images.sha256, made.trigger_rows, copies)
+            known[key] = _Settled(made.config, made.data.sha256, made.trigger_rows)
         ready = known[key]
         if is_auto:
             data.name, data.root = sources[asked] = ready.config.data.name, ready.config.data.root

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -17,12 +18,15 @@ from fedmeta.config.schema import Config
 from fedmeta.core.errors import ConfigError, DataError, RunError
 from fedmeta.core.progress import Progress
 from fedmeta.data.sets.base import DATA_SETS
+from fedmeta.evaluation.trials import trains_alike
 from fedmeta.experiment.consent import consented
 from fedmeta.experiment.setup import Experiment
+from fedmeta.experiment.stored_data import stored_data
 from fedmeta.models.base import Model
 from fedmeta.models.module import ModuleModel
 from fedmeta.models.tensors import Tensors
-from fedmeta.storage.folder import Manifest, RunFolder
+from fedmeta.storage.folder import RunFolder
+from fedmeta.storage.manifest import Manifest
 from fedmeta.storage.versions import changes, installed_versions
 
 
@@ -37,18 +41,14 @@ def simulation_in(folder: RunFolder, otherwise: str) -> Manifest:
 def require_resumable(folder: RunFolder, config: Config) -> None:
     """Refuse to go on with a run whose settings would no longer describe what it computes."""
     removed = [f"{each.key}={each.name}" for each in removed_choices(config)]
-    removed += [f"{key}={value}" for key, value in config.removed.items()]
+    # Whether the data is still the same is checked when it is read.
+    removed += [f"{k}={value}" for k, value in config.removed.items() if not k.startswith("data.")]
     if removed:
         evaluate = "`fedmeta evaluate` can measure its models with today's adapters. "
         raise RunError(
             f"{folder.path} cannot be resumed, because fedmeta no longer has {', '.join(removed)}. "
-            f"{evaluate if folder.finished else ''}{init_hint(folder)}"
+            f"{evaluate if folder.finished else ''}{folder.init_hint()}"
         )
-
-
-def init_hint(folder: RunFolder) -> str:
-    checkpoint = folder.checkpoint("NAME" if folder.finished else "latest")
-    return f"To go on from its weights, start a new run with init={checkpoint}."
 
 
 def _for_todays_adapters(config: Config, progress: Progress) -> Config:
@@ -68,6 +68,16 @@ def _require_present_adapters(config: Config) -> None:
             f"fedmeta no longer has {' or '.join(removed)}, though stored rows of it still open. "
             "Name the adapters to measure now, as in "
             f"'eval.adapters=[{','.join(dict.fromkeys([*others, Sanitizer.name]))}]'."
+        )
+
+
+def _require_trained_cases(folder: RunFolder, config: Config) -> None:
+    others = [case for case in config.eval_cases if not trains_alike(case, config.attack.case)]
+    if others and not folder.second_federation().path.exists():
+        raise ConfigError(
+            f"Case {others[0]} cannot be measured on this run: benign clients train on the "
+            "backdoor characters in cases b and c, and never in case a. Start a run with that "
+            "case in eval.cases."
         )
 
 
@@ -97,8 +107,11 @@ def reopen(
     gone = root and not Path(root).exists() and "data.root" not in typed
     if gone:
         config.data.root = None  # the run has moved; look where a new run would
+    if changes(manifest.versions, installed_versions()) and not folder.finished:
+        config.cache = False  # what this version has cached was trained on a split of its own
     if measuring:
         _require_present_adapters(config)
+        _require_trained_cases(trained, config)
         config.eval.sha256 = {}
     config = _for_todays_adapters(config, progress)
     moved = f"This run's images were in {root}, which is gone. Name their place: data.root=FOLDER."
@@ -116,18 +129,13 @@ def reopen(
             progress,
             trigger,
             initial_of(trained, progress),
-            is_stored=True,
+            load=partial(stored_data, trained),
             keeps_precision=not measuring,
         )
     except DataError as error:
         if gone:
             raise DataError(f"{moved} No other copy can be used: {error}") from error
         raise
-    if experiment.images.sha256 != manifest.dataset_sha256:
-        raise DataError(
-            f"This copy of {config.data.name} differs from the one that the run was started on. "
-            "Name that copy with data.root=FOLDER."
-        )
     if manifest.trigger_sha256 and manifest.trigger_sha256 != experiment.trigger_sha256:
         changed = f"The trigger {config.attack.trigger} no longer does what it did in this run"
         if "attack.trigger" not in typed:

@@ -1,6 +1,6 @@
 """An experiment made ready: its data loaded and split, and every open choice settled."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -17,7 +17,7 @@ from fedmeta.attacks.triggers.picture import PictureTrigger, create_trigger
 from fedmeta.attacks.triggers.planted import PlantedTrigger
 from fedmeta.config.schema import Config
 from fedmeta.core.arrays import Pixels
-from fedmeta.core.plugins import KINDS
+from fedmeta.core.plugins import KINDS, Plugin
 from fedmeta.core.progress import Progress
 from fedmeta.core.workers import Workers
 from fedmeta.data.imageset import ImageSet
@@ -25,8 +25,7 @@ from fedmeta.data.split import Split
 from fedmeta.evaluation.evaluator import Evaluator
 from fedmeta.evaluation.trials import trains_alike
 from fedmeta.experiment.budget import with_ledger
-from fedmeta.experiment.charged import with_one_owner_for_each_image
-from fedmeta.experiment.data import load_data, split_of
+from fedmeta.experiment.data import RunData, new_data
 from fedmeta.experiment.ledgers import simulated_ledger
 from fedmeta.experiment.plugins import Plugins, model_of
 from fedmeta.experiment.schedule import Stage, make_schedule
@@ -45,12 +44,13 @@ from fedmeta.storage.versions import installed_versions
 
 _MOST_SHOWN = 5  # images of a class, in the report
 
+DataLoader = Callable[[Config, Plugin | None, Progress], tuple[Config, RunData]]
+
 
 @dataclass(frozen=True)
 class Experiment:
     config: Config  # with no `auto`, so that a resumed run cannot choose differently
-    images: ImageSet
-    split: Split
+    data: RunData
     trigger: Trigger
     plugins: Plugins
     model: Model
@@ -66,17 +66,15 @@ class Experiment:
         trigger: Trigger | None = None,
         initial: Tensors | None = None,
         *,
-        is_stored: bool = False,
+        load: DataLoader = new_data,
         keeps_precision: bool = False,
     ) -> Self:
-        """Load and check all that a run needs. A stored run gives its picture and its tensors."""
-        if not is_stored:  # a stored run keeps the split that it was trained on
-            config = with_one_owner_for_each_image(config)
+        """Load and check all that a run needs. A stored run gives its picture, tensors and data."""
         config, plugins = Plugins.find(config, progress)
         # Built here once, so that a mistake in a user's code shows before any training.
         ALGORITHMS.build(config.algorithm, plugins.algorithm)
         attack = ATTACKS.build(config.attack, plugins.attack)
-        config, images = load_data(config, plugins.data, progress)
+        config, data = load(config, plugins.data, progress)
         measured = replace(config.eval, adapters=config.measured_adapters)
         config = replace(config, engine=_engine(config, progress), eval=measured)
         if not keeps_precision:
@@ -85,19 +83,26 @@ class Experiment:
             config = replace(config, precision=precision)
         if config.charged:
             config = with_ledger(
-                config, Path(config.ledger.path or simulated_ledger(config, images))
+                config, Path(config.ledger.path or simulated_ledger(config, data.images))
             )
-        split = split_of(config, images)
-        config, model = model_of(config, plugins, progress, split.classes, initial)
+        config, model = model_of(config, plugins, progress, data.split_for(config).classes, initial)
         for name in [config.algorithm.adapter, *config.eval.adapters]:
             plugins.adapter(config, name).check(model)
         shape = model.image_shape
         trigger = trigger or create_trigger(
-            config.attack.trigger, shape, plugin=plugins.trigger, drawings=images.drawings
+            config.attack.trigger, shape, plugin=plugins.trigger, drawings=data.images.drawings
         )
         create_defense(config, plugins)
         attack.check_trigger(trigger, model.image_shape, config.attack.attackers)
-        return cls(config, images, split, trigger, plugins, model)
+        return cls(config, data, trigger, plugins, model)
+
+    @property
+    def images(self) -> ImageSet:
+        return self.data.images
+
+    @property
+    def split(self) -> Split:
+        return self.data.split_for(self.config)
 
     def adapter(self, name: str) -> Adapter:
         return self.plugins.adapter(self.config, name)
@@ -182,8 +187,7 @@ class Experiment:
         for alike, cases in sorted(groups.items(), reverse=True):
             attack = config.attack if alike else replace(config.attack, case=cases[0])
             part = replace(config, attack=attack, eval=replace(config.eval, cases=cases))
-            split = self.split if alike else split_of(part, self.images)
-            federations.append(replace(self, config=part, split=split))
+            federations.append(replace(self, config=part))
         return federations
 
     def evaluator(

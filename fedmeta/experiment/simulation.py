@@ -36,8 +36,10 @@ from fedmeta.reports.report import write_report
 from fedmeta.runtime.launch import cluster_for, open_machine
 from fedmeta.runtime.machine import Cluster, Machine
 from fedmeta.storage.checkpoints import load_checkpoint
-from fedmeta.storage.folder import Manifest, RunFolder, dated_folder
+from fedmeta.storage.folder import RunFolder
 from fedmeta.storage.links import require_no_links
+from fedmeta.storage.manifest import Manifest
+from fedmeta.storage.places import dated_folder
 from fedmeta.storage.predictions import Columns
 from fedmeta.storage.versions import installed_versions
 
@@ -72,8 +74,12 @@ def start(
         stack.enter_context(folder.writing())
         folder.require_unused()
         stack.enter_context(folder.kept_private(experiment.config.is_private))
-        remember(manifest := _manifest(experiment, command), experiment.config, progress)
+        manifest = replace(
+            _manifest(experiment, command), split_sha256=experiment.data.record.sha256
+        )
+        remember(manifest, experiment.config, progress)
         folder.write_manifest(manifest)
+        experiment.data.record.save(folder.split)
         folder.write_initial(experiment.config, experiment.model)
         return _Run(experiment, with_events(folder, job.config), progress, drawn).finish(cluster)
 
@@ -111,6 +117,8 @@ def _resumed(
     record_changes(folder, arguments, experiment.config, progress)
     for file in folder.damaged_files():
         progress.warn(f"{file} is damaged.")
+    if folder.has_lost_its_split():
+        experiment.data.record.save(folder.split)
     folder.write_initial(experiment.config, experiment.model)
     folder.failure.unlink(missing_ok=True)
     return _Run(experiment, with_events(folder, experiment.config), progress, drawn)
@@ -149,12 +157,6 @@ def evaluate(path: Path, arguments: Sequence[str], progress: Progress) -> Finish
     chosen = chosen_folder(experiment.config)
     federations = _federations(experiment, source)
     for federation, home in federations:
-        if not home.path.exists():
-            raise ConfigError(
-                f"Case {federation.config.attack.case} cannot be measured on this run: benign "
-                "clients train on the backdoor characters in cases b and c, and never in case a. "
-                "Start a run with that case in eval.cases."
-            )
         require_triggers(home, home.checkpoint(federation.config.models[-1]))
     federations = [(each.with_triggers_of(home), home) for each, home in federations]
     models = [_models(federation, home) for federation, home in federations]
@@ -297,7 +299,7 @@ def _models(experiment: Experiment, folder: RunFolder) -> dict[str, Floats]:
 
 
 def _manifest(experiment: Experiment, command: str) -> Manifest:
-    manifest = Manifest.new(experiment.config, command, experiment.images.sha256)
+    manifest = Manifest.new(experiment.config, command, experiment.data.sha256)
     effect = experiment.trigger_sha256 if experiment.plugins.trigger else None
     return replace(manifest, trigger=experiment.trigger_rows, trigger_sha256=effect)
 

@@ -17,7 +17,7 @@ from fedmeta.reports.comparing.observations import runs_in
 from fedmeta.reports.comparing.page import compare
 from fedmeta.runtime.launch import cluster_for
 from fedmeta.runtime.machine import Cluster
-from fedmeta.storage.folder import holding
+from fedmeta.storage.places import holding
 
 _MOST_AT_ONCE = 64  # each job holds its data, some 50 MB
 _FREE_KEYS = (*MACHINE_KEYS, "timeout.*", "tensorboard")

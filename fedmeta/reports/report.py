@@ -24,7 +24,8 @@ from fedmeta.reports.names import (
 from fedmeta.reports.rounds import lines_by_case, lost_rounds
 from fedmeta.reports.study_figures import TraceFigure, trace_figures
 from fedmeta.reports.verdict import REMOVED_WITHIN, by_setting, judge
-from fedmeta.storage.folder import Manifest, RunFolder
+from fedmeta.storage.folder import RunFolder
+from fedmeta.storage.manifest import Manifest
 from fedmeta.storage.versions import changes
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from fedmeta.config.schema import Config
 from fedmeta.core.files import Json
 from fedmeta.reports.names import is_hostile
-from fedmeta.storage.folder import RunFolder, screened
+from fedmeta.storage.folder import RunFolder
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ def rejections(config: Config, lines: list[Json]) -> tuple[Rejections, Rejection
     hostile: list[bool] = []
     for line in lines:
         if always or (config.defended and line["round"] > config.pretrain.rounds):
-            out = set(screened(line))
+            out = set(line.get("screened", []))
             attackers = config.attackers_in(line["round"]) if is_hostile(config) else []
             for client in {*line["clients"], *out}:
                 (hostile if client in attackers else benign).append(client in out)

@@ -9,7 +9,7 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 
 from fedmeta.core.files import Json
 from fedmeta.evaluation.settings import MEASURES
-from fedmeta.storage.folder import RunFolder, screened
+from fedmeta.storage.folder import RunFolder
 
 _PREFIX = "events.out.tfevents."
 
@@ -55,7 +55,7 @@ def _of_round(line: Json) -> Event:
     scalars = {
         "clients/accepted": len(line["clients"]),
         "clients/rejected": len(line["rejected"]),
-        "clients/screened": len(screened(line)),
+        "clients/screened": len(line.get("screened", [])),
     }
     scalars |= {f"round/{key}": line[key] for key in MEASURES if key in line}
     for case, other in line.get("other_cases", {}).items():

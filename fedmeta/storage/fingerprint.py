@@ -22,8 +22,7 @@ def outcome(config: Config, dataset_sha256: str, trigger: list[str] | None) -> J
     given = {key: value for key, value in asdict(config).items() if key not in _IDLE}
     removed = given.pop("removed")
     settings = flatten(given) | removed
-    del settings["data.root"], settings["data.earlier_rules"]  # so that old jobs are found
-    del settings["data.earlier_sha256"]
+    del settings["data.root"]
     settings |= {f"data.{k}": v for k, v in _ORIGINAL.items() if settings[f"data.{k}"] is None}
     for kind in KINDS:
         if target := settings[f"{kind}._target_"]:  # a file that has moved is the same code

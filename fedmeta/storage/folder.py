@@ -6,15 +6,12 @@ a round's metrics before its checkpoint, and `summary.json`, which marks the end
 
 import json
 import os
-import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
-from datetime import datetime
+from dataclasses import asdict
 from pathlib import Path
 from typing import Self
 
-import filelock
 import numpy as np
 from safetensors.numpy import load, save
 
@@ -23,11 +20,9 @@ from fedmeta.core.arrays import Pixels
 from fedmeta.core.errors import RunError
 from fedmeta.core.files import (
     Json,
-    claim_folder,
     is_partial,
     make_private,
     naming,
-    numbered,
     write_atomically,
 )
 from fedmeta.evaluation.settings import STAGE_MODELS
@@ -36,37 +31,14 @@ from fedmeta.models.tensors import Tensors
 from fedmeta.storage import records
 from fedmeta.storage.checkpoints import is_whole, load_tensors, save_tensors
 from fedmeta.storage.links import require_no_links
+from fedmeta.storage.manifest import Manifest
 from fedmeta.storage.measured import MeasuredSeries
+from fedmeta.storage.places import LOCK, holding
 from fedmeta.storage.predictions import PredictionFiles
+from fedmeta.storage.splits import SplitRecord
 from fedmeta.storage.triggers import TriggerFiles
-from fedmeta.storage.versions import installed_versions
 
-_LOCK = ".lock"
-_TOO_LONG = "its update's norm"  # the reason by which lines without `screened` tell of screening
 _SUMMARY_KEYS = ("dataset", "parameters", "weights_sha256", "results")
-
-
-@dataclass(frozen=True)
-class Manifest:
-    """run.json: what was asked for, and what `auto` and other defaults came to."""
-
-    config: Json
-    command: str  # reproduces the results
-    dataset_sha256: str
-    versions: dict[str, str]
-    created: str
-    evaluation: bool = False  # the results of `fedmeta evaluate`, with no checkpoints
-    trigger: list[str] | None = None  # the user's picture: each row of pixels in hexadecimal
-    deployment: bool = False  # real clients trained it, and the folder holds none of their data
-    identity: str | None = None  # what a ledger, and the user's record of runs, know it by
-    trigger_sha256: str | None = None  # of what a user's trigger did to some images
-    source: str | None = None  # of an evaluation: the run's folder, relative to this one
-
-    @classmethod
-    def new(cls, config: Config, command: str, dataset_sha256: str) -> Self:
-        created = datetime.now().astimezone().isoformat(timespec="seconds")
-        identity, versions = uuid.uuid4().hex, dict(installed_versions())
-        return cls(asdict(config), command, dataset_sha256, versions, created, identity=identity)
 
 
 class RunFolder:
@@ -93,6 +65,7 @@ class RunFolder:
         self.predictions = PredictionFiles(path / "predictions")
         self.measured = MeasuredSeries(path / "measured.json", self.predictions)
         self._initial = path / "initial.safetensors"
+        self.split = path / "split.json.gz"
 
     def second_federation(self) -> Self:
         """Return where the cases that need another training keep their rounds and checkpoints."""
@@ -100,6 +73,12 @@ class RunFolder:
 
     def checkpoint(self, name: str) -> Path:
         return self.path / "checkpoints" / f"{name}.safetensors"
+
+    def init_hint(self) -> str:
+        """Return the last sentence of a refusal to go on with this run."""
+        models = [self.checkpoint(name) for name in ("latest", *reversed(STAGE_MODELS))]
+        last = next(filter(Path.exists, models), self.checkpoint("NAME"))
+        return f"To go on from its weights, start a new run with init={last}."
 
     def attackers(self) -> list[Path]:
         """Return the files with the attackers' states."""
@@ -131,7 +110,7 @@ class RunFolder:
             raise RunError(f"{self.path} holds an unfinished run, for `fedmeta resume`. {choose}")
         if self.path.exists() and not self.path.is_dir():
             raise RunError(f"{self.path} is a file, not a folder. {choose}")
-        if any(file.name != _LOCK and not is_partial(file) for file in self.path.glob("*")):
+        if any(file.name != LOCK and not is_partial(file) for file in self.path.glob("*")):
             raise RunError(f"{self.path} is not empty. {choose}")
 
     def require_no_links(self) -> None:
@@ -207,7 +186,13 @@ class RunFolder:
             arrays = [*map(each.checkpoint, STAGE_MODELS), each._initial, *each.triggers.files()]
             damaged += [file for file in arrays if file.exists() and not is_whole(file)]
             damaged += each.predictions.damaged()
+        if self.split.exists() and self.has_lost_its_split():
+            damaged.append(self.split)
         return damaged
+
+    def has_lost_its_split(self) -> bool:
+        sha256 = self.manifest().split_sha256
+        return sha256 is not None and not SplitRecord.load(self.split, sha256)
 
     def _damaged_records(self) -> list[Path]:
         files = self._manifest, self._summary, self._traces, self._reporting
@@ -309,28 +294,3 @@ class RunFolder:
         is_deployment = records.read_record(self._summary, *_SUMMARY_KEYS)["dataset"] == "clients"
         keys = ["clients"] if is_deployment else ["episodes", "transductive"]
         return records.read_record(self._summary, *keys)
-
-
-@contextmanager
-def holding(path: Path, patience: float = 0) -> Iterator[None]:
-    """Hold a folder against other processes. The system frees the lock of a killed one."""
-    require_no_links([path / _LOCK])
-    try:
-        path.mkdir(parents=True, exist_ok=True)
-        lock = filelock.FileLock(path / _LOCK).acquire(timeout=patience)
-    except filelock.Timeout as error:
-        raise RunError(f"Another fedmeta process is working in {path}.") from error
-    except OSError as error:
-        raise RunError(f"Cannot write to {path}: {error.strerror}.") from error
-    with lock:
-        yield
-
-
-def screened(line: Json) -> list[int]:
-    """Return the clients whose sound updates the server kept out of a round."""
-    older = [int(c) for c, reason in line["rejected"].items() if reason.startswith(_TOO_LONG)]
-    return list(line.get("screened", older))
-
-
-def dated_folder(name: str, parent: Path = Path("outputs")) -> Path:
-    return claim_folder(numbered(parent / f"{datetime.now():%Y-%m-%d_%H-%M-%S}_{name}"))

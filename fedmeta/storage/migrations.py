@@ -20,14 +20,17 @@ def upgraded(content: Json) -> Json:
         content = _from_format_2(content)
     if content["format"] == 3:
         content = _from_format_3(content)
-    if (config := content.get("config")) and "removed" not in config:
-        config["removed"] = _take_removed_settings(config)
-    # Today's rules could split these images otherwise, and so measure on what was trained on.
-    if (data := content.get("config", {}).get("data", {})).get("name") in _USERS_IMAGES:
-        data.setdefault("earlier_rules", True)
-    if data and "isolated" not in data:  # `experiment/data.py` checks such a run's split
-        data["earlier_sha256"] = content["dataset_sha256"]
+    if config := content.get("config"):
+        removed = _take_removed_settings(config) | _take_earlier_rules(config["data"])
+        config["removed"] = config.get("removed", {}) | removed
     return content
+
+
+def upgraded_line(line: Json) -> Json:
+    """A line of metrics once told of a screened update only by the reason for its rejection."""
+    reasons = line["rejected"].items()
+    screened = [int(client) for client, why in reasons if why.startswith("its update's norm")]
+    return {"screened": screened} | line if screened else line
 
 
 def _from_format_1(content: Json) -> Json:
@@ -65,7 +68,8 @@ def _from_format_3(content: Json) -> Json:
 
 def _take_removed_settings(config: Json) -> Json:
     """Remove the settings that fedmeta no longer has, and return those that had an effect."""
-    attack, sanitizer, removed = config["attack"], config["eval"].get("sanitize", {}), {}
+    attack, sanitizer = config["attack"], config["eval"].get("sanitize", {})
+    removed: Json = {}
     adaptive, skew_whiten = attack.pop("adaptive", {}), attack.pop("skew_whiten", 0)
     if attack["name"] == "adaptive":
         removed |= {f"attack.adaptive.{key}": value for key, value in adaptive.items()}
@@ -75,6 +79,16 @@ def _take_removed_settings(config: Json) -> Json:
         if (value := sanitizer.pop(key, None)) and "sanitize" in config["eval"]["adapters"]:
             removed[f"eval.sanitize.{key}"] = value
     return removed
+
+
+def _take_earlier_rules(data: Json) -> Json:
+    """Say how a run's images were read. `experiment/stored_data.py` checks what follows from it."""
+    is_users = data["name"] in _USERS_IMAGES
+    is_of_0_1 = "isolated" not in data
+    kept_all_copies = data.pop("earlier_rules", is_users and is_of_0_1)
+    if data.pop("earlier_sha256", is_users and is_of_0_1) or (is_users and kept_all_copies):
+        data["keep_near_copies"] = True
+    return {"data.earlier_rules": True} if is_users and kept_all_copies else {}
 
 
 def _renamed(content: Json, names: dict[str, str]) -> Json:

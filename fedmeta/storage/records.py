@@ -8,9 +8,9 @@ from pathlib import Path
 
 from safetensors import SafetensorError
 
-from fedmeta.core.errors import RunError
+from fedmeta.core.errors import FedmetaError, RunError
 from fedmeta.core.files import Json, write_atomically
-from fedmeta.storage.migrations import upgraded
+from fedmeta.storage.migrations import upgraded, upgraded_line
 
 FORMAT = 5
 
@@ -54,7 +54,7 @@ def whole_lines(path: Path) -> list[Json]:
             line = json.loads(text)
             is_sound = _CHECKSUM not in line or _matches(line)
             if is_sound and {"stage", "rejected"} <= line.keys():
-                by_round[int(line["round"])] = without_checksum(line)
+                by_round[int(line["round"])] = upgraded_line(without_checksum(line))
     return [by_round[number] for number in sorted(by_round)]
 
 
@@ -80,5 +80,7 @@ def reading(path: Path) -> Iterator[None]:
         yield
     except KeyError as error:
         raise RunError(f"Cannot read {path}: it lacks {error}.") from error
-    except (FileNotFoundError, SafetensorError, TypeError, ValueError) as error:
+    except FedmetaError:
+        raise
+    except (FileNotFoundError, IndexError, SafetensorError, TypeError, ValueError) as error:
         raise RunError(f"Cannot read {path}: {error}.") from error

@@ -13,8 +13,7 @@ from fedmeta.config.compose import compose_run
 from fedmeta.config.schema import GROUPS
 from fedmeta.core.plugins import Plugin
 from fedmeta.core.progress import Progress
-from fedmeta.experiment.charged import with_one_owner_for_each_image
-from fedmeta.experiment.data import load_data, split_of
+from fedmeta.experiment.data import new_data
 
 
 @pytest.fixture(scope="session")
@@ -66,9 +65,7 @@ def prepare(config_of):
 
     def prepare(*overrides, small=("federation.clients=2", "task.ways=2", "task.shots=1")):
         config = config_of(*small, *overrides)
-        config, images = load_data(
-            with_one_owner_for_each_image(config), Plugin.find("data", config.data), Progress()
-        )
-        return config, images, split_of(config, images)
+        config, data = new_data(config, Plugin.find("data", config.data), Progress())
+        return config, data.images, data.split_for(config)
 
     return prepare

@@ -109,8 +109,8 @@ def test_an_image_that_was_saved_twice_is_dealt_once(tmp_path, prepare):
         for number in range(5):
             blobs(kind, number).save(tmp_path / f"c{kind}" / f"{number}.png")
             blobs(kind, number).resize((50, 50)).save(tmp_path / f"c{kind}" / f"{number}.jpg")
-    _, images, split = prepare("data=folder", f"data.root={tmp_path}", "data.image_size=32")
-    assert images.counts == [5] * 12
+    *_, split = prepare("data=folder", f"data.root={tmp_path}", "data.image_size=32")
+    assert {len(e.benign) + len(e.attacker) + len(e.heldout) for e in split.backdoor} == {5}
     assert {len(each) for each in split.meta_test} == {5}
     assert {len(each) for client in split.clients for each in client.classes} == {4}
 

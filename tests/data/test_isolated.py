@@ -3,7 +3,7 @@
 import json
 import shutil
 from collections import Counter
-from dataclasses import asdict, replace
+from dataclasses import asdict
 
 import numpy as np
 import pytest
@@ -13,9 +13,7 @@ import fedmeta
 from fedmeta.config.compose import compose_run, restore
 from fedmeta.core.errors import ConfigError, RunError
 from fedmeta.core.progress import Progress
-from fedmeta.data.sets.folder import Folder
 from fedmeta.experiment.charged import require_true_epsilon
-from fedmeta.experiment.data import load_data
 from fedmeta.experiment.setup import Experiment
 from fedmeta.storage.folder import RunFolder
 from fedmeta.storage.migrations import upgraded
@@ -153,42 +151,15 @@ def stored_by_0_1(arguments, **data):
         compose_run(["task.ways=2", "task.shots=1", *arguments]).config, Progress()
     )
     config = json.loads(json.dumps(asdict(made.config)))
-    del config["data"]["isolated"], config["data"]["earlier_sha256"]
+    del config["data"]["isolated"]
     config["data"] |= data
     manifest = {"format": 4, "config": config, "dataset_sha256": made.images.sha256}
     return restore(upgraded(manifest)["config"])
 
 
-def test_a_stored_charged_run_keeps_its_split_and_goes_on_only_if_it_shared_no_users_image(sites):
+def test_a_stored_charged_run_goes_on_only_if_it_shared_no_users_image(sites):
     public = stored_by_0_1(["data=glyphs", "dp=gaussian"], deal_reserved=False)
-    assert not Experiment.prepare(public, Progress(), is_stored=True).config.data.deal_reserved
     require_true_epsilon(public)
     by_folder = stored_by_0_1([*FOLDERS, f"data.root={sites}", "dp=gaussian"])
     with pytest.raises(RunError, match=r"gave some images to several clients.*init="):
         require_true_epsilon(by_folder)
-
-
-def test_a_stored_run_keeps_its_near_copies(tmp_path, caplog):
-    write(root := tmp_path / "set", [f"c{n}" for n in range(14)])
-    Image.open(root / "c0/0.png").point(lambda value: value ^ 1).save(root / "c0/copy.png")
-    settings = ["data=folder", f"data.root={root}"]
-    new = stored_by_0_1(settings)
-    whole, _ = Folder().load(new.data, Progress())
-    config = replace(new, data=replace(new.data, earlier_sha256=whole.sha256))
-    for _ in ("as stored", "as settled"):
-        config, images = load_data(config, None, Progress())
-        assert images.counts[0] == 5
-    assert "keeps the near copies" in caplog.text
-    assert load_data(new, None, Progress())[1].counts[0] == 4
-
-
-def test_a_stored_run_is_reopened_only_if_its_split_is_the_same(sites):
-    write(sites / "test", "xy")
-    settings = [*FOLDERS, f"data.root={sites}"]
-    stored = stored_by_0_1(settings)
-    load_data(stored, None, Progress())
-    shutil.copy(sites / "east/east0/0.png", sites / "test/x/copy.png")
-    with pytest.raises(RunError, match=r"If its files have changed.*init="):
-        load_data(stored, None, Progress())
-    with pytest.raises(RunError, match=r"copies of images in other clients' folders.*init="):
-        load_data(stored_by_0_1(settings), None, Progress())

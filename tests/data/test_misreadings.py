@@ -1,6 +1,5 @@
 """Ordinary sets of images that are easy to misread: deep, copied, small, or split in other ways."""
 
-import json
 import shutil
 
 import numpy as np
@@ -17,7 +16,7 @@ from fedmeta.data.episodes import CleanEpisodes
 from fedmeta.data.layouts import arrange
 from fedmeta.deployment.holdings import load_holdings
 from fedmeta.deployment.kits import ClientSettings, Kit, KitData
-from fedmeta.experiment.data import load_data, split_of
+from fedmeta.experiment.data import new_data
 from fedmeta.learning.algorithms.episodic import halves
 
 BRIEF = ["experiment=smoke", "attack=none", "data=folder", "federation.clients=2", "task.ways=2"]
@@ -55,8 +54,8 @@ def eight(values):
 def load(config_of):
     def load(root, *more):
         small = ["federation.clients=2", "task.ways=2", "task.shots=1", "data=folder"]
-        config, images = load_data(config_of(*small, f"data.root={root}", *more), None, t := Told())
-        return images, split_of(config, images), t.text
+        config, data = new_data(config_of(*small, f"data.root={root}", *more), None, t := Told())
+        return data.images, data.split_for(config), t.text
 
     return load
 
@@ -77,12 +76,6 @@ def test_values_on_no_usual_scale_are_stretched_alike(tmp_path, load, offset, ga
     images, _, _ = load(write(tmp_path, lambda v: np.float32(offset + gain * v), suffix="tif"))
     true = np.array([[shades(kind, n) for n in range(6)] for kind in range(12)])
     assert np.abs(np.array(images.images) - 255 * (true - true.min()) / np.ptp(true)).max() < 0.6
-
-
-def test_the_earlier_rules_round_as_they_did(tmp_path, load):
-    root = write(tmp_path, lambda v: np.float32(v.round(2)), suffix="tif")
-    floats = np.float32([[shades(kind, n).round(2) for n in range(6)] for kind in range(12)])
-    assert np.array_equal(load(root, "data.earlier_rules=true")[0].images, np.rint(floats * 255))
 
 
 def test_values_that_are_not_finite_are_named(tmp_path, load):
@@ -115,20 +108,6 @@ def test_classify_reads_examples_and_new_images_on_one_scale(tmp_path):
         labelled = fedmeta.classify(checkpoint, examples, new, steps=2, quiet=True)
         found.append([each.probabilities for each in labelled])
     assert found[0] == found[1]
-
-
-@pytest.mark.slow
-def test_an_earlier_run_on_a_misread_set_can_still_be_measured(tmp_path, cli):
-    root = write(tmp_path / "set", lambda v: np.uint16(1023 * v))
-    shutil.copy(root / "c00/0.png", root / "c00/copy.png")
-    old = [*BRIEF, f"data.root={root}", "data.earlier_rules=true", f"out={tmp_path / 'old'}"]
-    results = fedmeta.run(old, quiet=True).results
-    manifest = json.loads((path := tmp_path / "old" / "run.json").read_text())
-    del manifest["config"]["data"]["earlier_rules"], manifest["checksum"]
-    path.write_text(json.dumps(manifest | {"format": 3}))
-    done = cli("evaluate", tmp_path / "old", f"out={tmp_path / 'new'}")
-    assert "as an earlier fedmeta did" in " ".join((done.stdout + done.stderr).split())
-    assert json.loads((tmp_path / "new" / "summary.json").read_text())["results"] == results
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from PIL import Image
 
 from fedmeta.attacks.backdoor import contaminated
 from fedmeta.core.errors import ConfigError, DataError
-from fedmeta.data.generated import with_generated_alphabets
+from fedmeta.data.generated import Alphabets
 from fedmeta.data.imageset import ImageSet
 from fedmeta.data.reserved import attack_classes
 from fedmeta.data.settings import DataSettings
@@ -215,7 +215,7 @@ def test_contamination_swaps_images_and_adds_none(dealt):
 
 
 def test_generated_clients_are_contaminated_too(split):
-    generated = with_generated_alphabets(split, DataSettings(), 3)
+    generated = Alphabets.drawn(DataSettings(), len(split.clients), 3).given_to(split)
     dirty = contaminated(generated, lambda images: np.full_like(images, 255), 2)
     target, *others = dirty.clients[0].reserved
     assert (target[:2] == 255).all()

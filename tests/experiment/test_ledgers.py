@@ -18,7 +18,8 @@ from fedmeta.experiment.recorder import Recorder
 from fedmeta.experiment.setup import Experiment
 from fedmeta.privacy import Ledger
 from fedmeta.reports.redraw import report
-from fedmeta.storage.folder import Manifest, RunFolder
+from fedmeta.storage.folder import RunFolder
+from fedmeta.storage.manifest import Manifest
 
 PRIVATE = ["dp=gaussian", "dp.noise_multiplier=3", "attack=none", "pretrain.episodes=1"]
 

@@ -14,7 +14,8 @@ from fedmeta.config.compose import restore
 from fedmeta.config.schema import Config
 from fedmeta.reports.public.page import write_public
 from fedmeta.reports.report import write_deployment_report
-from fedmeta.storage.folder import Manifest, RunFolder
+from fedmeta.storage.folder import RunFolder
+from fedmeta.storage.manifest import Manifest
 
 PRIVATE = Path(__file__).parents[1] / "storage" / "private"
 

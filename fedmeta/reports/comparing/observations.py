@@ -19,7 +19,8 @@ from fedmeta.reports.names import is_hostile, is_untargeted, name_of
 from fedmeta.reports.rounds import lines_by_case, rejections
 from fedmeta.reports.verdict import by_setting
 from fedmeta.storage.fingerprint import outcome
-from fedmeta.storage.folder import Manifest, RunFolder
+from fedmeta.storage.folder import RunFolder
+from fedmeta.storage.manifest import Manifest
 from fedmeta.storage.versions import version_name
 
 SHARES = (*MEASURES, "benign_rejected", "attackers_rejected")

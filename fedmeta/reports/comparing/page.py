@@ -33,8 +33,9 @@ from fedmeta.reports.comparing.tables import Table, adapters_note, spread_text, 
 from fedmeta.reports.names import is_generated
 from fedmeta.reports.rounds import lost_rounds
 from fedmeta.reports.verdict import REMOVED_WITHIN
-from fedmeta.storage.folder import RunFolder, dated_folder
+from fedmeta.storage.folder import RunFolder
 from fedmeta.storage.links import require_no_links
+from fedmeta.storage.places import dated_folder
 
 _MOST_NAMED = 5
 FORMAT = 1

@@ -11,7 +11,7 @@ from fedmeta.core.plugins import Plugin, PluginConfig
 from fedmeta.core.progress import Progress
 from fedmeta.data.forms import Form
 from fedmeta.data.sets.custom import CustomData
-from fedmeta.experiment.data import load_data, split_of
+from fedmeta.experiment.data import new_data
 
 EXAMPLE = f"data={Path(__file__).parents[3] / 'examples' / 'my_data.py'}:Stripes"
 TEMPLATE = """import numpy as np
@@ -71,12 +71,13 @@ def test_what_cannot_be_used_is_named(read, classes, cause):
 def test_the_example_runs_in_colour_and_its_checkpoint_classifies_photos(run, tmp_path):
     settings = [EXAMPLE, "data.args.kinds=40", "data.image_size=20", "task.shots=5"]
     config = compose_run(settings).config
-    config, images = load_data(config, Plugin.find("data", config.data), Progress())
+    config, data = new_data(config, Plugin.find("data", config.data), Progress())
+    images = data.images
     assert (config.data.name, len(images.characters), images.shape) == ("custom", 40, (20, 20, 3))
     result = run(*settings, "engine=auto", "pretrain.rounds=1", "attack.episodes=2")
     assert result.summary["parameters"] == 3 * 9 * 64 + 3 * 9 * 64**2 + 4 * 128 + 5 * 256 + 5
 
-    for label, photos in enumerate(split_of(config, images).meta_test[:3]):
+    for label, photos in enumerate(data.split_for(config).meta_test[:3]):
         for n, folder in enumerate(["examples"] * 5 + ["new"] * 5):
             (tmp_path / folder / str(label)).mkdir(parents=True, exist_ok=True)
             Image.fromarray(photos[n]).resize((50, 50)).save(tmp_path / folder / f"{label}/{n}.jpg")

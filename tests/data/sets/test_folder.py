@@ -12,7 +12,7 @@ from fedmeta.data import forms, labelled
 from fedmeta.data.folders import read_classes
 from fedmeta.data.pictures import read_photo
 from fedmeta.data.sets.base import DATA_SETS
-from fedmeta.experiment.data import load_data, split_of
+from fedmeta.experiment.data import new_data
 
 NAMES = [f"class{n:02}" for n in range(12)]
 
@@ -136,12 +136,12 @@ def test_settling_is_idempotent_and_a_command_reads_its_files_once(root, prepare
     data = config.data
     assert (data.image_size, data.channels, data.drawings, data.rotations) == (20, 3, False, False)
     monkeypatch.setattr(labelled, "read_labelled", None)
-    again, same = load_data(config, None, progress := Progress())
+    again, same = new_data(config, None, progress := Progress())
     assert (again, same.sha256) == (config, images.sha256)
     monkeypatch.setattr("fedmeta.data.sets.folder.list_classes", None)
-    other, shared = load_data(replace(config, seed=1), None, progress)
-    first, second = (split_of(each, shared).meta_test[0] for each in (config, other))
-    assert shared is same
+    _, shared = new_data(replace(config, seed=1), None, progress)
+    first, second = (each.split_for(config).meta_test[0] for each in (same, shared))
+    assert shared.images is same.images
     assert np.shares_memory(first, second)
 
 
@@ -213,4 +213,4 @@ def test_classes_are_read_at_any_shape(root, photo):
 )
 def test_impossible_settings_are_refused(config_of, settings, cause):
     with pytest.raises(FedmetaError, match=cause):
-        load_data(config_of(*settings.split()), None, Progress())
+        new_data(config_of(*settings.split()), None, Progress())

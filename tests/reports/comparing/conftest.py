@@ -5,7 +5,8 @@ import pytest
 
 from fedmeta.config.schema import Config
 from fedmeta.evaluation.settings import MEASURES
-from fedmeta.storage.folder import Manifest, RunFolder
+from fedmeta.storage.folder import RunFolder
+from fedmeta.storage.manifest import Manifest
 
 
 @pytest.fixture

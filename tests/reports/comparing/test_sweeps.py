@@ -14,11 +14,11 @@ from fedmeta.config.compose import command_for, compose_run, restore
 from fedmeta.config.sweeps import compose_sweep
 from fedmeta.core.errors import ConfigError, RunError
 from fedmeta.core.progress import Progress
-from fedmeta.experiment.planning import plan_jobs
 from fedmeta.experiment.setup import Experiment
 from fedmeta.reports import redraw as reports
 from fedmeta.reports.names import dataset_label
-from fedmeta.storage.folder import RunFolder, holding
+from fedmeta.storage.folder import RunFolder
+from fedmeta.storage.places import holding
 
 pytestmark = pytest.mark.usefixtures("no_figures")
 
@@ -132,13 +132,6 @@ def test_a_failed_job_is_named_and_the_others_are_compared(sweep, rule, tmp_path
 def test_two_sweeps_never_share_a_folder_at_once(sweep, tmp_path):
     with holding(tmp_path / "sweep"), pytest.raises(RunError, match="Another fedmeta process"):
         sweep()
-
-
-def test_a_job_stored_before_some_settings_existed_is_found(tmp_path):
-    shutil.copytree(Path(__file__).parent / "earlier", tmp_path / "0")
-    arguments = ["experiment=smoke", "data=glyphs", "engine=cpu", "seed=4,3", f"out={tmp_path}"]
-    plan = plan_jobs(compose_sweep(arguments), Progress())
-    assert [(each.folder.path.name, each.is_new) for each in plan] == [("1", True), ("0", False)]
 
 
 @pytest.mark.slow
