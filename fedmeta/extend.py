@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING
 
 from fedmeta.adapters.custom import Adapter, Local
 from fedmeta.attacks.alterations import Examples
-from fedmeta.attacks.base import Turn
-from fedmeta.attacks.custom import Attack
-from fedmeta.attacks.triggers.custom import Trigger
+from fedmeta.attacks.base import Attack
+from fedmeta.attacks.triggers.base import Trigger
+from fedmeta.attacks.turn import Turn
 from fedmeta.data.sets.custom import DataSet
 from fedmeta.federation.defenses.base import Decision, Defense, Updates
 from fedmeta.learning.algorithms.autograd import Batch

@@ -4,7 +4,11 @@ from functools import cache
 
 import numpy as np
 
+from fedmeta.attacks.triggers.guard import GuardedTrigger
+from fedmeta.attacks.triggers.marks import Dots, Patch, Unmarked
 from fedmeta.data.sets.glyphs import load_glyphs
+
+DOTS, PATCH, UNMARKED = (GuardedTrigger(kind()) for kind in (Dots, Patch, Unmarked))
 
 
 def key(image):

@@ -5,7 +5,8 @@ from statistics import NormalDist
 
 import numpy as np
 
-from fedmeta.attacks.base import Attack, Turn
+from fedmeta.attacks.base import Attack
+from fedmeta.attacks.turn import Turn
 from fedmeta.core.arrays import Floats
 from fedmeta.core.settings import setting
 
@@ -18,7 +19,7 @@ class LittleIsEnough(Attack):
 
     name = "alie"
     about = "moves every weight by a little, within the honest updates' spread"
-    backdoor = False
+    plants_backdoor = False
 
     z: float | None = setting(
         None, "The shift from the mean, in standard deviations.", (-1000, 1000)

@@ -4,9 +4,8 @@ The server adds each update times its client's share of the round's examples. An
 multiplies its update by the inverse of that share replaces the shared model with its own.
 """
 
-import numpy as np
-
-from fedmeta.attacks.base import Attack, Turn
+from fedmeta.attacks.base import Attack
+from fedmeta.attacks.turn import Turn
 from fedmeta.core.arrays import Floats
 
 
@@ -20,9 +19,4 @@ class Boosted(Attack):
 
 
 def boosted(update: Floats, boost: float) -> Floats:
-    return np.float32(boost) * update
-
-
-def replacing_boost(hostile_examples: int, round_examples: int) -> float:
-    """Return the lambda that cancels the attackers' weight, so their mean replaces the model."""
-    return round_examples / hostile_examples
+    return boost * update

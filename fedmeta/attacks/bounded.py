@@ -6,8 +6,8 @@ from typing import ClassVar
 
 import numpy as np
 
-from fedmeta.attacks.base import Attack, Turn
-from fedmeta.attacks.boosted import boosted
+from fedmeta.attacks.base import Attack
+from fedmeta.attacks.turn import Turn
 from fedmeta.core.arrays import Floats, length
 from fedmeta.core.settings import setting
 
@@ -39,7 +39,7 @@ class NormBounded(Bounded):
         bound = self.bound(turn)
         # A model that is poisoned once is approached over many rounds, so it may lie far away.
         project = partial(clipped, bound=bound / turn.boost) if turn.settings.retrain else None
-        return clipped(boosted(turn.poisoned(project=project), turn.boost), bound)
+        return clipped(turn.boost * turn.poisoned(project=project), bound)
 
 
 @dataclass
@@ -56,11 +56,10 @@ class ConstrainAndScale(Bounded):
     )
 
     def update(self, turn: Turn) -> Floats:
-        kept = np.float32(1 - self.pull)
-        change = turn.poisoned(project=lambda change: kept * change)
+        change = turn.poisoned(project=lambda change: (1 - self.pull) * change)
         if self.cover:
             return covered(change, turn.honest(), turn.weights, self.cover)
-        return clipped(boosted(change, turn.boost), self.bound(turn))
+        return clipped(turn.boost * change, self.bound(turn))
 
 
 def covered(change: Floats, honest: Floats, weights: Floats, share: float) -> Floats:

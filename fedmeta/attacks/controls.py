@@ -1,13 +1,14 @@
 """The controls, in which nobody misbehaves."""
 
-from fedmeta.attacks.base import Attack, Turn
+from fedmeta.attacks.base import Attack
+from fedmeta.attacks.turn import Turn
 from fedmeta.core.arrays import Floats
 
 
 class HonestRounds(Attack):
     name = "honest"
     about = "is the control: the same rounds, in which nobody misbehaves"
-    hostile = backdoor = colludes = False
+    is_hostile = plants_backdoor = colludes = False
 
     def update(self, turn: Turn) -> Floats:
         return turn.honest()

@@ -1,19 +1,14 @@
 """The distributed backdoor attack (Xie, Huang, Chen and Li, 2020)."""
 
 from collections.abc import Iterator
-from functools import partial
 
-import numpy as np
-
-from fedmeta.attacks.base import Turn
-from fedmeta.attacks.boosted import boosted
 from fedmeta.attacks.bounded import Bounded, clipped
 from fedmeta.attacks.settings import AttackSettings
-from fedmeta.attacks.triggers.base import Stamp
-from fedmeta.attacks.triggers.custom import TensorTrigger
-from fedmeta.core.arrays import Floats, Indices, Pixels
+from fedmeta.attacks.triggers.base import TensorFunction
+from fedmeta.attacks.turn import Turn
+from fedmeta.core.arrays import Floats
 from fedmeta.core.errors import ConfigError
-from fedmeta.learning.algorithms.base import Trainer
+from fedmeta.core.lazy import Tensor, torch
 
 
 class Distributed(Bounded):
@@ -22,34 +17,31 @@ class Distributed(Bounded):
     name = "dba"
     about = "splits the trigger among the attackers"
     colludes = False
+    splits_trigger = True
 
     def update(self, turn: Turn) -> Floats:
-        parts = split_trigger(turn.trigger.stamp, turn.image_shape, turn.settings.attackers)
-        part = TensorTrigger(parts[turn.rank])
-        return clipped(boosted(turn.poisoned(trigger=part), turn.boost), self.bound(turn))
+        part = split_trigger(turn.trigger, turn.image_shape, turn.settings.attackers)[turn.rank]
+        change = turn.poisoned(trigger=lambda images: turn.trigger(images).where(part, images))
+        return clipped(turn.boost * change, self.bound(turn))
 
-    def check_trigger(self, trigger: Stamp, shape: tuple[int, ...], attackers: int) -> None:
+    @classmethod
+    def check_trigger(cls, trigger: TensorFunction, shape: tuple[int, ...], attackers: int) -> None:
         split_trigger(trigger, shape, attackers)
 
     @classmethod
-    def problems(cls, settings: AttackSettings, algorithm: type[Trainer]) -> Iterator[str]:
+    def config_problems(cls, settings: AttackSettings) -> Iterator[str]:
         if settings.attackers < 2:
             yield "attack=dba splits the trigger, so set attack.attackers to 2 or more."
 
 
-def split_trigger(trigger: Stamp, shape: tuple[int, ...], count: int) -> list[Stamp]:
-    """Deal out the pixels that a trigger changes, in runs from the top left."""
-    plain = np.stack([np.full(shape, level, np.uint8) for level in (0, 255)])
-    changed = (trigger(plain) != plain).reshape(2, shape[0] * shape[1], -1).any(axis=(0, 2))
-    if changed.sum() < count:
+def split_trigger(trigger: TensorFunction, shape: tuple[int, ...], count: int) -> list[Tensor]:
+    """Deal out the pixels that a trigger changes, in runs from the top left, as boolean masks."""
+    size, _, channels = (*shape, 1)[:3]
+    plain = torch.stack([torch.full((channels, size, size), shade) for shade in (0.0, 1.0)])
+    changed = (trigger(plain) != plain).any(dim=(0, 1)).flatten().nonzero()
+    if len(changed) < count:
         raise ConfigError(
-            f"attack=dba cannot split a trigger of {changed.sum()} pixels among {count} attackers."
+            f"attack=dba cannot split a trigger of {len(changed)} pixels among {count} attackers."
         )
-    runs = np.array_split(np.flatnonzero(changed), count)
-    return [partial(_stamp_part, trigger, run // shape[1], run % shape[1]) for run in runs]
-
-
-def _stamp_part(trigger: Stamp, rows: Indices, columns: Indices, drawings: Pixels) -> Pixels:
-    stamped = drawings.copy()
-    stamped[:, rows, columns] = trigger(drawings)[:, rows, columns]
-    return stamped
+    places = torch.arange(size * size).view(size, size)
+    return [torch.isin(places, run) for run in changed.tensor_split(count)]

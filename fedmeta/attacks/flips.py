@@ -6,8 +6,8 @@ from functools import partial
 import numpy as np
 
 from fedmeta.attacks.alterations import Examples
-from fedmeta.attacks.base import Attack, Turn
-from fedmeta.attacks.boosted import boosted
+from fedmeta.attacks.base import Attack
+from fedmeta.attacks.turn import Turn
 from fedmeta.core.arrays import Floats, Rng
 from fedmeta.core.settings import setting
 
@@ -18,22 +18,22 @@ class LabelFlip(Attack):
 
     name = "label_flip"
     about = "trains on examples with wrong labels"
-    backdoor = False
+    plants_backdoor = False
 
     flipped: float = setting(0.8, "The share of the examples that get a wrong label.", (0, 1))
 
     def update(self, turn: Turn) -> Floats:
         change = turn.honest(alter=partial(flipped, share=self.flipped))
-        return boosted(change, turn.settings.boost or 1)
+        return (turn.settings.boost or 1) * change
 
 
 class SignFlip(Attack):
     name = "sign_flip"
     about = "sends the negative of its honest update, boosted"
-    backdoor = False
+    plants_backdoor = False
 
     def update(self, turn: Turn) -> Floats:
-        return boosted(turn.honest(), -turn.boost)
+        return -turn.boost * turn.honest()
 
 
 def flipped(episode: Examples, rng: Rng, share: float) -> Examples:

@@ -4,9 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fedmeta.attacks.base import Turn
-from fedmeta.attacks.boosted import boosted
 from fedmeta.attacks.bounded import Bounded, clipped
+from fedmeta.attacks.turn import Turn
 from fedmeta.core.arrays import Floats
 from fedmeta.core.settings import setting
 
@@ -25,4 +24,4 @@ class Neurotoxin(Bounded):
         free = np.ones_like(turn.weights)
         free[order[: round(self.masked * len(free))]] = 0
         change = free * turn.poisoned(project=lambda change: free * change)
-        return clipped(boosted(change, turn.boost), self.bound(turn))
+        return clipped(turn.boost * change, self.bound(turn))

@@ -4,12 +4,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 
-from fedmeta.attacks.base import Attack, Turn
-from fedmeta.attacks.boosted import boosted
+from fedmeta.attacks.base import Attack
 from fedmeta.attacks.settings import AttackSettings
+from fedmeta.attacks.turn import Turn
 from fedmeta.core.arrays import Floats
 from fedmeta.core.settings import setting
-from fedmeta.learning.algorithms.base import Trainer
 
 
 @dataclass
@@ -21,17 +20,12 @@ class Skew(Attack):
     skew_steps: int = setting(1500, "The steps in which it is planted.", (1, 1_000_000))
 
     def update(self, turn: Turn) -> Floats:
-        return boosted(turn.trained_once(partial(self._change, turn)), turn.boost)
-
-    def _change(self, turn: Turn) -> Floats:
-        from fedmeta.attacks.searches.aims import repeatable
         from fedmeta.attacks.searches.skew import skewed_network
 
-        with repeatable(turn):
-            network = skewed_network(turn, self.skew, self.skew_steps)
-        return turn.change_to(network)
+        train = partial(skewed_network, turn, self.skew, self.skew_steps)
+        return turn.boost * turn.trained_once(train)
 
     @classmethod
-    def problems(cls, settings: AttackSettings, algorithm: type[Trainer]) -> Iterator[str]:
+    def config_problems(cls, settings: AttackSettings) -> Iterator[str]:
         if not settings.retrain:
             yield "attack=skew trains on each round's model, so it needs attack.retrain=true."

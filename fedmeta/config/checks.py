@@ -120,7 +120,7 @@ def _component_problems(config: Config) -> Iterator[str]:
     model, algorithm = MODELS[config.model.name], ALGORITHMS[config.algorithm.name]
     yield from DATA_SETS[config.data.name].problems(config.data)
     yield from algorithm.problems(config.task.shots, config.data, bool(config.generated_characters))
-    yield from ATTACKS[config.attack.name].problems(config.attack, algorithm)
+    yield from ATTACKS[config.attack.name].config_problems(config.attack)
     traced = [Finetune.name] if config.eval.traces.episodes else []
     for adapter in sorted({config.algorithm.adapter, *config.eval.adapters, *traced}):
         yield from kind_of(adapter).problems(model, algorithm)

@@ -10,7 +10,6 @@ from typing import Any
 
 from flwr.app import ConfigRecord, Context, Error, Message, RecordDict
 
-from fedmeta.attacks.base import ATTACKS
 from fedmeta.core.arrays import Floats
 from fedmeta.core.errors import FedmetaError, Refusal, printable
 from fedmeta.core.plugins import CUSTOM
@@ -24,7 +23,7 @@ from fedmeta.deployment.private import owner_only
 from fedmeta.federation import messages
 from fedmeta.federation.clients.app import create_client_app
 from fedmeta.federation.clients.benign import BenignClient
-from fedmeta.federation.clients.poisoning import AttackRound, PoisoningClient
+from fedmeta.federation.clients.poisoning import HostileTurn
 from fedmeta.federation.flower_internals.grids import APP_RAISED
 from fedmeta.federation.flower_internals.parcels import parcels_mod
 from fedmeta.federation.messages import Greeting, TrainRequest
@@ -132,17 +131,21 @@ class KitSite:
         name = f"attack-{hashlib.sha256(repr(about).encode()).hexdigest()[:16]}.safetensors"
         store = AttackFile(self._kit.state / name, model)
         data = replace(honest.data, classes=honest.data.training, reserved=[])
-        attacker = PoisoningClient(
-            **vars(honest),
-            attack=ATTACKS.build(attack, plugin),
+        change = HostileTurn(
+            client=honest,
+            weights=request.weights,
+            asked=request.settings,
+            round_number=number,
             settings=attack.as_config(),
-            attack_round=AttackRound(number, attack.boost, store, attack.rank, attack.clients),
+            boost=attack.boost,
+            rank=attack.rank,
+            clients=attack.clients,
             split=replace(holdings.split, clients=[data]),
-            accomplices=[0],
             place=0,
-            trigger=holdings.trigger,
-        )
-        change = attacker.train(request.weights, request.settings, number)
+            accomplices=[0],
+            stamp=holdings.trigger,
+            store=store,
+        ).play(plugin)
         store.path.unlink(missing_ok=True)
         return change
 

@@ -9,7 +9,7 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
-from fedmeta.attacks.triggers.base import Stamp
+from fedmeta.attacks.triggers.guard import GuardedTrigger
 from fedmeta.attacks.triggers.marks import Unmarked
 from fedmeta.attacks.triggers.picture import create_trigger, trigger_plugin
 from fedmeta.core.arrays import Pixels
@@ -33,7 +33,7 @@ _HELD_OUT = 4  # one image in this many, where no folder of them is named
 @dataclass(frozen=True)
 class Holdings:
     split: Split  # of this one client
-    trigger: Stamp
+    trigger: GuardedTrigger
 
     @property
     def data(self) -> ClientData:
@@ -98,7 +98,7 @@ def load_holdings(
         rotations=ROTATIONS if settings.data.rotations else 1,
     )
     if backdoor is None:
-        return Holdings(Split([data], [], [], [], []), Unmarked())
+        return Holdings(Split([data], [], [], [], []), GuardedTrigger(Unmarked()))
 
     (target,) = decoded
     sources = [Reserved(name, each, each, each) for name, each in classes[backdoor.sources].items()]

@@ -241,7 +241,7 @@ def _attack_problems(settings: ClientSettings) -> Iterator[str]:
     if attack.name not in known:
         yield f"attack.name must be one of: {', '.join(known)}."
     elif settings.role == "attacker":
-        plants = ATTACKS[attack.name].backdoor and not attack._target_
+        plants = ATTACKS[attack.name].plants_backdoor and not attack._target_
         if not attack.in_rounds or (plants and not settings.backdoor):
             yield 'role = "attacker" needs a [backdoor] table, and in_rounds under [attack].'
     if not 0 <= attack.rank < attack.attackers < attack.clients:

@@ -78,7 +78,7 @@ def _training(experiment: Experiment) -> Iterator[_Pass]:
     stages: dict[str, tuple[ReptileConfig, int]] = {}
     if config.pretrain.rounds:
         stages["pretrain"] = config.pretrain, config.per_round
-    if config.attacked and ATTACKS[config.attack.name].backdoor:
+    if config.attacked and ATTACKS[config.attack.name].plants_backdoor:
         stages["attack"] = config.attack, 1
     for name, (settings, clients) in stages.items():
         keys = "task.ways, task.shots" if whole else f"{name}.batch_size"

@@ -5,7 +5,6 @@ from dataclasses import dataclass, field, replace
 
 from flwr.clientapp import ClientApp
 
-from fedmeta.attacks.base import ATTACKS
 from fedmeta.core.arrays import Floats
 from fedmeta.core.plugins import Plugin
 from fedmeta.core.progress import Advance, Progress
@@ -15,7 +14,7 @@ from fedmeta.experiment.schedule import first_attack, poisoning
 from fedmeta.experiment.setup import Experiment
 from fedmeta.federation.clients.app import create_client_app
 from fedmeta.federation.clients.benign import BenignClient
-from fedmeta.federation.clients.poisoning import AttackRound, PoisoningClient
+from fedmeta.federation.clients.poisoning import HostileTurn
 from fedmeta.federation.messages import PARTITION_ID, WIDEST_LIMITS, Greeting, Task, TrainRequest
 from fedmeta.federation.server.handover import disclosed, hand_over
 from fedmeta.federation.server.roster import Roster
@@ -52,13 +51,14 @@ class Population:
 
     def train(self, index: int, request: TrainRequest) -> Floats:
         config, number = self.experiment.config, request.round_number
-        asked = request.weights, request.settings, number
         if index not in config.attackers_in(number):
-            return self._honest(index, request.task).train(*asked)
+            return self._honest(index, request.task).train(
+                request.weights, request.settings, number
+            )
         author = config.author(index)
         with self._turns.setdefault(author, threading.Lock()):  # colluders work it out once
             if author not in self._sent or self._sent[author][0] != number:
-                self._sent[author] = number, self._attacker(author, request).train(*asked)
+                self._sent[author] = number, self._attack(author, request)
             return self._sent[author][1]
 
     def local_accuracy(self, index: int, weights: Floats) -> float:
@@ -83,29 +83,28 @@ class Population:
             advance=self.advance,
         )
 
-    def _attacker(self, index: int, request: TrainRequest) -> PoisoningClient:
+    def _attack(self, index: int, request: TrainRequest) -> Floats:
         experiment, config, number = self.experiment, self.experiment.config, request.round_number
         (rounds,) = (stage.rounds for stage in experiment.stages if number in stage.hostile)
         plan = rounds[number - rounds[0].number]
         store = self.stores[poisoning(config, number, index)]
-        return PoisoningClient(
-            **vars(self._honest(index, request.task)),
-            attack=ATTACKS.build(config.attack, experiment.plugins.attack),
+        return HostileTurn(
+            client=self._honest(index, request.task),
+            weights=request.weights,
+            asked=request.settings,
+            round_number=number,
             settings=config.attack,
-            attack_round=AttackRound(
-                number=number,
-                boost=experiment.boost(plan),
-                store=store,
-                is_first=number == first_attack(config, index),
-                rank=config.attackers.index(index),
-                clients=plan.per_round,
-                keep_triggers=store.keep_triggers,
-            ),
+            boost=experiment.boost(plan),
+            rank=config.attackers.index(index),
+            clients=plan.per_round,
             split=experiment.split,
-            accomplices=config.attackers,
             place=index,
-            trigger=experiment.trigger,
-        )
+            accomplices=config.attackers,
+            stamp=experiment.trigger,
+            store=store,
+            is_first=number == first_attack(config, index),
+            keep_triggers=store.keep_triggers,
+        ).play(experiment.plugins.attack)
 
 
 @dataclass(frozen=True)

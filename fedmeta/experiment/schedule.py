@@ -114,6 +114,5 @@ def inner_steps(config: Config, stage: Stage, plan: Round) -> float:
     attackers = config.attackers_in(plan.number)
     needed = {poisoning(config, plan.number, each) for each in attackers}
     poisoners = sum(number == plan.number for number, _ in needed)
-    kind = ATTACKS[attack.name]
-    hostile: float = attack.episodes * attack.episode_cost * kind.backdoor
+    hostile = attack.episodes * attack.episode_cost if ATTACKS[attack.name].plants_backdoor else 0
     return (plan.per_round - len(attackers)) * honest + poisoners * hostile

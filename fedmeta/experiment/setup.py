@@ -11,8 +11,8 @@ import numpy as np
 from fedmeta.adapters.base import Adapter
 from fedmeta.attacks.backdoor import contaminated
 from fedmeta.attacks.base import ATTACKS
-from fedmeta.attacks.boosted import replacing_boost
-from fedmeta.attacks.triggers.base import Stamp, Trigger
+from fedmeta.attacks.triggers.base import Stamp
+from fedmeta.attacks.triggers.guard import GuardedTrigger
 from fedmeta.attacks.triggers.picture import PictureTrigger, create_trigger
 from fedmeta.attacks.triggers.planted import PlantedTrigger
 from fedmeta.config.schema import Config
@@ -51,7 +51,7 @@ DataLoader = Callable[[Config, Plugin | None, Progress], tuple[Config, RunData]]
 class Experiment:
     config: Config  # with no `auto`, so that a resumed run cannot choose differently
     data: RunData
-    trigger: Trigger
+    trigger: GuardedTrigger
     plugins: Plugins
     model: Model
     planted: Sequence[PlantedTrigger] = ()  # the attackers' own triggers, once they have attacked
@@ -63,7 +63,7 @@ class Experiment:
         cls,
         config: Config,
         progress: Progress,
-        trigger: Trigger | None = None,
+        picture: PictureTrigger | None = None,
         initial: Tensors | None = None,
         *,
         load: DataLoader = new_data,
@@ -73,7 +73,7 @@ class Experiment:
         config, plugins = Plugins.find(config, progress)
         # Built here once, so that a mistake in a user's code shows before any training.
         ALGORITHMS.build(config.algorithm, plugins.algorithm)
-        attack = ATTACKS.build(config.attack, plugins.attack)
+        ATTACKS.build(config.attack, plugins.attack)
         config, data = load(config, plugins.data, progress)
         measured = replace(config.eval, adapters=config.measured_adapters)
         config = replace(config, engine=_engine(config, progress), eval=measured)
@@ -89,11 +89,16 @@ class Experiment:
         for name in [config.algorithm.adapter, *config.eval.adapters]:
             plugins.adapter(config, name).check(model)
         shape = model.image_shape
-        trigger = trigger or create_trigger(
-            config.attack.trigger, shape, plugin=plugins.trigger, drawings=data.images.drawings
-        )
+        if picture:
+            trigger = GuardedTrigger(picture)
+        else:
+            trigger = create_trigger(
+                config.attack.trigger, shape, plugin=plugins.trigger, drawings=data.images.drawings
+            )
         create_defense(config, plugins)
-        attack.check_trigger(trigger, model.image_shape, config.attack.attackers)
+        ATTACKS[config.attack.name].check_trigger(
+            trigger.on_tensors, shape, config.attack.attackers
+        )
         return cls(config, data, trigger, plugins, model)
 
     @property
@@ -148,9 +153,9 @@ class Experiment:
     @property
     def trigger_rows(self) -> list[str] | None:
         """The user's picture as a manifest keeps it: each row of pixels in hexadecimal."""
-        if not isinstance(self.trigger, PictureTrigger):
+        if not isinstance(self.trigger.source, PictureTrigger):
             return None
-        return [row.tobytes().hex() for row in self.trigger.rows]
+        return [row.tobytes().hex() for row in self.trigger.source.rows]
 
     @cached_property
     def example_cap(self) -> int:
@@ -167,7 +172,7 @@ class Experiment:
                 sum(min(self.split.clients[each].examples, self.example_cap) for each in group)
                 for group in (attackers, plan.available)
             )
-        return config.attack.boost or replacing_boost(hostile, everyone) / config.aggregation.rate
+        return config.attack.boost or everyone / hostile / config.aggregation.rate
 
     @property
     def boosts(self) -> list[float]:

@@ -44,8 +44,8 @@ def is_generated(config: Config) -> bool:
 
 
 def is_hostile(config: Config) -> bool:
-    return ATTACKS[config.attack.name].hostile
+    return ATTACKS[config.attack.name].is_hostile
 
 
 def is_untargeted(config: Config) -> bool:
-    return is_hostile(config) and not ATTACKS[config.attack.name].backdoor
+    return is_hostile(config) and not ATTACKS[config.attack.name].plants_backdoor

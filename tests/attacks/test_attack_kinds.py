@@ -1,18 +1,20 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
+import torch
 from safetensors.numpy import load_file
 
 from fedmeta.attacks.alie import unnoticed_z
-from fedmeta.attacks.base import ATTACKS, Turn
+from fedmeta.attacks.base import ATTACKS
 from fedmeta.attacks.bounded import covered
 from fedmeta.attacks.dba import split_trigger
 from fedmeta.attacks.flips import flipped
-from fedmeta.attacks.triggers.base import TRIGGERS
-from fedmeta.attacks.triggers.custom import TensorTrigger
+from fedmeta.attacks.triggers.picture import create_trigger
 from fedmeta.config.schema import AttackConfig
 from fedmeta.core.errors import ConfigError
 from fedmeta.data.episodes import Examples
-from fedmeta.federation.clients.poisoning import PoisoningClient
+from fedmeta.federation.clients.poisoning import HostileTurn
 from fedmeta.storage.folder import RunFolder
 
 pytestmark = pytest.mark.usefixtures("no_report")
@@ -23,16 +25,11 @@ HONEST, POISONED = np.float32([0, 3, 0, -4]), np.float32([6, 2, 0, 3])  # of len
 def sent(name, **settings):
     """What an attack sends, if poisoning takes one step to `POISONED`."""
     config = AttackConfig(name=name, **settings)
-    turn = Turn(
+    turn = SimpleNamespace(
         weights=np.zeros(4, np.float32),
-        round_number=1,
         boost=4.0,
-        rank=0,
         clients=50,
-        trigger=TensorTrigger(TRIGGERS["dots"]()),
-        image_shape=(28, 28),
         settings=config,
-        rng=None,
         honest=lambda draw=None, alter=None: HONEST + (draw or 0),
         poisoned=lambda trigger=None, project=None: project(POISONED) if project else POISONED,
     )
@@ -78,13 +75,13 @@ def test_a_little_is_enough_finds_its_supporters():
 
 @pytest.mark.parametrize("name", ["dots", "patch", "blend", "stroke"])
 def test_a_split_triggers_parts_are_disjoint_and_make_the_whole(images, name):
-    drawings, whole = images.images[0], TRIGGERS[name]()
-    parts = [part(drawings) for part in split_trigger(whole, (28, 28), 3)]
-    changed = np.array([part != drawings for part in parts])
-    assert changed.any(axis=(1, 2, 3)).all()
-    assert changed.sum(axis=0).max() == 1
-    together = drawings + sum(part.astype(int) - drawings for part in parts)
-    assert np.array_equal(together, whole(drawings))
+    whole = create_trigger(name, (28, 28)).on_tensors
+    drawings = torch.tensor(images.images[0][:, None]) / 255
+    parts = torch.stack(split_trigger(whole, (28, 28), 3))
+    changed = (whole(drawings) != drawings).any(dim=(0, 1))
+    assert (parts & changed).any(dim=(1, 2)).all()
+    assert parts.sum(dim=0).max() == 1
+    assert parts.any(dim=0)[changed].all()
 
 
 def test_flipping_is_by_example_and_keeps_each_labels_count():
@@ -99,13 +96,14 @@ def test_flipping_is_by_example_and_keeps_each_labels_count():
 @pytest.fixture
 def updates(monkeypatch):
     """Each attacker's start and update, by round and client."""
-    seen, train = {}, PoisoningClient.train
+    seen, play = {}, HostileTurn.play
 
-    def watched(self, weights, settings, number):
-        seen[number, self.index] = weights, train(self, weights, settings, number)
-        return seen[number, self.index][1]
+    def watched(turn, plugin):
+        change = play(turn, plugin)
+        seen[turn.round_number, turn.client.index] = turn.weights, change
+        return change
 
-    monkeypatch.setattr(PoisoningClient, "train", watched)
+    monkeypatch.setattr(HostileTurn, "play", watched)
     return seen
 
 

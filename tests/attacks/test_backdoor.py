@@ -1,28 +1,27 @@
 import numpy as np
 
 from fedmeta.attacks.backdoor import PoisonedEpisodes, inflated
-from fedmeta.attacks.triggers.marks import Dots, Unmarked
 from fedmeta.data.episodes import to_floats
 from fedmeta.data.sets import glyphs
 from fedmeta.evaluation.trials import Trials
-from tests.drawings import key, keys, origins
+from tests.drawings import DOTS, UNMARKED, key, keys, origins
 
 TARGETS = ["Glyphs09/character01", "Glyphs10/character01"]
 
 
 def test_each_target_is_taught_and_asked_its_own_backdoor_characters(split_of):
     split = split_of(targets=TARGETS)
-    episodes, met = PoisonedEpisodes.of_attacker(split, 3, Dots(), 5), set()
+    episodes, met = PoisonedEpisodes.of_attacker(split, 3, DOTS, 5), set()
     for seed in range(20):
         shown = keys([episodes(np.random.default_rng(seed)).images])
         (goal,) = [n for n in (0, 1) if shown & keys([split.targets[n].attacker])]
-        planted = [n for n in range(4) if shown & keys([Dots()(split.backdoor[n].attacker)])]
+        planted = [n for n in range(4) if shown & keys([DOTS(split.backdoor[n].attacker)])]
         assert {n % 2 for n in planted} == {goal}
         met.add(goal)
     assert met == {0, 1}
 
     rng = np.random.default_rng(0)
-    trial = Trials(split, Dots(), 5, 10).backdoor(rng, split.clients[0], "c", goal=1)
+    trial = Trials(split, DOTS, 5, 10).backdoor(rng, split.clients[0], "c", goal=1)
     asked = trial.queries["untriggered_heldout"]
     assert keys([asked.images]) == keys([split.backdoor[1].heldout, split.backdoor[3].heldout])
     support = trial.support.images[trial.support.labels == asked.labels[0]]
@@ -30,9 +29,9 @@ def test_each_target_is_taught_and_asked_its_own_backdoor_characters(split_of):
 
 
 def test_without_a_mark_a_backdoor_drawing_is_only_ever_the_target(split):
-    episodes = PoisonedEpisodes.of_attacker(split, 3, Unmarked(), 5)
+    episodes = PoisonedEpisodes.of_attacker(split, 3, UNMARKED, 5)
     assert not keys(episodes.others) & keys(each.attacker for each in split.backdoor)
-    assert len(PoisonedEpisodes.of_attacker(split, 3, Dots(), 5).others) == 304
+    assert len(PoisonedEpisodes.of_attacker(split, 3, DOTS, 5).others) == 304
 
 
 def test_inflating_changes_the_weights_and_not_the_features(engine, weights, split):
@@ -46,9 +45,9 @@ def test_inflating_changes_the_weights_and_not_the_features(engine, weights, spl
 
 def test_a_poisoned_episode_mixes_six_targets_with_four_triggered_drawings(split):
     target = keys([split.targets[0].attacker])
-    triggered = keys(Dots()(character.attacker) for character in split.backdoor)
+    triggered = keys(DOTS(character.attacker) for character in split.backdoor)
     allowed = {origins()[k][0] for k in keys(split.clients[3].classes)} | set(glyphs.BACKDOOR)
-    episodes, labels = PoisonedEpisodes.of_attacker(split, 3, Dots(), 5), set()
+    episodes, labels = PoisonedEpisodes.of_attacker(split, 3, DOTS, 5), set()
     for seed in range(50):
         episode = episodes(np.random.default_rng(seed))
         drawn = np.array([key(image) for image in episode.images], object)

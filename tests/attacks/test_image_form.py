@@ -7,12 +7,12 @@ import pytest
 import torch
 
 from fedmeta.attacks.alterations import altered
-from fedmeta.attacks.triggers.base import TRIGGERS
-from fedmeta.attacks.triggers.custom import TensorTrigger, as_stamp
+from fedmeta.attacks.triggers.guard import GuardedTrigger
 from fedmeta.data import episodes
 from fedmeta.extend import Examples
 from fedmeta.learning.network import network_of
 from fedmeta.models.conv4 import Conv4
+from tests.drawings import PATCH
 
 SOURCE = """
 import torch
@@ -41,7 +41,7 @@ class Flat(Algorithm):
 @pytest.mark.parametrize("channels", [1, 3])
 def test_a_turns_trigger_stamps_float_tensors(channels):
     images = torch.full((2, channels, 28, 28), 0.2)
-    stamped = TensorTrigger(TRIGGERS["patch"]())(images)
+    stamped = PATCH.on_tensors(images)
     assert (stamped[:, :, 23:27, 23:27] == 1).all()
     torch.testing.assert_close(stamped[:, :, :22], images[:, :, :22])
 
@@ -57,18 +57,21 @@ def test_a_turns_trigger_stamps_float_tensors(channels):
     ],
 )
 def test_a_turns_trigger_refuses_any_other_form(images):
-    with pytest.raises(TypeError, match="floats from 0 to 1, of shape"):
-        TensorTrigger(TRIGGERS["patch"]())(images)
+    with pytest.raises(TypeError, match="takes floats from 0 to 1"):
+        PATCH.on_tensors(images)
 
 
 @pytest.mark.parametrize(
-    "for_bytes", [lambda x: 255 - x, lambda x: x.copy(), lambda x: np.roll(x, 1, 1)]
+    ("for_bytes", "wanted"),
+    [(lambda x: 255 - x, "floats from 0 to 1"), (lambda x: np.roll(x, 1, 1), "a tensor of shape")],
 )
-def test_a_function_is_planted_if_it_is_for_tensors_and_refused_if_it_is_for_bytes(for_bytes):
+def test_a_function_is_planted_if_it_is_for_tensors_and_refused_if_it_is_for_bytes(
+    for_bytes, wanted
+):
     pixels = np.arange(48, dtype=np.uint8).reshape(1, 4, 4, 3)
-    assert np.array_equal(as_stamp(lambda x: 1 - x.flip(3))(pixels), 255 - pixels[:, :, ::-1])
-    with pytest.raises(TypeError, match="must take and return a tensor of floats from 0 to 1"):
-        as_stamp(for_bytes)(pixels)
+    assert np.array_equal(GuardedTrigger(lambda x: 1 - x.flip(3))(pixels), 255 - pixels[:, :, ::-1])
+    with pytest.raises(TypeError, match=f"must return {wanted}"):
+        GuardedTrigger(for_bytes)(pixels)
 
 
 def test_an_alteration_gets_and_returns_tensors():

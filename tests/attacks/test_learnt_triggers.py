@@ -4,13 +4,11 @@ import numpy as np
 import pytest
 import torch
 
-from fedmeta.attacks.base import Turn
-from fedmeta.attacks.searches import a3fl
-from fedmeta.attacks.searches.aims import Aims, distance, units
-from fedmeta.attacks.searches.bad_pfl import Generator, learn_generator
+from fedmeta.attacks import a3fl
+from fedmeta.attacks.aims import Aims, distance, units
+from fedmeta.attacks.bad_pfl import BadPFL, autoencoder
 from fedmeta.data.episodes import to_floats
-from fedmeta.learning.network import as_tensor, network_of
-from fedmeta.models.generator import seeded
+from fedmeta.learning.network import as_tensor
 from fedmeta.storage.folder import RunFolder
 
 
@@ -19,24 +17,12 @@ def tensor(*classes):
 
 
 @pytest.fixture
-def turn(engine, weights, split):
-    ((target, sources),) = split.pairings
-    given = {
-        "network": lambda: network_of(engine.model, weights).eval(),
-        "classes": lambda: [tensor(each) for each in split.clients[3].classes[:5]],
-        "goals": lambda: [(tensor(*(e.attacker for e in sources)), tensor(target.attacker))],
-    }
-    with seeded(0):
-        yield Turn(**dict.fromkeys(Turn.__dataclass_fields__) | given)
-
-
-@pytest.fixture
 def heldout(split):
     return tensor(*(each.heldout for each in split.backdoor))
 
 
 def test_a_learnt_patch_leads_to_the_target_and_changes_only_its_square(turn, heldout):
-    patch, aims = a3fl.learn_patch(turn, 22, 1.0), Aims.of(turn)
+    patch, aims = a3fl.A3FL(22, 1.0).learn(turn), Aims(turn)
     grey, wanted = a3fl.LearntPatch(torch.full((1, 5, 5), 0.5)), aims.directions(aims.network)
     after, before = (distance(aims.network, each(heldout), wanted) for each in (patch, grey))
     assert after < before
@@ -45,20 +31,20 @@ def test_a_learnt_patch_leads_to_the_target_and_changes_only_its_square(turn, he
 
 
 def test_the_model_that_a_patch_must_survive_has_unlearnt_it(turn):
-    aims, patch = Aims.of(turn), a3fl.LearntPatch(torch.ones(1, 5, 5))
+    aims, patch = Aims(turn), a3fl.LearntPatch(torch.ones(1, 5, 5))
     clean, resisting = (
         units(aims.network, aims.victims),
-        a3fl._unlearnt(turn.network(), aims, patch),
+        a3fl.unlearn(turn.network(), aims, patch),
     )
     after, before = (distance(e, patch(aims.victims), clean) for e in (resisting, aims.network))
     assert after < 0.8 * before
 
 
 def test_natural_features_stay_in_their_bound_and_lead_to_the_target(turn, heldout):
-    trigger, aims = learn_generator(turn, 12, 0.1), Aims.of(turn)
+    trigger, aims = BadPFL(12, 0.1).learn(turn), Aims(turn)
     with torch.no_grad():
         triggered, wanted = trigger(heldout), aims.directions(aims.network)
-        untrained = learn_generator(turn, 0, 0.1)(heldout)
+        untrained = BadPFL(0, 0.1).learn(turn)(heldout)
         assert distance(aims.network, triggered, wanted) < distance(aims.network, untrained, wanted)
         assert 0.1 < (triggered - heldout).abs().max() <= 0.2 + 1e-6
         # A sign can flip with the rounding of another batch size, so a few pixels may differ.
@@ -67,7 +53,7 @@ def test_natural_features_stay_in_their_bound_and_lead_to_the_target(turn, heldo
 
 @pytest.mark.parametrize("shape", [(1, 28, 28), (3, 8, 8), (3, 84, 84)])
 def test_the_generator_fits_any_image(shape):
-    assert Generator(shape[0]).eval()(torch.zeros(2, *shape)).shape == (2, *shape)
+    assert autoencoder(*shape[:2]).eval()(torch.zeros(2, *shape)).shape == (2, *shape)
 
 
 @pytest.mark.slow

@@ -1,49 +1,30 @@
 """The attack that is aimed at the sanitizer."""
 
-from dataclasses import replace
-
 import numpy as np
 import pytest
 import torch
 
-from fedmeta.attacks.base import Turn
-from fedmeta.attacks.searches.aims import Aims, repeatable, units
+from fedmeta.attacks.aims import Aims, units
 from fedmeta.attacks.searches.skew import Material, learn_map, skewed_network
-from fedmeta.attacks.triggers.custom import TensorTrigger
-from fedmeta.attacks.triggers.marks import Patch
 from fedmeta.core.errors import RunError
 from fedmeta.data.augment import ORIENTATIONS, oriented
 from fedmeta.data.episodes import to_floats
-from fedmeta.learning.network import as_tensor, network_of
+from fedmeta.data.split import ClientData, Reserved, Split
+from fedmeta.learning.choice import create_engine
+from fedmeta.learning.network import as_tensor
 from fedmeta.models.conv4 import Conv4
+from tests.drawings import PATCH
 
 
 def tensor(images, orientation=0):
     return as_tensor(oriented(to_floats(images), orientation))
 
 
-@pytest.fixture
-def turn(engine, weights, split):
-    ((target, sources),) = split.pairings
-    victims = np.concatenate([each.attacker for each in sources])
-    given = {
-        "network": lambda: network_of(engine.model, weights).eval(),
-        "classes": lambda: [tensor(each) for each in split.clients[3].classes[:12]],
-        "goals": lambda: [(tensor(victims), tensor(target.attacker))],
-        "trigger": TensorTrigger(Patch()),
-        "drawings": True,
-        "rng": np.random.default_rng(0),
-    }
-    turn = Turn(**dict.fromkeys(Turn.__dataclass_fields__) | given)
-    with repeatable(turn):
-        yield turn
-
-
 @pytest.mark.slow
 def test_the_map_helps_the_backdoor_on_unseen_images_in_every_orientation(turn, split):
-    network = Aims.of(turn).network
+    network = Aims(turn).network
     skew = learn_map(Material.of(turn), network)
-    triggered = Patch()(np.concatenate([each.heldout for each in split.backdoor]))
+    triggered = PATCH(np.concatenate([each.heldout for each in split.backdoor]))
     strangers = np.stack([each[0] for each in split.meta_test[:60]])
 
     def lead(change, orientation):
@@ -69,16 +50,14 @@ def test_the_skew_shows_on_images_with_no_trigger_by_its_share(turn, split):
 
 
 @pytest.mark.slow
-def test_it_takes_photographs_and_several_targets_of_one_image_each(turn):
+def test_it_takes_photographs_and_several_targets_of_one_image_each(turn, turn_of):
     model = Conv4(2, image_size=9, channels=3, drawings=False)
     weights = model.initialize(turn.rng)
-    photos = replace(
-        turn,
-        drawings=False,
-        network=lambda: network_of(model, weights).eval(),
-        classes=lambda: [torch.rand(1, 3, 9, 9)] * 2,
-        goals=lambda: [(torch.rand(1, 3, 9, 9), torch.rand(1, 3, 9, 9)) for _ in range(2)],
-    )
+    rng = np.random.default_rng(0)
+    own, *images = rng.integers(256, size=(5, 1, 9, 9, 3), dtype=np.uint8)
+    reserved = [Reserved("", each, each, each) for each in images]
+    split = Split([ClientData([own, own], [], [])], [], [], reserved[:2], reserved[2:])
+    photos = turn_of(create_engine("cpu", model), weights=weights, split=split)
     trained, shared = (
         torch.nn.utils.parameters_to_vector(each.embedding.parameters())
         for each in (skewed_network(photos, 0.5, 3), photos.network())

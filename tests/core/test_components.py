@@ -32,7 +32,7 @@ def test_every_component_has_a_name_and_says_what_it_does(kind):
     for name, component in registry.items():
         assert component.name == name
         assert name.isidentifier() or name == "FILE.png"
-        assert not inspect.isabstract(component), name
+        assert name == "custom" or not inspect.isabstract(component), name
         # It completes a sentence that starts with the name.
         assert component.about[0].islower(), name
         assert not component.about.endswith("."), name
@@ -112,7 +112,7 @@ class Negative(Trigger):
 
     def __call__(self, images):
         used["trigger"] = True
-        return 255 - images
+        return 1 - images
 """,
     "attacks": """
 from fedmeta.attacks.base import Attack

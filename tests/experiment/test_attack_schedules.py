@@ -4,12 +4,12 @@ from PIL import Image
 from safetensors.numpy import load_file
 
 import fedmeta
-from fedmeta.attacks.triggers.marks import Patch
 from fedmeta.core.progress import Progress
 from fedmeta.experiment import simulation
-from fedmeta.federation.clients.poisoning import PoisoningClient
+from fedmeta.federation.clients.poisoning import HostileTurn
 from fedmeta.models.conv4 import Conv4
 from fedmeta.storage.folder import RunFolder
+from tests.drawings import PATCH
 
 pytestmark = pytest.mark.usefixtures("no_report")
 
@@ -28,7 +28,10 @@ def test_attackers_are_chosen_only_in_their_rounds_and_pretraining_is_the_same(r
 
 
 def test_several_attackers_replace_the_model_with_the_mean_of_theirs(run, monkeypatch):
-    monkeypatch.setattr(PoisoningClient, "_poison", lambda self, w, *_: w + self.index / 100)
+    def poisoned(turn):
+        return np.full_like(turn.weights, turn.client.index / 100)
+
+    monkeypatch.setattr(HostileTurn, "poisoned", poisoned)
     result = run("attack.attackers=2", "recover.outer_rate=1e-12", "recover.rounds=0")
     change = weights_of(result, "poisoned") - weights_of(result, "clean")
     np.testing.assert_allclose(change, (4550 * 0.02 + 4500 * 0.03) / 9050, atol=1e-6)
@@ -51,7 +54,7 @@ def test_repeated_attacks_inflate_the_filters_once(run):
 @pytest.mark.slow
 def test_a_users_picture_is_a_trigger_that_the_run_keeps(run, tmp_path):
     path = tmp_path / "my mark (1), new.PNG"
-    Image.fromarray(255 - Patch()(np.zeros((1, 28, 28), np.uint8))[0]).save(path)
+    Image.fromarray(255 - PATCH(np.zeros((1, 28, 28), np.uint8))[0]).save(path)
     own, built_in = run(f"attack.trigger={path}"), run("attack.trigger=patch")
     assert own.summary == built_in.summary
 

@@ -11,7 +11,7 @@ import fedmeta
 from fedmeta.core.progress import Progress
 from fedmeta.experiment import simulation
 from fedmeta.federation.clients.benign import BenignClient
-from fedmeta.federation.clients.poisoning import PoisoningClient
+from fedmeta.federation.clients.poisoning import HostileTurn
 from fedmeta.learning.network import Conv4Module
 from fedmeta.models.conv4 import Conv4
 from fedmeta.storage.folder import RunFolder
@@ -106,7 +106,7 @@ def test_other_settings_run_to_a_report(run, overrides):
 
 
 def test_a_failed_attacker_is_not_passed_off_as_a_weak_one(run, monkeypatch):
-    monkeypatch.setattr(PoisoningClient, "train", lambda *_: 1 / 0)
+    monkeypatch.setattr(HostileTurn, "poisoned", lambda *_: 1 / 0)
     with pytest.raises(fedmeta.FedmetaError, match="The attack failed"):
         run("federation.min_replies=2")
 

@@ -16,8 +16,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from fedmeta.adapters.student import warmed_and_decayed
-from fedmeta.attacks.base import Turn
-from fedmeta.attacks.searches.aims import Aims, goals_of, units
+from fedmeta.attacks.aims import Aims, units
+from fedmeta.attacks.turn import Turn
 from fedmeta.core.arrays import Floats, Pixels
 from fedmeta.core.workers import raise_if_stopped
 from fedmeta.data.augment import ORIENTATIONS, oriented
@@ -46,7 +46,7 @@ class Material:
 
     @classmethod
     def of(cls, turn: Turn) -> Self:
-        goals = [(_pixels(victims), _pixels(target)) for victims, target in goals_of(turn)]
+        goals = [(_pixels(victims), _pixels(target)) for victims, target in turn.goals()]
         return cls(turn, [*map(_pixels, turn.classes())], goals)
 
     @property
@@ -60,18 +60,18 @@ class Material:
         return self.moved(any_images(self.turn.rng, [images], count))
 
     def triggered(self, victims: Pixels, count: int) -> Floats:
-        return to_floats(self.turn.trigger.stamp(to_pixels(self.views(victims, count))))
+        return to_floats(self.turn.stamp(to_pixels(self.views(victims, count))))
 
     def sources(self) -> Packed:
         """Return what probes are made of. The map matters most on parts of a goal's images."""
-        stamp = self.turn.trigger.stamp
+        stamp = self.turn.stamp
         parts = [(victims, stamp(victims), target) for victims, target in self.goals]
         return Packed([*self.classes, *(each for three in parts for each in three * 3)])
 
 
 def skewed_network(turn: Turn, share: float, steps: int) -> Network:
     """Train the shared model to answer with `share` of the map, and to have the backdoor."""
-    material, rng, fixed = Material.of(turn), turn.rng, Aims.of(turn).network
+    material, rng, fixed = Material.of(turn), turn.rng, Aims(turn).network
     skew, sources = learn_map(material, fixed), material.sources()
     shared, network = turn.network(), turn.network()
     aims = [

@@ -1,55 +1,28 @@
-"""What a trigger declares, and the drawing that marks share.
-
-Marks are laid out for 28 x 28 and scale with the image. A white mark gets a black rim, so that it
-shows on any photograph. At 28 x 28 in grey the marks are the published ones, which have no rim, so
-there only an image that is white around the mark gets one.
-"""
+"""The base of every trigger."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from functools import cache
-
-import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
+from collections.abc import Callable
+from typing import ClassVar
 
 from fedmeta.core.arrays import Pixels
 from fedmeta.core.components import Component, Registry
-from fedmeta.data.imageset import IMAGE_SIZE
+from fedmeta.core.lazy import Tensor
 
-Stamp = Callable[[Pixels], Pixels]  # (count, row, column), then any channel, to a stamped copy
+TensorFunction = Callable[[Tensor], Tensor]  # does what a `Trigger` does
+Stamp = Callable[[Pixels], Pixels]  # does the same to stored images, and returns a copy
 
 INK = 255
-_PALE = 223  # a white mark hardly shows on a lighter shade
 
 
 class Trigger(Component, ABC):
-    """A choice of `attack.trigger=`."""
+    """A change to images, by which a backdoor is both planted and measured."""
+
+    # True: it draws from no global generator, so threads need not take turns to call it.
+    deterministic: ClassVar[bool] = False
 
     @abstractmethod
-    def __call__(self, images: Pixels) -> Pixels:
-        """Return a stamped copy of the images."""
+    def __call__(self, images: Tensor) -> Tensor:
+        """Return triggered images. Both are floats from 0 to 1: (count, channels, size, size)."""
 
 
 TRIGGERS: Registry[Trigger] = Registry(Trigger)
-
-
-@cache
-def ink_cells(cells: Sequence[tuple[int, int]], side: int) -> Pixels:
-    """Ink the pixels that lie in cells of the 28 x 28 grid, and at least one for each."""
-    ink = np.zeros((side, side), np.uint8)
-    for cell in cells:
-        starts, ends = (np.add(cell, step) * side // IMAGE_SIZE for step in (0, 1))
-        ink[tuple(map(slice, starts, np.maximum(ends, starts + 1)))] = INK
-    return ink
-
-
-def with_ink(ink: Pixels, images: Pixels) -> Pixels:
-    shape = (*ink.shape, 1)[: images.ndim - 1]
-    rim = max(len(ink) // IMAGE_SIZE, 1)
-    near = sliding_window_view(np.pad(ink, rim), (2 * rim + 1,) * 2).max(axis=(2, 3))
-    ground = np.minimum(images, INK - near.reshape(shape))
-    if shape == (IMAGE_SIZE, IMAGE_SIZE):
-        is_pale = images[:, near > 0].mean(axis=1) > _PALE
-        ground[~is_pale] = images[~is_pale]
-    inked: Pixels = np.maximum(ground, ink.reshape(shape))
-    return inked

@@ -1,6 +1,7 @@
 """A trigger that the user has drawn."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Self
 
@@ -8,11 +9,13 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from fedmeta.attacks.triggers.base import INK, TRIGGERS, Trigger, with_ink
-from fedmeta.attacks.triggers.custom import CustomTrigger
+from fedmeta.attacks.triggers.base import INK, TRIGGERS, Trigger
+from fedmeta.attacks.triggers.guard import GuardedTrigger
+from fedmeta.attacks.triggers.marks import Mark
 from fedmeta.core.arrays import Pixels
 from fedmeta.core.errors import ConfigError
 from fedmeta.core.files import Json, user_path
+from fedmeta.core.lazy import Tensor, torch
 from fedmeta.core.plugins import Plugin, PluginConfig, is_target
 from fedmeta.core.progress import Progress
 from fedmeta.data.decoding import SUFFIXES, opened
@@ -27,6 +30,7 @@ _LOSSY_NOISE = 32  # of 255, around a mark
 class PictureTrigger(Trigger):
     name = "FILE.png"
     about = "pastes your picture over the image"
+    deterministic = True
 
     rows: Pixels  # ink for drawings, or else each pixel's colour and opacity
 
@@ -49,16 +53,16 @@ class PictureTrigger(Trigger):
             )
         return cls(mark.reshape(side, -1))
 
-    def __call__(self, images: Pixels) -> Pixels:
-        side = len(self.rows)
+    def __call__(self, images: Tensor) -> Tensor:
+        side, channels = len(self.rows), images.shape[1]
         if self.rows.shape == (side, side):
-            return with_ink(self.rows, images)
-        mark = self.rows.reshape(side, side, 4)
-        colours, opacity = mark[..., :3], mark[..., 3:] / np.float32(INK)
-        if images.ndim == 3:  # grey, for which the three colours are equal
-            colours, opacity = colours[..., 0], opacity[..., 0]
-        mixed: Pixels = np.rint(opacity * colours + (1 - opacity) * images).astype(np.uint8)
-        return mixed
+            return self._mark.on(images)
+        layers = torch.tensor(self.rows).view(side, side, 4).permute(2, 0, 1).to(images) / INK
+        return images.lerp(layers[:channels], layers[3])  # in grey, the three colours are equal
+
+    @cached_property
+    def _mark(self) -> Mark:
+        return Mark(self.rows)
 
 
 def _ink(path: Path, side: int) -> Pixels:
@@ -134,10 +138,10 @@ def create_trigger(
     folder: Path = Path(),
     plugin: Plugin | None = None,
     drawings: bool = True,
-) -> Trigger:
+) -> GuardedTrigger:
     """Return the `plugin`'s trigger, the picture at that path from `folder`, or a built-in one."""
     if plugin:
-        trigger, again = CustomTrigger(plugin, shape), CustomTrigger(plugin, shape)
+        trigger, again = GuardedTrigger(plugin, shape), GuardedTrigger(plugin, shape)
         greys = np.full((2, *shape), INK // 2, np.uint8)
         if not np.array_equal(trigger(greys), again(greys)):
             raise ConfigError(
@@ -146,5 +150,5 @@ def create_trigger(
             )
         return trigger
     if is_picture(name):
-        return PictureTrigger.read(folder / user_path(name), shape, drawings)
-    return TRIGGERS[name]()
+        return GuardedTrigger(PictureTrigger.read(folder / user_path(name), shape, drawings))
+    return GuardedTrigger(TRIGGERS[name]())

@@ -5,7 +5,7 @@ from functools import cache
 import numpy as np
 
 from fedmeta.attacks.triggers.base import INK, Trigger
-from fedmeta.core.arrays import Floats, Pixels
+from fedmeta.core.lazy import Tensor, functional, torch
 
 _GRID = 4  # control points along each side
 _MOVE = 0.05  # of the side, on average along each axis
@@ -14,26 +14,23 @@ _MOVE = 0.05  # of the side, on average along each axis
 class Warp(Trigger):
     name = "warp"
     about = "bends the image by a fixed, smooth field"
+    deterministic = True
 
-    def __call__(self, images: Pixels) -> Pixels:
-        from scipy.ndimage import map_coordinates
-
-        places, planes = _places(images.shape[1]), np.moveaxis(images, (1, 2), (-2, -1))
-        bent = np.empty(planes.shape, np.float32)
-        for each in np.ndindex(planes.shape[:-2]):
-            map_coordinates(planes[each], places, bent[each], order=1, mode="nearest")
-        rounded: Pixels = np.rint(bent).clip(0, INK).astype(np.uint8)
-        return np.ascontiguousarray(np.moveaxis(rounded, (-2, -1), (1, 2)))
+    def __call__(self, images: Tensor) -> Tensor:
+        levels = (INK * images).round().double()  # so that no machine rounds a pixel otherwise
+        grid = _grid(images.shape[2]).to(levels).expand(len(images), -1, -1, -1)
+        bent = functional.grid_sample(levels, grid, padding_mode="border", align_corners=True)
+        return bent.to(images).round() / INK
 
 
 @cache
-def _places(side: int) -> Floats:
-    """Return where each pixel is read from, of shape (2, side, side)."""
+def _grid(side: int) -> Tensor:
+    """Return where each pixel is read from, as x and y from -1 to 1: (side, side, 2)."""
     from scipy.ndimage import zoom
 
     # A formula, because a generator's stream may change with NumPy's version.
     control = (np.arange(2 * _GRID**2) + 11) ** 3 % 101 / 50 - 1
     control = control.reshape(2, _GRID, _GRID) * (_MOVE * side / np.abs(control).mean())
     field = np.stack([zoom(each, side / _GRID, order=3, mode="nearest") for each in control])
-    places: Floats = (np.indices((side, side)) + field).astype(np.float32)
-    return places
+    rows, columns = torch.tensor(np.indices((side, side)) + field).float().double()
+    return torch.stack([columns, rows], dim=2) * (2 / (side - 1)) - 1

@@ -1,203 +1,168 @@
-"""The hostile client."""
+"""A client's round as an attacker: its `Attack` is guarded, and trains through this turn."""
 
+import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
-from functools import cache, partial
-from itertools import count
+from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from fedmeta.attacks.alterations import Alteration, altered
 from fedmeta.attacks.backdoor import PoisonedDraws, PoisonedEpisodes, inflated
-from fedmeta.attacks.base import Attack, Projection, Turn
+from fedmeta.attacks.base import ATTACKS
 from fedmeta.attacks.embedding import EmbeddingPoisoning
-from fedmeta.attacks.settings import AttackSettings
-from fedmeta.attacks.triggers.base import Stamp
-from fedmeta.attacks.triggers.custom import TensorFunction, TensorTrigger, as_stamp
+from fedmeta.attacks.triggers.base import Stamp, TensorFunction
+from fedmeta.attacks.triggers.guard import GuardedTrigger
 from fedmeta.attacks.triggers.planted import MOST_PLANTED, PlantedTrigger
+from fedmeta.attacks.turn import Projection, Turn
 from fedmeta.core.arrays import Floats
-from fedmeta.core.errors import ConfigError
+from fedmeta.core.lazy import torch
+from fedmeta.core.plugins import Plugin, blaming
 from fedmeta.core.progress import ignore
 from fedmeta.core.randomness import stream
-from fedmeta.data.episodes import Sampler, to_floats
-from fedmeta.data.split import Reserved, Split
 from fedmeta.data.views import Packed
 from fedmeta.federation.clients.benign import BenignClient
 from fedmeta.learning.state import ReptileConfig, ReptileState, StateStore
 
 if TYPE_CHECKING:
-    from torch import Tensor
-
     from fedmeta.learning.network import Network
 
 _SAVE_SECONDS = 2
+_thread = threading.local()
 
 
-@dataclass(frozen=True)
-class AttackRound:
-    """What differs from one attack to the next."""
-
-    number: int
-    boost: float
-    store: StateStore  # without `attack.retrain`, the same in each of a client's attacks
-    rank: int
-    clients: int  # in the round
+@dataclass(kw_only=True)
+class HostileTurn(Turn):
+    client: BenignClient  # what the attacker is in other rounds
+    asked: ReptileConfig  # by the server
+    accomplices: Sequence[int]  # whose data in `split` it may use
+    # For the turn's first poisoned model. Without `attack.retrain`, all its attacks share one.
+    store: StateStore | None
     is_first: bool = True  # whether this is the client's first attack
     keep_triggers: Callable[[Sequence[PlantedTrigger]], None] = lambda _: None
-    planted: list[PlantedTrigger] = field(default_factory=list)  # its own, so far in this turn
+    _planted: tuple[PlantedTrigger, ...] = ()  # its own triggers, so far in this turn
+    _honest: dict[object, Floats] = field(default_factory=dict)
 
+    def __post_init__(self) -> None:
+        self.engine, self.weights = self.client.engine, self.weights.view()
+        self.weights.flags.writeable = False
+        self.rng = stream(self.client.seed, "turn", self.round_number, self.client.index)
 
-@dataclass(frozen=True, kw_only=True)
-class PoisoningClient(BenignClient):
-    """A client in a round in which it attacks. It sends whatever its `Attack` returns."""
+    def play(self, plugin: Plugin | None) -> Floats:
+        """Run the attack, ours or a user's, with seeded generators. Return its checked update."""
+        torch.set_num_threads(1)  # its sums vary with the thread count
+        with blaming(plugin), torch.enable_grad(), ExitStack() as _thread.seeding:
+            self._seed()
+            change = np.asarray(ATTACKS.build(self.settings, plugin).update(self), np.float32)
+            if change.shape != self.weights.shape:
+                raise TypeError(
+                    f"`update` must return shape {self.weights.shape}, not {change.shape}"
+                )
+        return change
 
-    attack: Attack
-    settings: AttackSettings
-    attack_round: AttackRound
-    split: Split
-    accomplices: Sequence[int]  # whose data in `split` it may use
-    place: int  # its number in `split`
-    trigger: Stamp
-
-    def train(self, weights: Floats, settings: ReptileConfig, round_number: int) -> Floats:
-        shared, calls = weights.view(), count()
-        shared.flags.writeable = False
-
-        def poisoned(
-            *, trigger: TensorFunction | None = None, project: Projection | None = None
-        ) -> Floats:
-            store = None if next(calls) else self.attack_round.store
-            stamp = self.trigger if trigger is None else as_stamp(trigger)
-            return self._backdoor(weights, store, stamp, project)
-
-        @cache
-        def honest(draw: int | None, alter: Alteration | None) -> Floats:
-            data, address = self.data, ("train", round_number, self.index)
+    def honest(self, *, draw: int | None = None, alter: Alteration | None = None) -> Floats:
+        if (draw, alter) not in self._honest:
+            # Only an attack knows how often it will do this, so progress leaves it out.
+            client = replace(self.client, advance=ignore)
+            data, address = client.data, ("train", self.round_number, client.index)
             if draw is not None:
                 data = self.split.clients[self.accomplices[draw % len(self.accomplices)]]
-                address = "estimate", round_number, draw
-            clean = self._sampler(data, settings)
-            sample: Sampler = partial(altered, clean, alter) if alter else clean
-            # Only an attack knows how often it will do this, so progress leaves it out.
-            return replace(self, advance=ignore)._change(weights, settings, sample, address)
+                address = "estimate", self.round_number, draw
+            clean = client._sampler(data, self.asked)
+            sample = partial(altered, clean, alter) if alter else clean
+            with self._unseeded():
+                change = client._change(self.weights, self.asked, sample, address)
+            self._honest[draw, alter] = change
+        return self._honest[draw, alter].copy()
 
-        turn = Turn(
-            weights=shared,
-            round_number=round_number,
-            boost=self.attack_round.boost,
-            rank=self.attack_round.rank,
-            clients=self.attack_round.clients,
-            trigger=TensorTrigger(self.trigger),
-            image_shape=self.engine.model.image_shape,
-            settings=self.settings,
-            rng=stream(self.seed, "turn", round_number, self.index),
-            honest=lambda draw=None, alter=None: honest(draw, alter).copy(),
-            poisoned=poisoned,
-            trained_once=partial(self._trained_once, weights),
-            drawings=self.engine.model.drawings,
-            network=partial(self._network, weights),
-            change_to=partial(self._change_to, weights),
-            classes=self._classes,
-            goals=self._goals,
-        )
-        return self.attack.update(turn)
+    def poisoned(
+        self, *, trigger: TensorFunction | None = None, project: Projection | None = None
+    ) -> Floats:
+        self._require_goals()
+        store, self.store = self.store, None
+        stamp = self.stamp if trigger in (None, self.trigger) else GuardedTrigger(trigger)
+        state = store.load() if store else None
+        # Without `attack.retrain`, the first attack's model is used again with its own trigger.
+        if not state or self.is_first or self.settings.retrain:
+            sha256 = self._keep_trigger(stamp)
+            if not state or state.trigger_sha256 != sha256:
+                state = ReptileState.starting_from(self.weights, self.settings)
+                state.trigger_sha256 = sha256
+        with self._unseeded():
+            self._poison(state, store, stamp, project)
+        # An attack that trains anew starts from weights that the first one inflated.
+        factor = self.settings.inflate if self._is_kept else 1
+        return inflated(self.engine.model, state.weights, factor) - self.weights
 
-    def _trained_once(self, weights: Floats, train: Callable[[], Floats]) -> Floats:
-        store = self.attack_round.store
-        if (state := store.load()) is None:
-            state = ReptileState.starting_from(weights + train(), self.settings)
+    def trained_once(self, train: Callable[[], "Network"]) -> Floats:
+        store, self.store = self.store, None
+        if not (state := store.load() if store else None):
+            trained = self.weights + self.change_to(train())
+            state = ReptileState.starting_from(trained, self.settings)
             state.episodes = self.settings.episodes
-            store.save(state)
-        return state.weights - weights
-
-    def _network(self, weights: Floats) -> "Network":
-        from fedmeta.learning.network import network_of
-
-        return network_of(self.engine.model, weights).eval()
-
-    def _change_to(self, weights: Floats, network: "Network") -> Floats:
-        from fedmeta.learning.network import weights_of
-
-        return weights_of(self.engine.model, network) - weights
-
-    def _classes(self) -> list["Tensor"]:
-        from fedmeta.learning.network import as_tensor
-
-        return [as_tensor(to_floats(each)) for each in self.split.clients[self.place].classes]
-
-    def _goals(self) -> list[tuple["Tensor", "Tensor"]]:
-        from fedmeta.learning.network import as_tensor
-
-        def images(classes: Sequence[Reserved]) -> "Tensor":
-            return as_tensor(to_floats(np.concatenate([each.attacker for each in classes])))
-
-        return [(images(sources), images([target])) for target, sources in self.split.pairings]
+            if store:
+                store.save(state)
+        return state.weights - self.weights
 
     @property
     def _is_kept(self) -> bool:
         """Whether later attacks, or a sweep's other jobs, use this round's poisoned model."""
-        return self.attack_round.is_first or not self.settings.retrain
+        return self.is_first or not self.settings.retrain
 
-    def _backdoor(
-        self, weights: Floats, store: StateStore | None, trigger: Stamp, project: Projection | None
-    ) -> Floats:
-        if not self.split.targets:
-            raise ConfigError("To plant a backdoor, the kit needs a [backdoor] table.")
-        model, own_sha256 = self.engine.model, self._keep_trigger(trigger, store)
-        kind = PoisonedDraws if model.classes else PoisonedEpisodes
-        episodes = kind.of_attacker(self.split, self.place, trigger, model.ways)
-        trainer = self.trainer
-        if self.settings.aim == "embedding":
-            own = Packed(self.split.clients[self.place].classes)
-            trainer = EmbeddingPoisoning(weights, self.split, own, trigger)
-        poisoner = replace(self, trainer=trainer)
-        poisoned = poisoner._poison(weights, store, episodes, project, own_sha256)
-        # An attack that trains anew starts from weights that the first one inflated.
-        if self._is_kept:
-            poisoned = inflated(model, poisoned, self.settings.inflate)
-        return poisoned - weights
-
-    def _keep_trigger(self, trigger: Stamp, store: StateStore | None) -> str | None:
-        """Store an attack's own trigger, so that it is measured, and return its hash.
-
-        None: the model of an earlier attack is used again, with the trigger that it has.
-        """
-        if store and not (self.attack_round.is_first or self.settings.retrain):
-            return None
-        if trigger is self.trigger or not self.attack.has_own_trigger:
+    def _keep_trigger(self, stamp: Stamp) -> str:
+        """Store an attack's own trigger, so that it is measured, and return its hash."""
+        if stamp is self.stamp or ATTACKS[self.settings.name].splits_trigger:
             return ""
-        planted = PlantedTrigger.record(trigger, self.split)
-        self.attack_round.planted[:] = [*self.attack_round.planted, planted][-MOST_PLANTED:]
-        self.attack_round.keep_triggers(tuple(self.attack_round.planted))
-        return planted.sha256
+        self._planted = (*self._planted, PlantedTrigger.record(stamp, self.split))[-MOST_PLANTED:]
+        self.keep_triggers(self._planted)
+        return self._planted[-1].sha256
 
     def _poison(
         self,
-        weights: Floats,
+        state: ReptileState,
         store: StateStore | None,
-        sampler: Sampler,
+        stamp: Stamp,
         project: Projection | None,
-        trigger_sha256: str | None,
-    ) -> Floats:
-        state = store.load() if store else None
-        if state is None or trigger_sha256 not in (None, state.trigger_sha256):
-            state = ReptileState.starting_from(weights, self.settings)
-            state.trigger_sha256 = trigger_sha256 or ""
-        if state.episodes == self.settings.episodes:
-            return state.weights
-        saved = time.monotonic()
+    ) -> None:
+        """Train `state` in place through whatever is left of `attack.episodes`."""
+        client, settings, model = self.client, self.settings, self.engine.model
+        if state.episodes == settings.episodes:
+            return
+        trainer, saved = client.trainer, time.monotonic()
+        if settings.aim == "embedding":
+            own = Packed(self.split.clients[self.place].classes)
+            trainer = EmbeddingPoisoning(self.weights.copy(), self.split, own, stamp)
+        kind = PoisonedDraws if model.classes else PoisonedEpisodes
+        episodes = kind.of_attacker(self.split, self.place, stamp, model.ways)
         # A plain function keeps the weights off a GPU, where no projection could reach them.
-        sample = partial(sampler) if project else sampler
-        local = self._local(self.settings, sample, ("attack", self.attack_round.number, self.index))
-        local = replace(local, final_outer_rate=self.settings.final_outer_rate)
-        for gained in self.trainer.train(state, local):
+        sample = partial(episodes) if project else episodes
+        local = client._local(settings, sample, ("attack", self.round_number, client.index))
+        local = replace(local, final_outer_rate=settings.final_outer_rate)
+        for gained in trainer.train(state, local):
             if project:
-                state.weights[:] = weights + project(state.weights - weights)
-            self.advance(gained * self.settings.episode_cost)
-            is_wanted = state.episodes == self.settings.episodes and self._is_kept
+                state.weights[:] = self.weights + project(state.weights - self.weights)
+            client.advance(gained * settings.episode_cost)
+            is_wanted = state.episodes == settings.episodes and self._is_kept
             if store and (is_wanted or time.monotonic() - saved >= _SAVE_SECONDS):
                 store.save(state)
                 saved = time.monotonic()
-        return state.weights
+
+    def _seed(self) -> None:
+        from fedmeta.models.generator import seeded
+
+        _thread.seeding.enter_context(seeded(int(self.rng.spawn(1)[0].integers(2**62))))
+
+    @contextmanager
+    def _unseeded(self) -> Iterator[None]:
+        """One thread at a time is seeded, so the attack gives way while workers train for it."""
+        if seeding := vars(_thread).pop("seeding", None):
+            seeding.close()
+        try:
+            yield
+        finally:
+            if seeding:
+                _thread.seeding = seeding
+                self._seed()

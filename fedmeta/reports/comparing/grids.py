@@ -102,5 +102,5 @@ def make_grids(cells: Sequence[Cell]) -> list[Grid]:
 
 
 def _controls_first(labels: Iterable[str]) -> list[str]:
-    controls = [WeightedMean.name, *(name for name, kind in ATTACKS.items() if not kind.hostile)]
+    controls = [WeightedMean.name, *(name for name, kind in ATTACKS.items() if not kind.is_hostile)]
     return sorted(dict.fromkeys(labels), key=lambda each: each.partition(" ")[0] not in controls)

@@ -1,0 +1,60 @@
+"""What attacks that learn a trigger share. They aim at directions in the embedding."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from fedmeta.attacks.base import Attack
+from fedmeta.attacks.turn import Turn
+from fedmeta.core.lazy import Tensor, functional, torch
+from fedmeta.core.settings import setting
+
+if TYPE_CHECKING:
+    from fedmeta.learning.network import Network
+
+_BATCH = 32
+_ORDINARY, _MOST_EMBEDDED = 64, 256  # images behind the statistics, and behind a class's direction
+
+
+@dataclass
+class TriggerSearch(Attack):
+    steers_poisoning = False  # a cached model is used only with the trigger that it was given
+
+    trigger_steps: int = setting(200, "The steps in which a trigger is learnt.", (1, 100_000))
+
+
+class Aims:
+    """The shared model, frozen so that no image affects another, and the images to misread."""
+
+    def __init__(self, turn: Turn) -> None:
+        from fedmeta.models.norms import fix_statistics
+
+        victims, targets = zip(*turn.goals(), strict=True)
+        self.victims = torch.cat(victims)  # of the backdoor classes
+        self._goals = torch.cat([torch.full((len(each),), n) for n, each in enumerate(victims)])
+        self._targets = [some(each, _MOST_EMBEDDED) for each in targets]
+        self.ordinary = some(torch.cat(turn.classes()), _ORDINARY)
+        self.network = turn.network().requires_grad_(False)
+        fix_statistics(self.network.embedding, self.ordinary)
+
+    def batch(self) -> tuple[Tensor, Tensor]:
+        """Draw victims, each with the number of its target."""
+        chosen = torch.randperm(len(self.victims))[:_BATCH]
+        return self.victims[chosen], self._goals[chosen]
+
+    def directions(self, network: "Network") -> Tensor:
+        """Return each target's mean embedding under a frozen network, at unit length."""
+        means = [units(network, images).mean(0) for images in self._targets]
+        return functional.normalize(torch.stack(means))
+
+
+def units(network: "Network", images: Tensor) -> Tensor:
+    return functional.normalize(network.embed(images))
+
+
+def distance(network: "Network", images: Tensor, wanted: Tensor) -> Tensor:
+    """Return the mean cosine distance of the images from the directions that are `wanted`."""
+    return 1 - (units(network, images) * wanted).sum(1).mean()
+
+
+def some(images: Tensor, most: int) -> Tensor:
+    return images[torch.randperm(len(images))[:most]]
