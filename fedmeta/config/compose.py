@@ -1,7 +1,6 @@
 """From arguments to a checked config through Hydra, and back to a command."""
 
 import json
-import re
 import shlex
 from collections.abc import Sequence
 from copy import deepcopy
@@ -12,25 +11,27 @@ from typing import Any, TypeVar, cast
 from omegaconf import MISSING, DictConfig, OmegaConf
 
 from fedmeta.config.checks import check, check_new_run
-from fedmeta.config.groups import Composition, explained
-from fedmeta.config.names import require_text
+from fedmeta.config.groups import explained, preset_settings
 from fedmeta.config.overrides import (
     CONFIG_DIR,
     GROUP_KEYS,
-    YAML,
+    SETTINGS,
     assignments,
     is_hydras,
     is_setting,
     key_of,
+    literal,
+    quoted,
 )
 from fedmeta.config.schema import Config, GeneralSettings
-from fedmeta.config.user_files import Folder
+from fedmeta.config.user_files import YAML, Folder, UserConfig
 from fedmeta.core.errors import ConfigError
 from fedmeta.core.files import Json
 from fedmeta.core.plugins import CUSTOM, KINDS, is_target
 from fedmeta.core.settings import flatten
 from fedmeta.data.sets.base import DATA_SETS
 from fedmeta.data.sets.omniglot import Omniglot, OmniglotOrGlyphs
+from fedmeta.learning.algorithms.base import ALGORITHMS
 
 Schema = TypeVar("Schema")
 
@@ -67,41 +68,38 @@ class Composer:
         for kind in KINDS:  # so that a file can tell whether its own code is still the choice
             if choices.get(kind) == CUSTOM and values.get(target := f"{kind}._target_"):
                 choices[kind] = str(values[target])
-        is_ours = not (folder.path or choices.get("experiment", "").endswith(YAML))
-        found = (_ours if is_ours else self._composed)(folder, tuple(sorted(choices.items())))
-        if found.is_sweep and not self._sweeping:
+        settings, given = self._composed(folder, tuple(sorted(choices.items())))
+        if given.get("hydra.mode") == "MULTIRUN" and not self._sweeping:
             raise ConfigError("The config's hydra.mode is MULTIRUN. Use `fedmeta run -m`.")
-        if missing := [key for key in found.missing if key not in values]:
+        if missing := [key for key in given if given[key] == MISSING and key not in values]:
             raise ConfigError(f"The config leaves {missing[0]} open with ???, so give it a value.")
-        config = _updated(found.settings, values)
-        check_new_run(config, [*map(key_of, arguments), *found.keys])
+        config = _updated(settings, values)
+        changed = [key for key in given if key not in SETTINGS or given[key] != SETTINGS[key][0]]
+        check_new_run(
+            config, [*map(key_of, arguments), *(e.removesuffix(".name") for e in changed)]
+        )
         return RunSpec(config, list(arguments))
 
 
-@dataclass(frozen=True)
-class _Composed:
-    settings: Json
-    keys: list[str]  # that a user's files set
-    missing: list[str]  # that they leave to the command line
-    is_sweep: bool
-
-
-def _composed(folder: Folder, choices: tuple[tuple[str, str], ...]) -> _Composed:
-    composition = Composition.of(folder, dict(choices))
-    files = composition.files
-    given = {key: value for file in files for key, value in flatten(file.body).items()}
-    keys = [key for file in files for key in (*file.changed, *file.choices)]
-    missing = [key for key, value in given.items() if value == MISSING]
-    settings = composition.settings()
-    require_text(settings)
+def _composed(folder: Folder, typed: tuple[tuple[str, str], ...]) -> tuple[Json, Json]:
+    """Return the settings, not yet interpolated, and by dotted key those that a user's YAML set."""
+    user = UserConfig(folder, dict(typed))
+    own = user.settings()
+    given = flatten(own)
+    own.pop("hydra", None)
+    # A component's option is only its name. The other groups' options are files in conf/.
+    options = {g: given.get(f"{g}.name") for g in GROUP_KEYS if g not in KINDS}
+    presets = preset_settings(tuple(user.presets), tuple(e for e in options.items() if e[1]))
+    with explained():
+        merged = OmegaConf.merge(presets, own)
+    settings = cast(Json, OmegaConf.to_container(merged))
+    if kind := ALGORITHMS.get(settings["algorithm"]["name"]):
+        settings["algorithm"].setdefault("adapter", kind.adapter)
     # A user's file has a name of its own, and stands for the preset that it builds on.
-    presets = {settings.get("preset"), *(composition.presets or [])[-1:]}
-    if settings["data"].get("name") == OmniglotOrGlyphs.name and not presets & _DEMONSTRATIONS:
+    names = {settings.get("preset"), *user.presets[-1:]}
+    if settings["data"]["name"] == OmniglotOrGlyphs.name and not names & _DEMONSTRATIONS:
         settings["data"]["name"] = Omniglot.name
-    return _Composed(settings, keys, missing, given.get("hydra.mode") == "MULTIRUN")
-
-
-_ours = lru_cache(maxsize=256)(_composed)
+    return settings, given
 
 
 def amend(config: Config, arguments: Sequence[str]) -> Config:
@@ -144,9 +142,7 @@ def _updated(settings: Json, values: Json) -> Config:
         tree: Any = OmegaConf.create(settings)
         for key, value in values.items():
             OmegaConf.update(tree, key, value, force_add=True)
-        if "${" in repr(
-            (settings, values)
-        ):  # an interpolation may name a setting that has its default
+        if "${" in repr((settings, values)):  # it may name a setting that has its default
             tree = OmegaConf.merge(Config, tree)
         return restore(cast(Json, OmegaConf.to_container(tree, resolve=True)))
 
@@ -156,47 +152,29 @@ def _tree(settings: Json, schema: type = Config) -> DictConfig:
         return cast(DictConfig, OmegaConf.merge(OmegaConf.structured(schema), literal(settings)))
 
 
-def literal(value: Any) -> Any:
-    """Keep stored text from being run as an interpolation."""
-    if isinstance(value, dict):
-        return {key: literal(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [literal(item) for item in value]
-    if isinstance(value, str):  # a backslash before it must not escape our escape
-        return re.sub(r"(\\*)\$\{", r"\1\1\\${", value)
-    return value
-
-
-def _in_quotes(name: str) -> str:
-    return f'"{name}"' if is_target(name) else name
-
-
 def command_for(job: RunSpec, settled: Config) -> str:
     """Return the command, with `auto` and the preset resolved and users' files named in full."""
-    data = settled.data
+    folder, chosen = Folder.named_by(job.overrides), assignments(job.overrides).get("experiment")
+    data, unneeded = settled.data, [*_UNNEEDED, *(f"{kind}._target_" for kind in KINDS)]
     fixed = {"data": data.name}
-    if data.root and not DATA_SETS[data.name].like_omniglot:
+    if not data.root:
+        unneeded.append("data.root")
+    elif not DATA_SETS[data.name].like_omniglot:
         fixed["data.root"] = data.root
-    folder = Folder.named_by(job.overrides)
-    if folder.path:
-        fixed[CONFIG_DIR] = str(folder.path)
-    if (chosen := assignments(job.overrides).get("experiment")) is None and not folder.primary:
+    if chosen is None and not folder.primary:
         fixed["experiment"] = settled.preset
     elif str(chosen).endswith(YAML):
         fixed["experiment"] = str(folder.option("experiment", str(chosen)))
-    unneeded = [*_UNNEEDED, *([] if data.root else ["data.root"])]
-    for kind in KINDS:
-        if target := getattr(settled, kind)._target_:
-            # Unquoted, a comma would make a sweep of it.
-            fixed[kind] = f'"{target}"' if "," in target else target
-            unneeded.append(f"{kind}._target_")
     if settled.init:
         fixed["init"] = settled.init
-    if is_target(settled.attack.trigger):
-        fixed["attack.trigger"] = _in_quotes(settled.attack.trigger)
-    if is_target(settled.algorithm.adapter):
-        fixed["algorithm.adapter"] = _in_quotes(settled.algorithm.adapter)
+    code = {kind: getattr(settled, kind)._target_ or "" for kind in KINDS}
+    code |= {"attack.trigger": settled.attack.trigger}
+    code |= {"algorithm.adapter": settled.algorithm.adapter}
+    fixed |= {key: quoted(name) for key, name in code.items() if is_target(name)}
     if any(map(is_target, settled.eval.adapters)):
-        fixed["eval.adapters"] = f"[{','.join(map(_in_quotes, settled.eval.adapters))}]"
-    typed = [each for each in job.overrides if key_of(each) not in (*unneeded, *fixed)]
-    return shlex.join(["fedmeta", "run", *(f"{k}={value}" for k, value in fixed.items()), *typed])
+        fixed["eval.adapters"] = f"[{','.join(map(quoted, settled.eval.adapters))}]"
+    arguments = [f"{key}={literal(value)}" for key, value in fixed.items()]
+    if folder.path:
+        arguments.append(f"{CONFIG_DIR}={folder.path}")
+    typed = [e for e in job.overrides if key_of(e) not in (*unneeded, *fixed, CONFIG_DIR)]
+    return shlex.join(["fedmeta", "run", *arguments, *typed])

@@ -1,17 +1,22 @@
 """Settings that a Python caller gives as a dict, written as the command line's arguments."""
 
 import os
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
 
-from fedmeta.config.overrides import GROUP_KEYS, LISTS, assignments, is_argument, key_of, quoted
+from fedmeta.config.overrides import (
+    GROUP_KEYS,
+    LISTS,
+    assignments,
+    is_argument,
+    key_of,
+    literal,
+    quoted,
+)
 from fedmeta.core.errors import ConfigError
-
-_BARE = re.compile(r"(?!(true|false|null|inf|nan)$)[a-z]\w*", re.IGNORECASE | re.ASCII)
 
 
 def as_arguments(overrides: Sequence[str] | Mapping[str, Any], *, sweep: bool = False) -> list[str]:
@@ -57,8 +62,7 @@ def _written(key: str, value: Any) -> str:
     if isinstance(value, Real):
         return repr(int(value) if isinstance(value, Integral) else float(value))
     if isinstance(value, str | os.PathLike):
-        text = os.fsdecode(value)
-        return text if _BARE.fullmatch(text) else quoted(text.replace("${", "\\${"))
+        return quoted(literal(os.fsdecode(value)))
     if isinstance(value, Mapping):
         return f"{{{','.join(f'{name}:{_written(key, each)}' for name, each in value.items())}}}"
     if _is_list(value):

@@ -1,10 +1,11 @@
-"""Reading `key=value` arguments: Hydra's grammar, with plain errors and without its traps."""
+"""Reading `key=value` arguments with Hydra's parser, after putting names and paths in quotes."""
 
 import difflib
 import os
 import re
 from collections.abc import Sequence
 from functools import lru_cache
+from itertools import filterfalse
 from pathlib import Path
 from typing import Any
 
@@ -12,13 +13,11 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.errors import HydraException
 
-from fedmeta.attacks.triggers.base import TRIGGERS
-from fedmeta.attacks.triggers.picture import is_picture
 from fedmeta.config.schema import GROUPS, Config
 from fedmeta.core.errors import ConfigError
 from fedmeta.core.files import user_path
 from fedmeta.core.plugins import CUSTOM, KINDS, is_target, label_of
-from fedmeta.core.settings import list_keys, walk
+from fedmeta.core.settings import keys_of_type, walk
 
 _PACKAGE = Path(__file__).parents[1]
 # The wheel carries conf/ inside the package; a checkout has it alongside.
@@ -27,7 +26,6 @@ CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / 
 GROUP_KEYS = ("experiment", *KINDS, "aggregation", "dp", "reporting", "runtime")
 # A command's flags travel among its arguments, so that its record and its jobs have them too.
 CONFIG_DIR, CONFIG_NAME = "--config-dir", "--config-name"
-YAML = (".yaml", ".yml")
 _HYDRAS = re.compile(r"hydra([/.])(launcher|sweeper)\b")
 # These only record which option of a group was chosen, and what its code was.
 _RECORDS = ("preset", ".name", "sha256")
@@ -37,13 +35,16 @@ _OWNERS = [*(rf"{kind}\.args" for kind in KINDS), r"attack\.trigger_args", r"eva
 _ARGUMENT = re.compile(rf"({'|'.join(_OWNERS)})(\.[A-Za-z_]\w*)*")
 _CODE = ("attack.trigger", "algorithm.adapter", "eval.adapters")  # beside the kinds' own keys
 _PATHS = [key for key, (_, spec) in SETTINGS.items() if spec.path]
-_INPUTS = ("data.root", "defense.root", "init")
-_NAMES = ("attack.target", "attack.targets", "attack.backdoor", "reporting.sites")
-# One name among several: in quotes, or up to the next comma or the end of its list.
-_NAME = re.compile(
-    r"""(?P<quoted>'(?:\\.|[^'])*'|"(?:\\.|[^"])*")|[^\s\[\],](?:[^\[\],]|\[[^\[\],]*\])*"""
-)
-LISTS = list(list_keys(Config))
+_INPUTS = ("data.root", "defense.root", "init")  # the paths that can be swept without quotes
+LISTS = set(keys_of_type(Config, list))
+TEXTS = {*keys_of_type(Config, str), *GROUP_KEYS}
+
+_BARE = re.compile(r"(?!(true|false|null|inf|nan)$)[a-z_/][\w./:-]*", re.IGNORECASE | re.ASCII)
+_HYDRAS_SYNTAX = re.compile(r"(range|sort|shuffle|tag)\(.*\)|\$\{.*\}")
+_IN_QUOTES = r"""(?P<quoted>'(?:\\.|[^'])*'|"(?:\\.|[^"])*")"""
+# One name among several: in quotes, or else up to the next comma or the end of its list.
+_SWEPT_NAME = re.compile(_IN_QUOTES + r"|[^\s,][^,]*")
+_LISTED_NAME = re.compile(_IN_QUOTES + r"|[^\s\[\],](?:[^\[\],]|\[[^\[\],]*\])*")
 
 
 def key_of(argument: str) -> str:
@@ -74,6 +75,18 @@ def written_options(group: str) -> list[str]:
 
 def is_setting(key: str) -> bool:
     return key in SETTINGS or is_argument(key)
+
+
+def unknown_setting(key: str) -> str:
+    """Return the end of a sentence that refuses `key`, and then some advice."""
+    close = ["out"] if key.startswith("hydra") else difflib.get_close_matches(key, _KEYS, 3)
+    hint = f"Did you mean {' or '.join(close)}?" if close else "--show-config lists them all."
+    kind, _, rest = key.partition(".")
+    if kind in KINDS and rest.isidentifier():
+        hint += f" An argument of your own code is {kind}.args.{rest}."
+    elif kind == "eval" and rest[:1].isupper():
+        hint += f" An argument of your own adapter is eval.args.{rest}."
+    return f"setting {key}. {hint}"
 
 
 def is_flag(argument: str) -> bool:
@@ -116,17 +129,16 @@ def assignments(arguments: Sequence[str]) -> dict[str, Any]:
     """Return one run's values by key. Naming a user's code, as in `attack=a.py:A`, sets two."""
     values: dict[str, Any] = {}
     for override in parse(arguments):
-        key, kind, value = (
-            override.key_or_group,
-            section_of(override.key_or_group),
-            override.value(),
-        )
+        key, value = override.key_or_group, override.value()
+        kind = section_of(key)
         if override.is_sweep_override():
             raise ConfigError(
                 f"{key} has several values. To sweep them, use `fedmeta run -m`; a list is written "
                 "[a,b]."
             )
-        if key in KINDS and _is_target(str(value)):
+        if key in LISTS and isinstance(value, str | int | float):
+            value = [] if value == "" else [value]
+        elif key in KINDS and "." in str(value):
             key, values[kind] = f"{kind}._target_", CUSTOM
         elif key.endswith("._target_") and value:
             values.setdefault(kind, CUSTOM)
@@ -139,11 +151,20 @@ def parse(arguments: Sequence[str]) -> list[Override]:
     _refuse_clashes(arguments)
     flags = {key_of(each): each.partition("=")[2] for each in arguments if is_flag(each)}
     folders = [user_path(flags.get(CONFIG_DIR, "."))] if flags else []
-    parsed = {
-        key: _parse(_each_path(key, argument), any((each / key).is_dir() for each in folders))
-        for key, argument in zip(map(key_of, arguments), arguments, strict=True)
-        if not is_flag(argument)
-    }
+    parsed = {}
+    for argument in filterfalse(is_flag, arguments):
+        key, (_, equals, value) = key_of(argument), argument.partition("=")
+        if not equals:
+            raise ConfigError(f"Expected key=value, but got {argument!r}.")
+        if key.startswith("hydra.sweeper.params"):
+            raise ConfigError(
+                f"{key} is for a YAML file. Here, sweep a setting itself, as in seed=0,1."
+            )
+        is_known = key in _KEYS or is_argument(key) or is_hydras(key)
+        if not (is_known or any((folder / key).is_dir() for folder in folders)):
+            raise ConfigError(f"Unknown {unknown_setting(key)}")
+        name = "attack.targets" if key == "attack.target" and value.startswith("[") else key
+        parsed[key] = _parse(name, _protected(name, value))
     return list(parsed.values())
 
 
@@ -165,24 +186,12 @@ def require_keys(arguments: Sequence[str], allowed: Sequence[str], what: str) ->
             raise ConfigError(f"{key} cannot change in {what}. These can: {', '.join(allowed)}.")
 
 
-def _each_path(key: str, argument: str) -> str:
-    """Read `data.root=a,b` as a sweep, unless the comma is part of one path."""
-    typed, _, value = argument.partition("=")
-    if key not in _INPUTS or "," not in value or value[0] in "'\"":
-        return argument
-    paths = value.split(",")
-    exist = [each != "" and os.path.exists(os.path.expanduser(each)) for each in (value, *paths)]
-    if exist[0] or not any(exist):
-        return argument
-    return f"{typed}={','.join(each if each == 'null' else quoted(each) for each in paths)}"
-
-
 def _refuse_clashes(arguments: Sequence[str]) -> None:
     """`+defense.norm=3` is meant for the user's constructor, and would set our key instead."""
     values = {key_of(argument): argument.partition("=")[2] for argument in arguments}
     for key in (key_of(argument) for argument in arguments if argument.startswith("+")):
         kind, _, rest = key.partition(".")
-        is_plugin = any(_is_target(values.get(each, "")) for each in (kind, f"{kind}._target_"))
+        is_plugin = any("." in values.get(each, "") for each in (kind, f"{kind}._target_"))
         if kind in KINDS and is_plugin and key in _KEYS and rest not in ("", "_target_"):
             raise ConfigError(
                 f"{key} is one of fedmeta's settings. Write {kind}.args.{rest} for an argument of "
@@ -191,69 +200,60 @@ def _refuse_clashes(arguments: Sequence[str]) -> None:
 
 
 @lru_cache(maxsize=4096)  # a sweep's jobs repeat their arguments
-def _parse(argument: str, is_users_group: bool = False) -> Override:
-    key, (_, equals, value) = key_of(argument), argument.partition("=")
-    if not equals:
-        raise ConfigError(f"Expected key=value, but got {argument!r}.")
-    if key.startswith("hydra.sweeper.params"):
-        raise ConfigError(
-            f"{key} is for a YAML file. Here, sweep a setting itself, as in seed=0,1."
-        )
-    if key == "attack.target" and value.startswith("["):
-        key = "attack.targets"
-    if not (key in _KEYS or is_argument(key) or is_hydras(key) or is_users_group):
-        close = ["out"] if key.startswith("hydra") else difflib.get_close_matches(key, _KEYS, 3)
-        hint = f"Did you mean {' or '.join(close)}?" if close else "--show-config lists them all."
-        kind, _, rest = key.partition(".")
-        if kind in KINDS and rest.isidentifier():
-            hint += f" An argument of your own code is {kind}.args.{rest}."
-        elif kind == "eval" and rest[:1].isupper():
-            hint += f" An argument of your own adapter is eval.args.{rest}."
-        raise ConfigError(f"Unknown setting {key}. {hint}")
+def _parse(key: str, value: str) -> Override:
     try:
-        override = OverridesParser.create().parse_override(f"{key}={_protect(key, value)}")
+        return OverridesParser.create().parse_override(f"{key}={value}")
     except HydraException as error:
         if is_argument(key) and value[:1] not in tuple("'\"[{"):  # such as a path with an accent
-            return _parse(f"{key}={quoted(value)}")
-        raise ConfigError(f"Cannot read {argument}: {str(error).splitlines()[0]}") from error
-    return override
+            return _parse(key, quoted(value))
+        raise ConfigError(f"Cannot read {key}={value}: {str(error).splitlines()[0]}") from error
 
 
-def _is_target(choice: str) -> bool:
-    return "." in choice
-
-
-def _protect(key: str, value: str) -> str:
-    """Quote names that Hydra would misread: `out=007`, or a character of `Japanese_(hiragana)`."""
-    if value in ("null", "[]"):
-        return value
-    choices = value.split(",")  # a sweep, unless the commas are part of a file's name
-    if (key in KINDS or key.endswith("._target_")) and value[:1] not in ("'", '"'):
-        return ",".join(quoted(each) if _is_target(each) else each for each in choices)
-    if key == "experiment" and any(each in value for each in YAML) and value[:1] not in ("'", '"'):
-        is_sweep = all(each.endswith(YAML) or each in options_of(key) for each in choices)
-        return ",".join(map(quoted, choices if is_sweep else [value]))
-    if key in _PATHS:
-        return value if value.removeprefix("null,")[:1] in ("'", '"') else quoted(value)
+def _protected(key: str, value: str) -> str:
+    """Quote names that Hydra would misread, such as `007` or `Japanese_(hiragana)/character13`."""
     if key == "runtime.gpus_per_worker":
         return re.sub(r"\b1/([1-9][0-9]{0,8})\b", lambda share: str(1 / int(share[1])), value)
-    if key == "attack.trigger" and any(map(is_picture, choices)) and value[:1] not in ("'", '"'):
-        is_sweep = all(e in TRIGGERS or is_picture(e) or ".py:" in e for e in choices)
-        return ",".join(map(quoted, choices if is_sweep else [value]))
-    if key in _CODE and ".py:" in value and not set(value) & set("'\""):
-        value = re.sub(r"[^\s\[\],][^\[\],]*\.py:\w+", lambda found: quoted(found[0]), value)
-        if key in LISTS and "[" not in value:
-            return ",".join(f"[{item}]" for item in value.split(","))
+    is_group = key not in SETTINGS and "." not in key
+    if not (key in TEXTS or is_group):
         return value
-    if key in _NAMES:
-        form = "[{}]" if key in LISTS and not value.startswith("[") else "{}"
-        return _NAME.sub(lambda name: form.format(name["quoted"] or quoted(name[0].strip())), value)
-    if key not in SETTINGS and "." not in key:  # a group, whose file may be called 1.10.yaml
-        return ",".join(quoted(each) if each[:1].isdigit() else each for each in choices)
-    if key in LISTS and not set(value) & set("[("):
-        return ",".join(f"[{item}]" for item in value.split(","))
-    return value
+    if _is_one_path(key, value):
+        return quoted(value)
+    if choice := re.fullmatch(r"choice\((.*)\)", value):
+        value = choice[1]  # which means the same, and keeps its quotes when Hydra expands it
+    if _HYDRAS_SYNTAX.fullmatch(value):
+        return value
+
+    def protected(found: re.Match[str]) -> str:
+        name = found[0].strip()
+        if found["quoted"] or (name == "null" and not value.startswith("[")):
+            return name
+        # In a sweep's values, Hydra would put a backslash before a bare colon.
+        return QuotedString(name, Quote.single).with_quotes() if ":" in name else quoted(name)
+
+    return (_LISTED_NAME if key in LISTS else _SWEPT_NAME).sub(protected, value)
+
+
+def _is_one_path(key: str, value: str) -> bool:
+    """Tell whether a value is a path as typed, so that any commas in it make no sweep."""
+    if value == "null" or value.removeprefix("null,")[:1] in ("'", '"'):
+        return False
+    if key not in (*_INPUTS, "experiment", "attack.trigger") or "," not in value:
+        return key in _PATHS
+    whole, *parts = (os.path.exists(os.path.expanduser(e)) for e in (value, *value.split(",")))
+    return whole or (key in _INPUTS and not any(parts))
 
 
 def quoted(text: str) -> str:
-    return QuotedString(text, Quote.single).with_quotes()
+    """Write a text so that Hydra's parser reads it as one text. `${...}` still interpolates."""
+    return text if _BARE.fullmatch(text) else QuotedString(text, Quote.single).with_quotes()
+
+
+def literal(value: Any) -> Any:
+    """Escape each `${` in a text, or in a container's texts, so that it does not interpolate."""
+    if isinstance(value, dict):
+        return {key: literal(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [literal(item) for item in value]
+    if isinstance(value, str):  # a backslash before it must not escape our escape
+        return re.sub(r"(\\*)\$\{", r"\1\1\\${", value)
+    return value

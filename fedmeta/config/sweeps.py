@@ -10,12 +10,12 @@ from itertools import filterfalse
 from typing import Self
 
 from hydra.core.override_parser.types import Override
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 
 from fedmeta.config.compose import Composer, RunSpec
-from fedmeta.config.groups import Composition, explained
-from fedmeta.config.overrides import is_flag, is_hydras, owner_of, owners_named, parse
-from fedmeta.config.user_files import Folder
+from fedmeta.config.groups import explained
+from fedmeta.config.overrides import assignments, is_flag, is_hydras, owner_of, owners_named, parse
+from fedmeta.config.user_files import Folder, UserConfig
 from fedmeta.core.errors import ConfigError
 from fedmeta.core.progress import Progress
 
@@ -30,7 +30,7 @@ class Sweep:
     """A sweep's arguments, with those for Hydra itself taken out and composed."""
 
     arguments: list[str]
-    hydra: DictConfig | None = None  # a config with only the `hydra` section
+    hydra: DictConfig  # a config with only the `hydra` section
     # Its jobs share in the cache what a user's code has shaped. No other command has this scope.
     scope: str = field(default_factory=lambda: uuid.uuid4().hex, compare=False)
 
@@ -38,25 +38,17 @@ class Sweep:
     def of(cls, arguments: Sequence[str]) -> Self:
         ours = [each for each in arguments if not is_hydras(each)]
         hydras, folder = [each for each in arguments if is_hydras(each)], Folder.named_by(arguments)
-        parse(hydras)
-        chosen = [
-            e for each in parse(ours) if each.key_or_group == "experiment" for e in _values(each)
-        ]
-        typed = [{"experiment": str(parse([each])[0].value())} for each in chosen]
-        composition, *others = [Composition.of(folder, each) for each in typed or [{}]]
-        if any(_hydras_part(each) != _hydras_part(composition) for each in others):
+        swept = [e for e in parse(ours) if e.key_or_group == "experiment"]
+        choices = [assignments([value]) for each in swept for value in _values(each)] or [{}]
+        overrides = [str(each.input_line) for each in parse(hydras)]
+        hydra, *others = [UserConfig(folder, each).compose(overrides) for each in choices]
+        if any(_plugins(each) != _plugins(hydra) for each in others):
             raise ConfigError(
                 "These experiments set Hydra up differently, so sweep each by itself."
             )
-        if not (hydras or composition.files):
-            return cls(ours)
-        for each in parse([each for each in hydras if "/" in each.partition("=")[0]]):
-            composition.choices[each.key_or_group] = str(each.value())
-        settings = [each for each in hydras if "/" not in each.partition("=")[0]]
-        composed = composition.compose(settings)
-        sweep = cls(ours, DictConfig({"hydra": composed.hydra}))
+        sweep = cls(ours, DictConfig({"hydra": hydra.hydra}))
         with explained():
-            listed = {} if sweep.searches else composed.hydra.sweeper.params or {}
+            listed = {} if sweep.searches else hydra.hydra.sweeper.params or {}
             return cls([*(f"{key}={value}" for key, value in listed.items()), *ours], sweep.hydra)
 
     @property
@@ -79,17 +71,16 @@ class Sweep:
     @property
     def searches(self) -> bool:
         """Whether a plug-in, such as Optuna, chooses the jobs."""
-        return bool(self.hydra and not self.hydra.hydra.sweeper._target_.startswith(_BASIC))
+        return not self.hydra.hydra.sweeper._target_.startswith(_BASIC)
 
     @property
     def launches(self) -> bool:
         """Whether a plug-in, such as Submitit, runs the jobs."""
-        return bool(self.hydra and not self.hydra.hydra.launcher._target_.startswith(_BASIC))
+        return not self.hydra.hydra.launcher._target_.startswith(_BASIC)
 
 
-def _hydras_part(composition: Composition) -> object:
-    sections = [file.body["hydra"] for file in composition.files if "hydra" in file.body]
-    return sections, {key: name for key, name in composition.choices.items() if is_hydras(key)}
+def _plugins(config: DictConfig) -> object:
+    return [OmegaConf.to_container(config.hydra[name]) for name in ("launcher", "sweeper")]
 
 
 def for_one_job(arguments: Sequence[str], swept: Sequence[str]) -> list[str]:

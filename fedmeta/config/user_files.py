@@ -1,35 +1,42 @@
-"""A user's own YAML: a primary config, an experiment, or another option for a group."""
+"""A user's own YAML: a primary config, an experiment, or another option for a group.
 
-import difflib
-import io
+Hydra composes these files apart from fedmeta's presets, so that they always apply on top. Each
+file goes into Hydra's store, with every way to choose an option spelt as `override`.
+"""
+
+import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
+from itertools import product
 from pathlib import Path
 from typing import Any, Self
 
-import yaml
 from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import OmegaConfBaseException
 
-from fedmeta.config.names import with_names_quoted
+from fedmeta.config.groups import ROOT, composed, explained
 from fedmeta.config.overrides import (
     CONFIG_DIR,
     CONFIG_NAME,
     GROUP_KEYS,
-    LISTS,
     SETTINGS,
-    YAML,
+    TEXTS,
     key_of,
     options_of,
+    quoted,
+    unknown_setting,
+    written_options,
 )
-from fedmeta.config.schema import GROUPS
+from fedmeta.config.schema import GROUPS, Config
+from fedmeta.config.yaml_files import read_yaml
 from fedmeta.core.errors import ConfigError
 from fedmeta.core.files import Json, user_path
 from fedmeta.core.plugins import CUSTOM, KINDS
 from fedmeta.core.settings import flatten, specs_of
 
-_SELF, _NAMES = "_self_", ("name", "_target_")
-_GLOBAL = "@package _global_"  # the header of an option that may set any key
+YAML = (".yaml", ".yml")
+_DEFAULT_PRESET = "quickstart"
+_HYDRAS_FOLDERS = ("hydra.run.dir", "hydra.sweep.dir")
+_SELF, _EXPERIMENT, _SECTIONS = "_self_", "experiment", GROUP_KEYS[1:]
 
 
 @dataclass(frozen=True)
@@ -50,16 +57,16 @@ class Folder:
         primary = _yaml(path / (name or "config"))
         return cls(path, primary if name or primary.exists() else None)
 
-    def options(self, group: str) -> list[str]:
-        files = (self.path / group).glob("*") if self.path else []
-        return sorted(each.stem for each in files if each.suffix in YAML)
-
     def option(self, group: str, choice: str) -> Path | None:
-        """Return the user's file that a choice names, if it names one."""
-        if group == "experiment" and choice.endswith(YAML):
+        """Return the user's file that a choice names. None: it names a built-in option or code."""
+        if group == _EXPERIMENT and choice.endswith(YAML):
             return user_path(choice).absolute()
-        is_theirs = choice in self.options(group)
-        return _yaml(self.path / group / choice) if self.path and is_theirs else None
+        files = (self.path / group).glob("*") if self.path else []
+        own = {each.stem: each for each in sorted(files) if each.suffix in YAML}
+        if choice in (*own, *options_of(group)) or (group in KINDS and "." in choice):
+            return own.get(choice)
+        known = ", ".join([*own, *written_options(group)])
+        raise ConfigError(f"{group}={choice} is unknown. Choose from: {known}.")
 
 
 def _yaml(named: Path) -> Path:
@@ -67,169 +74,209 @@ def _yaml(named: Path) -> Path:
     return next((each for each in files if each.exists()), files[0])
 
 
-@dataclass(eq=False)
-class UserFile:
-    """One file, with the options that it chooses taken out of it.
-
-    Hydra would let a file's `name` beat an option on the command line, and would refuse a list of
-    defaults that repeats one of ours. As choices, they are simply what the command line overrides.
-    """
-
+@dataclass
+class _File:
     path: Path
     body: Json
-    defaults: list[Any] = field(default_factory=list)  # what is left to Hydra
-    choices: dict[str, str] = field(default_factory=dict)
-    weak: set[str] = field(default_factory=set)  # choices without `override`
-    experiments: list[str] = field(default_factory=list)  # that it builds on
-    beats_experiment: bool = False  # whether its list of defaults puts that before `_self_`
+    defaults: list[Any] = field(default_factory=list)
+    choices: dict[str, str] = field(default_factory=dict)  # the options that it overrides
 
-    @classmethod
-    def read(cls, path: Path, group: str = "", above: Sequence[Path] = ()) -> list[Self]:
-        """Return a file and those that it includes, in the order in which they apply.
 
-        The keys of an option of `group` are that section's. `above` are the files that include it.
-        """
-        content, is_global = _load(path, group)
-        entries, package = content.pop("defaults", []), "" if is_global else group
-        file, files = cls(path, _nested({package: content} if package else content)), list[Self]()
-        for entry in [*entries, *[_SELF] * (_SELF not in entries)]:
-            is_plain = isinstance(entry, str) and entry.rpartition("/")[0] in ("", ".")
-            included = _yaml(path.parent / entry.lstrip("/")) if is_plain else path
-            if entry == _SELF:
-                files.append(file)
-                file.defaults.append(entry)
-            elif included.exists() and included not in (path, *above):
-                files += cls.read(included, group, [*above, path])
-            else:
-                file._take_default(entry, group, is_before=file not in files)
-        for each in GROUP_KEYS:
-            file._take_name(each)
-        return files
+class UserConfig:
+    """A user's files, if there are any, under the options that the command line has `typed`."""
 
-    @property
-    def changed(self) -> list[str]:
-        """The dotted keys that it sets to other values than the defaults."""
-        given = flatten(self.body)
-        return [key for key, value in given.items() if SETTINGS.get(key, (value,))[0] != value]
+    def __init__(self, folder: Folder, typed: Mapping[str, str]) -> None:
+        self.presets: list[str] = []  # that the files build on
+        self._folder, self._typed = folder, dict(typed)
+        self._files: dict[str, _File] = {}  # by their names in Hydra's store
+        self._options = {f"{g}/{e}": {g: {"name": e}} for g in _SECTIONS for e in options_of(g)}
+        self._default_options: dict[str, str | None] = dict.fromkeys(_SECTIONS)
+        self._experiments: list[str] = []  # that the primary config names
+        self._primary_is_last = False
+        primary = [self._add_file(folder.primary, "")] if folder.primary else []
+        named = [self._typed.pop(_EXPERIMENT)] if _EXPERIMENT in typed else self._experiments
+        experiments = self._add_experiments(named or [_DEFAULT_PRESET])
+        if experiments and (last := folder.option(_EXPERIMENT, named[-1])):
+            self._files[experiments[-1].lstrip("/")].body.setdefault("preset", last.stem)
+        self._order = experiments + primary if self._primary_is_last else primary + experiments
 
-    def node(self, final: dict[str, str]) -> Json:
-        """Return it for Hydra, without what belongs to a choice of its own that is not `final`."""
-        body = dict(self.body)
+    def compose(self, hydras: Sequence[str] = ()) -> DictConfig:
+        """Compose the files and Hydra's own section, with `hydras` as overrides of that."""
+        chosen = {g: self._add_option(g, e) for g, e in self._typed.items() if g in _SECTIONS}
+        overrides = [f"{group}={name}" for group, name in chosen.items()]
+        listed = {_choice_in(e, "")[0] for file in self._files.values() for e in file.defaults}
+        for group in (group for group in self._typed if group not in chosen):
+            overrides.append(
+                f"{'' if group in listed else '+'}{group}={quoted(self._typed[group])}"
+            )
+        folders = [self._folder.path, *(file.path.parent for file in self._files.values())]
+        searched = [quoted(f"file://{each}") for each in dict.fromkeys(folders) if each]
+        overrides.append(f"hydra.searchpath=[{','.join(searched)}]")
+        # An option that a file chooses applies before the files, and a typed one after them.
+        before = [{g: name} for g, name in self._default_options.items() if g not in chosen]
+        root = {"defaults": [*before, *self._order, *({group: None} for group in chosen), _SELF]}
+        files = {name: {"defaults": e.defaults, **e.body} for name, e in self._files.items()}
+        with explained({name: file.path for name, file in self._files.items()}):
+            return composed({**self._options, **files, ROOT: root}, [*overrides, *hydras])
+
+    def settings(self) -> Json:
+        """Return what the files and the typed options set, not yet interpolated."""
+        settings: Any
+        if self._folder.path or self._files:
+            tree = self.compose()
+            if self._drop_keys_of_overridden_choices(tree.hydra.runtime.choices):
+                tree = self.compose()
+            settings = OmegaConf.to_container(tree, enum_to_str=True)
+            settings["hydra"] = {"mode": settings["hydra"]["mode"]}
+        else:  # which spares most commands a composition
+            for group, option in self._typed.items():
+                self._add_option(group, option)
+            settings = {group: {"name": option} for group, option in self._typed.items()}
         for kind in KINDS:
-            if kind in self.choices and final.get(kind) != self.choices[kind] and body.get(kind):
-                lost = ("args", "adapter", "name")
-                kept = split_arguments(kind, body[kind]).items()
-                body[kind] = {key: value for key, value in kept if key not in lost}
-        return {"defaults": self.defaults, **body}
+            if "." in (option := _option_in(settings.get(kind))):
+                settings[kind] = _with_arguments(kind, settings[kind]) | {"_target_": option}
+        for key, value in flatten(settings).items():
+            if fault := _fault(key, value, settings):
+                paths = (file.path for file in self._files.values() if key in flatten(file.body))
+                raise ConfigError(f"{next(paths, self._folder.path)} {fault}")
+        return dict(settings)
 
-    def check_keys(self, final: dict[str, str]) -> None:
-        """Refuse a key that is no setting, unless it is for the user's own code."""
-        for key, value in flatten(self.body).items():
-            kind, _, name = key.partition(".")
-            is_code = kind in KINDS and any("." in e.get(kind, "") for e in (final, self.choices))
-            if key in ("hydra.run.dir", "hydra.sweep.dir"):
-                raise ConfigError(
-                    f"{key} has no effect. A run's or a sweep's folder is set by out."
-                )
-            if (
-                is_code
-                and _is_for_built_ins(kind, name)
-                and value != SETTINGS.get(key, (value,))[0]
-            ):
-                raise ConfigError(
-                    f"{self.path} sets {key}, which only fedmeta's own options read. For an "
-                    f"argument of your code, put it under {kind}.args."
-                )
-            is_free = is_code or kind == "hydra" or "args." in key or "sha256" in key
-            if not (key in SETTINGS or key == "preset" or is_free):
-                close = " or ".join(difflib.get_close_matches(key, SETTINGS, 3))
-                hint = f"Did you mean {close}?" if close else "--show-config lists them all."
-                raise ConfigError(f"{self.path} has the unknown setting {key}. {hint}")
-
-    def _take_default(self, entry: Any, group: str, *, is_before: bool) -> None:
-        chosen: tuple[str, Any] = "", None
-        if isinstance(entry, dict) and len(entry) == 1:
-            ((written, option),) = entry.items()
-            name = str(written).removeprefix("override ").removeprefix("optional ")
-            chosen = key_of(name.strip().lstrip("/")), option
-            self.weak |= set() if str(written).startswith("override ") else {chosen[0]}
-        elif isinstance(entry, str):
-            name = entry.lstrip("/").removeprefix("experiment/").removesuffix(".yaml")
-            if name == "config":
-                chosen = "experiment", None
-            elif group and name in options_of(group):
-                chosen = group, name
-            elif name in options_of("experiment") or "experiment/" in entry:
-                chosen = "experiment", name
-        key, option = chosen
-        if key == "experiment" and isinstance(option, str | None):
-            self.experiments += [option] if option else []
-            self.beats_experiment |= is_before
-        elif (key in GROUP_KEYS or key.startswith("hydra/")) and isinstance(option, str):
-            self.choices[key] = option
+    def _add_file(self, path: Path, group: str, above: Sequence[Path] = (), name: str = "") -> str:
+        """Store an option of `group`, or else a primary config. The files `above` include it."""
+        entries, body = read_yaml(path, "" if group == _EXPERIMENT else group)
+        if key := next((key for key in _HYDRAS_FOLDERS if key in flatten(body)), None):
+            raise ConfigError(f"{key} has no effect. A run's or a sweep's folder is set by out.")
+        name = name or f"_file{len(self._files)}_"
+        file = self._files[name] = _File(path, body)
+        experiments = self._take_defaults(file, entries, group, [*above, path])
+        if named := _option_in(body.pop(_EXPERIMENT, None)):
+            experiments = [named]
+            self._primary_is_last |= not group
+        if group:
+            file.defaults[:0] = self._add_experiments(experiments, [*above, path])
         else:
-            self.defaults.append(entry)
+            self._experiments += experiments
+        # Left in the body, a name would beat the option that a later file or the command chooses.
+        for key in _SECTIONS:
+            if option := _option_in(body.get(key)):
+                file.choices[key] = option
+                body[key] = {k: v for k, v in body[key].items() if k not in ("name", "_target_")}
+        if group in file.choices:  # here it says what this option builds on
+            body.setdefault(group, {})["name"] = file.choices.pop(group)
+        file.defaults += [
+            {f"override /{g}": self._add_option(g, e)} for g, e in file.choices.items()
+        ]
+        return f"/{name}"
 
-    def _take_name(self, group: str) -> None:
-        section, chosen = self.body.get(group), None
-        if isinstance(section, str):
-            chosen = self.body.pop(group)
-        elif isinstance(section, dict):
-            name, target = (section.pop(key, None) for key in _NAMES)
-            chosen = target or name
-        if chosen and group == "experiment":
-            self.experiments, self.beats_experiment = [str(chosen)], True
-        elif chosen:
-            self.choices[group] = str(chosen)
-            self.weak.discard(group)
+    def _take_defaults(
+        self, file: _File, entries: list[Any], group: str, above: Sequence[Path]
+    ) -> list[str]:
+        """Sort a defaults list into the file's choices and the rest. Return its experiments."""
+        experiments = []
+        for entry in entries if _SELF in entries else [*entries, _SELF]:
+            key, option, overrides = _choice_in(entry, group)
+            beside = _yaml(file.path.parent / str(entry).lstrip("/"))
+            if beside.parent == file.path.parent and beside.exists() and beside not in above:
+                file.defaults.append(self._add_file(beside, group, above))
+            elif key == _EXPERIMENT:
+                experiments += [option] if option else []
+                self._primary_is_last |= not group and _SELF not in file.defaults
+            elif key in _SECTIONS and not (group or overrides):
+                self._default_options[key] = self._add_option(key, option) if option else None
+            elif option and (key in _SECTIONS or key.startswith("hydra/")):
+                file.choices[key] = option
+            else:
+                file.defaults.append(entry)
+        return experiments
+
+    def _add_experiments(self, names: Sequence[str], above: Sequence[Path] = ()) -> list[str]:
+        stored = []
+        for name in names:
+            if (path := self._folder.option(_EXPERIMENT, name)) and path not in above:
+                stored.append(self._add_file(path, _EXPERIMENT, above))
+            elif name not in self.presets:  # even if a file that builds on it has the same name
+                self.presets.append(name)
+        return stored
+
+    def _add_option(self, group: str, option: str) -> str:
+        """Return an option's name in the store. As it is written, it could be any path."""
+        if group not in _SECTIONS:
+            return option
+        stored = f"_{os.fsencode(option).hex()}_"
+        if not (path := self._folder.option(group, option)):
+            self._options[f"{group}/{stored}"] = {group: {"name": option}}
+        elif (name := f"{group}/{stored}") not in self._files:
+            self._add_file(path, group, name=name)
+            if option in options_of(group):  # it amends the built-in option of that name
+                self._files[name].body.setdefault(group, {}).setdefault("name", option)
+        return stored
+
+    def _drop_keys_of_overridden_choices(self, final: Mapping[str, str]) -> bool:
+        """A file's arguments and adapter are for the option that it chooses, and for no other."""
+        is_changed = False
+        for file, kind in product(self._files.values(), KINDS):
+            option, section = file.choices.get(kind), file.body.get(kind)
+            if option and section and final[kind] != self._add_option(kind, option):
+                if option not in options_of(kind):
+                    section = _with_arguments(kind, section)
+                kept = section.keys() - {"name", "args", "adapter"}
+                file.body[kind], is_changed = {key: section[key] for key in kept}, True
+        return is_changed
 
 
-def _load(path: Path, group: str) -> tuple[Json, bool]:
-    """Return a file's content, and whether its header gives it the global package."""
-    try:
-        text = path.read_text("utf-8")
-        is_global = _GLOBAL in text
-        loaded = OmegaConf.load(io.StringIO(with_names_quoted(text, "" if is_global else group)))
-    except (OSError, UnicodeError, yaml.YAMLError, OmegaConfBaseException) as error:
-        reason = getattr(error, "strerror", None) or " ".join(str(error).split())
-        raise ConfigError(f"Cannot read {path}: {reason}.") from error
-    content: Any = OmegaConf.to_container(loaded)
-    if not isinstance(loaded, DictConfig) or not isinstance(content.get("defaults", []), list):
-        raise ConfigError(f"{path} must hold keys with their values, and `defaults` as a list.")
-    return content, is_global
+def _choice_in(entry: Any, group: str) -> tuple[str, str | None, bool]:
+    """Return the group and the option of an entry of `defaults`, and whether it overrides."""
+    if isinstance(entry, dict) and len(entry) == 1:
+        ((written, option),) = entry.items()
+        words = str(written).split()
+        if isinstance(option, str | None):
+            return key_of(words[-1].lstrip("/")), option, "override" in words
+    elif isinstance(entry, str):
+        name = entry.lstrip("/").removeprefix("experiment/").removesuffix(".yaml")
+        if name == "config":
+            return _EXPERIMENT, None, True
+        if group and name in options_of(group):
+            return group, name, True
+        if name in options_of(_EXPERIMENT) or "experiment/" in entry:
+            return _EXPERIMENT, name, True
+    return "", None, True
 
 
-def _nested(content: Json, prefix: str = "") -> Json:
-    """Read keys as the command line does: they may be dotted, and one value may be a list."""
-    tree: Json = {}
-    for written, value in content.items():
-        name, dot, rest = (str(written) if prefix else key_of(str(written))).partition(".")
-        value = {rest: value} if dot else value
-        if isinstance(value, dict) and name not in ("hydra", "args", "trigger_args"):
-            earlier = tree.get(name)
-            start = earlier if isinstance(earlier, dict) else {"name": earlier} if earlier else {}
-            value = _merged(start, _nested(value, f"{prefix}{name}."))
-        elif prefix + name in LISTS and isinstance(value, str | int | float):
-            value = value if str(value).startswith(("${", "???")) else [value]
-        tree[name] = value
-    return tree
+def _option_in(section: object) -> str:
+    if not isinstance(section, dict):
+        return ""
+    return str(section.get("_target_") or section.get("name") or "")
 
 
-def _merged(first: Json, second: Json) -> Json:
-    both = [k for k in second if isinstance(first.get(k), dict) and isinstance(second[k], dict)]
-    return first | second | {key: _merged(first[key], second[key]) for key in both}
-
-
-def _is_for_built_ins(kind: str, name: str) -> bool:
-    options: Mapping[str, type] = GROUPS[kind]
-    readers = {option for option, each in options.items() if name in specs_of(each)}
-    return bool(readers) and CUSTOM not in readers
-
-
-def split_arguments(kind: str, section: Json) -> Json:
+def _with_arguments(kind: str, section: Json) -> Json:
     """Move the keys that are none of ours into `args`, since Hydra's users write them so."""
-    known = {key.split(".")[1] for key in SETTINGS if key.startswith(f"{kind}.")}
-    known |= {*_NAMES, "args", "sha256", "initial_sha256", "trigger_args", "trigger_sha256"}
+    known = {each.name for each in fields(getattr(Config(), kind))}
     theirs = {key: value for key, value in section.items() if key not in known}
     ours = {key: value for key, value in section.items() if key in known}
     return ours | {"name": CUSTOM, "args": (section.get("args") or {}) | theirs}
+
+
+def _fault(key: str, value: Any, settings: Json) -> str | None:
+    """Return what is wrong with a file that sets `key`, as the rest of a sentence."""
+    kind, _, name = key.partition(".")
+    if key not in SETTINGS:
+        is_free = key in ("preset", "hydra.mode") or "args." in key or "sha256" in key
+        return (
+            None
+            if is_free or (kind in _SECTIONS and name == "name")
+            else f"has the unknown {unknown_setting(key)}"
+        )
+    values = value if isinstance(value, list) else [value]
+    if key in TEXTS and any(isinstance(each, int | float) for each in values):
+        return (
+            f"has a file in which {key} is a name, and YAML reads it as {value}. Put it in quotes."
+        )
+    if kind in KINDS and settings[kind].get("_target_") and value != SETTINGS[key][0]:
+        options: Mapping[str, type] = GROUPS[kind]
+        readers = {option for option, each in options.items() if name in specs_of(each)}
+        if readers and CUSTOM not in readers:
+            return (
+                f"sets {key}, which only fedmeta's own options read. For an argument of your code, "
+                f"put it under {kind}.args."
+            )
+    return None

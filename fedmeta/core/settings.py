@@ -111,13 +111,19 @@ def walk(section: Any, prefix: str = "") -> Iterator[tuple[str, Any, Spec]]:
             yield prefix + name, value, specs.get(name, Spec())
 
 
-def list_keys(section: type, prefix: str = "") -> Iterator[str]:
-    """Yield the dotted key of each setting that is a list."""
+def keys_of_type(section: type, wanted: type, prefix: str = "") -> Iterator[str]:
+    """Yield the dotted key of each setting of the `wanted` type. A `list[str]` has both types."""
     for each in fields(section):
         if isinstance(each.type, type) and is_dataclass(each.type):
-            yield from list_keys(each.type, f"{prefix}{each.name}.")
-        elif list in map(get_origin, (each.type, *get_args(each.type))):
+            yield from keys_of_type(each.type, wanted, f"{prefix}{each.name}.")
+        elif _has_type(each.type, wanted):
             yield prefix + each.name
+
+
+def _has_type(annotation: Any, wanted: type) -> bool:
+    origin = get_origin(annotation) or annotation
+    inner = () if origin is dict else get_args(annotation)
+    return origin is wanted or any(_has_type(each, wanted) for each in inner)
 
 
 def value_problems(section: Any, prefix: str = "") -> list[str]:

@@ -17,11 +17,11 @@ from hydra.core.utils import JobReturn, JobStatus
 from hydra.types import HydraContext, RunMode
 from omegaconf import DictConfig, ListConfig, OmegaConf, open_dict
 
-from fedmeta.config.compose import Composer, RunSpec, literal
+from fedmeta.config.compose import Composer, RunSpec
 from fedmeta.config.groups import explained
 from fedmeta.config.leaderboards import compose_leaderboard
 from fedmeta.config.objective import objective_values
-from fedmeta.config.overrides import key_of, parse
+from fedmeta.config.overrides import key_of, literal, parse
 from fedmeta.config.sweeps import Sweep, compose_sweep
 from fedmeta.core.errors import ConfigError, FedmetaError, RunError, printable
 from fedmeta.core.files import make_private
@@ -81,7 +81,6 @@ def _search(asked: Sweep, arguments: Sequence[str], progress: Progress, show: Sh
         raise ConfigError(
             "A sweeper needs a figure to optimise. Name one, as in objective=sanitize.accuracy."
         )
-    assert asked.hydra
     direction = OmegaConf.select(asked.hydra, "hydra.sweeper.direction")
     directions = len(direction) if isinstance(direction, ListConfig) else 1
     if direction and directions != len(config.objective):
@@ -215,7 +214,6 @@ def _setup(asked: Sweep, home: Path) -> dict[str, Any]:
     require_no_links(home / name for name in (_HYDRA, _SUBMITIT, _BEST_TRIAL))
     require_no_links((home / _HYDRA).glob("*"))
     config = copy.deepcopy(asked.hydra)
-    assert config is not None
     with open_dict(config):
         config.hydra.mode, config.hydra.job.name = RunMode.MULTIRUN, "fedmeta"
         config.hydra.job.chdir, config.hydra.output_subdir = False, None

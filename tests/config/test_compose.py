@@ -1,3 +1,4 @@
+import shlex
 from copy import deepcopy
 from dataclasses import asdict
 
@@ -7,11 +8,13 @@ from hydra.core.config_store import ConfigStore
 from hydra.core.global_hydra import GlobalHydra
 from omegaconf import OmegaConf
 
-from fedmeta.config.compose import compose_run, restore
+from fedmeta.config.compose import command_for, compose_run, restore
+from fedmeta.config.mappings import as_arguments
 from fedmeta.config.overrides import CONF, options_of
 from fedmeta.config.schema import GROUPS, Config
 from fedmeta.config.sweeps import compose_sweep
 from fedmeta.core.errors import ConfigError
+from fedmeta.experiment.consent import code_in
 from fedmeta.experiment.schedule import inner_steps, make_schedule
 
 
@@ -103,6 +106,27 @@ def test_a_path_is_taken_as_typed(path):
 def test_triggers_and_pictures_can_be_swept_together():
     jobs = compose_sweep(["attack.trigger=none,~/my mark (1).png"])
     assert [job.config.attack.trigger for job in jobs] == ["none", "~/my mark (1).png"]
+
+
+@pytest.mark.parametrize("form", ["{}", "choice({})"])
+def test_swept_code_keeps_its_path_as_typed(form):
+    names = ["a/mine.py:A", "it's [1] (é).py:B"]
+    for key in ("defense", "attack.trigger", "eval.adapters"):
+        jobs = compose_sweep([f"{key}={form.format(','.join(names))}"])
+        assert [code.target for job in jobs for code in code_in(job.config)] == names
+
+
+def test_a_file_whose_name_has_a_comma_is_no_sweep(tmp_path):
+    for name in ("a,b.png", "a,b.yaml"):
+        (tmp_path / name).touch()
+    config = config_of(f"attack.trigger={tmp_path}/a,b.png", f"experiment={tmp_path}/a,b.yaml")
+    assert (config.attack.trigger, config.preset) == (f"{tmp_path}/a,b.png", "a,b")
+
+
+def test_the_recorded_command_keeps_text_that_looks_like_an_interpolation():
+    job = compose_run(as_arguments({"model": "${seed}, b.py:M", "init": "${seed}/c"}))
+    again = config_of(*shlex.split(command_for(job, job.config))[2:])
+    assert (again.model._target_, again.init) == ("${seed}, b.py:M", "${seed}/c")
 
 
 def test_the_paper_preset_has_the_papers_settings():
