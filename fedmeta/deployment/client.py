@@ -28,7 +28,7 @@ def take_part(kit: ClientKit, log: Progress) -> NoReturn:
         while True:
             kit = open_client_kit(kit.folder)  # its operator may have changed it
             pki.read_node_key(kit.folder / "node.key")
-            for kind in ("model", "algorithm", "attack", "adapter"):
+            for kind in ("model", "algorithm", "defense", "attack", "adapter"):
                 if plugin := kit.plugin(kind):
                     log.note(f"Its own {kind} is {plugin.target}.")
             refuse_an_idle_attack(kit)

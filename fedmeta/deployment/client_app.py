@@ -12,7 +12,7 @@ from flwr.app import ConfigRecord, Context, Error, Message, RecordDict
 
 from fedmeta.core.arrays import Floats
 from fedmeta.core.errors import FedmetaError, Refusal, printable
-from fedmeta.core.plugins import CUSTOM
+from fedmeta.core.plugins import CUSTOM, Plugin
 from fedmeta.core.workers import Workers, available_cores
 from fedmeta.data.imageset import IMAGE_SIZE
 from fedmeta.deployment.holdings import Holdings, load_holdings, misreading
@@ -51,11 +51,13 @@ class KitSite:
         self._kit, self._memory, settings = kit, memory, kit.settings
         self.index, self.secure_only = settings.index, settings.secure_only
         self.limits = {**limits_of(settings), "classes": (0, 0)}  # no labels span the clients
-        self.model_plugin = kit.plugin("model")
 
     @property
     def examples(self) -> int:
         return holdings_of(self._kit).data.examples
+
+    def plugin(self, kind: str) -> Plugin | None:
+        return self._kit.plugin(kind)
 
     def meet(self, greeting: Greeting) -> None:
         if problem := messages.mismatch(server=greeting.software, client=messages.software()):
@@ -87,8 +89,6 @@ class KitSite:
         if holdings.data.rotations * len(holdings.data.training) < task.model.ways:
             raise Refusal(f"it has too few classes for {task.model.ways} ways")
         plugin = self._kit.plugin("algorithm") if task.algorithm.name == CUSTOM else None
-        if task.algorithm.name == CUSTOM and not plugin:
-            raise Refusal("the run needs an algorithm of its own, and its kit names none")
         trainer = ALGORITHMS.build(task.algorithm, plugin)
         at_once = trainer.episodes_in_memory() * task.model.ways * task.shots
         if at_once > self.limits["batch_size"][1]:

@@ -11,7 +11,7 @@ from flwr.app import Error, Message
 from flwr.serverapp import Grid
 
 from fedmeta.federation.flower_internals.grids import APP_RAISED, retry_pulls_sooner
-from fedmeta.federation.flower_internals.parcels import offers_parcels, unwrap, wrapped
+from fedmeta.federation.flower_internals.parcels import unwrap, wrapped
 from fedmeta.federation.server.roster import POLL_SECONDS
 
 # Only `timeout.*` may give up on a client. Flower would drop its message after 12 hours.
@@ -28,7 +28,6 @@ class GuardedGrid:
     def __init__(self, grid: Grid) -> None:
         retry_pulls_sooner()
         self._grid = grid
-        self._take_parcels: set[int] = set()  # nodes
         self._requests: dict[str, Message] = {}
         self._pulls: dict[str, Future[list[Message]]] = {}
 
@@ -41,9 +40,8 @@ class GuardedGrid:
             request.metadata.ttl = _LIFE_SECONDS
             # A message's id is its hash, and any client that guesses an id can delete the message.
             request.metadata.group_id = secrets.token_hex(16)
-            if request.metadata.message_type.startswith("query"):  # it may have been downgraded
-                self._take_parcels.discard(request.metadata.dst_node_id)
-            elif request.metadata.dst_node_id in self._take_parcels:
+            # A client of another protocol must be able to read the first query, and to answer it.
+            if not request.metadata.message_type.startswith("query"):
                 content = request.content  # which most requests share
                 if id(content) not in parcels:
                     parcels[id(content)] = content, wrapped(content)
@@ -69,8 +67,7 @@ class GuardedGrid:
                     # The SuperLink has checked the reply's envelope, and this is from its content.
                     if reply.metadata.reply_to_message_id != key:
                         raise ValueError("it answers another message")
-                    if not unwrap(reply) and offers_parcels(reply):
-                        self._take_parcels.add(request.metadata.dst_node_id)
+                    unwrap(reply)
                 pulled.set_result(replies)
             except BaseException as error:
                 if isinstance(error, httpx.HTTPError) or not isinstance(error, Exception):

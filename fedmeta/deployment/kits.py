@@ -23,8 +23,11 @@ from fedmeta.core.files import make_private, user_path
 from fedmeta.core.plugins import CUSTOM, Plugin, PluginConfig
 from fedmeta.core.settings import Range, Spec, setting, specs_of, value_problems
 from fedmeta.data.settings import SHOTS
-from fedmeta.federation.messages import SHARED_METRICS, WIDEST_LIMITS, Limits
+from fedmeta.federation.limits import COMPONENTS, Limits, widest_limits
+from fedmeta.federation.messages import SHARED_METRICS
 from fedmeta.learning.precision import FLOAT32, PRECISIONS
+from fedmeta.models.base import MODELS
+from fedmeta.models.conv4 import PooledConv4
 
 FORMAT = 1
 SERVER_KIT = "FEDMETA_SERVER_KIT"  # the variable by which a server tells its app of its kit
@@ -41,6 +44,8 @@ DEFAULT_LIMITS: Limits = {
     "algorithm_steps": (1, 10),
 }
 
+# Released kits limit the model by these flags, each of which is 1 for one model.
+_MODEL_FLAGS = {"pooled": PooledConv4.name, "own_model": CUSTOM}
 _CLIENTS, _PORT = Spec(limits=Range(1, 1200)), Spec(limits=Range(1, 2**16 - 1))
 _HOST = re.compile(
     r"(?=.{1,253}$)[a-z0-9]([a-z0-9-]{0,62})(\.[a-z0-9][a-z0-9-]{0,62})*", re.I | re.A
@@ -113,6 +118,7 @@ class ClientSettings:
     data: KitData = field(default_factory=KitData)
     model: PluginConfig = field(default_factory=PluginConfig)
     algorithm: PluginConfig = field(default_factory=PluginConfig)
+    defense: PluginConfig = field(default_factory=PluginConfig)
     adapter: PluginConfig = field(default_factory=PluginConfig)  # in the sanitizer's place
 
     @property
@@ -176,8 +182,12 @@ def revoked_in(server: Path, clients: int) -> set[int]:
 
 
 def limits_of(settings: ClientSettings) -> Limits:
-    chosen = {name: (low, high) for name, (low, high) in settings.limits.items()}
-    return {**WIDEST_LIMITS, **DEFAULT_LIMITS, **chosen}
+    limits = {**widest_limits(), **DEFAULT_LIMITS, **settings.limits}
+    for flag, flagged in _MODEL_FLAGS.items():
+        low, high = limits.pop(flag, (0, 1))
+        models = limits.get("model", list(MODELS))
+        limits["model"] = [name for name in models if low <= (name == flagged) <= high]
+    return limits
 
 
 def is_address(host: str) -> bool:
@@ -225,14 +235,22 @@ def _client_problems(settings: ClientSettings) -> Iterator[str]:
         yield f"backdoor.trigger must be one of: {', '.join(known)}, FILE.png, FILE.py:Name."
     if any(name not in SHARED_METRICS for name in settings.share):
         yield f"share may name only: {', '.join(SHARED_METRICS)}."
-    for name, ends in settings.limits.items():
-        if name not in WIDEST_LIMITS:
-            yield f"limits.{name} is unknown. Choose from: {', '.join(WIDEST_LIMITS)}."
-            continue
-        low, high = WIDEST_LIMITS[name]
-        numbers = len(ends) == 2 and all(isinstance(end, int | float) for end in ends)
-        if not (numbers and low <= ends[0] <= ends[1] <= high):
-            yield f"limits.{name} must be [least, most], within {low} to {high}."
+    yield from _limit_problems(settings.limits)
+
+
+def _limit_problems(limits: dict[str, list[Any]]) -> Iterator[str]:
+    widest = widest_limits()
+    for name, given in limits.items():
+        if name in COMPONENTS:
+            if not given or any(each not in list(COMPONENTS[name]) for each in given):
+                yield f"limits.{name} must list some of: {', '.join(COMPONENTS[name])}."
+        elif name in widest or name in _MODEL_FLAGS:
+            low, high = widest.get(name, (0, 1))
+            numbers = len(given) == 2 and all(isinstance(end, int | float) for end in given)
+            if not (numbers and low <= given[0] <= given[1] <= high):
+                yield f"limits.{name} must be [least, most], within {low} to {high}."
+        else:
+            yield f"limits.{name} is unknown. Choose from: {', '.join([*COMPONENTS, *widest])}."
 
 
 def _attack_problems(settings: ClientSettings) -> Iterator[str]:

@@ -15,7 +15,8 @@ from fedmeta.experiment.setup import Experiment
 from fedmeta.federation.clients.app import create_client_app
 from fedmeta.federation.clients.benign import BenignClient
 from fedmeta.federation.clients.poisoning import HostileTurn
-from fedmeta.federation.messages import PARTITION_ID, WIDEST_LIMITS, Greeting, Task, TrainRequest
+from fedmeta.federation.limits import Limits
+from fedmeta.federation.messages import PARTITION_ID, Greeting, Task, TrainRequest
 from fedmeta.federation.server.handover import disclosed, hand_over
 from fedmeta.federation.server.roster import Roster
 from fedmeta.federation.server.rounds import Patience, describe
@@ -111,16 +112,16 @@ class Population:
 class _Site:
     population: Population
     index: int
-    limits = WIDEST_LIMITS
+    limits: Limits = field(default_factory=dict)
     secure_only = False
 
     @property
     def examples(self) -> int:
         return self.population.experiment.split.clients[self.index].examples
 
-    @property
-    def model_plugin(self) -> Plugin | None:
-        return self.population.experiment.plugins.model
+    def plugin(self, kind: str) -> Plugin | None:
+        found: Plugin | None = getattr(self.population.experiment.plugins, kind)
+        return found
 
     def meet(self, greeting: Greeting) -> None:
         """A simulation's server and clients are one program."""

@@ -5,61 +5,46 @@ Each `read_*` function takes content from a party that is not trusted, and raise
 
 import math
 import re
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field, fields
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass, field, replace
 from functools import cache, lru_cache
 from importlib.metadata import version
-from typing import Any, NamedTuple, TypeGuard
+from typing import Any, NamedTuple
 
 import numpy as np
 from flwr.app import Array, ArrayRecord, ConfigRecord, MetricRecord, RecordDict
+from numpy.typing import ArrayLike, NDArray
 
 from fedmeta.core.arrays import Floats
 from fedmeta.core.errors import ConfigError, PluginError, Refusal, printable
-from fedmeta.core.plugins import CUSTOM, Plugin
-from fedmeta.core.settings import SEEDS, limits_in
-from fedmeta.data.settings import DataSettings
+from fedmeta.core.plugins import Plugin
+from fedmeta.core.settings import specs_of
+from fedmeta.federation.defenses.base import DEFENSES, Defense, has_client_half, overrides
+from fedmeta.federation.defenses.client_half import ClientHalf
+from fedmeta.federation.defenses.guard import name_of
+from fedmeta.federation.defenses.mean import WeightedMean
 from fedmeta.federation.flower_internals.records import DECODING, deferred, unopened
-from fedmeta.learning.algorithms.base import ALGORITHMS
-from fedmeta.learning.settings import AlgorithmConfig, TaskConfig
+from fedmeta.federation.limits import ROUND as ROUND
+from fedmeta.federation.limits import Limits, RequestReader, naming
+from fedmeta.learning.settings import AlgorithmConfig
 from fedmeta.learning.state import ReptileConfig
-from fedmeta.models.base import Model, create_model
-from fedmeta.models.conv4 import Conv4, PooledConv4
+from fedmeta.models.base import Model, Shapes, create_model
 from fedmeta.version import __version__
 
-PROTOCOL = 3  # raise it with any change that an older peer could not ignore
+PROTOCOL = 4  # raise it with any change that an older peer could not ignore
 
 IDENTIFY = "identify"  # the query that asks a node which client it is
 PARTITION_ID = "partition-id"
 EXAMPLES = "num-examples"
-ROUND = "server-round"
 FROZEN = "frozen"  # in a user's own app, the record and key by which a reply names frozen tensors
+DEFENSE = "fedmeta.defense"  # the record of a broadcast, or in a user's app of a defence's name
 SHARED_METRICS = ("accuracy", "sanitized_accuracy")
 
-# All that a server may set on a client: these numbers, each within its limits, and the
-# algorithm's name. It can ask for the code that a client's own kit names, and for no other.
-_REPTILE: dict[str, Any] = {each.name: each.type for each in fields(ReptileConfig)}
-_SIZES = ("image_size", "channels", "classes")
-_MODEL = {"ways": int, "pooled": bool, "own_model": bool, **dict.fromkeys(_SIZES, int)}
-_ALGORITHM: dict[str, Any] = {
-    e.name: e.type for e in fields(AlgorithmConfig) if e.type in (int, float)
-}
-_TRAINING = {**_REPTILE, **_MODEL, "shots": int, "seed": int, ROUND: int, "algorithm": str}
-_TRAINING |= {f"algorithm_{name}": kind for name, kind in _ALGORITHM.items()}
-# The flags `pooled` and `own_model` name these models. Any other is named by the key `model`.
-_FLAGGED = {(False, False): Conv4.name, (True, False): PooledConv4.name, (False, True): CUSTOM}
-Limits = Mapping[str, tuple[float, float]]
-WIDEST_LIMITS: Limits = {
-    **limits_in(ReptileConfig),
-    **limits_in(TaskConfig),
-    "seed": SEEDS,
-    **{name: limits_in(DataSettings)[name] for name in ("image_size", "channels")},
-    **{f"algorithm_{name}": limits for name, limits in limits_in(AlgorithmConfig).items()},
-    "classes": (0, 10**6),
-    "pooled": (0, 1),
-    "own_model": (0, 1),
-    ROUND: (1, 2**31),
-}
+_SIZES = ("ways", "image_size", "channels", "classes")  # of a model
+_MOST_BROADCAST_ARRAYS = 10_000
+_BROADCAST_COPIES, _BROADCAST_BYTES = 4, 2**24  # a broadcast may be so many models, and this more
+
+PluginOf = Callable[[str], Plugin | None]  # the code of a kind that a client's operator has named
 
 
 @dataclass(frozen=True)
@@ -78,6 +63,7 @@ class TrainRequest:
     weights: Floats
     settings: ReptileConfig
     round_number: int
+    defense: ClientHalf
 
 
 class Update(NamedTuple):
@@ -109,15 +95,15 @@ def unpack(model: Model, arrays: ArrayRecord) -> Floats:
     if isinstance(packed := unopened(arrays), _Packed) and packed.suits(model):
         weights = packed.weights.copy()
     else:
-        weights = model.flatten(_tensors(model, arrays))
+        weights = model.flatten(_tensors(model.shapes, arrays))
     if not np.isfinite(weights).all():
         raise ValueError("the values are not all finite")
     return weights
 
 
-def _tensors(model: Model, arrays: ArrayRecord) -> dict[str, Floats]:
+def _tensors(shapes: Shapes, arrays: ArrayRecord) -> dict[str, Floats]:
     try:
-        return {name: _decoded(array, model.shapes.get(name)) for name, array in arrays.items()}
+        return {name: _decoded(array, shapes.get(name)) for name, array in arrays.items()}
     except Exception as error:  # NumPy has many ways to fail on a false header
         raise ValueError(f"an array cannot be decoded ({error})") from error
 
@@ -157,7 +143,7 @@ def software() -> str:
 
 @dataclass(frozen=True)
 class Greeting:
-    """What a server tells each client that joins its run. Older ones tell only their software."""
+    """What a server tells each client that joins its run."""
 
     software: str = field(default_factory=software)
     run: str | None = None  # its folder's name
@@ -206,35 +192,65 @@ def mismatch(*, server: str, client: str) -> str | None:
     return f"version mismatch: the server runs {server} and the client {client}; upgrade the older"
 
 
-def settings_record(task: Task, settings: ReptileConfig) -> ConfigRecord:
-    values = asdict(settings)
-    reptile = {name: kind(values[name]) for name, kind in _REPTILE.items()}
-    algorithm = {
-        f"algorithm_{n}": kind(getattr(task.algorithm, n)) for n, kind in _ALGORITHM.items()
-    }
-    lasting: dict[str, Any] = {
-        "shots": task.shots,
-        "seed": task.seed,
-        "algorithm": task.algorithm.name,
-    }
-    return ConfigRecord({**reptile, **algorithm, **_model(task.model), **lasting})
+def train_request(
+    task: Task, arrays: ArrayRecord, settings: ReptileConfig, round_number: int, defense: Defense
+) -> RecordDict:
+    config = {name: getattr(settings, name) for name in specs_of(ReptileConfig)}
+    config |= {"shots": task.shots, "seed": task.seed, ROUND: round_number}
+    config |= _model_entries(task.model) | defense_entries(defense)
+    config |= naming("algorithm", task.algorithm.name, task.algorithm)
+    return RecordDict({"arrays": arrays, "config": ConfigRecord(config)})
 
 
-def train_request(arrays: ArrayRecord, settings: ConfigRecord, round_number: int) -> RecordDict:
-    return RecordDict({"arrays": arrays, "config": ConfigRecord({**settings, ROUND: round_number})})
+def read_train_request(content: RecordDict, limits: Limits, plugin_of: PluginOf) -> TrainRequest:
+    reader = RequestReader(content.config_records.get("config", {}), limits, plugin_of)
+    settings = ReptileConfig(**reader.settings(ReptileConfig))
+    shots, seed, number = reader.integers("shots", "seed", ROUND).values()
+    algorithm, defense = reader.component("algorithm"), read_defense(reader)
+    model, weights = _read_model(content, reader)
+    if DEFENSE in content.array_records:
+        if not overrides(type(defense.defense), "broadcast"):
+            raise Refusal("the server sent data that its defence does not take")
+        defense = replace(defense, received=read_broadcast(model, content.array_records[DEFENSE]))
+    task = Task(model, shots, seed, AlgorithmConfig(name=algorithm.name, **algorithm.settings))
+    return TrainRequest(task, weights, settings, number, defense)
 
 
-def read_train_request(content: RecordDict, limits: Limits, plugin: Plugin | None) -> TrainRequest:
-    """`plugin` is the model that this client's operator has named, if any."""
-    given, model, weights = _read_request(content, _TRAINING, limits, plugin)
-    if given["algorithm"] not in ALGORITHMS:
-        raise Refusal(f"it knows no algorithm {printable(given['algorithm'], 40)}")
-    numbers = {name: given[f"algorithm_{name}"] for name in _ALGORITHM}
-    task = Task(
-        model, given["shots"], given["seed"], AlgorithmConfig(name=given["algorithm"], **numbers)
-    )
-    settings = ReptileConfig(**{name: given[name] for name in _REPTILE})
-    return TrainRequest(task, weights, settings, given[ROUND])
+def defense_entries(defense: Defense) -> dict[str, Any]:
+    """Name a defence to its clients. They are not told of one that acts on the server alone."""
+    name = name_of(defense) if has_client_half(type(defense)) else WeightedMean.name
+    return naming("defense", name, defense)
+
+
+def read_defense(reader: RequestReader) -> ClientHalf:
+    name, settings, plugin = reader.component("defense")
+    defense = plugin.build(Defense) if plugin else DEFENSES[name](**settings)
+    if plugin and not has_client_half(type(defense)):
+        raise Refusal("the defence that its kit names has no client's half, and the run's has one")
+    return ClientHalf(defense, plugin)
+
+
+def pack_broadcast(model: Model, values: Mapping[str, ArrayLike]) -> ArrayRecord:
+    """Encode what a defence sends down. Raises `ValueError` if a client would refuse it."""
+    record = ArrayRecord({name: Array(np.asarray(value)) for name, value in values.items()})
+    read_broadcast(model, record)
+    return record
+
+
+def read_broadcast(model: Model, record: ArrayRecord) -> dict[str, NDArray[Any]]:
+    most = _BROADCAST_COPIES * 4 * model.parameters + _BROADCAST_BYTES
+    if len(record) > _MOST_BROADCAST_ARRAYS or sum(len(a.data) for a in record.values()) > most:
+        raise Refusal(
+            f"the defence's broadcast exceeds {most:,} bytes or {_MOST_BROADCAST_ARRAYS:,} arrays"
+        )
+    try:
+        arrays = _tensors({}, record)
+    except ValueError as error:
+        raise Refusal(printable(error)) from error
+    for name, array in arrays.items():
+        if array.dtype.kind not in "biuf" or not np.isfinite(array).all():
+            raise Refusal(f"the defence's broadcast {printable(name, 40)} is not finite numbers")
+    return arrays
 
 
 def train_reply(model: Model, update: Update) -> RecordDict:
@@ -248,14 +264,17 @@ def read_train_reply(model: Model, content: RecordDict) -> Update:
 
 def evaluate_request(model: Model, weights: Floats, round_number: int) -> RecordDict:
     """Hand over the final model. How to sanitize and evaluate it is the client's own choice."""
-    return train_request(pack(model, weights), ConfigRecord(_model(model)), round_number)
+    config = ConfigRecord(_model_entries(model) | {ROUND: round_number})
+    return RecordDict({"arrays": pack(model, weights), "config": config})
 
 
 def read_evaluate_request(
-    content: RecordDict, limits: Limits, plugin: Plugin | None
+    content: RecordDict, limits: Limits, plugin_of: PluginOf
 ) -> tuple[Model, Floats, int]:
-    given, model, weights = _read_request(content, {**_MODEL, ROUND: int}, limits, plugin)
-    return model, weights, given[ROUND]
+    reader = RequestReader(content.config_records.get("config", {}), limits, plugin_of)
+    number = reader.integers(ROUND)[ROUND]
+    model, weights = _read_model(content, reader)
+    return model, weights, number
 
 
 def evaluate_reply(shared: Mapping[str, float]) -> RecordDict:
@@ -265,53 +284,27 @@ def evaluate_reply(shared: Mapping[str, float]) -> RecordDict:
 def read_evaluate_reply(content: RecordDict) -> dict[str, float]:
     shared = {}
     for name, value in _record(content.metric_records, "metrics").items():
-        if name not in SHARED_METRICS or not _within(value, 0, 1):
+        if name not in SHARED_METRICS or isinstance(value, list) or not 0 <= value <= 1:
             raise ValueError(f"its metric {name} is unknown, or not a share from 0 to 1")
         shared[name] = float(value)
     return shared
 
 
-def _model(model: Model) -> dict[str, Any]:
-    pooled, custom = next((f for f, name in _FLAGGED.items() if name == model.name), (False, False))
-    kind: dict[str, Any] = {"pooled": pooled, "own_model": custom}
-    kind |= {} if model.name in _FLAGGED.values() else {"model": model.name}
-    return kind | {name: getattr(model, name) for name in ("ways", *_SIZES)}
+def _model_entries(model: Model) -> dict[str, Any]:
+    return naming("model", model.name, model) | {name: getattr(model, name) for name in _SIZES}
 
 
-def _read_request(
-    content: RecordDict, kinds: Mapping[str, type], limits: Limits, plugin: Plugin | None
-) -> tuple[dict[str, Any], Model, Floats]:
+def _read_model(content: RecordDict, reader: RequestReader) -> tuple[Model, Floats]:
+    """Read the last of a request's config, and then its weights."""
+    (name, settings, plugin), sizes = reader.component("model"), reader.integers(*_SIZES)
+    reader.finish()
     try:
-        given: dict[str, Any] = dict(_record(content.config_records, "config"))
-        named = given.pop("model", None)
-        if strangers := sorted(set(given) - set(kinds)):
-            raise ValueError(f"a server may not set {', '.join(strangers)}")
-        for name, kind in kinds.items():
-            if type(given.get(name)) is not kind:
-                raise ValueError(f"{name} must be one {kind.__name__}")
-            if kind is str:
-                continue
-            low, high = limits[name]
-            if not _within(given[name], low, high):
-                raise ValueError(f"{name}={given[name]} is outside its limits, {low} to {high}")
-        name = _FLAGGED.get((given["pooled"], given["own_model"]), CUSTOM)
-        if named in _FLAGGED.values():  # or a server could get round a kit's limits on the flags
-            raise ValueError("a server may not set model")
-        if name == CUSTOM and not plugin:
-            raise ValueError(
-                "the run needs a model of its own, and its kit names none under [model]"
-            )
-        sizes = {size: given[size] for size in _SIZES}
-        model = create_model(str(named or name), given["ways"], plugin, **sizes)
-        return given, model, unpack(model, _record(content.array_records, "arrays"))
+        model = create_model(name, plugin=plugin, **sizes, **settings)
+        return model, unpack(model, _record(content.array_records, "arrays"))
     except (ConfigError, PluginError):
         raise  # its own code is at fault, and the server has no need of the details
     except ValueError as error:
         raise Refusal(printable(error)) from error
-
-
-def _within(value: object, low: float, high: float) -> TypeGuard[float]:
-    return isinstance(value, int | float) and low <= value <= high
 
 
 def _record(records: Any, name: str) -> Any:

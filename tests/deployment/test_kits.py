@@ -7,7 +7,7 @@ import stat
 import subprocess
 import tomllib
 import zipfile
-from contextlib import closing
+from contextlib import closing, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
@@ -36,12 +36,13 @@ from fedmeta.deployment.holdings import load_holdings
 from fedmeta.deployment.init import write_kits
 from fedmeta.deployment.runs import compose_submission
 from fedmeta.experiment import simulation
+from fedmeta.extend import Defense
 from fedmeta.federation import messages
 from fedmeta.federation.flower_internals.grids import begin_run, set_message_id
 from fedmeta.federation.flower_internals.supernode import PinnedConnection
 from fedmeta.learning.state import ReptileConfig
+from fedmeta.models.base import create_model
 from fedmeta.models.conv4 import Conv4
-from fedmeta.runtime.grids import node_of
 from fedmeta.runtime.local import LocalGrid
 from fedmeta.storage.checkpoints import Checkpoint, load_checkpoint, load_untrusted, save_checkpoint
 from fedmeta.storage.folder import RunFolder
@@ -172,6 +173,34 @@ def test_a_kit_of_format_1_opens_and_its_bundle_finds_the_apps():
             assert entry["app"] is module.app
 
 
+@pytest.mark.parametrize(
+    ("limit", "asked", "refusal"),
+    [
+        ("pooled = [0, 0]", "model=conv4", None),
+        ("pooled = [0, 0]", "model=conv4_pooled", "model=conv4_pooled is outside its limits"),
+        ("pooled = [1, 1]", "model=conv4_pooled", None),
+        ("pooled = [1, 1]", "model=conv4", "model=conv4 is outside its limits, conv4_pooled"),
+        ("own_model = [1, 1]", "model=conv4", "model=conv4 is outside its limits, custom"),
+        ('model = ["conv4"]', "model=conv4_pooled", "outside its limits, conv4"),
+        ('algorithm = ["maml"]', "algorithm=reptile", "algorithm=reptile is outside"),
+        ("", "algorithm=maml algorithm.steps=10", None),
+        ("", "algorithm=maml algorithm.steps=11", "algorithm.steps=11 is outside its limits"),
+        ("algorithm_rate = [0.5, 1]", "algorithm=maml algorithm.rate=0.1", "rate=0.1 is outside"),
+    ],
+)
+def test_a_kits_limits_on_components_hold_as_released_kits_wrote_them(fed, limit, asked, refusal):
+    edit(fed / "client-0", "[limits]", f"[limits]\n{limit}")
+    site = client_app.KitSite(kits.open_client_kit(fed / "client-0"), RecordDict())
+    config = compose_submission(asked.split(), 2)
+    model = create_model(config.model.name, 5)
+    task, arrays = messages.Task(model, 1, 0, config.algorithm), np.zeros(model.parameters, "f")
+    content = messages.train_request(
+        task, messages.pack(model, arrays), ReptileConfig(), 1, Defense()
+    )
+    with pytest.raises(Refusal, match=refusal) if refusal else nullcontext():
+        assert messages.read_train_request(content, site.limits, site.plugin).task.model == model
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_kit_opens_as_windows_saves_it(fed, encoding):
     file, clean = fed / "client-0" / "client.toml", kits.open_client_kit(fed / "client-0")
@@ -193,6 +222,8 @@ def test_a_kit_opens_as_windows_saves_it(fed, encoding):
         ("ways = [2, 100]", "ways = [9, 3]", r"limits.ways must be \[least, most\]"),
         ("ways = [2, 100]", "ways = 5", "ways"),
         ("ways = [2, 100]", "wais = [2, 5]", "limits.wais is unknown"),
+        ("ways = [2, 100]", 'model = ["conv5"]', "limits.model must list some of: conv4"),
+        ("ways = [2, 100]", "pooled = [0, 2]", "limits.pooled must be"),
         ("[evaluation]", "[[evaluation]]", "[Ee]valuation"),
     ],
 )
@@ -454,10 +485,9 @@ def test_a_run_that_ends_while_a_message_arrives_leaves_no_task_on_the_node(fed,
 def test_a_node_with_a_kit_ignores_the_runs_config(fed):
     begin_run()
     node = Context(1, 5, {"kit": str(fed / "client-0")}, RecordDict(), {"kits": "/", "role": "x"})
-    settings = messages.settings_record(messages.Task(MODEL, 1, 0), ReptileConfig(meta_batch=101))
-    content = messages.train_request(
-        messages.pack(MODEL, MODEL.initialize(np.random.default_rng(0))), settings, 1
-    )
+    arrays = messages.pack(MODEL, MODEL.initialize(np.random.default_rng(0)))
+    task, settings = messages.Task(MODEL, 1, 0), ReptileConfig(meta_batch=101)
+    content = messages.train_request(task, arrays, settings, 1, Defense())
     reply = client_app.app(Message(content, 5, "train"), node)
     assert reply.error.reason == "it refused: meta_batch=101 is outside its limits, 1 to 100"
 
@@ -488,7 +518,7 @@ def name_code(kit, kind, name):
 def test_a_client_runs_only_the_code_that_its_own_kit_names(fed, deploy, cli):
     own = f"model={EXAMPLES}/my_model.py:SmallResNet algorithm={EXAMPLES}/my_algorithm.py:Ridge"
     for kind, name in [("model", "SmallResNet"), ("algorithm", "Ridge")]:
-        with pytest.raises(RunError, match=f"needs an? {kind} of its own, and its kit names none"):
+        with pytest.raises(RunError, match=f"needs its own {kind}, and its kit names none"):
             deploy(kind, f"{BRIEF} {own}")
         for kit in fed.glob("client-*"):
             name_code(kit, kind, name)
@@ -620,22 +650,17 @@ def test_a_model_folder_names_the_run_and_stays_in_the_kit(fed, run, folder):
 
 
 @pytest.mark.slow
-def test_parcels_go_only_to_clients_that_take_them_and_no_message_expires(deploy, monkeypatch):
-    sent, dispatch, offer = [], LocalGrid.dispatch, guarded_grid.offers_parcels
-    expected = deploy("parcels", BRIEF).summary()["weights_sha256"]
+def test_training_travels_in_parcels_and_no_message_expires(deploy, monkeypatch):
+    sent, dispatch = [], LocalGrid.dispatch
 
     def noting(grid, requests):
         sent.extend(requests)
         return dispatch(grid, requests)
 
-    def only_of_client_0(reply):
-        return offer(reply) and reply.metadata.src_node_id == node_of(0)
-
     monkeypatch.setattr(LocalGrid, "dispatch", noting)
-    monkeypatch.setattr(guarded_grid, "offers_parcels", only_of_client_0)
-    assert deploy("mixed", BRIEF).summary()["weights_sha256"] == expected
+    deploy("parcels", BRIEF)
     trained = [each.content for each in sent if each.metadata.message_type == "train"]
-    assert [sum(map(len, each.array_records.values())) for each in trained] == [1, 14]
+    assert [sum(map(len, each.array_records.values())) for each in trained] == [1, 1]
     longest = max(high for _, high in limits_in(TimeoutConfig).values())
     assert min(each.metadata.ttl for each in sent) > longest
 

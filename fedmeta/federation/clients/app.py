@@ -12,7 +12,8 @@ from fedmeta.core.errors import Refusal
 from fedmeta.core.plugins import Plugin
 from fedmeta.federation import messages
 from fedmeta.federation.flower_internals.grids import APP_RAISED
-from fedmeta.federation.messages import Greeting, Limits, TrainRequest, Update
+from fedmeta.federation.limits import Limits
+from fedmeta.federation.messages import Greeting, TrainRequest, Update
 from fedmeta.models.base import Model
 
 
@@ -31,8 +32,8 @@ class Site(Protocol):
     @property
     def secure_only(self) -> bool: ...
 
-    @property
-    def model_plugin(self) -> Plugin | None: ...
+    def plugin(self, kind: str) -> Plugin | None:
+        """Return the code of this kind that the client's operator has named, if any."""
 
     def meet(self, greeting: Greeting) -> None:
         """Learn that a server is starting a run. This may raise a `Refusal`."""
@@ -57,7 +58,7 @@ def create_client_app(site_of: Callable[[Context], Site], mods: Sequence[Any] = 
     @app.train()
     def train(message: Message, context: Context) -> Message:
         site, content = site_of(context), message.content
-        read = partial(messages.read_train_request, content, site.limits, site.model_plugin)
+        read = partial(messages.read_train_request, content, site.limits, site.plugin)
 
         def update(request: TrainRequest) -> Update:
             return Update(site.train(request), site.examples)
@@ -76,7 +77,7 @@ def create_client_app(site_of: Callable[[Context], Site], mods: Sequence[Any] = 
     @app.evaluate()
     def evaluate(message: Message, context: Context) -> Message:
         site = site_of(context)
-        request = messages.read_evaluate_request(message.content, site.limits, site.model_plugin)
+        request = messages.read_evaluate_request(message.content, site.limits, site.plugin)
         shared = site.receive(*request)
         return Message(messages.evaluate_reply(shared), reply_to=message)
 

@@ -19,17 +19,15 @@ from cryptography.hazmat.primitives.ciphers import Cipher, algorithms
 from flwr.app import RecordDict
 from numpy.typing import NDArray
 
-KIND = "chacha20, bound to the request"  # change it with anything that changes a mask
-
 _REQUEST: ContextVar[bytes] = ContextVar("request")  # its hash. Simulated clients are threads.
 
 
 @contextmanager
 def bound_to(request: RecordDict, *terms: float) -> Iterator[None]:
-    """Bind this thread's masks to a request's model and settings, and to the protocol's `terms`."""
+    """Bind this thread's masks to all that a request holds, and to the protocol's `terms`."""
     arrays = {
-        name: [array.stype, hashlib.sha256(array.data).hexdigest()]
-        for name, array in request.array_records["arrays"].items()
+        key: {name: [a.stype, hashlib.sha256(a.data).hexdigest()] for name, a in record.items()}
+        for key, record in request.array_records.items()
     }
     asked = [arrays, dict(request.config_records["config"]), [float(term) for term in terms]]
     token = _REQUEST.set(hashlib.sha256(json.dumps(asked, sort_keys=True).encode()).digest())

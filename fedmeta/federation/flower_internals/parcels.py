@@ -1,8 +1,7 @@
 """A message's content as one array.
 
 Flower moves each tensor by two requests of its own, on each of four hops, and those requests were
-most of a short round. So a server sends a parcel to any client that says it takes one, and the
-client answers in kind.
+most of a short round. So a server sends a parcel, and the client answers in kind.
 """
 
 from collections.abc import Callable
@@ -12,7 +11,6 @@ from flwr.common.serde import recorddict_from_proto, recorddict_to_proto
 from flwr.proto.recorddict_pb2 import RecordDict as ProtoRecordDict
 
 _KEY = "fedmeta.parcel"
-_TAKES = "takes-parcels"  # in the config of a client's first reply
 
 
 def wrapped(content: RecordDict) -> RecordDict:
@@ -29,10 +27,6 @@ def unwrap(message: Message) -> bool:
     return True
 
 
-def offers_parcels(reply: Message) -> bool:
-    return reply.has_content() and _TAKES in reply.content.config_records.get("config", {})
-
-
 def parcels_mod(
     message: Message, context: Context, handle: Callable[[Message, Context], Message]
 ) -> Message:
@@ -41,6 +35,4 @@ def parcels_mod(
     reply = handle(message, context)
     if reply.has_content() and is_parcel:
         reply.content = wrapped(reply.content)
-    elif reply.has_content() and message.metadata.message_type.startswith("query"):
-        reply.content.config_records["config"][_TAKES] = True
     return reply

@@ -36,9 +36,6 @@ from fedmeta.federation.flower_internals.records import DECODING
 LEVELS = 2**30
 _MODULUS = 2**48
 _MOST_SHARES = 99
-# Both sides name their masks in the first exchange, since two kinds would give a wrong sum.
-_MASKS = "fedmeta.masks"
-_OTHER_MASKS = "{} runs a release of fedmeta with other masks for secure aggregation; upgrade it"
 
 # Sends messages and returns the replies that pass a check. The flag marks the last exchange.
 Exchange = Callable[[Sequence[Message], Callable[[Message], None], bool], list[Message]]
@@ -80,9 +77,6 @@ class SecureMean:
             run: Callable[..., bool], check: Callable[[Message, WorkflowState], None]
         ) -> bool:
             def send(messages: Sequence[Message], timeout: None) -> list[Message]:
-                if check is _check_keys:
-                    for message in messages:
-                        _fields(message)[_MASKS] = masks.KIND
                 return exchange(messages, lambda reply: check(reply, state), check is _check_shares)
 
             return run(SimpleNamespace(send_and_receive=send), context, state)
@@ -160,8 +154,6 @@ def _require(sound: bool) -> None:
 
 
 def _check_keys(reply: Message, state: WorkflowState) -> None:
-    if _fields(reply).get(_MASKS) != masks.KIND:
-        raise ValueError(_OTHER_MASKS.format("it"))
     keys = _fields(reply)[Key.PUBLIC_KEY_1], _fields(reply)[Key.PUBLIC_KEY_2]
     _require(keys[0] != keys[1] and all(bytes_to_public_key(k).key_size == 384 for k in keys))
 
@@ -188,9 +180,6 @@ def answer(message: Message, context: Context, train: Callable[[], tuple[Floats,
     fields = _fields(message)
     if fields[Key.STAGE] == Stage.SETUP:
         _check_setup(fields)
-        reply = _by_flower(message, context, RecordDict())
-        _fields(reply)[_MASKS] = masks.KIND
-        return reply
     if fields[Key.STAGE] == Stage.COLLECT_MASKED_VECTORS:
         return _masked_update(message, context, train)
     if fields[Key.STAGE] == Stage.UNMASK:
@@ -240,8 +229,6 @@ def _check_unmasking(fields: Any, node: int) -> None:
 
 
 def _check_setup(fields: Any) -> None:
-    if fields.get(_MASKS) != masks.KIND:
-        raise Refusal(_OTHER_MASKS.format("the server"))
     shares = fields[Key.SHARE_NUMBER]
     if not (
         (fields[Key.TARGET_RANGE], fields[Key.MOD_RANGE]) == (LEVELS, _MODULUS)

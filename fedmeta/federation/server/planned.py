@@ -3,17 +3,18 @@
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import cache, cached_property, partial
+from types import MappingProxyType
 
 import numpy as np
 from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
 from flwr.serverapp import Grid
 
 from fedmeta.core.arrays import Floats
-from fedmeta.core.errors import ConfigError, RunError
-from fedmeta.core.plugins import Plugin
+from fedmeta.core.errors import ConfigError, Refusal, RunError
+from fedmeta.core.plugins import Plugin, blaming
 from fedmeta.core.randomness import stream
 from fedmeta.federation import messages
-from fedmeta.federation.defenses.base import Defense, Memory, Updates
+from fedmeta.federation.defenses.base import Defense, Memory, SharedModel, Updates, overrides
 from fedmeta.federation.defenses.dp import PrivateMean
 from fedmeta.federation.defenses.guard import check_round, label
 from fedmeta.federation.defenses.vectors import Doubles
@@ -125,8 +126,11 @@ class PlannedExchange:
         weights = messages.unpack(self.task.model, arrays)
         weights.flags.writeable = False
         self.current = OpenRound(plan, weights, nodes, needed, patience, result)
-        settings = ConfigRecord({**messages.settings_record(self.task, plan.settings), **config})
-        content = messages.train_request(arrays, settings, number)
+        defense = Defense() if plan.undefended else self.defense
+        content = messages.train_request(self.task, arrays, plan.settings, number, defense)
+        content.config_records["config"].update(config)
+        if overrides(type(defense), "broadcast"):
+            content[messages.DEFENSE] = self._broadcast()
         return [Message(content, node, "train") for node in nodes.values()]
 
     def collect(self, replies: Iterable[Message]) -> tuple[Defense, Updates] | None:
@@ -175,6 +179,27 @@ class PlannedExchange:
         current.stepped = weights
         counts = MetricRecord({"accepted": len(result.accepted), "rejected": len(result.rejected)})
         return messages.pack(self.task.model, weights), counts
+
+    def _broadcast(self) -> ArrayRecord:
+        """Return what the defence sends down.
+
+        DP's guarantee holds, since all that the defence sees here follows from released models: it
+        has no `aggregate` under DP, and it is told nothing of who is chosen.
+        """
+        shared = SharedModel(
+            weights=self.current.weights,
+            round_number=self.current.plan.number,
+            rng=self._rng("broadcast"),
+            _tensors=self.task.model.tensors,
+        )
+        # A round may start over or be replayed, so this call must leave no trace in the memory.
+        memory = {name: np.broadcast_to(each, each.shape) for name, each in self.memory.items()}
+        with blaming(self.plugin):
+            values = self.defense.broadcast(shared, MappingProxyType(memory))
+            try:
+                return messages.pack_broadcast(self.task.model, values)
+            except Refusal as error:
+                raise TypeError(f"no client would take it, since {error}") from error
 
     def _read(self, replies: Iterable[Message]) -> Floats:
         """Return a row for each client that was asked, and note which of them are sound.

@@ -1,11 +1,11 @@
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import pytest
 
 from fedmeta.federation.clients.app import create_client_app
-from fedmeta.federation.messages import WIDEST_LIMITS, Task, pack
+from fedmeta.federation.messages import Task, pack
 from fedmeta.federation.server.app import Server
 from fedmeta.federation.server.planned import PlannedExchange
 from fedmeta.federation.server.roster import Roster
@@ -26,9 +26,11 @@ class Constant:
     index: int
     examples: int
     change: object
-    limits = WIDEST_LIMITS
+    limits: dict = field(default_factory=dict)
     secure_only = False
-    model_plugin = None
+
+    def plugin(self, kind):
+        return None
 
     def meet(self, server_software):
         pass

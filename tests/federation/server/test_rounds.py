@@ -210,10 +210,18 @@ def test_an_enrolled_node_cannot_take_another_clients_place(federate, sites, cap
         ({"episodes": "${oc.env:HOME}"}, "episodes must be one int"),
         ({"episodes": [1, 2]}, "episodes must be one int"),
         ({"episodes": True}, "episodes must be one int"),
-        ({"episodes": 10**12}, "outside its limits"),
-        ({"ways": 10**9}, "outside its limits"),
-        ({"inner_rate": float("nan")}, "outside its limits"),
-        ({"seed": -1}, "outside its limits"),
+        ({"episodes": 10**12}, "episodes=1000000000000 must be from 1 to 10,000,000"),
+        ({"ways": 10**9}, "must be from 2 to 100"),
+        ({"inner_rate": float("nan")}, "inner_rate=nan must be from"),
+        ({"seed": -1}, "seed=-1 must be from 0"),
+        ({"inner_rate": 0.0}, "inner_rate=0.0 must be above 0"),
+        ({"model.name": "os.system"}, "it knows no model os.system"),
+        ({"model.name": ["conv4"]}, "it knows no model"),
+        ({"model.name": "custom"}, "needs its own model, and its kit names none under [model]"),
+        ({"defense.name": "custom"}, "its kit names none under [defense]"),
+        ({"algorithm.steps": 3}, "may not set algorithm.steps"),  # which Reptile does not have
+        ({"algorithm.name": "maml"}, "must be one"),
+        ({"defense.name": "clip", "defense.norm": -1.0}, "defense.norm=-1.0 must be from"),
     ],
 )
 def test_a_client_takes_only_bounded_numbers(federate, sites, setting, reason):

@@ -198,17 +198,6 @@ def test_a_server_that_singles_out_a_client_gets_noise(federate, sites, stage, c
         federate(sites[:2], at(stage, ask), name="secure")
 
 
-def test_a_client_with_older_masks_is_left_out_by_name(federate, sites):
-    def older(message, answer):
-        reply = answer()
-        del reply.content[FIELDS]["fedmeta.masks"]
-        return reply
-
-    (outcome,) = federate(sites, at("setup", older), name="secure", min_replies=2)
-    assert "other masks for secure aggregation; upgrade it" in outcome.aggregate.failed[1]
-    np.testing.assert_allclose(outcome.weights, mean_of(sites[::2]), atol=1e-5, rtol=0)
-
-
 def test_a_ring_that_dropouts_cut_in_two_is_never_unmasked(federate, site, monkeypatch):
     def around(client, message, answer):
         stages.add(stage := message.content.get(FIELDS, {}).get("stage"))
