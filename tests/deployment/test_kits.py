@@ -517,7 +517,7 @@ def name_code(kit, kind, name):
 @pytest.mark.slow
 def test_a_client_runs_only_the_code_that_its_own_kit_names(fed, deploy, cli):
     own = f"model={EXAMPLES}/my_model.py:SmallResNet algorithm={EXAMPLES}/my_algorithm.py:Ridge"
-    for kind, name in [("model", "SmallResNet"), ("algorithm", "Ridge")]:
+    for kind, name in [("algorithm", "Ridge"), ("model", "SmallResNet")]:
         with pytest.raises(RunError, match=f"needs its own {kind}, and its kit names none"):
             deploy(kind, f"{BRIEF} {own}")
         for kit in fed.glob("client-*"):

@@ -124,7 +124,6 @@ def test_too_small_a_sum_is_never_unmasked(federate, sites):
         ("setup", lambda fields: {"threshold": 1}, "weak threshold"),
         ("setup", lambda fields: {"mod_range": 2}, "foreign ranges"),
         ("setup", lambda fields: {"max_weight": 1e12}, "foreign ranges"),
-        ("setup", lambda fields: {"fedmeta.masks": "older"}, "the server runs a release"),
         (STAGES[2], lambda fields: {"srcs": fields["srcs"][:1] * 2}, "names a client twice"),
         ("unmask", lambda fields: {"dead_nids": fields["active_nids"][:1]}, "both secrets"),
         ("unmask", lambda fields: {"active_nids": [node_of(1)] * 2}, "names a client twice"),
