@@ -234,10 +234,12 @@ def _server_problems(config: Config) -> Iterator[str]:
         yield "reporting=private describes the federation's training, so it needs pretrain.rounds."
     if not config.pretrain.rounds and config.noised and not config.attacked:
         yield f"dp={config.dp.name} has no round to protect. Raise pretrain.rounds."
-    settings, defense, dp = config.aggregation, config.defense.name, config.dp.name
+    settings, defense, dp = config.aggregation, config.defense.label, config.dp.name
+    # A user's class is checked again once it is built, and its traits are known.
+    is_rule = config.has_robust_rule and (config.defense.name != CUSTOM or config.defense.traits)
     if settings.shares % 2 == 0:
         yield f"aggregation.shares={settings.shares} must be odd."
-    if config.defended and config.noised:
+    if is_rule and config.noised:
         yield (
             f"dp={dp} is accounted for a clipped sum, and defense={defense} would void its "
             "guarantee. Use one or the other."
@@ -245,7 +247,7 @@ def _server_problems(config: Config) -> Iterator[str]:
     if not settings.secure:
         return
     readers = {
-        f"defense={defense} reads": config.defended,
+        f"defense={defense} reads": is_rule,
         f"dp={dp} clips": config.noised,
         "aggregation.max_norm screens": settings.max_norm is not None,
     }

@@ -15,7 +15,7 @@ from fedmeta.core.settings import MOST_PER_ROUND, SEEDS, positive, setting
 from fedmeta.data.sets.base import DATA_SETS
 from fedmeta.data.settings import DataSettings
 from fedmeta.evaluation.settings import STAGE_MODELS, EvalSettings
-from fedmeta.federation.defenses.base import DEFENSES, is_robust
+from fedmeta.federation.defenses.base import DEFENSES, traits_of
 from fedmeta.federation.server.rounds import CONNECT_SECONDS
 from fedmeta.federation.server.settings import (
     AggregationConfig,
@@ -167,7 +167,7 @@ class Config(GeneralSettings):
     @property
     def adapter(self) -> str:
         """The adapter by which a comparison judges this run, as its rows call it."""
-        return DEFENSES[self.defense.name].adapter or label_of(self.algorithm.adapter)
+        return label_of(self._defense_traits["adapter"] or self.algorithm.adapter)
 
     @property
     def plain_adapter(self) -> str:
@@ -189,14 +189,29 @@ class Config(GeneralSettings):
         return [*(e for name, e in implied.items() if name not in listed), *self.eval.adapters]
 
     @property
+    def _defense_traits(self) -> dict[str, Any]:
+        traits = traits_of(DEFENSES[self.defense.name])
+        if self.defense.name == CUSTOM:  # released runs store no traits, and theirs was a rule
+            traits |= {"robust": True} | self.defense.traits
+        return traits
+
+    @property
+    def has_robust_rule(self) -> bool:
+        return bool(self._defense_traits["robust"])
+
+    @property
+    def has_client_half(self) -> bool:
+        return bool(self._defense_traits["client_half"])
+
+    @property
     def defended(self) -> bool:
-        """Whether the server has a robust rule."""
-        return self.defense.name == CUSTOM or is_robust(DEFENSES[self.defense.name])
+        """Whether a defence acts during training, on the server or on the clients."""
+        return self.has_robust_rule or self.has_client_half
 
     @property
     def guards_pretraining(self) -> bool:
-        """Whether the robust rule applies from round 1, as it must if there is no attack."""
-        return self.defended and (self.defense.pretrain or not self.attacked)
+        """Whether a robust rule applies from round 1, as it must if there is no attack."""
+        return self.has_robust_rule and (self.defense.pretrain or not self.attacked)
 
     @property
     def attack_schedule(self) -> list[int]:

@@ -27,6 +27,7 @@ from fedmeta.experiment.recorder import Recorder, with_events
 from fedmeta.experiment.reopening import initial_of, warn_of_other_versions
 from fedmeta.experiment.schedule import make_schedule
 from fedmeta.experiment.strategy import create_exchange
+from fedmeta.federation.defenses.bound import Bound
 from fedmeta.federation.messages import Greeting
 from fedmeta.federation.server.app import Server
 from fedmeta.federation.server.handover import disclosed, hand_over
@@ -101,6 +102,10 @@ def _run(grid: Grid, config: Config, folder: RunFolder, log: Log) -> None:
     exchange.connect = partial(
         Roster, connect_seconds=config.timeout.connect, progress=log, door=door
     )
+    if config.has_client_half and not (
+        config.has_robust_rule or config.noised or config.aggregation.secure
+    ):
+        exchange.rule = Bound()  # a hostile client ignores that half, so the default rule stays
     server = Server(exchange, after_round, log, released.release if released else None)
     while True:
         revoked, reached = door.revoked(), recorder.latest.round_number

@@ -9,12 +9,15 @@ from weakref import WeakKeyDictionary
 from fedmeta.adapters.base import ADAPTERS, Adapter
 from fedmeta.adapters.custom import CustomAdapter
 from fedmeta.attacks.triggers.picture import trigger_plugin
+from fedmeta.config.checks import check
 from fedmeta.config.schema import Config
 from fedmeta.core.errors import ConfigError, FedmetaError, RunError
 from fedmeta.core.files import user_path
 from fedmeta.core.plugins import KINDS, Plugin, PluginConfig, is_target, label_of
 from fedmeta.core.progress import Progress
 from fedmeta.data.imageset import IMAGE_SIZE
+from fedmeta.federation.defenses.base import Defense, traits_of
+from fedmeta.federation.defenses.guard import require_some_part
 from fedmeta.learning.algorithms.base import ALGORITHMS
 from fedmeta.models.base import Model, create_model
 from fedmeta.models.tensors import Tensors
@@ -42,6 +45,8 @@ class Plugins:
         command = _COMMANDS.setdefault(progress, uuid.uuid4().hex)
         found = {kind: Plugin.find(kind, getattr(config, kind)) for kind in KINDS}
         found = {kind: plugin and plugin.loaded_for(command) for kind, plugin in found.items()}
+        if defense := found["defense"]:
+            config = _with_defense_traits(config, defense)
         trigger = trigger_plugin(config.attack.trigger, config.attack.trigger_args)
         trigger = trigger and trigger.loaded_for(command)
         adapters = {label: each.loaded_for(command) for label, each in _adapters(config).items()}
@@ -66,6 +71,21 @@ class Plugins:
         if plugin := self.adapters.get(label_of(name)):
             return CustomAdapter(plugin)
         return ADAPTERS[name].configured(config.eval)
+
+
+def _with_defense_traits(config: Config, plugin: Plugin) -> Config:
+    """Build a user's defence to learn which parts it has, and check the config against those."""
+    kind = type(plugin.build(Defense))
+    traits, adapters = traits_of(kind), config.eval.adapters
+    require_some_part(kind)
+    if (adapter := traits["adapter"]) and label_of(adapter) not in map(label_of, adapters):
+        if ":" in adapter and plugin.file:  # FILE.py:Name, from the folder of the defence's file
+            adapter = str(plugin.file.parent / adapter)
+        adapters = [*adapters, adapter]
+    defense = replace(config.defense, traits=traits)
+    config = replace(config, defense=defense, eval=replace(config.eval, adapters=adapters))
+    check(config)
+    return config
 
 
 def _adapters(config: Config) -> dict[str, Plugin]:

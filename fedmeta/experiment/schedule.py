@@ -46,7 +46,7 @@ def make_schedule(config: Config) -> list[Stage]:
         stragglers = None if stage == ATTACK else config.timeout.stragglers
         patience = Patience(getattr(config.timeout, stage), stragglers)
         needed, certain = min(config.min_replies, chosen), config.attackers_in(number)
-        undefended = stage == PRETRAIN and config.defended and not config.guards_pretraining
+        undefended = stage == PRETRAIN and config.has_robust_rule and not config.guards_pretraining
         return Round(number, settings, available, chosen, needed, patience, certain, undefended)
 
     rates = [

@@ -4,6 +4,7 @@ from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 
+from fedmeta.attacks.base import ATTACKS
 from fedmeta.core.arrays import Floats
 from fedmeta.core.errors import RunError
 from fedmeta.core.files import Json
@@ -72,7 +73,9 @@ class Training:
         usable = config.pretrain.rounds and not dropped
         # The cache keeps no noise, no defence's decisions, and no norms for a private report.
         usable = usable and not (config.noised or config.reported or config.guards_pretraining)
-        scope = experiment.cache_scope(users_code=bool(experiment.plugins.algorithm))
+        users_defense = experiment.plugins.defense and not config.has_robust_rule
+        users_code = bool(experiment.plugins.algorithm or users_defense)
+        scope = experiment.cache_scope(users_code=users_code)
         self._cache = (
             PretrainCache(config, experiment.images.sha256, self._model, machine.device, scope)
             if usable and scope is not None
@@ -157,7 +160,9 @@ class Training:
         plugins = experiment.plugins
         users_code = any([plugins.algorithm, plugins.attack, plugins.trigger])
         scope = experiment.cache_scope(users_code=users_code)
-        if scope is None or round_number != first_attack(config, client):
+        # Such an attack may use an honest update, which the defence has shaped.
+        follows_defense = config.has_client_half and ATTACKS[config.attack.name].steers_poisoning
+        if scope is None or follows_defense or round_number != first_attack(config, client):
             return file
         data = [experiment.images.sha256, experiment.trigger_sha256]
         data.append(config.attack.trigger_sha256 or "".join(experiment.trigger_rows or []))

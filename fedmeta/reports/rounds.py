@@ -51,7 +51,7 @@ def rejections(config: Config, lines: list[Json]) -> tuple[Rejections, Rejection
     benign: list[bool] = []
     hostile: list[bool] = []
     for line in lines:
-        if always or (config.defended and line["round"] > config.pretrain.rounds):
+        if always or (config.has_robust_rule and line["round"] > config.pretrain.rounds):
             out = set(line.get("screened", []))
             attackers = config.attackers_in(line["round"]) if is_hostile(config) else []
             for client in {*line["clients"], *out}:

@@ -219,7 +219,7 @@ def _screening(config: Config, lines: list[Json]) -> Verdict:
     benign, hostile = rejections(config, lines)
     if benign.share is None:
         return Verdict("")
-    rules = [f"defense={name_of(config, 'defense')}"] if config.defended else []
+    rules = [f"defense={name_of(config, 'defense')}"] if config.has_robust_rule else []
     rules += [f"aggregation.max_norm={norm:g}"] if (norm := config.aggregation.max_norm) else []
     attackers = f", and {hostile.rejected} of {hostile.updates} hostile" if hostile.updates else ""
     finding = (

@@ -21,6 +21,7 @@ from fedmeta.core.errors import RunError
 from fedmeta.core.files import cache_folder
 from fedmeta.core.plugins import CUSTOM, ComponentConfig
 from fedmeta.core.settings import specs_of
+from fedmeta.federation.defenses.base import DEFENSES
 from fedmeta.learning.algorithms.base import ALGORITHMS
 from fedmeta.learning.precision import FLOAT32
 from fedmeta.learning.state import ReptileConfig, ReptileState
@@ -56,6 +57,8 @@ class PretrainCache:
             asdict(config.pretrain),
         ]
         determinants += [config.federation.clients, config.per_round, _aggregation(config)]
+        if not config.has_robust_rule and config.has_client_half:  # which acts from round 1
+            determinants.append(_chosen(config.defense, DEFENSES[config.defense.name]))
         self._folder = cache_folder() / "pretrained" / digest(determinants)
         self._model = model
 

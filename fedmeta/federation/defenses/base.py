@@ -118,3 +118,8 @@ def is_robust(kind: type[Defense]) -> bool:
 
 def has_client_half(kind: type[Defense]) -> bool:
     return overrides(kind, "client_penalty") or overrides(kind, "client_postprocess")
+
+
+def traits_of(kind: type[Defense]) -> dict[str, Any]:
+    adapter = kind.adapter if isinstance(kind.adapter, str) else None
+    return {"robust": is_robust(kind), "client_half": has_client_half(kind), "adapter": adapter}

@@ -4,7 +4,7 @@ import numpy as np
 
 from fedmeta.core.errors import ConfigError, RunError
 from fedmeta.core.plugins import CUSTOM, Plugin, blaming, label_of
-from fedmeta.federation.defenses.base import DEFENSES, Decision, Defense, Updates
+from fedmeta.federation.defenses.base import DEFENSES, Decision, Defense, Updates, traits_of
 
 
 def name_of(defense: Defense) -> str:
@@ -16,6 +16,15 @@ def label(defense: Defense, plugin: Plugin | None = None) -> str:
     if plugin:
         return label_of(plugin.name)
     return type(defense).__name__ if (name := name_of(defense)) == CUSTOM else name
+
+
+def require_some_part(kind: type[Defense]) -> None:
+    """A misspelt method would otherwise leave a run undefended in silence."""
+    if not any(traits_of(kind).values()):
+        raise ConfigError(
+            f"The defence {kind.__name__} does nothing. Give it a method `aggregate`, "
+            "`client_penalty` or `client_postprocess`, or an `adapter`."
+        )
 
 
 def check_round(defense: Defense, clients: int, plugin: Plugin | None = None) -> None:

@@ -1,8 +1,9 @@
 """The server's settings: `aggregation`, `defense`, `dp` and `reporting`."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import pairwise
+from typing import Any
 
 from fedmeta.core.plugins import ComponentConfig
 from fedmeta.core.settings import positive, setting
@@ -35,6 +36,8 @@ class DefenseSettings(ComponentConfig):
     pretrain: bool = setting(False, "Whether the rule guards pre-training too.")
     root_classes: int = setting(20, "The classes that a simulated server holds.", (2, 10_000))
     root: str | None = setting(None, "A deployed server's images, in class folders.", path=True)
+    # Of a user's class, once a run has built it. So reading a run folder needs none of its code.
+    traits: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass

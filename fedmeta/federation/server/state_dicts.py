@@ -18,9 +18,17 @@ from numpy.typing import NDArray
 
 from fedmeta.core.errors import ConfigError
 from fedmeta.core.progress import counted
-from fedmeta.federation.defenses.base import Defense, Memory, Updates, is_robust
+from fedmeta.federation.defenses.base import (
+    Defense,
+    Memory,
+    Updates,
+    has_client_half,
+    is_robust,
+    overrides,
+)
 from fedmeta.federation.defenses.guard import check_round, label
 from fedmeta.federation.defenses.vectors import Doubles
+from fedmeta.federation.messages import DEFENSE, defense_entries
 from fedmeta.federation.server.rounds import MOST_MEDIANS, no_images
 from fedmeta.federation.server.running_statistics import robust_statistic, statistics_in
 from fedmeta.federation.server.state_replies import (
@@ -40,6 +48,11 @@ class StateDictExchange:
     plugin = None
 
     def __init__(self, fedavg: FedAvg, defense: Defense, trained: Iterable[str] | None) -> None:
+        if overrides(type(defense), "broadcast"):
+            raise ConfigError(
+                f"{label(defense)} has a `broadcast`, which only fedmeta's own runs send. In your "
+                "app, put such data into your own messages."
+            )
         self._fedavg, self._defense, self._is_robust = fedavg, defense, is_robust(type(defense))
         self._declared = None if trained is None else set(trained)
         self._memory: Memory = {}
@@ -60,7 +73,11 @@ class StateDictExchange:
             raise ConfigError(f"`trained` names {unknown[0]}, which is no weight of the model.")
         if number == 1:
             self._memory, self._last_steps = {}, {}
-        return FedAvg.configure_train(self._fedavg, number, arrays, config, grid)
+        requests = list(FedAvg.configure_train(self._fedavg, number, arrays, config, grid))
+        if has_client_half(type(self._defense)):
+            for request in requests:
+                request.content[DEFENSE] = ConfigRecord(defense_entries(self._defense))
+        return requests
 
     def collect(self, replies: Iterable[Message]) -> tuple[Defense, Updates] | None:
         everyone, fedavg = sorted(replies, key=lambda each: each.metadata.src_node_id), self._fedavg

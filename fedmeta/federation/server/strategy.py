@@ -13,7 +13,7 @@ from fedmeta.core.plugins import CUSTOM, Plugin
 from fedmeta.core.settings import specs_of, value_problems
 from fedmeta.federation.defenses.base import DEFENSES, Decision, Defense, Updates, is_robust
 from fedmeta.federation.defenses.dp import PrivateMean
-from fedmeta.federation.defenses.guard import decide
+from fedmeta.federation.defenses.guard import decide, require_some_part
 from fedmeta.federation.defenses.mean import WeightedMean
 from fedmeta.federation.defenses.vectors import Doubles
 from fedmeta.federation.server.settings import AggregationConfig
@@ -79,6 +79,8 @@ class ReptileStrategy(FedAvg):
             defense = _named(defense, defense_args or {})
         elif defense_args or not isinstance(defense, Defense):
             raise ConfigError("defense must be a name, with any defense_args, or else a Defense.")
+        else:
+            require_some_part(type(defense))
         self._rate, self._momentum = rate, momentum
         self._exchange = exchange or StateDictExchange(self, defense, trained)
 

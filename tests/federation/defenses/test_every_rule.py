@@ -126,7 +126,7 @@ def test_the_other_rules_take_a_single_update(rule, decide, name):
 @every_rule
 def test_each_rule_is_an_option(name):
     config = compose_run([f"defense={name}", "federation.clients=12"]).config
-    assert (config.defense.name, config.defended) == (name, True)
+    assert (config.defense.name, config.has_robust_rule) == (name, True)
     create_defense(config, Plugins()).check(12)
 
 
