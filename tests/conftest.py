@@ -55,6 +55,8 @@ def pytest_configure(config):
     kernels.mkdir(exist_ok=True)
     Path(cache.name, "kernels").symlink_to(kernels)
     os.environ["FEDMETA_CACHE"] = cache.name
+    # For fixtures that outlast a test, and so run before `own_ledgers`.
+    os.environ["XDG_DATA_HOME"] = str(Path(cache.name, "user-data"))
     # Or Ray would read the user's token, or write one into their home folder.
     os.environ |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex()}
     if config.getoption("numprocesses", 0):
@@ -207,11 +209,9 @@ def run_once(common_folder):
 
 
 @pytest.fixture(scope="session")
-def finished(smoke, run_once, unrendered):
-    """One whole smoke run with its real pictures, for tests that only read it."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Figure, "savefig", unrendered)
-        return run_once("finished", *smoke, "workers=2")
+def finished(smoke, run_once):
+    """One whole smoke run, for tests that only read it."""
+    return run_once("finished", *smoke, "workers=2")
 
 
 @pytest.fixture(scope="session")

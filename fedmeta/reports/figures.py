@@ -46,7 +46,7 @@ def curves(by_case: dict[str, list[Json]], config: Config) -> Picture:
     panels = figure.subplots(len(by_case), squeeze=False)[:, 0]
     for axes, (case, lines) in zip(panels, by_case.items(), strict=True):
         _plot_curves(axes, case, lines, config)
-    panels[0].legend(loc="best", frameon=False, fontsize=9)
+    _legend_above(figure, panels[0])
     return picture(figure, dataset_label(config))
 
 
@@ -64,7 +64,7 @@ def overview(case: str, lines: list[Json], rows: list[Json], config: Config) -> 
     figure = Figure((WIDTH, 8.4 if crowded else 5.8), layout="constrained")
     axes = figure.subplot_mosaic("c;s;a" if crowded else "cc;sa")
     _plot_curves(axes["c"], case, lines, config)
-    axes["c"].legend(loc="best", frameon=False, fontsize=9)
+    _legend_above(figure, axes["c"])
     _plot_adapters(axes["s"], axes["a"], rows)
     return picture(figure, dataset_label(config))
 
@@ -98,6 +98,12 @@ def _sheet(images: Pixels) -> Pixels:
     tiles = np.pad(images, borders, constant_values=40)
     sheet: Pixels = np.vstack([np.hstack(list(row)) for row in tiles])
     return sheet
+
+
+def _legend_above(figure: Figure, axes: Axes) -> None:
+    """Inside the panel, no place is sure to be free of the curves and of the attack's lines."""
+    entries = axes.get_legend_handles_labels()
+    figure.legend(*entries, loc="outside upper right", ncols=4, frameon=False, fontsize=9)
 
 
 def _is_crowded(rows: list[Json]) -> bool:

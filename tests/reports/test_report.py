@@ -6,12 +6,14 @@ import shutil
 from pathlib import Path
 
 import pytest
+from matplotlib.legend import Legend
 from PIL import Image
 from playwright.sync_api import sync_playwright
 
 import fedmeta
 from fedmeta.config.compose import restore
 from fedmeta.config.schema import Config
+from fedmeta.reports import figures
 from fedmeta.reports.public.page import write_public
 from fedmeta.reports.report import write_deployment_report
 from fedmeta.storage.folder import RunFolder
@@ -28,9 +30,14 @@ def browser():
         yield playwright.chromium.launch(executable_path=chromium)
 
 
-def test_the_page_stands_alone_and_shows_the_results(browser, finished, tmp_path):
+@pytest.mark.slow
+@pytest.mark.usefixtures("rendered")
+def test_the_page_stands_alone_and_shows_the_results(browser, finished, cli, tmp_path):
+    folder = shutil.copytree(finished.folder, tmp_path / "run")
+    assert cli("report", folder).returncode == 0
+    assert_each_has_a_pdf([folder / "figure.png", *folder.glob("figures/*.png")])
     alone = tmp_path / "report.html"
-    shutil.copy(finished.report, alone)
+    shutil.copy(folder / "report.html", alone)
     page, requests = browser.new_page(viewport={"width": 400, "height": 800}), []
     page.on("request", lambda request: requests.append(request.url))
     page.goto(alone.as_uri())
@@ -112,8 +119,14 @@ def test_the_studys_page_has_the_thesiss_six_figures(browser, study, cli, tmp_pa
     assert_each_has_a_pdf(pictures)
 
 
-def test_every_figure_is_also_a_pdf_with_its_text(finished):
-    assert_each_has_a_pdf([finished.folder / "figure.png", *finished.folder.glob("figures/*.png")])
+def test_no_line_of_the_rounds_crosses_their_legend(finished, monkeypatch):
+    monkeypatch.setattr(figures, "picture", lambda figure, _: figure)
+    folder = RunFolder(finished.folder)
+    figure = figures.curves({"b": folder.metrics()}, restore(folder.manifest().config))
+    figure.draw_without_rendering()
+    (legend,), (panel,) = figure.findobj(Legend), figure.axes
+    assert "attack" in [text.get_text() for text in legend.get_texts()]
+    assert not legend.get_window_extent().overlaps(panel.bbox)
 
 
 def assert_each_has_a_pdf(pictures):
