@@ -84,8 +84,7 @@ def table(
         if frame is not None:
             other = table_options.read(frame, **format | {"columns": None, "sheet": None})
             population = {n: inputs.values(other.column(n), real[n].dtype == object) for n in kept}
-        for note in inputs.notes(source, real):
-            source.on_note(note)
+        inputs.tell_how_read(source, real)
         if kept and drawn and not full and (name := sorting_column(encode(real, [], drawn))):
             source.on_note(f"The rows are shuffled, since their order shows '{printable(name)}'.")
             order = generator(seed).permutation(len(source))

@@ -1,7 +1,7 @@
 """What `fedmeta release table` and `trips` make of their columns and options."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -40,21 +40,13 @@ def values(column: Column, categorical: bool) -> NDArray[Any]:
     return labels(column)
 
 
-def notes(table: Table, real: Mapping[str, NDArray[Any]]) -> Iterator[str]:
-    """Say how the columns were read."""
+def tell_how_read(table: Table, real: Mapping[str, NDArray[Any]]) -> None:
     if left := [name for name in table.names if name not in real]:
-        yield f"Left out: {listed(left, 20)}."
+        table.on_note(f"Left out: {listed(left, 20)}.")
     if coded := [name for name, column in real.items() if column.dtype == object]:
-        yield f"Read as categories: {listed(coded, 20)}."
-    for name in coded:
-        seen: dict[str, str] = {}
-        for label in table.column(name).categories()[0]:
-            if (other := seen.setdefault(folded(label).rstrip("."), label)) != label:
-                yield (
-                    f"In column {quoted(name)}, {quoted(other)} and {quoted(label)} are two "
-                    "categories. If they are one, write them alike."
-                )
-                break
+        table.on_note(f"Read as categories: {listed(coded, 20)}.")
+    for column in map(table.column, coded):
+        column.note_lookalikes(column.categories()[0])
 
 
 def selected(table: Table, option: str) -> NDArray[np.bool_]:

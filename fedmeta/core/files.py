@@ -71,6 +71,13 @@ def write_atomically(path: Path, content: bytes | str) -> None:
         file.write(content.encode() if isinstance(content, str) else content)
 
 
+def write_privately(path: Path, content: bytes | str) -> None:
+    """Write a file that nobody but its owner can read at any time."""
+    with atomic_file(path) as file:
+        make_private(Path(file.name))  # while it is still empty
+        file.write(content.encode() if isinstance(content, str) else content)
+
+
 def numbered(path: Path) -> Iterator[Path]:
     """Yield `path`, then `path_2`, `path_3` and so on."""
     return (path.with_name(f"{path.name}_{n}") if n > 1 else path for n in count(1))

@@ -1,7 +1,9 @@
 """What pandas objects mean beyond their values. Only a caller that has one has loaded pandas."""
 
+import math
 import sys
 import warnings
+from decimal import Decimal
 from typing import Any
 
 import numpy as np
@@ -14,6 +16,17 @@ def is_pandas(value: object) -> bool:
         value,
         pandas.Series | pandas.DataFrame | pandas.Index | pandas.api.extensions.ExtensionArray,
     )
+
+
+def is_missing(value: object) -> bool:
+    """Tell whether a value is None, or a missing value of NumPy or pandas. No text is."""
+    if isinstance(value, float | np.floating | Decimal):
+        return math.isnan(value)
+    if isinstance(value, np.datetime64 | np.timedelta64):
+        return bool(np.isnat(value))
+    if (pandas := sys.modules.get("pandas")) and (value is pandas.NA or value is pandas.NaT):
+        return True
+    return value is None or value is np.ma.masked
 
 
 def has_index(value: object) -> bool:

@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from pathlib import Path
@@ -67,7 +68,16 @@ class ImageSet:
 
 def cached(key: str, build: Callable[[], ImageSet], stamp: str = "") -> ImageSet:
     """Return the set cached under `key`. Build it if it is absent, damaged or of another stamp."""
-    path = cache_folder() / "data" / f"{key}.safetensors"
+    return kept_in(cache_folder() / "data" / f"{key}.safetensors", build, stamp, storing)
+
+
+def kept_in(
+    path: Path,
+    build: Callable[[], ImageSet],
+    stamp: str,
+    writing: Callable[[], AbstractContextManager[None]] = nullcontext,
+) -> ImageSet:
+    """Do as `cached` does with any file, which is written inside the context `writing`."""
     try:
         status = path.stat()
         used(path)
@@ -82,7 +92,7 @@ def cached(key: str, build: Callable[[], ImageSet], stamp: str = "") -> ImageSet
     )
     if not isinstance(images := built.images, np.ndarray):
         images, about["counts"] = np.concatenate(images), json.dumps(built.counts)
-    with storing():
+    with writing():
         write_atomically(path, save({"images": images}, about))
     return built
 

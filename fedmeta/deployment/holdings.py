@@ -1,30 +1,24 @@
 """A deployed client's own images."""
 
 import hashlib
-from contextlib import suppress
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-
-import numpy as np
-from safetensors import SafetensorError, safe_open
-from safetensors.numpy import save
 
 from fedmeta.attacks.triggers.guard import GuardedTrigger
 from fedmeta.attacks.triggers.marks import Unmarked
 from fedmeta.attacks.triggers.picture import create_trigger, trigger_plugin
 from fedmeta.core.arrays import Pixels
 from fedmeta.core.errors import DataError
-from fedmeta.core.files import write_atomically
 from fedmeta.core.progress import Progress
 from fedmeta.data.copies import Seen, told
 from fedmeta.data.episodes import ROTATIONS
 from fedmeta.data.folders import list_classes, list_images, read_labelled, stamp_of
 from fedmeta.data.forms import Form
-from fedmeta.data.imageset import IMAGE_SIZE
+from fedmeta.data.imageset import IMAGE_SIZE, ImageSet, kept_in
 from fedmeta.data.sets.custom import CustomData
 from fedmeta.data.split import ClientData, Reserved, Split
 from fedmeta.deployment.kits import ClientKit
-from fedmeta.models.tensors import Tensors
 
 MOST_IMAGES = 200_000
 _HELD_OUT = 4  # one image in this many, where no folder of them is named
@@ -109,21 +103,12 @@ def load_holdings(
 
 def _decoded(
     kit: ClientKit, groups: list[list[Path]], form: Form, progress: Progress
-) -> list[Pixels]:
+) -> Iterable[Pixels]:
     """Decode only what has changed: a stock SuperNode starts a process for each message."""
-    listing, images = stamp_of((path for group in groups for path in group), form), None
     # A client checks its images at 28 x 28 when it starts, before a server has named a shape.
-    slot = repr(form.shape == Form().shape).encode()
-    cache = kit.state / "images" / f"{hashlib.sha256(slot).hexdigest()[:16]}.safetensors"
-    with suppress(OSError, SafetensorError), safe_open(cache, "numpy") as file:
-        stored = file.get_tensor("images")
-        if file.metadata() == _about(listing, stored):
-            images = stored
-    if images is None:
-        images = np.concatenate(read_labelled(groups, form, progress))
-        write_atomically(cache, save({"images": images}, _about(listing, images)))
-    return np.split(images, np.cumsum([len(group) for group in groups])[:-1])
-
-
-def _about(listing: str, images: Pixels) -> dict[str, str]:
-    return {"files": listing, "sha256": Tensors({"images": images}).sha256}
+    name = hashlib.sha256(repr(form.shape == Form().shape).encode()).hexdigest()[:16]
+    return kept_in(
+        kit.state / "images" / f"{name}.safetensors",
+        lambda: ImageSet(name, [], read_labelled(groups, form, progress)),
+        stamp_of((path for group in groups for path in group), form, list(map(len, groups))),
+    ).images

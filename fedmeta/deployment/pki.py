@@ -22,6 +22,7 @@ from fedmeta.core.errors import ConfigError
 SERVER_LIFE = timedelta(days=3650)
 CA_LIFE = 5 * SERVER_LIFE
 _CLOCK_SKEW = timedelta(days=1)
+_BAD_KEY = (TypeError, UnsupportedAlgorithm, ValueError)
 
 
 @dataclass(frozen=True)
@@ -83,13 +84,11 @@ def hosts_of(server_file: Path) -> list[str]:
 
 
 def read_private_key(path: Path) -> ec.EllipticCurvePrivateKey:
-    try:
+    with suppress(*_BAD_KEY):
         key = serialization.load_pem_private_key(path.read_bytes(), None)
-    except (TypeError, UnsupportedAlgorithm, ValueError):
-        key = None
-    if not isinstance(key, ec.EllipticCurvePrivateKey):
-        raise ConfigError(f"{path} is not an ECDSA private key in PEM, without a passphrase.")
-    return key
+        if isinstance(key, ec.EllipticCurvePrivateKey):
+            return key
+    raise ConfigError(f"{path} is not an ECDSA private key in PEM, without a passphrase.")
 
 
 def private_pem(key: ec.EllipticCurvePrivateKey) -> bytes:
@@ -115,23 +114,19 @@ def require_private(path: Path) -> None:
 
 def read_node_key(path: Path) -> ec.EllipticCurvePrivateKey:
     require_private(path)
-    try:
+    with suppress(*_BAD_KEY):
         key = serialization.load_ssh_private_key(path.read_bytes(), None)
-    except (TypeError, UnsupportedAlgorithm, ValueError):
-        key = None
-    if not isinstance(key, ec.EllipticCurvePrivateKey):
-        raise ConfigError(f"{path} is not an OpenSSH ECDSA private key without a passphrase.")
-    return key
+        if isinstance(key, ec.EllipticCurvePrivateKey):
+            return key
+    raise ConfigError(f"{path} is not an OpenSSH ECDSA private key without a passphrase.")
 
 
 def read_public_key(path: Path) -> ec.EllipticCurvePublicKey:
-    try:
+    with suppress(*_BAD_KEY):
         key = serialization.load_ssh_public_key(path.read_bytes().strip())
-    except (UnsupportedAlgorithm, ValueError):
-        key = None
-    if not isinstance(key, ec.EllipticCurvePublicKey):
-        raise ConfigError(f"{path} is not an OpenSSH ECDSA public key.")
-    return key
+        if isinstance(key, ec.EllipticCurvePublicKey):
+            return key
+    raise ConfigError(f"{path} is not an OpenSSH ECDSA public key.")
 
 
 def trusting(ca: Path) -> ssl.SSLContext:

@@ -6,8 +6,8 @@ import pandas as pd
 
 from fedmeta.config.compose import restore
 from fedmeta.core.files import Json
-from fedmeta.evaluation.evaluator import MAIN_TASK, META_TEST, series_name
-from fedmeta.evaluation.trials import trains_alike
+from fedmeta.evaluation.evaluator import MAIN_TASK, META_TEST
+from fedmeta.reports.differences import stored_answers
 from fedmeta.reports.rounds import lines_by_case
 from fedmeta.storage.folder import RunFolder
 
@@ -33,12 +33,10 @@ def curves(path: Path) -> pd.DataFrame:
 
 def predictions(path: Path, rows: list[Json]) -> pd.DataFrame:
     folder, parts = RunFolder(path), []
-    trained = restore(folder.manifest().config).attack.case
+    config = restore(folder.manifest().config)
     for row in rows:
-        home = folder if trains_alike(row["case"], trained) else folder.second_federation()
         for kind in (META_TEST, MAIN_TASK, row["case"]):
-            name = series_name(row["model"], row["adapter"], row["shots"], kind)
-            columns = dict(home.predictions.load(name))
+            columns = stored_answers(folder, config, row, kind)
             columns["measure"] = columns.pop("measures").astype(object)[columns["measure"]]
             parts.append(pd.DataFrame({key: row[key] for key in _ROW} | columns))
     if not parts:

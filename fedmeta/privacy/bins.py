@@ -5,10 +5,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from fedmeta.core.series import is_missing
 from fedmeta.privacy import checks
 from fedmeta.privacy.categorical import MOST_CATEGORIES
 from fedmeta.privacy.errors import PrivacyError
-from fedmeta.privacy.values import array_of, column, flat, is_missing
+from fedmeta.privacy.values import array_of, column, flat
 
 
 def tally(

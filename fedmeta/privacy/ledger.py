@@ -192,7 +192,7 @@ def _locked(path: Path) -> Iterator[None]:
     if path in _held.get():
         raise LedgerError("draw must not spend from the ledger that is calling it.")
     name = path.with_name(f".{path.name}.lock")
-    lock = FileLock(name, timeout=_LOCK_SECONDS, mode=ledger_file.OWNER_ONLY)
+    lock = FileLock(name, timeout=_LOCK_SECONDS, mode=0o600)
     try:
         lock.acquire(poll_interval=0.01)
     except Timeout:

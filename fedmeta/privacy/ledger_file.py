@@ -7,13 +7,12 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from fedmeta.core.files import atomic_file, is_partial
+from fedmeta.core.files import is_partial, write_privately
 from fedmeta.privacy import checks
 from fedmeta.privacy.errors import LedgerError
 
 FORMAT = 1
 MOST_BYTES = 64 * 2**20
-OWNER_ONLY = 0o600
 _KIND = "fedmeta privacy ledger"
 
 
@@ -98,9 +97,7 @@ def write(path: Path, book: Book) -> None:
     for other in path.parent.iterdir():
         if is_partial(other) and other.name.rsplit(".", 2)[0] == f".{path.name}":
             other.unlink(missing_ok=True)
-    with atomic_file(path) as file:
-        os.chmod(file.name, OWNER_ONLY)
-        file.write(text.encode())
+    write_privately(path, text)
     if os.name == "posix":  # the new name is on disk only once its folder is
         folder = os.open(path.parent, os.O_RDONLY)
         try:

@@ -1,7 +1,6 @@
 """Checks on private values. No message quotes one."""
 
 import math
-import sys
 from decimal import Decimal
 from fractions import Fraction
 from typing import Any
@@ -33,14 +32,6 @@ def _not_finite(name: str) -> PrivacyError:
     return PrivacyError(
         f"{name} must hold no NaN or infinity. Put a public value in the place of each."
     )
-
-
-def is_missing(value: object) -> bool:
-    """Tell whether a value is None, a NaN, or pandas' NA or NaT. They all mean the same."""
-    if isinstance(value, float | np.floating | Decimal):
-        return math.isnan(value)
-    pandas = sys.modules.get("pandas")  # only a caller that has loaded it can hold its values
-    return value is None or (pandas is not None and (value is pandas.NA or value is pandas.NaT))
 
 
 def array_of(name: str, values: Any, dtype: type | None = None) -> NDArray[Any]:
@@ -82,7 +73,7 @@ def floats(name: str, values: ArrayLike, *, nan: bool = False) -> Floats:
     """Return finite floats. `nan` also admits missing values, which become NaN."""
     array = array_of(name, values)
     if array.dtype == object:
-        array = np.where(np.vectorize(is_missing)(array), math.nan, array)
+        array = np.where(np.vectorize(series.is_missing)(array), math.nan, array)
         for each in array.flat:
             if not isinstance(each, float | bool | np.bool_):
                 _exact(name, each)

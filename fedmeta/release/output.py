@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fedmeta.core.errors import FedmetaError, printable
-from fedmeta.core.files import make_private, user_path, write_atomically
+from fedmeta.core.files import user_path, write_atomically, write_privately
 
 PAGE = "index.html"
 AUDIT_PAGE = "PRIVATE-audit.html"
@@ -27,9 +27,8 @@ class Output:
         """Write into `private`, which only its owner can open and which Git ignores."""
         folder = self.path / "private"
         folder.mkdir(mode=0o700, exist_ok=True)
-        for file, text in ((folder / ".gitignore", "*\n"), (folder / name, content)):
-            write_atomically(file, text)
-            make_private(file)
+        write_privately(folder / ".gitignore", "*\n")
+        write_privately(folder / name, content)
         return folder / name
 
 

@@ -2,8 +2,6 @@
 
 from dataclasses import dataclass
 
-MIN_PEOPLE = 5  # the fewest who may stand behind a real value, as in a transparency report
-
 
 @dataclass(frozen=True)
 class Verdict:

@@ -16,6 +16,14 @@ from fedmeta.storage.folder import RunFolder
 ACCURACY, SUCCESS = "accuracy", "backdoor_heldout"
 
 
+def stored_answers(folder: RunFolder, config: Config, row: Json, kind: str) -> Json:
+    """Load a row's answers to one kind of episode, from the federation that its case needs."""
+    home = folder if trains_alike(row["case"], config.attack.case) else folder.second_federation()
+    return dict(
+        home.predictions.load(series_name(row["model"], row["adapter"], row["shots"], kind))
+    )
+
+
 def with_episodes(
     folder: RunFolder,
     config: Config,
@@ -25,13 +33,11 @@ def with_episodes(
     """Return copies of a run's rows, with each episode's share where its answers are stored."""
     copies = [dict(row) for row in rows]
     for row in copies:
-        is_first = trains_alike(row["case"], config.attack.case)
-        files = (folder if is_first else folder.second_federation()).predictions
         for measure in measures:
-            kind = META_TEST if measure == ACCURACY else row["case"]
             # Where the answers are missing or damaged, the rows' own intervals still hold.
             with suppress(RunError):
-                answers = files.load(series_name(row["model"], row["adapter"], row["shots"], kind))
+                kind = META_TEST if measure == ACCURACY else row["case"]
+                answers = stored_answers(folder, config, row, kind)
                 chosen = answers["measures"][answers["measure"]] == measure
                 episodes = answers["episode"][chosen]
                 correct = (answers["prediction"] == answers["label"])[chosen]

@@ -1,6 +1,5 @@
 """A run's partition, an episode and the trigger, as one picture."""
 
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -19,7 +18,7 @@ from fedmeta.data.episodes import ROTATIONS, pick_classes
 from fedmeta.data.forms import Form
 from fedmeta.data.imageset import ImageSet
 from fedmeta.data.split import Split
-from fedmeta.pages.style import BLUE, DRAWING, VERMILION, WIDTH, stamped_png
+from fedmeta.pages.style import BLUE, VERMILION, WIDTH, drawing, stamped_png
 
 _MOST_ROWS = 10  # of images in a panel
 _MOST_NAMED = 20  # clients on the axis
@@ -54,8 +53,7 @@ class Preview:
         )
 
     def png(self) -> bytes:
-        with DRAWING, warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Glyph .* missing")  # a name in another script
+        with drawing():
             figure = Figure((1.2 * WIDTH, 7.5), layout="constrained")
             grid = figure.add_gridspec(2, 1)
             top, bottom = (figure.add_subfigure(grid[row]) for row in range(2))
@@ -138,5 +136,5 @@ def _whole() -> MaxNLocator:
 
 def _name_rows(axes: Axes, places: Sequence[int], names: Sequence[str]) -> None:
     labels = [printable(name, 42) for name in names]
-    axes.set_yticks(places, labels, fontsize=8, parse_math=False)
+    axes.set_yticks(places, labels, fontsize=8)
     axes.tick_params(axis="y", length=0)

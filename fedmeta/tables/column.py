@@ -102,6 +102,17 @@ class Column:
         index = {label: code for code, label in enumerate(labels)}
         return labels, np.array([*map(index.__getitem__, names), -1], np.intp)[self._codes]
 
+    def note_lookalikes(self, labels: Iterable[str]) -> None:
+        """Point out two labels that are spelled almost alike. A stray one makes a tiny group."""
+        seen: dict[str, str] = {}
+        for label in labels:
+            if (first := seen.setdefault(cells.folded(label).rstrip("."), label)) != label:
+                self._note(
+                    f"Column {quoted(self.name)} has both {quoted(first)} and {quoted(label)}, "
+                    "which count as different values. If they are the same, spell them alike."
+                )
+                return
+
     def texts(self) -> tuple[list[str], Indices]:
         """Return the distinct cells as they are written, and each row's index among them.
 

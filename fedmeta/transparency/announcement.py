@@ -97,23 +97,28 @@ class Announcement:
             return ["The fidelity is 0, so the announced rule need not resemble the true one."]
         return []
 
-    def head(self) -> dict[str, Any]:
-        """Return the report, less its list of records."""
-        records = self.records
+    def terms(self) -> dict[str, Any]:
+        """Return what both the report and its audit state."""
         return {
             "title": self.title,
-            "beta": self.beta,
-            "minimum_uncertainty": rounded_down(math.log(1 / self.beta)),
             "fidelity": self.fidelity,
             "fidelity_kind": self.kind,
             "guarantee": self.guarantee(),
             "warnings": self.warnings(),
+            "notes": self.notes,
+            "public": [attribute.name for attribute in self.records.public],
+            "private": [attribute.name for attribute in self.records.private],
+            "outcomes": self.records.outcomes,
+        }
+
+    def head(self) -> dict[str, Any]:
+        """Return the report, less its list of records."""
+        records = self.records
+        return self.terms() | {
+            "beta": self.beta,
+            "minimum_uncertainty": rounded_down(math.log(1 / self.beta)),
             "assumption": ASSUMPTION,
             "limits": LIMITS,
-            "notes": self.notes,
-            "public": [attribute.name for attribute in records.public],
-            "private": [attribute.name for attribute in records.private],
-            "outcomes": records.outcomes,
             "records": len(records),
             "groups": records.groups.count,
             "single_record_groups": int((records.groups.sizes() == 1).sum()),

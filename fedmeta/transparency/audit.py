@@ -72,19 +72,11 @@ class Audit:
             subjects.append(true.private)
         return {
             "best_attack": asdict(self.best_attack),
-            "title": shown.title,
+            **shown.terms(),
             "beta": tidy(self._beliefs.max()),
             "unprotected_beta": tidy(confidences(true.mass, true.rule, true.groups).max()),
             "prior_beta": tidy(group_priors(true.mass, true.groups).max()),
             "beta_of_other_groups": None if lone.all() else tidy(self._beliefs[~lone].max()),
-            "fidelity": shown.fidelity,
-            "fidelity_kind": shown.kind,
-            "guarantee": shown.guarantee(),
-            "warnings": shown.warnings(),
-            "notes": shown.notes,
-            "public": [attribute.name for attribute in true.public],
-            "private": [attribute.name for attribute in true.private],
-            "outcomes": true.outcomes,
             "mass": tidy(true.mass.sum()),
             "mass_in_single_record_groups": tidy(true.mass[lone].sum()),
             "distortion": {

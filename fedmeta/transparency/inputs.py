@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 from fedmeta.core import series
 from fedmeta.core.arrays import Indices
 from fedmeta.core.errors import FedmetaError, printable
-from fedmeta.tables import cells
+from fedmeta.tables.cells import BLANKS
 
 Reals = NDArray[np.float64]
 Mask = NDArray[np.bool_]
@@ -37,7 +37,7 @@ class Groups:
             if values.shape != (size,):
                 raise ValueError
             if values.dtype == object:
-                known = np.array([not is_missing(label) for label in values])
+                known = np.array([not is_blank(label) for label in values])
                 distinct, codes = np.unique(values[known], return_inverse=True)
                 values = np.full(size, len(distinct))  # missing labels are one value, the last
                 values[known] = codes
@@ -86,11 +86,9 @@ class Groups:
         return Groups.of(self.codes[records], int(records.sum()))
 
 
-def is_missing(label: object) -> bool:
-    """Tell whether a label is blank, or any library's missing value. The text NA is a label."""
-    if isinstance(label, str):
-        return label.strip().lower() in cells.BLANKS
-    return label is np.ma.masked or str(label).lower() in ("none", "nan", "nat", "<na>")
+def is_blank(label: object) -> bool:
+    """Tell whether a label is missing, or an empty text. The text NA is a label."""
+    return label.strip().lower() in BLANKS if isinstance(label, str) else series.is_missing(label)
 
 
 def _numbered(labels: Any) -> Any:

@@ -13,7 +13,8 @@ from fedmeta.core.errors import printable
 from fedmeta.transparency.inputs import Groups, Mask, Reals, TransparencyError
 from fedmeta.transparency.records import Attribute, Records, partition
 
-MIN_PEOPLE, LEAST_MIN_PEOPLE = 5, 3
+MIN_PEOPLE = 5  # the fewest who may stand behind a real value, here and in synthetic data
+LEAST_MIN_PEOPLE = 3
 POOLED = "(pooled)"
 CERTAIN = 0.999  # a confidence above this is stated as 1
 

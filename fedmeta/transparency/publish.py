@@ -8,7 +8,7 @@ from numbers import Integral
 from pathlib import Path
 from typing import Any
 
-from fedmeta.core.files import Json, atomic_file, write_atomically
+from fedmeta.core.files import Json, write_atomically, write_privately
 from fedmeta.pages.html import render
 from fedmeta.tables.export import as_csv, for_excel
 from fedmeta.transparency.audit import ATTACKS, PRIVATE, Audit
@@ -219,9 +219,7 @@ def _write_private(folder: Path, contents: Mapping[str, bytes]) -> None:
         if not (folder / ".gitignore").exists():
             contents = {".gitignore": b"*\n", **contents}
     for name, content in contents.items():
-        with atomic_file(folder / name) as file:
-            Path(file.name).chmod(0o600)  # while it is still empty
-            file.write(content)
+        write_privately(folder / name, content)
 
 
 def _page(name: str, head: dict[str, Any], **values: Any) -> bytes:

@@ -1,6 +1,5 @@
 """Reading a user's table into records, with numbers and dates put in bins."""
 
-import unicodedata
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -181,25 +180,12 @@ def _wants_bins(column: Column, rows: Indices, layout: Layout) -> bool:
     return sum(map(numbers.is_number, labels)) > max(FEW_VALUES, 0.9 * len(labels))
 
 
-def _note_lookalikes(name: str, labels: Sequence[str], note: Note) -> None:
-    """Report two labels spelled almost alike. A stray one makes a tiny group."""
-    seen: dict[str, str] = {}
-    for label in labels:
-        first = seen.setdefault(unicodedata.normalize("NFKC", label).casefold().rstrip("."), label)
-        if first != label:
-            note(
-                f"Column {quoted(name)} has both {quoted(first)} and {quoted(label)}, which count "
-                "as different values. If they are the same, spell them alike."
-            )
-            return
-
-
 def _attribute(
     column: Column, rows: Indices, mass: Reals, bins: Bins, dates: str | None, note: Note
 ) -> Attribute:
     if bins is None:
         labels, codes = column.categories()
-        _note_lookalikes(column.name, labels, note)
+        column.note_lookalikes(labels)
     else:
         if column.is_dated:
             values, name = binning.digits_of(column.times(dates, timed=False)), binning.date_name

@@ -19,7 +19,7 @@ from fedmeta.transparency.inputs import (
     TransparencyError,
     checked_mass,
     checked_rule,
-    is_missing,
+    is_blank,
     ratio,
 )
 
@@ -41,7 +41,7 @@ class Attribute:
     @classmethod
     def from_labels(cls, name: str, values: Any) -> "Attribute":
         cells = series.objects(values) if series.is_pandas(values) else values
-        texts = [MISSING if is_missing(value) else str(value) for value in cells]
+        texts = [MISSING if is_blank(value) else str(value) for value in cells]
         ordered = series.is_categorical(values) and bool(values.dtype.ordered)
         scale = [str(each) for each in values.dtype.categories] if ordered else []
         labels = tuple(dict.fromkeys([*scale, *sorted(set(texts), key=_natural)]))

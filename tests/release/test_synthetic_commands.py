@@ -203,7 +203,7 @@ def test_rare_and_near_duplicate_categories_are_pointed_out(release):
     rows[1][4], rows[2][4] = "Cook", "cook."
     said = release(rows, TABLE).stderr
     assert "fewer than 5 people have 'Cook', 'cook.'" in said
-    assert "'Cook' and 'cook.' are two categories" in said
+    assert "has both 'Cook' and 'cook.'" in said
 
 
 @pytest.mark.parametrize(

@@ -10,9 +10,10 @@ import numpy as np
 
 from fedmeta.release.synthetic.inference import Inference
 from fedmeta.release.synthetic.smoothing import is_mostly_kept
-from fedmeta.release.synthetic.variables import Mask, Variable, group_codes, row_codes
-from fedmeta.release.verdict import MIN_PEOPLE, Verdict
+from fedmeta.release.synthetic.variables import Mask, Variable, group_codes, real_matches, row_codes
+from fedmeta.release.verdict import Verdict
 from fedmeta.tables.errors import listed, quoted
+from fedmeta.transparency.pooling import MIN_PEOPLE
 
 _CHANCE = 1 / MIN_PEOPLE  # the chance of picking one person from the smallest group allowed
 
@@ -151,9 +152,8 @@ def _copied_people(variables: Sequence[Variable]) -> Iterator[str]:
     By Good and Turing's estimate, new people from the same population would repeat a unique row
     about as often as real rows occur exactly twice.
     """
-    real, drawn = group_codes(variables)
-    repeats = np.bincount(real, minlength=drawn.max() + 1)
-    copied, by_chance = (repeats[drawn] == 1).mean(), (repeats[real] == 2).mean()
+    real, drawn = real_matches(variables)
+    copied, by_chance = (drawn == 1).mean(), (real == 2).mean()
     if copied - by_chance > _CHANCE:
         yield (
             f"{copied:.0%} of the synthetic rows equal the row of exactly one real person in "

@@ -13,7 +13,7 @@ from fedmeta.release.synthetic.variables import (
     group_codes,
     row_codes,
 )
-from fedmeta.release.verdict import MIN_PEOPLE
+from fedmeta.transparency.pooling import MIN_PEOPLE
 
 _NEARLY_ALL = 0.95
 _LIKELY = 2 / 3

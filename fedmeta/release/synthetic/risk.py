@@ -17,7 +17,7 @@ from fedmeta.release.synthetic.variables import (
     Variable,
     as_names,
     encode,
-    group_codes,
+    real_matches,
     row_codes,
 )
 from fedmeta.tables.errors import quoted
@@ -55,8 +55,7 @@ def copied_rows(table: Columns, copies: Sequence[Columns], names: Sequence[str])
     """Find the synthetic rows that repeat a real one in all of these columns."""
     if not (variables := encode(table, copies, as_names(names))) or not copies:
         raise FedmetaError("Give at least one copy, and name at least one column.")
-    real, drawn = group_codes(variables)
-    repeats = np.bincount(real, minlength=drawn.max() + 1)[drawn]
+    _, repeats = real_matches(variables)
     return CopiedRows(float((repeats > 0).mean()), float((repeats == 1).mean()))
 
 

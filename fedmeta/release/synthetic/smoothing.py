@@ -10,7 +10,7 @@ import numpy as np
 
 from fedmeta.core.arrays import Rng
 from fedmeta.release.synthetic.variables import Reals
-from fedmeta.release.verdict import MIN_PEOPLE
+from fedmeta.transparency.pooling import MIN_PEOPLE
 
 _RANK_NOISE = 0.02  # the noise's standard deviation, as a share of the rows
 _PEAK = 0.05  # a value that this share of the rows hold, such as 40 hours or no income, is kept

@@ -10,6 +10,7 @@ from fedmeta.core import series
 from fedmeta.core.arrays import Rng
 from fedmeta.core.errors import DataError, FedmetaError
 from fedmeta.core.extras import require
+from fedmeta.privacy.checks import whole
 from fedmeta.release.synthetic.combining import Estimate, combine
 from fedmeta.release.synthetic.disclosure import judge
 from fedmeta.release.synthetic.methods import LEAF, METHODS, Method
@@ -21,7 +22,6 @@ from fedmeta.release.synthetic.variables import (
     Reals,
     Variable,
     as_names,
-    checked_count,
     encode,
     generator,
 )
@@ -106,14 +106,14 @@ def synthesize(
         raise FedmetaError("Partial synthesis keeps the rows. A frame or rows needs full.")
     if frame is not None and not identifying:
         raise FedmetaError("A frame supplies the identifying columns. Name at least one.")
-    copies, rng = checked_count(copies, "copies", 2, MOST_COPIES), generator(seed)
+    copies, rng = whole("copies", copies, 2, MOST_COPIES), generator(seed)
     require("sklearn", "release", "Synthesising a table")
 
     names = [*identifying, *sensitive]
     variables = encode(table, [], names, categorical)
     kept, targets = variables[: len(identifying)], variables[len(identifying) :]
     count = len(targets[0].real)
-    rows = count if rows is None else checked_count(rows, "rows", 2, limits.ROWS)
+    rows = count if rows is None else whole("rows", rows, 2, limits.ROWS)
     *_, where = series.aligned(*(table[name] for name in names), where)
     chosen = np.ones(count, bool) if where is None else np.asarray(series.as_mask(where))
     if chosen.dtype != bool or chosen.shape != (count,):

@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 
 from fedmeta.core import series
 from fedmeta.core.arrays import Rng
-from fedmeta.core.errors import DataError, FedmetaError
+from fedmeta.core.errors import DataError
+from fedmeta.privacy.checks import whole
 from fedmeta.release.synthetic.clock import Clock
 from fedmeta.tables.errors import quoted
 
@@ -100,7 +101,7 @@ def factorize(arrays: Sequence[NDArray[Any]]) -> tuple[list[Any], list[Indices]]
     """Return the sorted labels, and each row's index among them. None, for missing, comes last."""
     lists = [array.tolist() for array in arrays]
     distinct = dict.fromkeys(value for each in lists for value in set(each))
-    labels = sorted((value for value in distinct if not _is_missing(value)), key=_order)
+    labels = sorted((value for value in distinct if not series.is_missing(value)), key=_order)
     index = dict.fromkeys(distinct, len(labels)) | {label: i for i, label in enumerate(labels)}
     codes = [np.fromiter(map(index.__getitem__, each), np.intp, len(each)) for each in lists]
     return labels + [None] * (len(labels) < len(distinct)), codes
@@ -121,16 +122,15 @@ def group_codes(variables: Sequence[Variable]) -> tuple[Indices, Indices]:
     return codes[: len(variables[0].real)], codes[len(variables[0].real) :]
 
 
-def checked_count(value: int, name: str, least: int, most: int) -> int:
-    if isinstance(value, bool) or not isinstance(value, Integral) or not least <= value <= most:
-        raise FedmetaError(
-            f"{name} must be a whole number from {least:,} to {most:,}, and not {value!r}."
-        )
-    return int(value)
+def real_matches(variables: Sequence[Variable]) -> tuple[Indices, Indices]:
+    """Count the real rows that equal each real row, and those that equal each synthetic one."""
+    real, drawn = group_codes(variables)
+    counts = np.bincount(real, minlength=drawn.max() + 1)
+    return counts[real], counts[drawn]
 
 
 def generator(seed: int | None) -> Rng:
-    return np.random.default_rng(seed if seed is None else checked_count(seed, "seed", 0, 2**128))
+    return np.random.default_rng(seed if seed is None else whole("seed", seed, 0, 2**128))
 
 
 def as_names(names: str | Iterable[str]) -> list[str]:
@@ -150,10 +150,6 @@ def _coded(arrays: list[NDArray[Any]], categorical: bool) -> tuple[list[Any] | N
 def _is_plain(dtype: Any) -> bool:
     """Tell whether NumPy keeps the values of a pandas column as they are."""
     return bool(dtype.kind == "f" or (isinstance(dtype, np.dtype) and dtype.kind in "biu"))
-
-
-def _is_missing(value: object) -> bool:
-    return not isinstance(value, str) and str(value) in ("None", "nan", "NaT", "<NA>")
 
 
 def _is_quantity(value: Any) -> bool:

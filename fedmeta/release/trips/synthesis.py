@@ -9,14 +9,16 @@ from scipy import sparse
 
 from fedmeta.core.arrays import Rng
 from fedmeta.core.errors import DataError, FedmetaError
+from fedmeta.privacy.checks import whole
 from fedmeta.release.synthetic.notice import Marked, SyntheticColumns
 from fedmeta.release.synthetic.smoothing import smoothed
-from fedmeta.release.synthetic.variables import Indices, Reals, checked_count, generator
+from fedmeta.release.synthetic.variables import Indices, Reals, generator
 from fedmeta.release.trips import lda
 from fedmeta.release.trips.records import SLOTS, Records
-from fedmeta.release.verdict import MIN_PEOPLE, Verdict
+from fedmeta.release.verdict import Verdict
 from fedmeta.tables import limits
 from fedmeta.tables.errors import listed, quoted
+from fedmeta.transparency.pooling import MIN_PEOPLE
 
 MODELS = ("spatial", "temporal", "spatio-temporal")
 MOST_COMMUNITIES = 50
@@ -113,10 +115,10 @@ def synthesize(
     """
     if model not in MODELS:
         raise FedmetaError(f"There is no model {quoted(model)}. Choose {listed(MODELS)}.")
-    communities = checked_count(communities, "communities", 1, MOST_COMMUNITIES)
-    walkers = checked_count(walkers, "walkers", 1, limits.ROWS)
-    min_ids = checked_count(min_ids, "min_ids", 1, limits.ROWS)
-    restarts, rng = checked_count(restarts, "restarts", 1, 100), generator(seed)
+    communities = whole("communities", communities, 1, MOST_COMMUNITIES)
+    walkers = whole("walkers", walkers, 1, limits.ROWS)
+    min_ids = whole("min_ids", min_ids, 1, limits.ROWS)
+    restarts, rng = whole("restarts", restarts, 1, 100), generator(seed)
     real = Records(ids, origins, destinations, starts, starts if ends is None else ends)
     # No community's trips are known yet, but the mean refuses most of what is too large at once.
     _check_size(walkers * communities * len(real.who) // len(real.ids))
