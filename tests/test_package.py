@@ -1,8 +1,10 @@
 import ast
 import os
+import re
 import subprocess
 import sys
 from collections import defaultdict
+from functools import cache
 from graphlib import TopologicalSorter
 from pathlib import Path
 
@@ -28,9 +30,15 @@ MODULES = {
 }
 
 
+@cache
+def nodes(path):
+    """Return a file's imports and calls, inside functions and for type checking too."""
+    kinds = ast.Import | ast.ImportFrom | ast.Call
+    return [node for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, kinds)]
+
+
 def imports(path):
-    """Yield all that a file imports, inside functions and for type checking too."""
-    for node in ast.walk(ast.parse(path.read_text())):
+    for node in nodes(path):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
@@ -97,7 +105,7 @@ def test_help_loads_nothing_heavy():
     assert not loaded_by(["fedmeta.cli.commands"]) & {*FRAMEWORKS, "numpy", "torch"}
 
 
-def test_one_module_holds_flowers_internals_and_none_unpickles():
+def test_one_module_holds_flowers_internals():
     package = ROOT / "fedmeta"
     used = {path.relative_to(package): list(imports(path)) for path in package.rglob("*.py")}
     public = ("flwr.app.", "flwr.clientapp.", "flwr.serverapp.")
@@ -107,7 +115,15 @@ def test_one_module_holds_flowers_internals_and_none_unpickles():
         if any(name.startswith("flwr") and not name.startswith(public) for name in names)
     }
     assert private == {"flower_internals"}
-    assert not [name for names in used.values() for name in names if "pickle" in name]
+
+
+def test_no_module_unpickles():
+    for path in MODULES.values():
+        assert not [name for name in imports(path) if re.search("pickle|joblib|shelve", name)], path
+        for call in (node for node in nodes(path) if isinstance(node, ast.Call)):
+            if getattr(call.func, "attr", None) in ("load", "read_pickle"):
+                said = ast.unparse(call)
+                assert not re.search(r"torch\.load|read_pickle|allow_pickle=(?!False)", said), path
 
 
 def test_flowers_telemetry_is_off_unless_asked_for():

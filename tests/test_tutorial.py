@@ -50,7 +50,9 @@ def test_the_tutorial_ends_in_a_table_that_compiles(command, tmp_path, monkeypat
     exec(analysis, {})
     assert "Distil" in capsys.readouterr().out
 
-    for figure in exports.glob("*.pdf"):
+    figures = list(exports.glob("*.pdf"))
+    assert figures
+    for figure in figures:
         content = figure.read_bytes()
         assert b"/Type3" not in content
         assert re.search(rb"/MediaBox \[ 0 0 216 ", content)

@@ -10,6 +10,7 @@ from fedmeta.attacks.triggers.base import TRIGGERS
 from fedmeta.config.schema import GROUPS
 
 
+@pytest.mark.slow
 def test_a_run_ends_with_a_table_and_says_little_else(cli, smoke, finished, tmp_path):
     done = cli("run", *smoke)
     assert done.returncode == 0

@@ -32,7 +32,9 @@ def test_traces_pass_through_the_tables_figures_and_clients_make_up_the_whole(st
 
     settings = ["eval.finetune.steps=2", "eval.finetune.rate=0.05", "eval.traces.episodes=0"]
     table = simulation.evaluate(study.folder, [*settings, f"out={tmp_path / 'again'}"], Progress())
-    for row in (row for row in table.results if row["model"] == "poisoned"):
+    poisoned = [row for row in table.results if row["model"] == "poisoned"]
+    assert [row["case"] for row in poisoned] == ["a", "b", "c"]
+    for row in poisoned:
         pooled, *clients = (rows[row["case"], c, ("finetune", 0.05, 2)] for c in (None, 0, 1, 2))
         for measure in ("accuracy", "main_accuracy", "backdoor_heldout", "backdoor_train"):
             assert pooled[measure] == row[measure]

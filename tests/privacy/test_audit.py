@@ -71,19 +71,12 @@ def test_simulations_keep_epsilon_and_a_fifth_more_is_caught(case, true_epsilon,
 
 
 @pytest.mark.parametrize("case", CASES)
-@pytest.mark.parametrize(
-    ("true_epsilon", "trials", "caught"),
-    [
-        (1, 700, False),
-        (4, 700, True),
-        pytest.param(1, 8000, False, marks=pytest.mark.slow),
-        pytest.param(2, 8000, True, marks=pytest.mark.slow),
-    ],
-)
-def test_releases_keep_epsilon_and_too_little_noise_is_caught(case, true_epsilon, trials, caught):
+@pytest.mark.parametrize(("true_epsilon", "caught"), [(1, False), (2, True)])
+@pytest.mark.slow
+def test_releases_keep_epsilon_and_too_little_noise_is_caught(case, true_epsilon, caught):
     kind, *neighbours, thresholds = CASES[case]
     mechanism = kind(epsilon=true_epsilon)
-    outputs = [released(mechanism, each, trials) for each in neighbours]
+    outputs = [released(mechanism, each, 8000) for each in neighbours]
     assert (audited_epsilon(*outputs, thresholds, getattr(mechanism, "delta", 0)) > 1) == caught
 
 

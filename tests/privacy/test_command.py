@@ -364,7 +364,9 @@ def test_plots_refuse_a_bad_epsilon_and_an_existing_file(tmp_path, content_of):
 @pytest.mark.slow
 @pytest.mark.usefixtures("rendered")
 def test_plots_are_drawn_and_never_overwritten(tmp_path, content_of):
-    for path in privacy("plot", tmp_path).splitlines():
+    paths = privacy("plot", tmp_path).splitlines()
+    assert len(paths) == 3
+    for path in paths:
         with Image.open(path) as image:
             assert "figure 5." in image.info["Description"]
     before = content_of(tmp_path)

@@ -54,19 +54,6 @@ def no_figures(monkeypatch):
         monkeypatch.setattr(figures, name, lambda *_: b"")
 
 
-@pytest.fixture(scope="module")
-def risk_once():
-    """Return `risk_figure`, drawn once for each guarantee, which is all that it shows."""
-    draw, drawn = figures.risk_figure, {}
-
-    def risk_once(model):
-        if (key := (model.epsilon, model.delta, model.protects)) not in drawn:
-            drawn[key] = draw(model)
-        return drawn[key]
-
-    return risk_once
-
-
 def fit(command, *options, table="people.csv", out="out", epsilon=1):
     return invoke(
         command, table, "--ledger", "budget", "--out", out, "--epsilon", epsilon, *options
@@ -74,11 +61,9 @@ def fit(command, *options, table="people.csv", out="out", epsilon=1):
 
 
 @pytest.mark.parametrize("name", COMMANDS)
-def test_a_release_is_charged_once_and_its_page_follows_from_the_model_alone(
-    ledger, name, risk_once, monkeypatch
-):
-    if name != "regression":  # one case shows that drawing it again gives the same bytes
-        monkeypatch.setattr(figures, "risk_figure", risk_once)
+def test_a_release_is_charged_once_and_its_page_follows_from_the_model_alone(ledger, name, request):
+    if name == "regression":  # one case compares the figures' bytes too
+        request.getfixturevalue("rendered")
     said = fit(*COMMANDS[name])
     (entry,), model = ledger.entries(), release.load("out/public/model.json")
     assert (entry.epsilon, entry.delta) == (1, 1e-5 * ("--delta" in COMMANDS[name]))

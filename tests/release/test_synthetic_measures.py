@@ -44,6 +44,7 @@ def test_bad_estimates_are_refused(estimates, variances):
 
 
 @pytest.mark.parametrize("full", [False, True])
+@pytest.mark.slow
 def test_combined_intervals_cover_the_population_mean(full):
     rng, covered = np.random.default_rng(0), 0
     for seed in range(200):

@@ -159,6 +159,7 @@ def test_exported_text_cannot_run_as_a_formula():
         ("bayarea_bike_trips_2014-09.csv", ",", 1, 0, 31682),
     ],
 )
+@pytest.mark.slow
 def test_real_tables_agree_with_numpy(real_data, labels, name, delimiter, skipped, unnamed, rows):
     path = real_data / "tables" / name
     if not path.exists():

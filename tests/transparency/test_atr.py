@@ -193,9 +193,9 @@ def test_no_birthday_is_published(atr, form):
         atr(table, f"{options} --bins none")
 
 
-def test_a_table_too_small_for_any_report_gets_only_its_audit(command, tmp_path):
+def test_a_table_too_small_for_any_report_gets_only_its_audit(cli, tmp_path):
     (tmp_path / "table.csv").write_text(ages([1, 2, 3]))
-    result = command("atr", "table.csv", "--private=age", "--decision=approved", "--fidelity=0.9")
+    result = cli("atr", "table.csv", "--private=age", "--decision=approved", "--fidelity=0.9")
     assert "too few people" in result.stdout
     assert "To publish" not in result.stdout
     assert [path.name[-7:] for path in (tmp_path / "outputs").iterdir()] == ["PRIVATE"]

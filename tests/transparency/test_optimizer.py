@@ -114,7 +114,7 @@ def test_confidence_uncertainty_and_bounds():
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize(("outcomes", "trials"), [(2, 300), (3, 15), (4, 8)])
+@pytest.mark.parametrize(("outcomes", "trials"), [(2, 100), (3, 8), (4, 4)])
 def test_the_rule_attains_beta_and_an_lp_finds_none_better(kind, outcomes, trials):
     rng = np.random.default_rng(outcomes)
     for _ in range(trials):

@@ -254,6 +254,7 @@ def test_users_text_stays_text(write, tmp_path):
         assert "&lt;script&gt;{{ 7 * 7 }}" in page.read_text()
 
 
+@pytest.mark.usefixtures("rendered")
 def test_writing_again_gives_the_same_bytes_and_the_audit_is_closed(tmp_path, content_of):
     folders = {"public": tmp_path / "public", "audit": tmp_path / "audit"}
     write_report(EXAMPLE, fidelity=0.9, title="Cards", **folders)
