@@ -39,7 +39,10 @@ from fedmeta.storage.folder import RunFolder
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=30)
 settings.load_profile("seeded")
 
-REAL_DATA = os.environ.pop("FEDMETA_DATA", None)
+# Only tests that ask for real data may find it. Parallel workers inherit it under the other name.
+if "FEDMETA_DATA" in os.environ:
+    os.environ["FEDMETA_TEST_DATA"] = os.environ.pop("FEDMETA_DATA")
+REAL_DATA = os.environ.get("FEDMETA_TEST_DATA")
 
 
 def pytest_configure(config):
@@ -133,7 +136,7 @@ def own_ledgers(monkeypatch, tmp_path):
 @pytest.fixture(scope="session")
 def real_data():
     if not REAL_DATA:
-        pytest.skip("FEDMETA_DATA does not name a copy of Omniglot")
+        pytest.skip("FEDMETA_DATA names no folder of real data")
     return Path(REAL_DATA)
 
 

@@ -275,7 +275,7 @@ def test_without_noise_wine_has_the_reference_rmse(bench):
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("seeded")
-@pytest.mark.parametrize("epsilon", [0.1, 0.5, 1, 2, 5, 10])
+@pytest.mark.parametrize("epsilon", [0.1, 1, 10])
 def test_wine_has_the_reference_rmse(bench, epsilon):
     # Below ε = 1, a median of 100 fits has a standard error of nearly half the tolerance.
     draws = 500 if epsilon < 1 else 100

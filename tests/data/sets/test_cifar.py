@@ -67,6 +67,8 @@ def test_a_class_has_the_images_of_both_halves(root, prepare):
 
 @pytest.mark.slow
 def test_the_classes_are_split_as_in_a_copy_of_cifar_fs(write, real_data):
+    if not (real_data / "cifar-fs").exists():
+        pytest.skip("FEDMETA_DATA has no cifar-fs")
     parts, pictures = {}, {}
     for part in ("train", "val", "test"):
         with zipfile.ZipFile(real_data / "cifar-fs" / f"{part}.zip") as file:
