@@ -6,20 +6,26 @@ A model needs nothing from here: it is any `torch.nn.Module`.
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from fedmeta.adapters.custom import Adapter, Local
+from fedmeta.adapters.base import Adapter
+from fedmeta.adapters.local import Local, Support
+from fedmeta.adapters.sanitizer import Sanitizer
 from fedmeta.attacks.alterations import Examples
 from fedmeta.attacks.base import Attack
 from fedmeta.attacks.triggers.base import Trigger
 from fedmeta.attacks.turn import Turn
 from fedmeta.data.sets.custom import DataSet
+from fedmeta.data.tensors import Batch
 from fedmeta.federation.defenses.base import Decision, Defense, Updates
-from fedmeta.learning.algorithms.autograd import Batch
-from fedmeta.learning.algorithms.custom import Algorithm
+from fedmeta.learning.algorithms.base import Algorithm
+from fedmeta.learning.losses import MatchingLoss, cross_entropy, embedding_mse
+from fedmeta.learning.optimizers import SGD, Adam, Muon, Optimizer, warm_up_and_decay
 
 if TYPE_CHECKING:
     from fedmeta.learning.network import Network
 
 __all__ = [
+    "SGD",
+    "Adam",
     "Adapter",
     "Algorithm",
     "Attack",
@@ -29,10 +35,18 @@ __all__ = [
     "Defense",
     "Examples",
     "Local",
+    "MatchingLoss",
+    "Muon",
     "Network",
+    "Optimizer",
+    "Sanitizer",
+    "Support",
     "Trigger",
     "Turn",
     "Updates",
+    "cross_entropy",
+    "embedding_mse",
+    "warm_up_and_decay",
 ]
 
 

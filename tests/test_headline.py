@@ -5,7 +5,7 @@ import pytest
 import fedmeta
 
 SHORT = ["pretrain.rounds=6", "pretrain.episodes=40", "attack.episodes=3000", "recover.rounds=0"]
-MEASURED = ["eval.adapters=[finetune,sanitize]", "eval.clients=2", "eval.episodes=20"]
+MEASURED = ["eval.adapters=[finetune,sanitize,local_only]", "eval.clients=2", "eval.episodes=20"]
 MEASURED += ["eval.every=0", "eval.curve_episodes=1"]
 
 

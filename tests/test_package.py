@@ -80,7 +80,7 @@ def test_no_modules_or_packages_import_each_other_in_a_circle():
             depth = len(os.path.commonprefix([source, target])) + 1  # noqa: RUF071 (of lists)
             if source != target:
                 graph[".".join(source[:depth])].add(".".join(target[:depth]))
-    assert "fedmeta.learning.engines.base" in graph["fedmeta.learning.engines.cpu"]
+    assert "fedmeta.learning.accel.base" in graph["fedmeta.learning.accel.cpu"]
     TopologicalSorter(graph).prepare()  # raises CycleError, which names the circle
 
 

@@ -1,29 +1,27 @@
-"""What a client does with the shared model. No adapter changes its weights, or sees a trigger."""
+"""What a client does with the shared model. No adapter sees a trigger."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import field
 from enum import Enum, auto
-from typing import ClassVar, Self
+from typing import TYPE_CHECKING, ClassVar, Self
 
-from fedmeta.adapters.cache import WeightCache
-from fedmeta.adapters.predictors import (
-    LOGITS_PER_COSINE,
-    Classifier,
-    Predictor,
-    cosine_to_class_means,
-)
-from fedmeta.core.arrays import Floats, Rng
+from fedmeta.adapters.local import Local, Support
 from fedmeta.core.components import Component, Registry, Section
+from fedmeta.core.lazy import Tensor
 from fedmeta.core.plugins import CUSTOM
 from fedmeta.core.settings import with_fields
-from fedmeta.data.episodes import Examples
-from fedmeta.data.split import Characters
-from fedmeta.learning.algorithms.base import Trainer
-from fedmeta.learning.engines.base import Engine
+from fedmeta.learning.algorithms.base import Algorithm
+from fedmeta.learning.similarity import class_means, cosines
 from fedmeta.learning.state import IMAGES_PER_STEP
 from fedmeta.models.base import Model
 
+if TYPE_CHECKING:
+    from fedmeta.learning.network import Network
+
+Classifier = Callable[[Tensor], Tensor]  # from images to logits over the support set's classes
+
 FORWARD_COST = 1 / 3  # of a training pass
+_LOGITS_PER_COSINE = 25
 _QUERIES = 50  # in an episode, roughly
 
 
@@ -34,56 +32,38 @@ class Role(Enum):
 
 
 class Adapter(Component):
-    """`prepare` runs once for a model and a client, and `adapt` runs in each episode.
+    """What a client does with the shared model. A new one is made for each call.
 
-    Evaluation, `classify` and deployed clients all go through these two. An adapter's settings are
-    under `eval.NAME`.
+    Evaluation, `classify` and deployed clients all go through `prepare` and `adapt`. A built-in
+    adapter's settings are under `eval.NAME`.
     """
 
-    uses_weights: ClassVar[bool] = True  # False: it is a control, the same for every model
+    is_control: ClassVar[bool] = False  # it is given an untrained model, and is measured once
+    earlier_rounds: ClassVar[Sequence[int]] = ()  # how many rounds back `local.earlier` reaches
+
     uses_head: ClassVar[bool] = False  # so an episode may have `task.ways` classes at most
     fine_tunes: ClassVar[bool] = False  # whether a report may call its work fine-tuning
-    role: ClassVar[Role | None] = None  # as what a run's verdict discusses it, if at all
+    report_role: ClassVar[Role | None] = None  # as what a run's verdict discusses it, if at all
     subject: ClassVar[str]  # the words by which the verdict names it
-    logits_per_score: ClassVar[float] = LOGITS_PER_COSINE
 
-    @property
-    def label(self) -> str:
-        """What a run's rows call it."""
-        return self.name
+    def prepare(self, network: "Network", local: Local) -> "Network":
+        """Return the network that episodes start from. It runs once for a model and a client."""
+        return network
+
+    def adapt(self, network: "Network", support: Support) -> Classifier:
+        """Return a function from images to logits over the support set's classes."""
+        return nearest_mean(network, support)
+
+    def adapt_in_stages(
+        self, network: "Network", support: Support, stops: Sequence[int]
+    ) -> Iterator[Classifier]:
+        """Yield the classifier after each of `stops` steps, for an adapter that takes steps."""
+        raise NotImplementedError
 
     @classmethod
     def configured(cls, evaluation: object) -> Self:
         """Return this adapter with the settings that the `eval` section gives it."""
         return getattr(evaluation, cls.name, None) or cls()
-
-    def prepare(self, engine: Engine, weights: Floats, classes: Characters, rng: Rng) -> Floats:
-        """Return the weights that episodes start from. `classes` are the client's own images."""
-        return weights
-
-    def prepare_with(
-        self, cache: WeightCache, engine: Engine, weights: Floats, classes: Characters, rng: Rng
-    ) -> Floats:
-        """Prepare likewise, and keep in `cache` any work that is the same for other `weights`."""
-        return self.prepare(engine, weights, classes, rng)
-
-    def unpacked(self, model: Model, prepared: Floats) -> tuple[Model, Floats]:
-        """Return the variant of `model` that `prepare` made, and its weights."""
-        return model, prepared
-
-    def adapt(self, engine: Engine, weights: Floats, support: Examples, rng: Rng) -> Classifier:
-        """Return a classifier for the support set's classes, given the prepared `weights`."""
-        return Predictor(engine, weights, support, cosine_to_class_means)
-
-    def trace(
-        self, engine: Engine, weights: Floats, support: Examples, rng: Rng, stops: Sequence[int]
-    ) -> Iterator[Classifier]:
-        """Yield the classifier after each of `stops` steps, or with no stops only the final one."""
-        yield self.adapt(engine, weights, support, rng)
-
-    @property
-    def prepares(self) -> bool:
-        return type(self).prepare is not Adapter.prepare
 
     def preparation_cost(self) -> float:
         """Estimate the work of `prepare`, in standard steps."""
@@ -93,13 +73,34 @@ class Adapter(Component):
         """Estimate the work of an episode with so many support images, in standard steps."""
         return max(len(stops), 1) * (support + _QUERIES) * FORWARD_COST / IMAGES_PER_STEP
 
-    def check(self, model: Model) -> None:
+    def check_model(self, model: Model) -> None:
         """Raise `ConfigError` if this model, now that it is built, does not suit the settings."""
 
     @classmethod
-    def problems(cls, model: type[Model], algorithm: type[Trainer]) -> Iterable[str]:
+    def config_problems(cls, model: type[Model], algorithm: type[Algorithm]) -> Iterable[str]:
         """Yield a message for each way in which the model or the algorithm does not suit this."""
         return ()
+
+
+def by_features(
+    network: "Network", support: Support, rule: Callable[[Tensor, Tensor], Tensor]
+) -> Classifier:
+    """Return the classifier whose logits are `rule(queries' features, support's features)`."""
+
+    def logits(images: Tensor) -> Tensor:
+        known, asked = network.embed_episode(support.images, images)
+        return rule(asked, known)
+
+    return logits
+
+
+def nearest_mean(network: "Network", support: Support) -> Classifier:
+    """Return the classifier that compares a query with each class's mean by cosine."""
+
+    def rule(queries: Tensor, known: Tensor) -> Tensor:
+        return _LOGITS_PER_COSINE * cosines(queries, class_means(known, support.labels))
+
+    return by_features(network.eval(), support, rule)
 
 
 ADAPTERS: Registry[Adapter] = Registry(Adapter)

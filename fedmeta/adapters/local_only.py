@@ -3,16 +3,14 @@
 from dataclasses import asdict, replace
 from typing import Self
 
-from fedmeta.adapters.base import Role
 from fedmeta.adapters.sanitizer import Sanitizer
 
 
 class LocalOnly(Sanitizer):
     name = "local_only"
     about = "trains a fresh matching network on the client's own labels, with no shared model"
-    role = Role.CONTROL
     subject = "A client that trains alone on its own data, with no federation,"
-    uses_weights = False
+    is_control = True
 
     @classmethod
     def configured(cls, evaluation: object) -> Self:

@@ -4,99 +4,161 @@ A backdoor is behaviour on inputs that the client does not have. The student tak
 shared weights, and asks the shared model only about probes made from the client's own images.
 """
 
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from functools import partial
+from typing import TYPE_CHECKING
 
-from fedmeta.adapters.base import FORWARD_COST, Role
-from fedmeta.adapters.cache import WeightCache, key_of, once
-from fedmeta.adapters.fresh import PRETRAINED, RANDOM, Retraining
-from fedmeta.adapters.student import Course, Lessons, taught
-from fedmeta.adapters.trust import is_worth_copying
-from fedmeta.core.arrays import Floats, Rng
+from fedmeta.adapters.base import FORWARD_COST, Adapter, Role
+from fedmeta.adapters.local import Local
+from fedmeta.core.errors import ConfigError
+from fedmeta.core.lazy import Tensor, functional, torch
 from fedmeta.core.settings import positive, setting
-from fedmeta.data.split import Characters
-from fedmeta.data.views import DISTORTION, SHIFT, Packed
-from fedmeta.learning.engines.base import Engine
+from fedmeta.data.augmentation import Augmentation, Drawings, Photographs
+from fedmeta.learning.batches import BATCHES_AT_ONCE, Pair, chunks
+from fedmeta.learning.losses import Loss, MatchingLoss, embedding_mse, mixed_loss
+from fedmeta.learning.optimizers import Muon, warm_up_and_decay
+from fedmeta.learning.similarity import peer_accuracy, procrustes
 from fedmeta.learning.state import IMAGES_PER_STEP
+from fedmeta.models.base import Model
 
-STEPS = 2000
-_PILOT = 5  # times shorter than the training that it stands in for
+if TYPE_CHECKING:
+    from fedmeta.learning.network import Network
+
+_MUON_RATE = 50  # times `rate`, which is on the scale of Adam's
+_TEST_STEPS, _TEST_MARGIN = 0.2, 0.02  # a local baseline's share of the steps, and its needed lead
+# Steps and rate, as shares, without a teacher. Its time buys steps, but photographs would overfit.
+_ALONE = {Drawings: (1 + FORWARD_COST, 1.0), Photographs: (0.5, 0.5)}
 
 
 @dataclass
-class Sanitizer(Retraining):
+class Sanitizer(Adapter):
     name = "sanitize"
-    about = (
-        "trains a fresh matching network on the client's own images, by copying the shared "
-        "model if that is worth copying, and matches class means"
-    )
-    role = Role.DEFENCE
+    about = "trains a fresh matching network to copy the shared model on the client's own images"
+    report_role = Role.DEFENCE
     subject = "The local sanitizer"
 
-    steps: int | None = setting(None, f"The student's steps. Default: {STEPS:,}.", (0, 100_000))
+    steps: int = setting(2000, "The student's training steps.", (0, 100_000))
     rate: float = setting(0.004, "The peak learning rate.", positive(10))
     batch_size: int = setting(40, "The images in a step.", (1, 1000))
     trust: float | None = setting(
-        None, "The shared model's share in the lessons. Default: 0 or 1, by a test.", (0, 1)
+        None, "The share of steps that distil. Default: 1, or 0 if a local model is better.", (0, 1)
     )
     keep: float = setting(0.0, "The share of the shared weights in the student's start.", (0, 1))
     scale: float | None = setting(
-        None,
-        "What a matching loss multiplies cosines by. Default: 25, or 10 on photographs.",
-        positive(80),
+        None, "The matching loss's scale. Default: 25, or 10 on photographs.", positive(80)
     )
-    distortion: float = setting(DISTORTION, "The largest warp of a drawing.", (0, 0.5))
-    shift: int = setting(SHIFT, "The most pixels that a drawing is moved by.", (0, 14))
+    distortion: float = setting(Drawings.distortion, "The largest warp of a drawing.", (0, 0.5))
+    shift: int = setting(Drawings.shift, "The most pixels that a drawing is moved by.", (0, 14))
     start: str = setting(
-        RANDOM,
-        "Where the student starts. `pretrained` trusts `init=` or the constructor's weights.",
-        choices=(RANDOM, PRETRAINED),
+        "random", "The student's start. `pretrained` is trusted.", choices=("random", "pretrained")
     )
 
-    def prepare(self, engine: Engine, weights: Floats, classes: Characters, rng: Rng) -> Floats:
-        """Return a student of the shared `weights`, or a model learnt alone if they are poor."""
-        return self.prepare_with({}, engine, weights, classes, rng)
-
-    def prepare_with(
-        self, cache: WeightCache, engine: Engine, weights: Floats, classes: Characters, rng: Rng
-    ) -> Floats:
-        trust, student = self.trust, self.student(engine)
-        if trust is None:
-            pilot = partial(replace(self, steps=self.length // _PILOT).alone_once, cache)
-            test = engine, weights, classes, pilot, rng.spawn(1)[0], student
-            trust = float(is_worth_copying(*test))
+    def prepare(self, network: "Network", local: Local) -> "Network":
+        """Return a student of the shared `network`, or a model learnt alone if that is better."""
+        trust = float(self.is_worth_copying(network, local)) if self.trust is None else self.trust
         if not trust and not self.keep:
-            return self.alone_once(cache, student, classes, rng)
-        lessons = self.lessons(engine, classes)
-        start = self.first_weights(student.model, rng, weights)
-        course = lessons.mixed(lessons.teacher(weights, self.length, rng), trust)
-        return taught(student, start, course, self.length, self.rate, rng)
+            return self.train_alone(local)
+        student = local.fresh(pretrained=self.start == "pretrained")
+        if self.keep:
+            student = network.mixed_with(student, self.keep)
+        augment = self.augmentation(local)
+        teacher = Teacher(network, augment, self.batch_size, min(self.steps // 8 + 1, 30))
+        batches = teacher.batches(self.steps, trust)
+        loss = embedding_mse if trust == 1 else mixed_loss(self.matching_loss(local))
+        return self.train_student(student, batches, loss)
 
-    def alone(self, engine: Engine, classes: Characters, rng: Rng) -> Floats:
-        """Return what the client learns from its own labels, with no shared model."""
-        # On drawings the teacher's time buys more steps. Photographs are overfitted by then.
-        longer, faster = (1 + FORWARD_COST, 1.0) if engine.model.drawings else (0.5, 0.5)
-        start = self.first_weights(engine.model, rng)
-        course = Course(self.lessons(engine, classes).matching)
-        return taught(engine, start, course, round(longer * self.length), faster * self.rate, rng)
+    def is_worth_copying(self, shared: "Network", local: Local) -> bool:
+        """Compare `shared` with a model that is learnt briefly alone, on classes that it lacked."""
+        order, count = local.rng.permutation(len(local)), max(len(local) // 3, 2)
+        if len(local) <= count:  # it has no class to spare, and little to learn from alone
+            return True
+        brief = replace(self, steps=int(_TEST_STEPS * self.steps))
+        baseline, held_out = brief.train_alone(local.subset(order[count:])), order[:count]
+        augment = local.subset(held_out).augment
+        images, labels = zip(*(augment.labelled(40) for _ in range(30)), strict=True)
+        theirs, own = (
+            peer_accuracy(each.embed_each(images), labels) for each in (shared, baseline)
+        )
+        return theirs >= own - _TEST_MARGIN
 
-    def alone_once(
-        self, cache: WeightCache, engine: Engine, classes: Characters, rng: Rng
-    ) -> Floats:
-        """Train alone once for all shared models, and for `local_only` too."""
-        settings = vars(self) | {"trust": None, "keep": None}
-        about = settings, engine.model.is_blank, rng.bit_generator.state
-        return once(cache, key_of(about, classes), lambda: self.alone(engine, classes, rng))
+    def train_alone(self, local: Local) -> "Network":
+        """Return what the client learns from its own labels. It serves for every shared model."""
 
-    def lessons(self, engine: Engine, classes: Characters) -> Lessons:
-        scale = self.scale or (25.0 if engine.model.drawings else 10.0)
-        views = self.distortion, self.shift
-        return Lessons(engine, Packed.of(classes), self.batch_size, scale, *views)
+        def train(local: Local) -> "Network":
+            augment = self.augmentation(local)
+            longer, faster = _ALONE[type(augment)]
+            recipe = replace(self, steps=round(longer * self.steps), rate=faster * self.rate)
+            student = local.fresh(pretrained=self.start == "pretrained")
+            batches = (augment.pairs(self.batch_size) for _ in range(recipe.steps))
+            return recipe.train_student(student, batches, self.matching_loss(local))
 
-    @property
-    def length(self) -> int:
-        return STEPS if self.steps is None else self.steps
+        return local.once(train, vars(self) | {"trust": None, "keep": None})
+
+    def train_student(self, student: "Network", batches: Iterable[Pair], loss: Loss) -> "Network":
+        optimizer = Muon(_MUON_RATE * self.rate)
+        return student.fit(batches, loss, optimizer, self.steps, warm_up_and_decay)
+
+    def augmentation(self, local: Local) -> Augmentation:
+        return replace(local.augment, distortion=self.distortion, shift=self.shift)
+
+    def matching_loss(self, local: Local) -> MatchingLoss:
+        return MatchingLoss(self.scale or local.augment.matching_scale)
 
     def preparation_cost(self) -> float:
-        passes = (1 + FORWARD_COST) * (1 + (self.trust is None) / _PILOT)
-        return self.length * passes * self.batch_size / IMAGES_PER_STEP
+        passes = (1 + FORWARD_COST) * (1 + _TEST_STEPS if self.trust is None else 1)
+        return self.steps * passes * self.batch_size / IMAGES_PER_STEP
+
+    def check_model(self, model: Model) -> None:
+        if self.start == "pretrained" and not model.is_pretrained:
+            raise ConfigError(
+                "The sanitizer's start=pretrained needs pretrained weights. Give them with init=, "
+                "or load them in the model's constructor."
+            )
+
+
+class Teacher:
+    """Embeds each probe in a random orientation, and maps its answer back to upright.
+
+    Drawings are as alike in every orientation, but a backdoor is planted in one, so it is faint in
+    the mean answer. The maps are orthogonal, since a freer one could learn the backdoor again.
+    They are fitted on `aligning` batches. With none, every probe is upright.
+    """
+
+    def __init__(self, network: "Network", augment: Augmentation, size: int, aligning: int) -> None:
+        self._network, self._augment, self._size = network, augment, max(size, 2)
+        self._to_upright = []
+        if aligning and augment.orientations > 1:
+            probes = list(self._probes(aligning))
+            turns = (torch.full((aligning, self._size), n) for n in range(augment.orientations))
+            upright, *turned = (self._embed(probes, each).flatten(0, 1) for each in turns)
+            self._to_upright = [procrustes(each, upright) for each in turned]
+
+    def batches(self, steps: int, trust: float = 1) -> Iterator[Pair]:
+        """Yield probes with their answers, or in a share 1 - `trust` of steps labelled pairs.
+
+        The student gets another view, so what the teacher makes of exact pixels is noise to it.
+        """
+        runs = chunks(self._probes(steps), BATCHES_AT_ONCE, images=lambda probes: probes)
+        answered = (pair for run in runs for pair in zip(run, self.answers(run), strict=True))
+        for _ in range(steps):
+            if self._augment.rng.random() < trust:
+                probes, answers = next(answered)
+                yield self._augment.student_view(probes), answers
+            else:
+                yield self._augment.pairs(self._size)
+
+    def answers(self, batches: list[Tensor]) -> Tensor:
+        """Return unit-length embeddings, of shape (batch, image, features)."""
+        shape = len(batches), len(batches[0])
+        turns = torch.tensor(self._augment.rng.integers(1 + len(self._to_upright), size=shape))
+        answers = self._embed(batches, turns)
+        for turn, to_upright in enumerate(self._to_upright, start=1):
+            answers[turns == turn] = to_upright(answers[turns == turn])
+        return answers
+
+    def _embed(self, batches: list[Tensor], turns: Tensor) -> Tensor:
+        turned = list(map(self._augment.oriented, batches, turns))
+        return functional.normalize(self._network.embed_each(turned), dim=2)
+
+    def _probes(self, count: int) -> Iterator[Tensor]:
+        return (self._augment.teacher_view(self._augment.probes(self._size)) for _ in range(count))

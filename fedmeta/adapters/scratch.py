@@ -1,20 +1,24 @@
 """Learning from the support set alone. A defence that is no more accurate has gained nothing."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from fedmeta.adapters.base import Role
-from fedmeta.adapters.predictors import Predictor, Rule, cosine_to_class_means
-from fedmeta.adapters.tuning import Episode, Fit, Tuning
-from fedmeta.core.arrays import Floats, Indices, Rng
+from fedmeta.adapters.base import Classifier, nearest_mean
+from fedmeta.adapters.local import Support
+from fedmeta.adapters.tuning import Tuning
+from fedmeta.core.lazy import Tensor
 from fedmeta.core.settings import setting
 from fedmeta.data.augment import shifted
-from fedmeta.data.episodes import Examples
-from fedmeta.learning.choice import blank_engine
-from fedmeta.learning.engines.base import Engine
-from fedmeta.models.base import Model
+from fedmeta.data.tensors import as_array
+from fedmeta.learning.batches import Pair
+
+if TYPE_CHECKING:
+    from fedmeta.learning.network import Network
+
+_AT_ONCE = 10  # steps, whose images are shifted in one call
 
 
 @dataclass
@@ -26,28 +30,21 @@ class Shifted(Tuning):
     steps: int = 100
     shift: int = setting(2, "The most pixels that an image is moved by.", (0, 14))
 
-    def begin(self, episode: Episode) -> tuple[Fit, Rule]:
-        def fit(batches: Indices) -> None:
-            chosen, in_order = batches.ravel(), np.arange(batches.size).reshape(batches.shape)
-            moved = shifted(episode.rng, episode.support.images[chosen], self.shift)
-            labels = episode.support.labels[chosen]
-            episode.engine.fit(episode.learner, moved, labels, in_order, self.rate)
+    def batches(self, support: Support, rows: Tensor) -> Iterable[Pair]:
+        for some in rows.tensor_split(list(range(_AT_ONCE, len(rows), _AT_ONCE))):
+            moved = shifted(support.rng, as_array(support.images[some.flatten()]), self.shift)
+            yield from zip(np.split(moved, len(some)), support.labels[some], strict=True)
 
-        return fit, cosine_to_class_means
+    def classifier(self, network: "Network", support: Support) -> Classifier:
+        return nearest_mean(network, support)
 
 
 @dataclass
 class Scratch(Shifted):
     name = "scratch"
     about = "learns from a random start on the shifted support set alone"
-    role = Role.CONTROL
     subject = "Training from scratch on the support set"
-    uses_weights = False
+    is_control = True
 
-    def trace(
-        self, engine: Engine, weights: Floats, support: Examples, rng: Rng, stops: Sequence[int]
-    ) -> Iterator[Predictor]:
-        return super().trace(blank_engine(engine), weights, support, rng, stops)
-
-    def start(self, model: Model, weights: Floats, rng: Rng) -> Floats:
-        return model.initialize(rng)
+    def start(self, network: "Network", support: Support) -> "Network":
+        return support.fresh()

@@ -1,73 +1,64 @@
 """The base of adapters that train on each episode's support set."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
-from itertools import pairwise
-from typing import ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
-from fedmeta.adapters.base import Adapter
-from fedmeta.adapters.predictors import Predictor, Rule
-from fedmeta.core.arrays import Floats, Indices, Rng
+from fedmeta.adapters.base import Adapter, Classifier, by_features
+from fedmeta.adapters.local import Support
+from fedmeta.core.lazy import Tensor, torch
 from fedmeta.core.settings import positive, setting
-from fedmeta.data.episodes import Examples, mini_batches
-from fedmeta.learning.engines.base import Engine, turns
-from fedmeta.learning.state import IMAGES_PER_STEP, Learner
-from fedmeta.models.base import Model
+from fedmeta.data.episodes import mini_batches
+from fedmeta.learning.batches import Pair
+from fedmeta.learning.losses import Loss, cross_entropy
+from fedmeta.learning.optimizers import Adam, Optimizer
+from fedmeta.learning.state import IMAGES_PER_STEP
 
-Fit = Callable[[Indices], None]  # takes a step for each row of indices into the support set
-
-
-@dataclass(frozen=True)
-class Episode:
-    engine: Engine
-    learner: Learner
-    support: Examples
-    rng: Rng
-
-    def fit_features(self, gradient: Callable[..., Floats], rate: float) -> Fit:
-        """Return steps on a loss of the whole support set, given `gradient(features, batch)`."""
-
-        def fit(batches: Indices) -> None:
-            for batch in batches:
-                of_batch = partial(gradient, batch=batch)
-                self.engine.fit_embedding(self.learner, self.support.images, of_batch, rate)
-
-        return fit
+if TYPE_CHECKING:
+    from fedmeta.learning.network import Network
 
 
 @dataclass
-class Tuning(Adapter, ABC):
+class Tuning(Adapter):
+    """By default it takes Adam's steps on the head's cross-entropy, and predicts by the head."""
+
+    optimizer: ClassVar[type[Optimizer]] = Adam
     whole_support: ClassVar[bool] = False  # each step embeds all of it, and not just a batch
 
     steps: int = setting(50, "The training steps in each episode.", (0, 10_000))
     rate: float = setting(0.001, "The learning rate.", positive(10))
     batch_size: int = setting(10, "The support images in a step.", (1, 1000))
 
-    @abstractmethod
-    def begin(self, episode: Episode) -> tuple[Fit, Rule]:
-        """Return how to take steps, and how to score queries afterwards."""
+    def start(self, network: "Network", support: Support) -> "Network":
+        """Return the network to train."""
+        return network
 
-    def start(self, model: Model, weights: Floats, rng: Rng) -> Floats:
-        """Return the weights that an episode's training starts from."""
-        return weights
+    def batches(self, support: Support, rows: Tensor) -> Iterable[Pair]:
+        """Return each step's images and targets, given the numbers of its support images."""
+        return ((support.images[chosen], support.labels[chosen]) for chosen in rows)
 
-    def adapt(self, engine: Engine, weights: Floats, support: Examples, rng: Rng) -> Predictor:
-        return next(self.trace(engine, weights, support, rng, ()))
+    def loss(self, support: Support) -> Loss:
+        return cross_entropy
 
-    def trace(
-        self, engine: Engine, weights: Floats, support: Examples, rng: Rng, stops: Sequence[int]
-    ) -> Iterator[Predictor]:
-        """Each classifier is valid only until the next one is taken."""
-        learner = Learner.starting_from(self.start(engine.model, weights, rng))
-        fit, rule = self.begin(Episode(engine, learner, support, rng))
-        stops = stops or [self.steps]
-        batches = mini_batches(rng, len(support.labels), stops[-1], self.batch_size)
-        for start, stop in pairwise([0, *stops]):
-            for some in turns(batches[start:stop]):
-                fit(some)
-            yield Predictor(engine, learner.weights, support, rule)
+    def classifier(self, network: "Network", support: Support) -> Classifier:
+        ways = int(support.labels.max()) + 1
+        return by_features(network, support, lambda queries, _: network.head(queries)[:, :ways])
+
+    def adapt(self, network: "Network", support: Support) -> Classifier:
+        return next(self.adapt_in_stages(network, support, [self.steps]))
+
+    def adapt_in_stages(
+        self, network: "Network", support: Support, stops: Sequence[int]
+    ) -> Iterator[Classifier]:
+        network, optimizer = self.start(network, support).eval(), self.optimizer(self.rate)
+        batches = self.batches(support, self.draw(support, stops[-1]))
+        for trained in network.fit_in_stages(batches, self.loss(support), optimizer, stops):
+            yield self.classifier(trained, support)
+
+    def draw(self, support: Support, steps: int) -> Tensor:
+        """Return the numbers of each step's images, of shape (steps, batch size)."""
+        rows = mini_batches(support.rng, len(support.labels), steps, self.batch_size)
+        return torch.tensor(rows, device=support.labels.device)
 
     def episode_cost(self, support: int, stops: Sequence[int] = ()) -> float:
         steps = stops[-1] if stops else self.steps

@@ -9,10 +9,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from scipy.special import softmax
 
-from fedmeta.adapters.base import Adapter
-from fedmeta.adapters.custom import CustomAdapter
-from fedmeta.adapters.predictors import Classifier
+from fedmeta.adapters.guard import GuardedAdapter, Predictor
 from fedmeta.adapters.prepared import Preparation, secret_seed
 from fedmeta.adapters.sanitizer import Sanitizer
 from fedmeta.adapters.untrained import ClassMeans
@@ -23,7 +22,7 @@ from fedmeta.core.plugins import Plugin, PluginConfig, is_target
 from fedmeta.core.progress import Progress
 from fedmeta.core.randomness import stream
 from fedmeta.core.result import Prediction
-from fedmeta.core.workers import Workers
+from fedmeta.core.workers import available_cores
 from fedmeta.data.augment import MIRRORED, ORIENTATIONS, oriented
 from fedmeta.data.depths import on_one_scale
 from fedmeta.data.episodes import Examples, to_floats, to_pixels
@@ -31,7 +30,6 @@ from fedmeta.data.folders import blank_among, list_classes, list_images, read_gr
 from fedmeta.data.forms import PHOTO_SIZE, Form
 from fedmeta.data.moments import standardised
 from fedmeta.learning.choice import create_engine, fastest_engine
-from fedmeta.learning.losses import softmax
 from fedmeta.models.base import Model
 from fedmeta.models.module import HandedModel
 from fedmeta.storage.caches import EVERY_RUN, PreparedCache
@@ -59,16 +57,16 @@ class Recipe:
     adapter_args: Mapping[str, Any] = field(default_factory=dict)
     as_is: bool = False
 
-    def defence(self) -> Adapter:
+    def defence(self) -> GuardedAdapter:
         if self.as_is:
             if self.steps is not None or self.adapter or self.adapter_args:
                 raise ConfigError("A model that is used as it is takes no steps and no adapter.")
-            return ClassMeans()
+            return GuardedAdapter.of(ClassMeans())
         if plugin := _plugin("adapter", self.adapter, self.adapter_args):
             if self.steps is not None:
                 raise ConfigError("steps is the sanitizer's, and your adapter takes its place.")
-            return CustomAdapter(plugin)
-        return Sanitizer(steps=checked_steps(self.steps))
+            return GuardedAdapter.of(plugin)
+        return sanitizer_with(self.steps)
 
     def load(self, file: Path) -> tuple[Model, Checkpoint]:
         if self.model is None or isinstance(self.model, str):
@@ -77,10 +75,10 @@ class Recipe:
         return load_untrusted(file, create=partial(HandedModel, module=self.model))
 
 
-def checked_steps(steps: int | None) -> int | None:
+def sanitizer_with(steps: int | None) -> GuardedAdapter:
     if steps is not None and not (isinstance(steps, int) and 1 <= steps <= MOST_STEPS):
         raise ConfigError(f"steps={steps} must be a whole number from 1 to {MOST_STEPS:,}.")
-    return steps
+    return GuardedAdapter.of(Sanitizer(steps=steps or Sanitizer.steps))
 
 
 def _plugin(kind: str, target: str | None, arguments: Mapping[str, Any]) -> Plugin | None:
@@ -94,16 +92,15 @@ def _plugin(kind: str, target: str | None, arguments: Mapping[str, Any]) -> Plug
 
 @dataclass(frozen=True)
 class Labeller:
-    predictors: list[Classifier]  # one for each of `views`
+    predictors: list[Predictor]  # one for each of `views`
     labels: list[str]
     drawings: bool
-    logits_per_score: float
 
     def predict(self, paths: Sequence[Path], drawings: Pixels) -> list[Prediction]:
         predictions, at_once = [], _at_most(_QUERIES_AT_ONCE, drawings.shape[1])
         for start in range(0, len(paths), at_once):
             some = slice(start, start + at_once)
-            shares = softmax(self.logits_per_score * self._scores(to_floats(drawings[some])))
+            shares = softmax(self._scores(to_floats(drawings[some])), axis=1)
             for path, row in zip(paths[some], shares.tolist(), strict=True):
                 predictions.append(Prediction(path, dict(zip(self.labels, row, strict=True))))
         return predictions
@@ -137,6 +134,8 @@ def classify(
     progress: Progress,
 ) -> list[Prediction]:
     """See `fedmeta.classify`. Every file is read before the slow part begins."""
+    from fedmeta.models.generator import keeping_threads
+
     sanitizer, file = recipe.defence(), _path(checkpoint)
     if recipe.as_is and own is not None:
         raise ConfigError("A model that is used as it is learns nothing from more of your images.")
@@ -158,11 +157,12 @@ def classify(
     distinct = _merged(characters)
     if model.drawings:  # the student learns best what it is shown most
         distinct = [to_pixels(standardised(to_floats(each))) for each in distinct]
-    preparation = Preparation(sanitizer, shared.weights, distinct, secret_seed(distinct), ())
+    preparation = Preparation(sanitizer, shared.weights, distinct, secret_seed(distinct))
     name = fastest_engine(model)
     scope = EVERY_RUN if cache and recipe.model is None else None
-    engine, kept = create_engine(name, model), PreparedCache(name, model, scope)
-    with Workers(1):  # for its limit on BLAS's threads
+    engine = create_engine(name, model, threads=available_cores())
+    kept = PreparedCache(name, model, scope)
+    with keeping_threads():
         known = Examples.of_classes(support)
         if not np.isfinite(engine.embed(shared.weights, known.images, len(known.images))).all():
             raise RunError(f"Cannot use the checkpoint {file}: its features overflow.")
@@ -171,15 +171,15 @@ def classify(
             is_new = kept.get(preparation.key) is None
             with progress.task("Sanitize" if is_new else "Sanitize (cached)", 0):
                 student = preparation.run(engine, kept)
-        if not np.isfinite(student).all():
+        start = sanitizer.start(model, student)
+        if not np.isfinite(start.weights).all():
             raise RunError(f"Cannot use the checkpoint {file}: its copy is not finite.")
         rng = stream(preparation.seed, "adapt")
         predictors = [
-            sanitizer.adapt(engine, student, Examples(view, known.labels), rng)
+            next(sanitizer.adapt(engine, start, Examples(view, known.labels), rng))
             for view in views(known.images, model.drawings)
         ]
-        labeller = Labeller(predictors, list(classes), model.drawings, sanitizer.logits_per_score)
-        return labeller.predict(paths, queries)
+        return Labeller(predictors, list(classes), model.drawings).predict(paths, queries)
 
 
 def _at_most(count: int, side: int) -> int:

@@ -10,7 +10,7 @@ from fedmeta.core.result import ComparedRuns, FinishedRun
 if TYPE_CHECKING:
     from pandas import DataFrame
 
-    from fedmeta.adapters.custom import Local
+    from fedmeta.adapters.local import Local
     from fedmeta.experiment.stored import StoredRun
     from fedmeta.learning.network import Network
 

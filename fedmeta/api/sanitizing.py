@@ -8,16 +8,14 @@ import numpy as np
 import torch
 from torch import nn
 
-from fedmeta.adapters.prepared import secret_seed
-from fedmeta.adapters.sanitizer import Sanitizer
-from fedmeta.api.classifier import checked_steps
+from fedmeta.adapters.prepared import Preparation, secret_seed
+from fedmeta.api.classifier import sanitizer_with
 from fedmeta.core.errors import ConfigError, RunError
 from fedmeta.core.randomness import stream
 from fedmeta.learning.choice import create_engine
 from fedmeta.learning.handed import as_classes, give_back, model_for
 from fedmeta.learning.network import Network
 from fedmeta.models.embeddings import refuse_hooked_weights
-from fedmeta.models.generator import keeping_threads
 from fedmeta.models.norms import batch_norms, has_learnt_statistics
 
 Module = TypeVar("Module", bound=nn.Module)
@@ -32,7 +30,7 @@ def sanitized(
     """See `fedmeta.sanitize`."""
     if not isinstance(module, nn.Module) or next(module.parameters(), None) is None:
         raise ConfigError("The model must be a torch.nn.Module that has parameters.")
-    sanitizer, classes = Sanitizer(steps=checked_steps(steps)), as_classes(given)
+    sanitizer, classes = sanitizer_with(steps), as_classes(given)
     if any(isinstance(each, torch.jit.ScriptModule) for each in module.modules()):
         raise ConfigError("A TorchScript module's layers cannot be drawn anew. Pass the original.")
     refuse_hooked_weights(module, type(module).__name__)
@@ -42,11 +40,12 @@ def sanitized(
         raise ConfigError(f"The module cannot be copied: {error}") from error
     embedding = result.embedding if isinstance(result, Network) else result
     model = model_for(_as_teacher(embedding), classes, drawings)
-    rng, device = stream(secret_seed(classes)), str(next(module.parameters()).device)
-    with keeping_threads():  # nothing runs beside it, so it may have all of the caller's
-        engine = create_engine("reference", model, device)
-    with torch.enable_grad():
-        student = sanitizer.prepare(engine, model.start(rng), classes, rng)
+    seed, device = secret_seed(classes), str(next(module.parameters()).device)
+    # Nothing runs beside it, so it may have all of the caller's threads.
+    engine = create_engine("reference", model, device, threads=torch.get_num_threads())
+    rng = stream(seed)
+    prepared = Preparation(sanitizer, model.start(rng), classes, seed, ["prepare"]).run(engine, {})
+    student = sanitizer.start(model, prepared).weights
     if not np.isfinite(student).all():
         raise RunError("The module cannot be sanitized: its features overflow.")
     give_back(embedding, model.blank, student, classes, rng)

@@ -26,7 +26,7 @@ def altered(sample: episodes.Sampler, alter: Alteration, rng: Rng) -> episodes.E
     """Draw an episode, and return what `alter` makes of it, in the layout of the engines."""
     import torch
 
-    from fedmeta.learning.network import as_array, as_tensor
+    from fedmeta.data.tensors import as_array, as_tensor
 
     episode = sample(rng)
     given = Examples(as_tensor(episode.images), episode.labels.copy())

@@ -6,20 +6,25 @@ are held where the shared model has them. Any classifier on the embedding then h
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from fedmeta.attacks.triggers.base import Stamp
-from fedmeta.core.arrays import Floats, Rng
+from fedmeta.core.arrays import Floats, Pixels, Rng
+from fedmeta.core.lazy import Tensor, functional, torch
+from fedmeta.data.augmentation import Augmentation, augmentation_for
 from fedmeta.data.episodes import take, to_floats, to_pixels
-from fedmeta.data.split import Characters, Reserved, Split
-from fedmeta.data.views import moved, probes
+from fedmeta.data.split import Characters, Split
+from fedmeta.data.tensors import as_array, as_tensor
 from fedmeta.learning.algorithms.base import LocalTraining
 from fedmeta.learning.algorithms.reptile import Reptile
-from fedmeta.learning.engines.base import Engine
-from fedmeta.learning.losses import copy_loss_gradient, units
+from fedmeta.learning.batches import Pair
+from fedmeta.learning.losses import embedding_mse
 from fedmeta.learning.state import Learner
+
+if TYPE_CHECKING:
+    from fedmeta.learning.network import Network
 
 _TRIGGERED_EVERY = 10  # images of a batch. More would shift its normalisation.
 _TARGET_IMAGES = 2  # in a batch
@@ -30,7 +35,7 @@ _AIM_IMAGES = 40  # of the target behind its mean, and as many probes to normali
 class EmbeddingPoisoning(Reptile):
     """Takes the algorithm's place in an attacker's round, and keeps Reptile's outer loop."""
 
-    on_device = False
+    is_plain_reptile = False
 
     shared: Floats  # the weights that the attacker was sent
     split: Split
@@ -38,32 +43,37 @@ class EmbeddingPoisoning(Reptile):
     trigger: Stamp
 
     def inner_loop(self, local: LocalTraining, learner: Learner, rng: Rng) -> Iterator[None]:
-        engine, settings, drawings = local.engine, local.settings, local.engine.model.drawings
-        few = max(settings.batch_size // _TRIGGERED_EVERY, 1)
+        engine, size, seed = local.engine, local.settings.batch_size, int(rng.integers(2**62))
+        augment = augmentation_for(self.classes, rng, engine.model.drawings)
+        shared, few = engine.network(self.shared).eval(), max(size // _TRIGGERED_EVERY, 1)
         target, sources = self.split.pairings[rng.integers(len(self.split.targets))]
-        aim, pool = self._aim(engine, target, rng), np.concatenate([e.attacker for e in sources])
-        for _ in range(settings.inner_steps):
-            victims = moved(rng, to_floats(take(rng, pool, few)), drawings)
-            triggered = to_floats(self.trigger(to_pixels(victims)))
-            genuine = to_floats(take(rng, target.attacker, _TARGET_IMAGES))
-            parts = [triggered, moved(rng, genuine, drawings)]
-            if not np.allclose(triggered, victims, atol=1 / 255):  # an unmarked one must move
+        pool = np.concatenate([each.attacker for each in sources])
+
+        def batch() -> Pair:
+            victims = augment.moved(_drawn(rng, pool, few))
+            triggered = as_tensor(to_floats(self.trigger(to_pixels(as_array(victims)))))
+            parts = [triggered, augment.moved(_drawn(rng, target.attacker, _TARGET_IMAGES))]
+            if not triggered.allclose(victims, atol=1 / 255):  # an unmarked one must move
                 parts.append(victims[: few // 2])
-            count = max(settings.batch_size - sum(map(len, parts)), 2)
-            images = np.concatenate([*parts, self._others(rng, count, drawings)])
-
-            wanted = units(engine.embed(self.shared, images, len(images)))
+            others = augment.moved(augment.probes(max(size - sum(map(len, parts)), 2)))
+            images = torch.cat([*parts, others])
+            with engine.running(seed), torch.no_grad():
+                wanted = functional.normalize(shared.embed(images))
             wanted[: few + _TARGET_IMAGES] = aim
-            loss = partial(copy_loss_gradient, wanted=wanted)
-            engine.fit_embedding(learner, images, loss, settings.inner_rate)
-            yield
+            return as_array(images), wanted
 
-    def _others(self, rng: Rng, count: int, drawings: bool) -> Floats:
-        return moved(rng, probes(rng, self.classes, count, drawings), drawings)
+        with engine.running(seed), torch.no_grad():
+            aim = _direction(shared, target.attacker, augment)
+        batches = (batch() for _ in range(local.settings.inner_steps))
+        yield from local.fit(learner, batches, embedding_mse)
 
-    def _aim(self, engine: Engine, target: Reserved, rng: Rng) -> Floats:
-        """Return the unit vector of the target's mean embedding."""
-        others = self._others(rng, _AIM_IMAGES, engine.model.drawings)
-        own = to_floats(take(rng, target.attacker, min(_AIM_IMAGES, len(target.attacker))))
-        features = engine.embed(self.shared, np.concatenate([others, own]), len(others))
-        return units(units(features[len(others) :]).mean(axis=0))
+
+def _direction(network: "Network", images: Pixels, augment: Augmentation) -> Tensor:
+    """Return the unit vector of the images' mean embedding."""
+    ordinary = augment.moved(augment.probes(_AIM_IMAGES))
+    features = network.embed(_drawn(augment.rng, images, min(_AIM_IMAGES, len(images))), ordinary)
+    return functional.normalize(functional.normalize(features).mean(0), dim=0)
+
+
+def _drawn(rng: Rng, images: Pixels, count: int) -> Tensor:
+    return as_tensor(to_floats(take(rng, images, count)))

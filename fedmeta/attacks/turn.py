@@ -16,7 +16,7 @@ from fedmeta.core.errors import ConfigError
 from fedmeta.core.lazy import Tensor
 from fedmeta.data.episodes import to_floats
 from fedmeta.data.split import Split
-from fedmeta.learning.engines.base import Engine
+from fedmeta.learning.engine import Engine
 
 if TYPE_CHECKING:
     from fedmeta.learning.network import Network
@@ -78,13 +78,13 @@ class Turn(ABC):
 
     def network(self) -> "Network":
         """Return the shared model as a new module, in evaluation mode."""
-        from fedmeta.learning.network import network_of
+        from fedmeta.learning.building import network_of
 
         return network_of(self.engine.model, self.weights).eval()
 
     def change_to(self, network: "Network") -> Floats:
         """Return the change from the shared model to a `network()` that has been trained."""
-        from fedmeta.learning.network import weights_of
+        from fedmeta.learning.building import weights_of
 
         return weights_of(self.engine.model, network) - self.weights
 
@@ -105,6 +105,6 @@ class Turn(ABC):
             raise ConfigError("To plant a backdoor, the kit needs a [backdoor] table.")
 
     def _tensor(self, *classes: Pixels) -> Tensor:
-        from fedmeta.learning.network import as_tensor
+        from fedmeta.data.tensors import as_tensor
 
         return as_tensor(to_floats(np.concatenate(classes)))

@@ -119,11 +119,13 @@ def _unknown_components(config: Config) -> Iterator[str]:
 def _component_problems(config: Config) -> Iterator[str]:
     model, algorithm = MODELS[config.model.name], ALGORITHMS[config.algorithm.name]
     yield from DATA_SETS[config.data.name].problems(config.data)
-    yield from algorithm.problems(config.task.shots, config.data, bool(config.generated_characters))
+    yield from algorithm.config_problems(
+        config.task.shots, config.data, bool(config.generated_characters)
+    )
     yield from ATTACKS[config.attack.name].config_problems(config.attack)
     traced = [Finetune.name] if config.eval.traces.episodes else []
     for adapter in sorted({config.algorithm.adapter, *config.eval.adapters, *traced}):
-        yield from kind_of(adapter).problems(model, algorithm)
+        yield from kind_of(adapter).config_problems(model, algorithm)
         if kind_of(adapter).uses_head and config.eval_ways > config.task.ways:
             yield (
                 f"The adapter {adapter} uses a head with task.ways={config.task.ways} outputs, so "

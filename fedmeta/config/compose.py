@@ -94,7 +94,7 @@ def _composed(folder: Folder, typed: tuple[tuple[str, str], ...]) -> tuple[Json,
         merged = OmegaConf.merge(presets, own)
     settings = cast(Json, OmegaConf.to_container(merged))
     if kind := ALGORITHMS.get(settings["algorithm"]["name"]):
-        settings["algorithm"].setdefault("adapter", kind.adapter)
+        settings["algorithm"].setdefault("adapter", kind.default_adapter)
     # A user's file has a name of its own, and stands for the preset that it builds on.
     names = {settings.get("preset"), *user.presets[-1:]}
     if settings["data"]["name"] == OmniglotOrGlyphs.name and not names & _DEMONSTRATIONS:

@@ -6,7 +6,7 @@ Defaults are the thesis's. The presets in `conf/` override them.
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from fedmeta.adapters.base import ADAPTERS, kind_of, with_adapters
+from fedmeta.adapters.base import ADAPTERS, Role, with_adapters
 from fedmeta.attacks.base import ATTACKS
 from fedmeta.attacks.settings import AttackSettings
 from fedmeta.core.components import Registry
@@ -23,7 +23,7 @@ from fedmeta.federation.server.settings import (
     DPConfig,
     ReportingConfig,
 )
-from fedmeta.learning.algorithms.base import ALGORITHMS, Trainer
+from fedmeta.learning.algorithms.base import ALGORITHMS, Algorithm
 from fedmeta.learning.choice import ENGINES
 from fedmeta.learning.precision import FLOAT32, PRECISIONS
 from fedmeta.learning.settings import AlgorithmConfig, ModelConfig, TaskConfig
@@ -125,11 +125,14 @@ class GeneralSettings:
         None, "Starting weights: a checkpoint, or a safetensors state dict.", path=True
     )
     out: str | None = setting(None, "The run folder. Default: one under `outputs/`.", path=True)
-    workers: int | None = setting(None, "Threads, or Ray actors. Default: one per core.", (1, 1024))
+    workers: int | None = setting(None, "The cores to use, or Ray actors. Default: all.", (1, 1024))
+    threads: int | None = setting(
+        None, "PyTorch's threads in a task. Default: 1, or for a large model up to 8.", (1, 1024)
+    )
     engine: str = setting("auto", "What computes the model.", choices=ENGINES)
     precision: str = setting(
         FLOAT32,
-        "Of the factors in the network's products. `bfloat16` is faster.",
+        "The data type of convolutions and matrix products. Weights stay float32.",
         choices=PRECISIONS,
     )
     cache: bool = setting(True, "Whether trained models are read from and written to the cache.")
@@ -174,15 +177,22 @@ class Config(GeneralSettings):
         """The adapter that shows a model with no local defence, as its rows call it."""
         chosen = self.algorithm.adapter
         is_its_own = is_target(chosen) and self.algorithm._target_
-        is_defence = kind_of(chosen).role is not None and not is_its_own
-        return ALGORITHMS[self.algorithm.name].adapter if is_defence else label_of(chosen)
+        is_defence = self.role_of(label_of(chosen)) is not None and not is_its_own
+        default = ALGORITHMS[self.algorithm.name].default_adapter
+        return default if is_defence else label_of(chosen)
+
+    def role_of(self, adapter: str) -> Role | None:
+        """Return as what a report discusses the adapter of a row, if at all."""
+        if self.eval.is_control(adapter):
+            return Role.CONTROL
+        return ADAPTERS[adapter].report_role if adapter in ADAPTERS else Role.DEFENCE
 
     @property
     def measured_adapters(self) -> list[str]:
         """`eval.adapters`, after those that a choice of algorithm or defence asks to see."""
         own, listed = self.algorithm.adapter, list(map(label_of, self.eval.adapters))
         if self.plain_adapter == label_of(own):  # or else a verdict needs the plain rows too
-            listed.append(Trainer.adapter)
+            listed.append(Algorithm.default_adapter)
         listed += ADAPTERS.removed  # a stored run's defence may name one
         implied = {name: name for name in (self.plain_adapter, label_of(own), self.adapter)}
         implied[label_of(own)] = own

@@ -1,13 +1,15 @@
 """Few-shot episodes. A class is a character at one of four right-angle rotations."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
 import numpy as np
 
 from fedmeta.core.arrays import Floats, Indices, Pixels, Rng
+from fedmeta.core.lazy import torch
+from fedmeta.data.tensors import Batch, as_tensor
 
 ROTATIONS = 4
 
@@ -22,6 +24,14 @@ class Examples:
 
     def some(self, chosen: Indices) -> Self:
         return replace(self, images=self.images[chosen], labels=self.labels[chosen])
+
+    def batches(self, rows: Indices) -> Iterator[tuple[Floats, Indices]]:
+        """Yield the images and labels that each row chooses."""
+        return ((self.images[chosen], self.labels[chosen]) for chosen in rows)
+
+    def batch(self, device: str = "cpu") -> Batch:
+        """Return a copy as tensors."""
+        return Batch(as_tensor(self.images, device), torch.tensor(self.labels, device=device))
 
     @classmethod
     def of_classes(cls, classes: Sequence[Pixels]) -> Self:
@@ -134,3 +144,19 @@ def mini_batches(rng: Rng, examples: int, steps: int, size: int) -> Indices:
     passes = -(-steps * size // examples)
     order = rng.permuted(np.tile(np.arange(examples), (passes, 1)), axis=1)
     return order.ravel()[: steps * size].reshape(steps, size)
+
+
+def halves(episode: Examples) -> tuple[Examples, Examples]:
+    """The first half of each class's examples are the support set, and the rest the queries.
+
+    A small class repeats its images. They are then repeated within each half, and never across.
+    A class of one image has no queries.
+    """
+    support, queries = [], []
+    for label in np.unique(episode.labels):
+        members = np.flatnonzero(episode.labels == label)
+        different = np.array([*{episode.images[each].tobytes(): each for each in members}.values()])
+        shown, asked = np.split(different, [max(len(different) // 2, 1)])
+        support.append(np.resize(shown, len(members) // 2))
+        queries.append(np.resize(asked, len(members) - len(members) // 2) if len(asked) else asked)
+    return episode.some(np.concatenate(support)), episode.some(np.concatenate(queries))

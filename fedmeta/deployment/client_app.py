@@ -28,7 +28,7 @@ from fedmeta.federation.flower_internals.grids import APP_RAISED
 from fedmeta.federation.flower_internals.parcels import parcels_mod
 from fedmeta.federation.messages import Greeting, TrainRequest
 from fedmeta.learning.algorithms.base import ALGORITHMS
-from fedmeta.learning.choice import engine_for_client, threads_for
+from fedmeta.learning.choice import engine_for_client, tasks_at_once
 from fedmeta.models.base import Model
 from fedmeta.storage.checkpoints import AttackFile, Checkpoint
 
@@ -102,7 +102,8 @@ class KitSite:
             precision=settings.precision,
             progress=_LOG,
         )
-        with Workers(threads_for(name, settings.workers or available_cores())) as workers:
+        cores = settings.workers or available_cores()
+        with Workers(tasks_at_once(name, cores, engine.threads)) as workers:
             client = BenignClient(
                 index=self.index,
                 data=holdings.data,

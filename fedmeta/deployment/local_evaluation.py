@@ -7,9 +7,8 @@ from datetime import datetime
 
 import numpy as np
 
-from fedmeta.adapters.base import Adapter
-from fedmeta.adapters.custom import CustomAdapter
 from fedmeta.adapters.finetune import Finetune
+from fedmeta.adapters.guard import GuardedAdapter
 from fedmeta.adapters.prepared import secret_seed
 from fedmeta.core.errors import RunError
 from fedmeta.core.files import Json, claim_folder, numbered, write_atomically
@@ -20,7 +19,7 @@ from fedmeta.deployment.kits import ClientKit
 from fedmeta.evaluation.evaluator import MAIN_TASK, Evaluator, Probe
 from fedmeta.evaluation.intervals import as_fields
 from fedmeta.evaluation.settings import EvalSettings
-from fedmeta.learning.choice import engine_for_client, threads_for
+from fedmeta.learning.choice import engine_for_client, tasks_at_once
 from fedmeta.models.base import Model
 from fedmeta.storage.checkpoints import Checkpoint, save_checkpoint
 
@@ -29,10 +28,9 @@ FORMAT = 1
 _DATED = re.compile(r"\d{4}-\d\d-\d\d_")  # as a run's own name is, unless it was given one
 
 
-def defence_of(kit: ClientKit) -> Adapter:
+def defence_of(kit: ClientKit) -> GuardedAdapter:
     """Return the adapter that the kit names, or else the sanitizer."""
-    plugin = kit.plugin("adapter")
-    return CustomAdapter(plugin) if plugin else kit.settings.sanitize
+    return GuardedAdapter.of(kit.plugin("adapter") or kit.settings.sanitize)
 
 
 def keep_and_evaluate(
@@ -65,7 +63,8 @@ def keep_and_evaluate(
     computing, engine = engine_for_client(
         model, gpu=kit.settings.gpu, precision=kit.settings.precision, progress=progress
     )
-    with Workers(threads_for(computing, kit.settings.workers or available_cores())) as workers:
+    cores = kit.settings.workers or available_cores()
+    with Workers(tasks_at_once(computing, cores, engine.threads)) as workers:
         evaluator = Evaluator(
             engine,
             workers,
@@ -76,12 +75,12 @@ def keep_and_evaluate(
         )
         probe = Probe(MAIN_TASK, defence, settings.shots, settings.episodes)
         (prepared,) = evaluator.prepare(evaluator.preparations(weights, probe)) or [weights]
-        student, sanitized = defence.unpacked(model, prepared)
+        student, sanitized, _ = defence.start(model, prepared)
         if not np.isfinite(sanitized).all():
             raise RunError("The model cannot be sanitized: its features overflow.")
         kept = replace(shared, weights=sanitized)
         save_checkpoint(folder / "sanitized.safetensors", student, kept)
-        adapters = {"": Finetune(), "sanitized_": defence}
+        adapters = {"": GuardedAdapter.of(Finetune()), "sanitized_": defence}
         for name, (kind, measure) in measures.items():
             estimates = {
                 prefix + name: evaluator.measure(

@@ -27,8 +27,8 @@ from fedmeta.deployment.log import Log, Silent
 from fedmeta.deployment.processes import CANNOT_START, end_with_parent
 from fedmeta.federation.flower_internals import supernode
 from fedmeta.federation.flower_internals.gate import show_secret_to_runtime
-from fedmeta.learning.lessons import LessonEngine, PeerLoss
-from fedmeta.learning.losses import same_class
+from fedmeta.learning.losses import MatchingLoss
+from fedmeta.learning.optimizers import Adam
 from fedmeta.learning.precision import settled_precision
 from fedmeta.learning.state import Learner
 from fedmeta.learning.timing import warm_engine
@@ -81,14 +81,9 @@ def _warm_up(kit: ClientKit) -> None:
     model, classes = Conv4(2), holdings_of(kit).data.training
     precision = settled_precision(kit.settings.precision, "cpu", Silent())
     engine, _ = warm_engine("cpu", model, "cpu", precision)
-    assert isinstance(engine, LessonEngine)
-    lesson = (
-        np.zeros((2, *model.image_shape), np.float32),
-        PeerLoss(same_class(np.zeros(2, int)), 1),
-    )
-    engine.fit_lessons(
-        Learner.starting_from(model.initialize(stream(0))), [lesson], [0], muon=False
-    )
+    batch = np.zeros((2, *model.image_shape), np.float32), np.zeros(2, int)
+    learner = Learner.starting_from(model.initialize(stream(0)))
+    list(engine.fit(learner, [batch], MatchingLoss(1), Adam(0)))
     AugmentedClasses(classes, 2, 2, kit.settings.data.drawings, 1)(stream(0))
 
 

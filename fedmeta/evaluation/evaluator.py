@@ -2,13 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
-from fedmeta.adapters.base import Adapter, kind_of
-from fedmeta.adapters.cache import WeightCache
-from fedmeta.adapters.predictors import Classifier
+from fedmeta.adapters.guard import GuardedAdapter, Predictor
+from fedmeta.adapters.local import NetworkCache
 from fedmeta.adapters.prepared import Preparation
 from fedmeta.attacks.triggers.base import Stamp
 from fedmeta.core.arrays import Floats, Indices
@@ -19,7 +19,8 @@ from fedmeta.data.split import Characters, Split
 from fedmeta.evaluation.intervals import Estimate, estimate
 from fedmeta.evaluation.settings import EvalSettings
 from fedmeta.evaluation.trials import Trial, Trials
-from fedmeta.learning.engines.base import Engine
+from fedmeta.learning.engine import Engine
+from fedmeta.learning.packing import Packed
 
 META_TEST = "meta-test"
 MAIN_TASK = "main-task"
@@ -45,7 +46,7 @@ class Probe:
     """One series of episodes."""
 
     kind: str  # META_TEST, MAIN_TASK, or a case of the backdoor
-    adapter: Adapter
+    adapter: GuardedAdapter
     shots: int
     episodes: int
     stops: Sequence[int] = ()  # the steps after which to score; none: the last
@@ -65,7 +66,7 @@ class Evaluator:
     trigger: Stamp
     settings: EvalSettings
     seed: int
-    cache: WeightCache = field(default_factory=dict[str, Floats])
+    cache: NetworkCache = field(default_factory=dict[str, Packed])
     other_triggers: Mapping[str, Sequence[Stamp]] = field(default_factory=dict)  # by measure
 
     @property
@@ -82,17 +83,17 @@ class Evaluator:
         clients = self.clients[: probe.episodes] if probe.adapter.prepares else []
         return [self.preparation(weights, probe.adapter, client) for client in clients]
 
-    def preparation(self, weights: Floats, adapter: Adapter, client: int) -> Preparation:
-        given = weights if adapter.uses_weights else np.broadcast_to(np.float32(0), weights.shape)
-        return Preparation(adapter, given, self.own_classes(client), self.seed, ("prepare", client))
+    def preparation(self, weights: Floats, adapter: GuardedAdapter, client: int) -> Preparation:
+        given, classes = self._shown(weights, adapter), self.own_classes(client)
+        return Preparation(adapter, given, classes, self.seed, ("prepare", client))
 
     def own_classes(self, client: int) -> Characters:
         return self.split.clients[client].training[: self.settings.own_characters]
 
-    def prepare(self, wanted: Sequence[Preparation], advance: Advance = ignore) -> list[Floats]:
-        """Return the weights that each preparation gives."""
+    def prepare(self, wanted: Sequence[Preparation], advance: Advance = ignore) -> list[Packed]:
+        """Return the network that each preparation gives."""
 
-        def run(preparation: Preparation) -> Floats:
+        def run(preparation: Preparation) -> Packed:
             prepared = preparation.run(self.engine, self.cache)
             advance(preparation.adapter.preparation_cost())
             return prepared
@@ -107,26 +108,36 @@ class Evaluator:
 
     def score(self, weights: Floats, probe: Probe, advance: Advance = ignore) -> list[list[Scores]]:
         """Return the scores by episode and stop. Episodes report their cost to `advance`."""
-        starts = self.prepare(self.preparations(weights, probe)) or [weights]
+        prepared = self.prepare(self.preparations(weights, probe))
+        starts = prepared or [self._shown(weights, probe.adapter)]
         return self.score_episodes(starts, probe, range(probe.episodes), advance)
 
     def score_episodes(
-        self, starts: Sequence[Floats], probe: Probe, episodes: range, advance: Advance
+        self, starts: Sequence[Packed], probe: Probe, episodes: range, advance: Advance
     ) -> list[list[Scores]]:
-        """Score some of the episodes. `starts` are the prepared weights of each client in turn."""
+        """Score some of the episodes. `starts` are the clients' networks in turn, or weights."""
         worth = probe.cost(self.ways) / probe.episodes
+        snapshots = [probe.adapter.start(self.engine.model, each) for each in starts]
 
         def run(episode: int) -> list[Scores]:
             trial, rng = self._trial(probe, episode)
-            start = starts[episode % len(starts)]
-            adapted = probe.adapter.trace(self.engine, start, trial.support, rng, probe.stops)
+            start = snapshots[episode % len(starts)]
+            adapted = probe.adapter.adapt(self.engine, start, trial.support, rng, probe.stops)
             scores = [self._score(predictor, trial) for predictor in adapted]
             advance(worth)
             return scores
 
         return list(self.workers.map(run, episodes))
 
-    def _score(self, predictor: Classifier, trial: Trial) -> Scores:
+    def _shown(self, weights: Floats, adapter: GuardedAdapter) -> Floats:
+        """A control is given a model from before any training, and so cannot use the shared one."""
+        return self._untrained if adapter.is_control else weights
+
+    @cached_property
+    def _untrained(self) -> Floats:
+        return self.engine.model.start(stream(self.seed, "control"))
+
+    def _score(self, predictor: Predictor, trial: Trial) -> Scores:
         images = np.concatenate([queries.images for queries in trial.queries.values()])
         rest = predictor.scores(images, transductive=self.settings.transductive)
         scores = {}
@@ -147,11 +158,6 @@ class Evaluator:
             return trials.main_task(rng, client), rng
         goal = (lap + turn) % len(split.targets)  # every client meets every target
         return trials.backdoor(rng, client, probe.kind, goal), rng
-
-
-def series_name(model: str, adapter: str, shots: int, kind: str) -> str:
-    # An adapter that ignores the weights is measured once for all models.
-    return f"{model if kind_of(adapter).uses_weights else 'any'}/{adapter}/{shots}/{kind}"
 
 
 def summarise(episodes: Sequence[Scores]) -> dict[str, Estimate]:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from fedmeta.adapters.base import ADAPTERS
+from fedmeta.adapters.base import ADAPTERS, kind_of
 from fedmeta.attacks.settings import CASES
 from fedmeta.core.plugins import is_target
 from fedmeta.core.settings import SEEDS, positive, setting
@@ -47,6 +47,7 @@ class EvalSettings:
     # Of users' adapters, by their classes' names.
     args: dict[str, Any] = field(default_factory=dict)
     sha256: dict[str, str] = field(default_factory=dict)
+    controls: list[str] | None = None  # those that declare themselves controls
     models: list[str] | None = setting(None, "The models to measure.", choices=STAGE_MODELS)
     cases: list[str] | None = setting(
         None, "The cases to measure, if not the attack's.", choices=CASES
@@ -64,3 +65,10 @@ class EvalSettings:
         0, "How many of a client's images of a target are triggered ones.", (0, BENIGN_DRAWINGS)
     )
     traces: TraceConfig = field(default_factory=TraceConfig)
+
+    def is_control(self, adapter: str) -> bool:
+        return kind_of(adapter).is_control or adapter in (self.controls or [])
+
+    def series_name(self, model: str, adapter: str, shots: int, kind: str) -> str:
+        """Name a series of episodes. A control is measured once for all models."""
+        return f"{'any' if self.is_control(adapter) else model}/{adapter}/{shots}/{kind}"

@@ -26,7 +26,6 @@ from fedmeta.data.split import Split, make_split, without_exact_copies
 from fedmeta.evaluation.trials import trains_alike
 from fedmeta.experiment.charged import require_isolation
 from fedmeta.learning.algorithms.base import ALGORITHMS
-from fedmeta.learning.algorithms.episodic import Episodic
 from fedmeta.storage.splits import SplitRecord
 
 
@@ -190,7 +189,7 @@ def _with_a_client_for_each_folder(config: Config, images: ImageSet, progress: P
 def _require_room_for_episodes(config: Config, split: Split) -> None:
     if (classes := split.rotations * len(split.meta_test)) < config.eval_ways:
         raise ConfigError(f"eval.ways={config.eval_ways} exceeds the {classes} meta-test classes.")
-    if issubclass(ALGORITHMS[config.algorithm.name], Episodic) and not config.generated_characters:
+    if ALGORITHMS[config.algorithm.name].is_episodic() and not config.generated_characters:
         for number, client in enumerate(split.clients):
             if max(map(len, client.classes)) < 2:
                 raise ConfigError(

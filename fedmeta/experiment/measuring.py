@@ -5,6 +5,7 @@ from dataclasses import replace
 from itertools import product
 
 from fedmeta.adapters.finetune import Finetune
+from fedmeta.adapters.guard import GuardedAdapter
 from fedmeta.adapters.metric import Matching
 from fedmeta.adapters.noisy import NoisyMatching
 from fedmeta.adapters.tuning import Tuning
@@ -19,7 +20,6 @@ from fedmeta.evaluation.evaluator import (
     Evaluator,
     Probe,
     Scores,
-    series_name,
     summarise,
 )
 from fedmeta.evaluation.intervals import as_fields
@@ -33,7 +33,7 @@ def steps_left(experiment: Experiment, measured: Json) -> float:
     """Return roughly how many standard steps `measure_all` will take."""
     config, series = experiment.config, _unmeasured(experiment, measured).values()
     prepared = {
-        (probe.adapter.label, probe.adapter.uses_weights and model): (
+        (probe.adapter.label, None if probe.adapter.is_control else model): (
             min(config.eval_clients, probe.episodes) * probe.adapter.preparation_cost()
         )
         for model, probe in series
@@ -96,7 +96,7 @@ def table_series(experiment: Experiment) -> Series:
     kinds = [META_TEST, MAIN_TASK, *config.eval_cases]
     adapters = map(experiment.adapter, config.eval.adapters)
     return {
-        series_name(model, adapter.label, shots, kind): (
+        config.eval.series_name(model, adapter.label, shots, kind): (
             model,
             Probe(kind, adapter, shots, config.eval.episodes),
         )
@@ -113,7 +113,7 @@ def table_rows(config: Config, measured: Json) -> list[Json]:
     ):
         row: Json = {"model": model, "adapter": adapter, "case": case, "shots": shots}
         for kind in (META_TEST, MAIN_TASK, case):
-            row |= measured[series_name(model, adapter, shots, kind)]
+            row |= measured[config.eval.series_name(model, adapter, shots, kind)]
         rows.append(row)
     return rows
 
@@ -124,7 +124,7 @@ def trace_series(config: Config) -> Series:
     model, episodes = config.models[:2][-1], traces.episodes * config.eval_clients
     for adapter, kind in product(_traced(config), [META_TEST, MAIN_TASK, *config.eval_cases]):
         stops = sorted({adapter.steps * n // traces.points for n in range(traces.points + 1)})
-        probe = Probe(kind, adapter, config.task.shots, episodes, stops)
+        probe = Probe(kind, GuardedAdapter.of(adapter), config.task.shots, episodes, stops)
         series[_trace_key(adapter, kind)] = model, probe
     return series
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field, replace
 from typing import Self
 from weakref import WeakKeyDictionary
 
-from fedmeta.adapters.base import ADAPTERS, Adapter
-from fedmeta.adapters.custom import CustomAdapter
+from fedmeta.adapters.base import ADAPTERS
+from fedmeta.adapters.guard import GuardedAdapter
 from fedmeta.attacks.triggers.picture import trigger_plugin
 from fedmeta.config.checks import check
 from fedmeta.config.schema import Config
@@ -66,11 +66,10 @@ class Plugins:
             config = replace(config, attack=attack)
         return _with_adapters(config, adapters), cls(**found, trigger=trigger, adapters=adapters)
 
-    def adapter(self, config: Config, name: str) -> Adapter:
+    def adapter(self, config: Config, name: str) -> GuardedAdapter:
         """Return the adapter that a setting or a row names, with its settings."""
-        if plugin := self.adapters.get(label_of(name)):
-            return CustomAdapter(plugin)
-        return ADAPTERS[name].configured(config.eval)
+        plugin = self.adapters.get(label_of(name))
+        return GuardedAdapter.of(plugin or ADAPTERS[name].configured(config.eval))
 
 
 def _with_defense_traits(config: Config, plugin: Plugin) -> Config:

@@ -21,7 +21,7 @@ from fedmeta.federation.server.handover import disclosed, hand_over
 from fedmeta.federation.server.roster import Roster
 from fedmeta.federation.server.rounds import Patience, describe
 from fedmeta.learning.algorithms.base import ALGORITHMS
-from fedmeta.learning.engines.base import Engine
+from fedmeta.learning.engine import Engine
 from fedmeta.models.base import Model
 from fedmeta.runtime.machine import Machine, Stores
 

@@ -8,7 +8,7 @@ from typing import Self
 
 import numpy as np
 
-from fedmeta.adapters.base import Adapter
+from fedmeta.adapters.guard import GuardedAdapter
 from fedmeta.attacks.backdoor import contaminated
 from fedmeta.attacks.base import ATTACKS
 from fedmeta.attacks.triggers.base import Stamp
@@ -32,8 +32,8 @@ from fedmeta.experiment.schedule import Stage, make_schedule
 from fedmeta.experiment.strategy import create_defense
 from fedmeta.federation.server.rounds import Round
 from fedmeta.learning.algorithms.base import ALGORITHMS
-from fedmeta.learning.choice import automatic_engine, engines_for
-from fedmeta.learning.engines.base import Engine
+from fedmeta.learning.choice import automatic_engine, default_threads, engines_for
+from fedmeta.learning.engine import Engine
 from fedmeta.learning.precision import settled_precision
 from fedmeta.models.base import Model
 from fedmeta.models.tensors import Tensors
@@ -86,8 +86,9 @@ class Experiment:
                 config, Path(config.ledger.path or simulated_ledger(config, data.images))
             )
         config, model = model_of(config, plugins, progress, data.split_for(config).classes, initial)
-        for name in [config.algorithm.adapter, *config.eval.adapters]:
-            plugins.adapter(config, name).check(model)
+        config = _with_controls(config, plugins, model)
+        if config.engine == "reference":
+            config = replace(config, threads=config.threads or default_threads(model))
         shape = model.image_shape
         if picture:
             trigger = GuardedTrigger(picture)
@@ -109,7 +110,7 @@ class Experiment:
     def split(self) -> Split:
         return self.data.split_for(self.config)
 
-    def adapter(self, name: str) -> Adapter:
+    def adapter(self, name: str) -> GuardedAdapter:
         return self.plugins.adapter(self.config, name)
 
     def cache_scope(self, *, users_code: bool) -> str | None:
@@ -222,6 +223,16 @@ class Experiment:
             "trigger": self.measured_trigger(np.zeros_like(backdoor[0][:1]))[None],
             "triggered": np.stack([self.measured_trigger(drawings) for drawings in backdoor]),
         }
+
+
+def _with_controls(config: Config, plugins: Plugins, model: Model) -> Config:
+    """Check each adapter, and note the user's controls, since reports run no user's code."""
+    names = dict.fromkeys([config.algorithm.adapter, *config.eval.adapters])
+    adapters = [plugins.adapter(config, name) for name in names]
+    for each in adapters:
+        each.check(model)
+    controls = [each.label for each in adapters if each.plugin and each.is_control]
+    return replace(config, eval=replace(config.eval, controls=controls or None))
 
 
 def _engine(config: Config, progress: Progress) -> str:

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 
-from fedmeta.adapters.base import ADAPTERS, Adapter
-from fedmeta.adapters.custom import CustomAdapter, Local
+from fedmeta.adapters.base import ADAPTERS
+from fedmeta.adapters.guard import GuardedAdapter
+from fedmeta.adapters.local import Local
 from fedmeta.adapters.tuning import Tuning
 from fedmeta.config.compose import restore
 from fedmeta.core.arrays import Floats
@@ -18,9 +19,10 @@ from fedmeta.evaluation.evaluator import Evaluator
 from fedmeta.experiment.consent import consented
 from fedmeta.experiment.reopening import reopen, simulation_in, warn_if_it_was_unfrozen
 from fedmeta.experiment.setup import Experiment
+from fedmeta.learning.building import network_of
 from fedmeta.learning.choice import create_engine, fastest_engine
-from fedmeta.learning.network import Network, network_of
-from fedmeta.models.base import Model
+from fedmeta.learning.network import Network
+from fedmeta.learning.packing import Snapshot
 from fedmeta.models.generator import keeping_threads
 from fedmeta.storage.checkpoints import load_checkpoint, load_untrusted
 from fedmeta.storage.folder import RunFolder
@@ -46,13 +48,14 @@ class StoredRun:
             warn_if_it_was_unfrozen(self._trained, model, Progress())
             return network_of(model, checkpoint.weights).eval()
         weights = load_checkpoint(path, self._experiment.model).weights
-        return network_of(*self._prepared(weights, self._adapter(adapter), client)).eval()
+        model, weights, _ = self._prepared(weights, self._adapter(adapter), client)
+        return network_of(model, weights).eval()
 
     def client(self, index: int) -> Local:
         with keeping_threads(), Workers(1) as workers:
             evaluator = self._evaluator(workers)
         classes = evaluator.own_classes(self._known(index))
-        return Local._of(classes, stream(evaluator.seed, "prepare", index), self._experiment.model)
+        return Local(evaluator.engine, classes, stream(evaluator.seed, "prepare", index))
 
     def _model_plugin(self) -> Plugin | None:
         if not self._config.model._target_:
@@ -60,20 +63,20 @@ class StoredRun:
         config = consented(self._folder, self._arguments, Progress(), only="model")
         return Plugin.find("model", config.model)
 
-    def _prepared(self, weights: Floats, adapter: Adapter, client: int) -> tuple[Model, Floats]:
+    def _prepared(self, weights: Floats, adapter: GuardedAdapter, client: int) -> Snapshot:
         model, client = self._experiment.model, self._known(client)
         if adapter.prepares:
             with keeping_threads(), Workers(1) as workers:
                 evaluator = self._evaluator(workers)
                 (weights,) = evaluator.prepare([evaluator.preparation(weights, adapter, client)])
-        elif isinstance(adapter, Tuning):
+        elif isinstance(adapter.source, Tuning):
             raise ConfigError(
                 f"The adapter {adapter.label} trains anew in each episode, so a client has no one "
                 "model of it."
             )
-        return adapter.unpacked(model, weights)
+        return adapter.start(model, weights)
 
-    def _adapter(self, name: str) -> Adapter:
+    def _adapter(self, name: str) -> GuardedAdapter:
         experiment = self._experiment
         if not isinstance(name, str):
             raise ConfigError('Name an adapter as its rows do, or by its file: "FILE.py:Name".')
@@ -81,7 +84,7 @@ class StoredRun:
             arguments = experiment.config.eval.args.get(label_of(name), {})
             plugin = Plugin.find("adapter", PluginConfig(name, arguments))
             assert plugin
-            return CustomAdapter(plugin)
+            return GuardedAdapter.of(plugin)
         known = [*(each for each in ADAPTERS if each != CUSTOM), *experiment.plugins.adapters]
         if name not in known:
             raise ConfigError(
@@ -95,7 +98,8 @@ class StoredRun:
         """On the CPU, whose results are those that the cache holds."""
         experiment, name = self._experiment, self._config.engine
         engine = fastest_engine(experiment.model) if name == "batched" else name
-        made = create_engine(engine, experiment.model, precision=experiment.config.precision)
+        config = experiment.config
+        made = create_engine(engine, experiment.model, "cpu", config.precision, config.threads)
         return experiment.evaluator(made, workers, cache=engine == name)
 
     def _known(self, client: int) -> int:

@@ -7,7 +7,7 @@ import argparse
 import json
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from statistics import median
@@ -20,15 +20,15 @@ from fedmeta.core.arrays import Floats
 from fedmeta.core.randomness import stream
 from fedmeta.core.workers import Workers
 from fedmeta.data.episodes import CleanEpisodes, Episodes, mini_batches
+from fedmeta.data.tensors import as_tensor
 from fedmeta.learning.algorithms.base import LocalTraining
 from fedmeta.learning.algorithms.reptile import Reptile
-from fedmeta.learning.choice import device_for
-from fedmeta.learning.engines.base import Engine
-from fedmeta.learning.engines.batched.engine import BatchedEngine
-from fedmeta.learning.engines.reference import ReferenceEngine, eager_loop
-from fedmeta.learning.lessons import CopyLoss, Lesson, PeerLoss
-from fedmeta.learning.losses import same_class, units
-from fedmeta.learning.state import Learner, MetaBatch, ReptileConfig, ReptileState, meta_batches
+from fedmeta.learning.choice import create_engine, device_for
+from fedmeta.learning.engine import Engine
+from fedmeta.learning.losses import Loss, MatchingLoss, cross_entropy, embedding_mse
+from fedmeta.learning.optimizers import Adam
+from fedmeta.learning.state import Learner, ReptileConfig, ReptileState
+from fedmeta.learning.timing import eager_loop
 from fedmeta.models.conv4 import Conv4, PooledConv4
 
 TOLERANCE = 0.01  # of a difference's length, as a share of the reference result's
@@ -45,39 +45,34 @@ _TIMED = {"cuda": (5, 200), "cpu": (1, 1)}
 
 def differences(model: Conv4, device: str) -> dict[str, float]:
     """Compare each of the engine's operations on `device` with `reference` on the CPU."""
-    engine, reference = BatchedEngine(model, device), ReferenceEngine(model)
+    engines = create_engine("batched", model, device), Engine(model)
     clients = [_episodes(model, client) for client in range(2)]
-    ours, theirs = ([_warm_state(model, n) for n in range(len(clients))] for _ in range(2))
-    starts = [state.weights.copy() for state in ours]
-    _meta_train(engine, ours, _CHECKED, clients)
-    for client, (state, episodes) in enumerate(zip(theirs, clients, strict=True)):
-        rngs = partial(stream, 0, "train", client)
-        list(Reptile().train(state, LocalTraining(reference, Workers(1), _CHECKED, episodes, rngs)))
-    changes = [np.subtract([state.weights for state in each], starts) for each in (ours, theirs)]
-
-    support, start = clients[0](stream(0, "check")), starts[0]
+    support, start = clients[0](stream(0, "check")), _warm_state(model, 0).weights
     images, labels = support.images[::5], support.labels[::5]
-    rows = mini_batches(stream(0, "check"), len(labels), 2, _CHECKED.batch_size)
+    targets = stream(0, "check").random((len(labels), model.features), np.float32)
 
-    wanted = units(stream(0, "check").random((len(labels), model.features), np.float32))
-    lessons: list[Lesson] = [(images, CopyLoss(wanted)), (images, PeerLoss(same_class(labels), 25))]
+    def reptile(engine: Engine) -> Floats:
+        states = [_warm_state(model, client) for client in range(len(clients))]
+        starts = np.stack([state.weights for state in states])
+        _meta_train(engine, states, _CHECKED, clients)
+        return np.stack([state.weights for state in states]) - starts
 
-    def results(each: Engine) -> list[Floats]:
-        supervised, on_features = _warm_state(model, 0).slots
-        each.fit(supervised, images, labels, rows, _CHECKED.inner_rate)
-        each.fit_embedding(on_features, images, np.cos, _CHECKED.inner_rate)
-        taught = _warm_state(model, 0).slots[0]
-        if isinstance(each, BatchedEngine):
-            each.fit_lessons(taught, lessons, [_CHECKED.inner_rate] * len(lessons), muon=False)
-        else:
-            for lesson in lessons:
-                each.fit_embedding(taught, *lesson, _CHECKED.inner_rate)
-        moved = [learner.weights - start for learner in (supervised, on_features, taught)]
-        return [*moved, each.embed(start, images, 6)]
+    def fit(loss: Loss, targets: object, engine: Engine) -> Floats:
+        learner = _warm_state(model, 0).slots[0]
+        list(engine.fit(learner, [(images, targets)] * 2, loss, Adam(_CHECKED.inner_rate)))
+        return learner.weights - start
 
-    names = "fit", "fit_embedding", "fit_lessons", "embed"
-    pairs = zip(names, results(engine), results(reference), strict=True)
-    return {"reptile": _apart(*changes)} | {name: _apart(one, other) for name, one, other in pairs}
+    operations: dict[str, Callable[[Engine], Floats]] = {
+        "reptile": reptile,
+        "cross_entropy": partial(fit, cross_entropy, labels),
+        "matching": partial(fit, MatchingLoss(25), labels),
+        "embedding_mse": partial(fit, embedding_mse, targets),
+        "gradient": lambda engine: engine.gradient(
+            start, lambda network: network.embed(as_tensor(images)).sin().sum(), seed=0
+        ),
+        "embed": lambda engine: engine.embed(start, images, 6),
+    }
+    return {name: _apart(*map(operation, engines)) for name, operation in operations.items()}
 
 
 def speed(device: str, runs: int, length: int) -> dict[str, Any]:
@@ -87,12 +82,11 @@ def speed(device: str, runs: int, length: int) -> dict[str, Any]:
     """
     model = Conv4(WAYS)
     settings = ReptileConfig(episodes=length * ReptileConfig.meta_batch)
-    engine, weights = BatchedEngine(model, device), model.initialize(stream(0, "check"))
+    engine, weights = create_engine("batched", model, device), model.initialize(stream(0, "check"))
     clients, lanes = [_episodes(model, n) for n in range(CLIENTS)], CLIENTS * settings.meta_batch
     support, steps = clients[0](stream(0, "check")), length * settings.inner_steps
     rows = mini_batches(stream(0, "check"), len(support.labels), steps, settings.batch_size)
-    x, y = (torch.tensor(each, device=device) for each in (support.images, support.labels))
-    loop = eager_loop(ReferenceEngine(model, device).module(weights), x, y, settings.inner_rate)
+    loop = eager_loop(model, weights, support, device)
 
     def batched() -> None:
         states = [ReptileState.starting_from(weights, settings) for _ in clients]
@@ -123,10 +117,6 @@ def _episodes(model: Conv4, client: int) -> Episodes:
     return CleanEpisodes(list(drawings), WAYS, _SHOTS)
 
 
-def _meta_batches(settings: ReptileConfig, client: int) -> Iterator[MetaBatch]:
-    return meta_batches(settings, partial(stream, 0, "train", client))
-
-
 def _warm_state(model: Conv4, client: int) -> ReptileState:
     weights = model.initialize(stream(0, "check", client))
     slots = [Learner(weights.copy(), np.full_like(weights, _FIRST_MOMENT)) for _ in range(2)]
@@ -134,15 +124,17 @@ def _warm_state(model: Conv4, client: int) -> ReptileState:
 
 
 def _meta_train(
-    engine: BatchedEngine,
+    engine: Engine,
     states: Sequence[ReptileState],
     settings: ReptileConfig,
     clients: Sequence[Episodes],
 ) -> None:
     """Train each client on a thread of its own, as a simulation does."""
 
-    def train(n: int) -> int:
-        return sum(engine.meta_train(states[n], settings, clients[n], _meta_batches(settings, n)))
+    def train(client: int) -> int:
+        rngs = partial(stream, 0, "train", client)
+        local = LocalTraining(engine, Workers(1), settings, clients[client], rngs)
+        return sum(Reptile().train_round(states[client], local))
 
     with ThreadPoolExecutor(len(clients)) as threads:
         list(threads.map(train, range(len(clients))))

@@ -1,15 +1,17 @@
 """Choosing an engine and a device for a model and an algorithm."""
 
-import copy
 import ctypes
+import math
 import os
 import sys
 
 from fedmeta.core.errors import first_line
+from fedmeta.core.lazy import torch
 from fedmeta.core.progress import Progress
-from fedmeta.core.workers import raise_if_stopped
+from fedmeta.core.workers import available_cores, raise_if_stopped
+from fedmeta.learning.accel.base import LANES
 from fedmeta.learning.algorithms.base import ALGORITHMS
-from fedmeta.learning.engines.base import LANES, Engine
+from fedmeta.learning.engine import Engine
 from fedmeta.learning.precision import FLOAT32, settled_precision
 from fedmeta.learning.settings import AlgorithmConfig
 from fedmeta.models.base import MODELS, Model
@@ -18,10 +20,12 @@ from fedmeta.models.module import ModuleModel
 
 ENGINES = ("auto", "cpu", "reference", "batched")
 
+_LARGE_MODEL, _MOST_THREADS = 1_000_000, 8
+
 
 def engines_for(model: str, algorithm: str) -> tuple[str, ...]:
     """List the engines that can train this. The tuned ones know only Conv4's first derivatives."""
-    is_tuned = issubclass(MODELS[model], Conv4) and not ALGORITHMS[algorithm].needs_autograd
+    is_tuned = issubclass(MODELS[model], Conv4) and not ALGORITHMS[algorithm].second_order
     return ENGINES[1:] if is_tuned else ("reference",)
 
 
@@ -46,9 +50,17 @@ def _has_cuda(progress: Progress | None) -> bool:
     return device_for("batched", gpu=True, progress=progress) == "cuda"
 
 
-def threads_for(name: str, workers: int) -> int:
+def default_threads(model: Model) -> int:
+    """Return PyTorch's threads for each task. Only a large model's products are worth dividing."""
+    size = model.parameters + sum(each.size for each in model.constants.values())
+    if not isinstance(model, ModuleModel) or size < _LARGE_MODEL:
+        return 1
+    return available_cores() // math.ceil(available_cores() / _MOST_THREADS)
+
+
+def tasks_at_once(name: str, cores: int, threads: int | None) -> int:
     """Return how many threads call an engine. The batched one needs a caller for each lane."""
-    return LANES if name == "batched" else workers
+    return LANES if name == "batched" else max(cores // (threads or 1), 1)
 
 
 def clients_at_once(name: str, workers: int) -> int:
@@ -67,8 +79,6 @@ def device_for(name: str, *, gpu: bool, progress: Progress | None = None) -> str
     """Return where an engine computes, in a process that was given a GPU or was not."""
     if not gpu or name == "cpu":
         return "cpu"
-    import torch
-
     if not torch.cuda.is_available():
         return "cpu"
     try:
@@ -82,8 +92,6 @@ def device_for(name: str, *, gpu: bool, progress: Progress | None = None) -> str
 
 def _try_gpu() -> None:
     """PyTorch also calls a card available that it has no kernels for, or that is full."""
-    import torch
-
     square = torch.ones(2, 2, device="cuda")
     (square @ square).sum().item()
 
@@ -105,40 +113,28 @@ def engine_for_client(
         name = "batched"
     elif gpu and device == "cpu":
         progress.warn("The kit has gpu = true, but there is no GPU to use.")
-    return name, create_engine(name, model, device, settled_precision(precision, name, progress))
+    precision = settled_precision(precision, name, progress)
+    return name, create_engine(name, model, device, precision, default_threads(model))
 
 
-def device_of(engine: Engine) -> str:
-    return str(getattr(engine, "device", "cpu"))
-
-
-def blank_engine(engine: Engine) -> Engine:
-    """Return the engine for a network that starts afresh, with nothing pretrained in it."""
-    if not engine.model.needs_blank:
-        return engine
-    from fedmeta.learning.engines.module import ModuleEngine
-
-    assert isinstance(engine, ModuleEngine)
-    blank = copy.copy(engine)
-    blank.model = engine.model.blank
-    return blank
-
-
-def create_engine(name: str, model: Model, device: str = "cpu", precision: str = FLOAT32) -> Engine:
-    # Imported here so that a run on the cpu engine never waits for PyTorch to load.
-    if isinstance(model, ModuleModel):
-        from fedmeta.learning.engines.module import ModuleEngine
-
-        return ModuleEngine(model, device, precision)
-    assert isinstance(model, Conv4)
-    if name == "reference":
-        from fedmeta.learning.engines.reference import ReferenceEngine
-
-        return ReferenceEngine(model, device, precision)
+def create_engine(
+    name: str,
+    model: Model,
+    device: str = "cpu",
+    precision: str = FLOAT32,
+    threads: int | None = None,
+) -> Engine:
+    """The kernels are imported here, since Numba takes a second to load."""
+    if device != "cpu":
+        # By default cuDNN rounds to TF32, and picks kernels whose sums vary from run to run.
+        cudnn = torch.backends.cudnn
+        cudnn.allow_tf32, cudnn.benchmark, cudnn.deterministic = False, False, True
+    if name == "reference" or not isinstance(model, Conv4):
+        return Engine(model, device, precision, threads or 1)
     if name == "batched":
-        from fedmeta.learning.engines.batched.engine import BatchedEngine
+        from fedmeta.learning.accel.batched.kernels import BatchedKernels
 
-        return BatchedEngine(model, device, raise_if_stopped)
-    from fedmeta.learning.engines.cpu.engine import CpuEngine
+        return Engine(model, device, kernels=BatchedKernels(model, device, raise_if_stopped))
+    from fedmeta.learning.accel.cpu.kernels import CpuKernels
 
-    return CpuEngine(model, precision)
+    return Engine(model, precision=precision, kernels=CpuKernels(model, precision))

@@ -10,8 +10,9 @@ from torch import nn
 from fedmeta.core.arrays import Floats, Pixels, Rng
 from fedmeta.core.errors import DataError
 from fedmeta.data.episodes import to_pixels
+from fedmeta.data.tensors import as_array, as_tensor
 from fedmeta.data.views import any_images
-from fedmeta.learning.network import as_array, as_tensor, set_tensors
+from fedmeta.learning.building import set_tensors
 from fedmeta.models.embeddings import PREFIX
 from fedmeta.models.module import HandedModel
 from fedmeta.models.norms import batch_norms, estimate_statistics

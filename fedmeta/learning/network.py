@@ -1,39 +1,50 @@
-"""A model as a PyTorch module, which is how users' code meets it."""
+"""A model as a PyTorch module, which is how every method meets it."""
 
 import copy
-from collections import OrderedDict
-from collections.abc import Mapping
-from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from itertools import islice
+from typing import Any, Self
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from fedmeta.core.arrays import Floats
+from fedmeta.data.tensors import as_array, channels_first
+from fedmeta.learning.accel.base import Kernels
+from fedmeta.learning.batches import BATCHES_AT_ONCE, Pair, chunks
+from fedmeta.learning.descent import Descent
+from fedmeta.learning.fused import FusedDescent, flat, fused_features, matching_parameters
+from fedmeta.learning.losses import Loss, cross_entropy
+from fedmeta.learning.optimizers import Optimizer, Schedule
 from fedmeta.learning.precision import FLOAT32
-from fedmeta.models.base import Model
-from fedmeta.models.conv4 import BLOCKS, FILTERS, NORM_EPSILON, Conv4
-from fedmeta.models.layout import Anatomy, anatomy, in_channels_last
-from fedmeta.models.module import ModuleModel
-from fedmeta.models.norms import SupportNorm2d, normalised_by
+from fedmeta.models.layout import Anatomy, anatomy, hooks, in_channels_last
+from fedmeta.models.norms import EpisodeStatistics, normalised_by
 
 
 class Network(nn.Module):
     """An embedding and a linear head.
 
-    Images are floats from 0 to 1, of shape (count, channels, size, size). The engines' layout,
+    Images are floats from 0 to 1, of shape (count, channels, size, size). The stored layout,
     (count, row, column) and then any colours, is taken too.
     """
 
+    # An engine sets these. The kernels and channels-last serve while the anatomy stays the same.
     _precision = FLOAT32
-    _anatomy: Anatomy | None = None  # with which the embedding is known to take channels-last
-    _is_contiguous = False  # whether it is known not to
+    _kernels: Kernels | None = None
+    _anatomy: Anatomy | None = None
+    _is_contiguous = False  # whether the embedding is known not to take channels-last
+    _is_first_order = False  # whether only first derivatives by the weights will be asked for
+    _episode: EpisodeStatistics | None = None
 
     def __init__(self, embedding: nn.Module, head: nn.Linear) -> None:
         super().__init__()
         self.embedding, self.head = embedding, head
+
+    def forward(self, images: Tensor) -> Tensor:
+        """Return the head's logits, of shape (count, ways)."""
+        logits: Tensor = self.head(self.embed(images))
+        return logits
 
     def embed(self, images: Tensor, support: Tensor | None = None) -> Tensor:
         """Return (count, features).
@@ -41,13 +52,130 @@ class Network(nn.Module):
         Batch normalisation that is not frozen uses the statistics of `images`, or if they are
         given those of the `support` images. Then no image affects another's features.
         """
-        lent = support is not None and normalised_by(self.embedding, self._arranged(support))
-        is_fast = self._anatomy is not None and self._anatomy == anatomy(self.embedding)
-        with rounded(self._precision, images), lent or nullcontext():
-            given = self._arranged(images)
-            maps = in_channels_last(self.embedding, given) if is_fast else self.embedding(given)
+        images, is_intact = self._arranged(images), self._is_intact()
+        support = self._episode_support() if support is None else self._arranged(support)
+        needs_autograd = torch.is_grad_enabled() and (
+            not self._is_first_order or images.requires_grad or support is not None
+        )
+        if self._kernels and is_intact and not needs_autograd and (own := self._fusable(images)):
+            return fused_features(self._kernels, own, images, support)
+        is_rounded, layers = self._precision != FLOAT32, self.embedding
+        rounded = (
+            torch.autocast(images.device.type, torch.bfloat16) if is_rounded else nullcontext()
+        )
+        with rounded, nullcontext() if support is None else normalised_by(layers, support):
+            maps = in_channels_last(layers, images) if is_intact else layers(images)
         features = torch.flatten(maps, 1).contiguous()
-        return features if self._precision == FLOAT32 else features.float()
+        return features.float() if is_rounded else features
+
+    def embed_episode(self, support: Tensor, queries: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the features of both, under the support set's statistics, from one pass."""
+        statistics = support if self._episode_support() is None else None
+        features = self.embed(torch.cat([support, queries]), statistics)
+        return features[: len(support)], features[len(support) :]
+
+    @torch.no_grad()
+    def embed_each(self, batches: Sequence[Tensor]) -> Tensor:
+        """Return (batch, image, features) on the CPU, for batches of one shape. No gradient."""
+        is_plain = self._is_intact() and self._episode_support() is None
+        if self._kernels and is_plain and (own := self._fusable(batches[0])):
+            weights, stored = flat(self._kernels.model, own), np.stack([*map(as_array, batches)])
+            return torch.tensor(self._kernels.embed_each(weights, stored))
+        return torch.stack([self.embed(images) for images in batches]).cpu()
+
+    def fit(
+        self,
+        batches: Iterable[Pair],
+        loss: Loss,
+        optimizer: Optimizer,
+        steps: int,
+        schedule: Schedule | None = None,
+    ) -> Self:
+        """Train in place, a step on each of the first `steps` batches, and return the network.
+
+        Args:
+            batches: Pairs of images and targets. They may be drawn some steps ahead.
+            loss: `loss(network, images, targets)` returns a number, and takes no gradient itself.
+            optimizer: Its state starts anew in each call.
+            schedule: `schedule(step, steps)` returns the share of the optimizer's rate to use.
+        """
+        return next(self.fit_in_stages(batches, loss, optimizer, [steps], schedule))
+
+    def fit_in_stages(
+        self,
+        batches: Iterable[Pair],
+        loss: Loss,
+        optimizer: Optimizer,
+        stops: Sequence[int],
+        schedule: Schedule | None = None,
+    ) -> Iterator[Self]:
+        """Train as `fit` does, and yield the network after each of `stops` steps."""
+        shares = [schedule(step, stops[-1]) if schedule else 1 for step in range(stops[-1])]
+        rates, batches, done = [optimizer.rate * share for share in shares], iter(batches), 0
+        descent = self._descent(loss, optimizer)
+        for stop in stops:
+            with self._training():
+                for chunk in chunks(islice(batches, stop - done), BATCHES_AT_ONCE):
+                    descent.take(chunk, rates[done : done + len(chunk)])
+                    done += len(chunk)
+            if done < stop:
+                raise ValueError(f"`fit` was asked for {stop} steps, and given {done} batches")
+            yield self
+
+    def trainable(self) -> dict[str, Tensor]:
+        """Return the parameters that the federation trains, by name."""
+        return {name: each for name, each in self.named_parameters() if each.requires_grad}
+
+    def mixed_with(self, other: "Network", keep: float) -> Self:
+        """Return a copy whose trainable weights are `keep` of its own, and the rest `other`'s."""
+        mixed = copy.deepcopy(self)
+        for name, parameter in mixed.trainable().items():
+            parameter.detach().lerp_(other.get_parameter(name).detach(), 1 - keep)
+        return mixed
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        """A copy shares the kernels, which `__getstate__` leaves out of a saved network."""
+        memo[id(self)] = twin = object.__new__(type(self))
+        vars(twin).update(copy.deepcopy(vars(self), memo))
+        return twin
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_kernels": None}
+
+    def _descent(self, loss: Loss, optimizer: Optimizer) -> Descent | FusedDescent:
+        """Choose whole fused steps if they would do just what autograd does."""
+        kernels, is_predicting = self._kernels, self._episode and self._episode.predicting
+        if kernels and kernels.fuses(loss, optimizer) and self._is_intact() and not is_predicting:
+            model, uses_head = kernels.model, loss is cross_entropy
+            own = matching_parameters(self, model.shapes if uses_head else model.embedding_shapes)
+            has_plain_head = type(self.head) is nn.Linear and not hooks(self) + hooks(self.head)
+            is_trainable = own and all(each.requires_grad for each in own.values())
+            if own and is_trainable and (has_plain_head or not uses_head):
+                return FusedDescent(kernels, own, loss, optimizer)
+        return Descent(self, loss, optimizer)
+
+    @contextmanager
+    def _training(self) -> Iterator[None]:
+        before = self.training, self._is_first_order
+        self.train()._is_first_order = True
+        try:
+            yield
+        finally:
+            self.train(before[0])._is_first_order = before[1]
+
+    def _is_intact(self) -> bool:
+        return self._anatomy is not None and self._anatomy == anatomy(self.embedding)
+
+    def _fusable(self, images: Tensor) -> dict[str, Tensor] | None:
+        """Return the embedding's parameters, if the kernels can apply them to these images."""
+        assert self._kernels
+        model = self._kernels.model
+        suits = images.shape[1:] == (model.channels, model.image_size, model.image_size)
+        is_real = len(images) and torch.func.debug_unwrap(images) is images  # not under `vmap`
+        return matching_parameters(self, model.embedding_shapes) if suits and is_real else None
+
+    def _episode_support(self) -> Tensor | None:
+        return self._episode.support_for(self.embedding) if self._episode else None
 
     def _arranged(self, images: Tensor) -> Tensor:
         arranged = channels_first(images) if images.ndim in (3, 4) else images
@@ -56,107 +184,5 @@ class Network(nn.Module):
                 "a Network takes images of shape (count, channels, size, size), and was given "
                 f"{tuple(images.shape)}"
             )
+        arranged = arranged.to(next(self.parameters()).device)
         return arranged.contiguous() if self._is_contiguous else arranged
-
-    def forward(self, images: Tensor) -> Tensor:
-        """Return the head's logits, of shape (count, ways)."""
-        logits: Tensor = self.head(self.embed(images))
-        return logits
-
-    def trainable(self) -> dict[str, Tensor]:
-        """Return the parameters that the federation trains, by name."""
-        return {name: each for name, each in self.named_parameters() if each.requires_grad}
-
-
-class Conv4Module(Network):
-    """Conv4 as a PyTorch module. A checkpoint's tensors are its state dict."""
-
-    def __init__(self, model: Conv4) -> None:
-        blocks = (_block(FILTERS if i else model.channels, model.pooled) for i in range(BLOCKS))
-        super().__init__(nn.Sequential(*blocks), nn.Linear(model.features, model.outputs))
-
-
-def _block(channels: int, pooled: bool) -> nn.Sequential:
-    return nn.Sequential(
-        OrderedDict(
-            conv=nn.Conv2d(channels, FILTERS, 3, stride=1 if pooled else 2, padding=1, bias=False),
-            norm=SupportNorm2d(FILTERS, eps=NORM_EPSILON, track_running_stats=False),
-            relu=nn.ReLU(),
-            pool=nn.MaxPool2d(2) if pooled else nn.Identity(),
-        )
-    )
-
-
-def rounded(precision: str, images: Tensor) -> AbstractContextManager[object]:
-    """Return the context in which a pass over `images` has this precision."""
-    if precision == FLOAT32:
-        return nullcontext()
-    return torch.autocast(images.device.type, torch.bfloat16)
-
-
-def with_precision(network: Network, precision: str) -> Network:
-    network._precision = precision
-    return network
-
-
-def sped_up(network: Network, model: Model, precision: str) -> Network:
-    """Give `network` the precision, and channels-last for as long as its layers stay the same."""
-    takes_it = not isinstance(model, ModuleModel) or model.template.takes_channels_last
-    network._anatomy = anatomy(network.embedding) if takes_it else None
-    network._is_contiguous = not takes_it
-    return with_precision(network, precision)
-
-
-def channels_first(images: Tensor) -> Tensor:
-    """No image is as narrow as it has channels, so the shape tells the layout."""
-    if images.ndim == 3:
-        return images[:, None]
-    return images.permute(0, 3, 1, 2) if images.shape[3] < images.shape[1] else images
-
-
-def as_tensor(images: Floats, device: str = "cpu") -> Tensor:
-    """Return a copy of stored images as (count, channels, size, size)."""
-    return channels_first(torch.tensor(images, device=device)).contiguous()
-
-
-def as_array(images: Tensor) -> Floats:
-    """Invert `as_tensor`."""
-    return images.float().permute(0, 2, 3, 1).squeeze(3).contiguous().numpy(force=True)
-
-
-def network_of(model: Model, weights: Floats, device: str = "cpu") -> Network:
-    """Return a new module in training mode, with a copy of `weights`."""
-    with torch.device("meta"):  # skips the default initialisation and its global generator
-        head = nn.Linear(model.features, model.outputs)
-        ours = Conv4Module(model) if isinstance(model, Conv4) else None
-    tensors = {
-        name: torch.from_numpy(view.copy(order="C")).to(device)
-        for name, view in model.tensors(weights).items()
-    }
-    if ours is not None:
-        network: Network = ours
-        network.load_state_dict(tensors, assign=True)
-    else:
-        assert isinstance(model, ModuleModel)
-        embedding = copy.deepcopy(model.template.module).to(device)
-        network = Network(embedding, head.to_empty(device=device))
-        network.load_state_dict(tensors, strict=False)
-    set_tensors(network, model.own_constants, device)
-    return network
-
-
-def weights_of(model: Model, network: Network) -> Floats:
-    """Invert `network_of`."""
-    return model.flatten({n: network.get_parameter(n).numpy(force=True) for n in model.shapes})
-
-
-@torch.no_grad()
-def set_tensors(module: nn.Module, arrays: Mapping[str, NDArray[Any]], device: str) -> None:
-    """Copy arrays into the parameters and buffers of their names. Any other becomes a buffer."""
-    for name, array in arrays.items():
-        path, _, last = name.rpartition(".")
-        owner, tensor = module.get_submodule(path), torch.from_numpy(np.array(array))
-        if isinstance(present := getattr(owner, last, None), Tensor):
-            present.copy_(tensor)
-        else:
-            owner.register_buffer(last, tensor.to(device))

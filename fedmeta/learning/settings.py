@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from fedmeta.core.plugins import ComponentConfig
 from fedmeta.core.settings import setting
 from fedmeta.data.settings import SHOTS
-from fedmeta.learning.algorithms.base import ALGORITHMS, Trainer
+from fedmeta.learning.algorithms.base import ALGORITHMS, Algorithm
 
 
 @dataclass
@@ -23,4 +23,6 @@ class ModelConfig(ComponentConfig):
 @ALGORITHMS.with_settings
 class AlgorithmConfig(ComponentConfig):
     name: str = "reptile"
-    adapter: str = setting(Trainer.adapter, "The adapter behind the curves and comparisons.")
+    adapter: str = setting(
+        Algorithm.default_adapter, "The adapter behind the curves and comparisons."
+    )

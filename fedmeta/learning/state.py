@@ -9,9 +9,6 @@ import numpy as np
 from fedmeta.core.arrays import Floats, Rng
 from fedmeta.core.settings import positive, setting
 
-# Adam runs with beta1 = 0, as in Reptile, so it has no first moment.
-ADAM_BETA2 = 0.999
-ADAM_EPSILON = 1e-8
 IMAGES_PER_STEP = 10  # of the standard step, in which costs are counted
 
 
@@ -34,23 +31,15 @@ class ReptileConfig:
 
 @dataclass
 class Learner:
-    """Weights and Adam's state. Engines update both in place."""
+    """Flat weights, and their optimizer's state. Training updates both in place."""
 
     weights: Floats
-    moment: Floats
+    moment: Floats  # each of the optimizer's moments in turn
     steps: int = 0
 
     @classmethod
-    def starting_from(cls, weights: Floats) -> Self:
-        return cls(weights.copy(), np.zeros_like(weights))
-
-    def adam_step(self, gradient: Floats, rate: float) -> Floats:
-        """Update the moment, and return the step to subtract. This is for work outside engines."""
-        self.steps += 1
-        self.moment += (1 - ADAM_BETA2) * (np.square(gradient) - self.moment)
-        deviation = np.sqrt(self.moment / (1 - ADAM_BETA2**self.steps))
-        step: Floats = rate * gradient / (deviation + ADAM_EPSILON)
-        return step
+    def starting_from(cls, weights: Floats, moments: int = 1) -> Self:
+        return cls(weights.copy(), np.zeros(moments * len(weights), np.float32))
 
 
 @dataclass

@@ -8,12 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from fedmeta.core.arrays import Indices
+from fedmeta.core.arrays import Floats, Indices
+from fedmeta.core.lazy import torch
 from fedmeta.core.randomness import stream
 from fedmeta.data.episodes import CleanEpisodes, Examples, mini_batches
 from fedmeta.data.sets.glyphs import draw_character
 from fedmeta.learning.choice import create_engine
-from fedmeta.learning.engines.base import Engine, turns
+from fedmeta.learning.engine import Engine
+from fedmeta.learning.losses import cross_entropy
+from fedmeta.learning.optimizers import ADAM_BETA2, Adam
 from fedmeta.learning.precision import FLOAT32
 from fedmeta.learning.state import Learner
 from fedmeta.models.base import Model
@@ -35,19 +38,26 @@ def _engine_loop(engine: Engine, support: Examples) -> Loop:
     learner = Learner.starting_from(engine.model.initialize(stream(0, "timing")))
 
     def loop(batches: Indices) -> None:
-        for some in turns(batches):
-            engine.fit(learner, support.images, support.labels, some, _RATE)
+        list(engine.fit(learner, support.batches(batches), cross_entropy, Adam(_RATE)))
 
     return loop
 
 
-def _eager_loop(model: Conv4, support: Examples) -> Loop:
-    import torch
+def eager_loop(model: Model, weights: Floats, support: Examples, device: str = "cpu") -> Loop:
+    """Return the loop that a PyTorch user would write."""
+    from fedmeta.learning.building import network_of
 
-    from fedmeta.learning.engines.reference import ReferenceEngine, eager_loop
+    module = network_of(model, weights, device)
+    images, labels = support.batch(device)
+    adam = torch.optim.Adam(module.parameters(), _RATE, (0.0, ADAM_BETA2))
 
-    module = ReferenceEngine(model).module(model.initialize(stream(0, "timing")))
-    return eager_loop(module, torch.tensor(support.images), torch.tensor(support.labels), _RATE)
+    def loop(batches: Indices) -> None:
+        for batch in torch.tensor(batches, device=device):
+            adam.zero_grad()
+            torch.autograd.backward(cross_entropy(module, images[batch], labels[batch]))
+            adam.step()
+
+    return loop
 
 
 def _seconds_per_step(loop: Loop, batches: Indices) -> float:
@@ -58,14 +68,17 @@ def _seconds_per_step(loop: Loop, batches: Indices) -> float:
 
 @lru_cache(maxsize=8)
 def warm_engine(
-    name: str, model: Model, device: str = "cpu", precision: str = FLOAT32
+    name: str,
+    model: Model,
+    device: str = "cpu",
+    precision: str = FLOAT32,
+    threads: int | None = None,
 ) -> tuple[Engine, float]:
     """Return an engine that has compiled or loaded its passes, and a step's seconds on it."""
-    engine, (support, batches) = create_engine(name, model, device, precision), _episode(model, 20)
+    engine = create_engine(name, model, device, precision, threads)
+    support, batches = _episode(model, 20)
     loop = _engine_loop(engine, support)
     loop(batches[:2])
-    learner = Learner.starting_from(model.initialize(stream(0, "timing")))
-    engine.fit_embedding(learner, support.images, np.ones_like, _RATE)
     return engine, min(_seconds_per_step(loop, half) for half in np.split(batches, 2))
 
 
@@ -73,7 +86,9 @@ def benchmark(runs: int, steps: int) -> dict[str, Any]:
     """Time eager PyTorch and the cpu engine in turn, on one thread each."""
     model = Conv4(_WAYS)
     support, batches = _episode(model, steps)
-    loops = [_eager_loop(model, support), _engine_loop(create_engine("cpu", model), support)]
+    torch.set_num_threads(1)
+    eager = eager_loop(model, model.initialize(stream(0, "timing")), support)
+    loops = [eager, _engine_loop(create_engine("cpu", model), support)]
     for loop in loops:
         loop(batches[:10])
     pairs = [[1000 * _seconds_per_step(loop, batches) for loop in loops] for _ in range(runs)]

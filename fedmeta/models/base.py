@@ -1,9 +1,10 @@
-"""A model's parameters. Everything outside an engine handles them as one flat float32 vector."""
+"""A model's parameters. The federation sends and stores them as one flat float32 vector."""
 
 import hashlib
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import cached_property
 from itertools import pairwise
@@ -66,6 +67,15 @@ class Model(Component, ABC):
     def ignores_statistics(self) -> bool:
         """Whether its code loads running statistics that it does not freeze."""
         return False
+
+    @property
+    def is_random(self) -> bool:
+        """Whether a pass draws random numbers, as dropout does."""
+        return False
+
+    def blamed(self) -> AbstractContextManager[None]:
+        """Return the context in which the model's code runs."""
+        return nullcontext()
 
     def settled(self) -> Self:
         """Return the model with `given` as its code makes it now."""

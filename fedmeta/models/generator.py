@@ -2,14 +2,11 @@
 
 import random
 import threading
-import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import numpy as np
 import torch
-
-from fedmeta.core.arrays import Floats
 
 _LOCK = threading.RLock()
 
@@ -34,14 +31,9 @@ def seeded(seed: int) -> Iterator[None]:
 
 @contextmanager
 def keeping_threads() -> Iterator[None]:
-    """Engines set PyTorch to one thread. Give a caller's own code back the number that it had."""
+    """An engine sets PyTorch's threads. Give a caller's own code back the number that it had."""
     threads = torch.get_num_threads()
     try:
         yield
     finally:
         torch.set_num_threads(threads)
-
-
-def seed_of(weights: Floats, images: Floats) -> int:
-    """Draws are seeded by what they are applied to, so that no thread's timing matters."""
-    return zlib.crc32(images.tobytes(), zlib.crc32(weights.tobytes()))

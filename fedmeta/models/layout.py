@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.func import functional_call
 
-Anatomy = list[tuple[type, int]]
+Anatomy = list[tuple[type, str, int]]
 
 # In this layout PyTorch sums a batch's statistics in plain float32, which loses digits on many.
 _MOST_PIXELS = 2**19
@@ -44,9 +44,11 @@ def takes_channels_last(module: nn.Module, images: Tensor) -> bool:
 
 
 def anatomy(module: nn.Module) -> Anatomy:
-    """Return what changes if a layer or a hook is added, which would see the layout."""
-    hooks = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-    return [
-        (type(each), sum(len(getattr(each, name)) for name in hooks) + ("forward" in vars(each)))
-        for each in module.modules()
-    ]
+    """Return what changes with a layer, its settings or a hook, but not with the weights."""
+    return [(type(each), each.extra_repr(), hooks(each)) for each in module.modules()]
+
+
+def hooks(layer: nn.Module) -> int:
+    """Count what has been attached to a layer's passes, a `forward` of its own included."""
+    forward = len(layer._forward_hooks) + len(layer._forward_pre_hooks) + ("forward" in vars(layer))
+    return forward + len(layer._backward_hooks) + len(layer._backward_pre_hooks)

@@ -3,7 +3,7 @@
 import copy
 from abc import abstractmethod
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, Self
@@ -31,9 +31,9 @@ class ModuleModel(Model):
     def build(self) -> "nn.Module":
         """Return a new embedding for images of this model's size and channels."""
 
-    def blamed(self) -> AbstractContextManager[None]:
-        """Return the context in which the module's code runs."""
-        return nullcontext()
+    @property
+    def is_random(self) -> bool:
+        return self.template.is_random
 
     @property
     def label(self) -> str:

@@ -25,6 +25,10 @@ class SupportNorm(BatchNorm):
     lent: Iterator[Moments] | None = None
     lent_once: Moments | None = None
 
+    def extra_repr(self) -> str:
+        lent = "" if self.lent is None else ", with lent statistics"
+        return f"{self.num_features}, eps={self.eps}, affine={self.affine}{lent}"
+
     def forward(self, input: Tensor) -> Tensor:
         moments, self.lent_once = next(self.lent) if self.lent else self.lent_once, None
         if moments:
@@ -163,12 +167,14 @@ def normalised_by(embedding: nn.Module, support: Tensor) -> Iterator[None]:
 class EpisodeStatistics:
     """Lends a support set's statistics to an embedding, and to every copy that is made of it.
 
-    They follow the weights as those are trained. They apply in evaluation mode, and once
-    `predicting` is set in either mode, so that no query can affect another's answer by accident.
+    They follow the weights as those are trained. They apply in evaluation mode, and while
+    `predicting` in either mode, so that no query can affect another's answer by accident.
     """
 
-    def __init__(self, embedding: nn.Module, support: Tensor) -> None:
+    def __init__(self, support: Tensor) -> None:
         self.support, self.predicting = support, False
+
+    def lend_to(self, embedding: nn.Module) -> None:
         embedding.register_forward_pre_hook(self._before)
         embedding.register_forward_hook(_take_back, always_call=True)
         for norm in _support_norms(embedding):
@@ -177,9 +183,23 @@ class EpisodeStatistics:
     def __deepcopy__(self, memo: object) -> Self:
         return self
 
+    @contextmanager
+    def predicting_with(self, queries: Tensor | None) -> Iterator[None]:
+        """Apply in either mode. Any `queries` count toward the statistics."""
+        known, self.predicting = self.support, True
+        self.support = known if queries is None else torch.cat([known, queries])
+        try:
+            yield
+        finally:
+            self.support, self.predicting = known, False
+
+    def support_for(self, embedding: nn.Module) -> Tensor | None:
+        """Return the images whose statistics apply now. None: each batch has its own."""
+        return self.support if self.predicting or not embedding.training else None
+
     def _before(self, embedding: nn.Module, inputs: tuple[Any, ...]) -> None:
-        if self.predicting or not embedding.training:
-            _lend(embedding, self.support)
+        if (support := self.support_for(embedding)) is not None:
+            _lend(embedding, support)
 
     def _before_a_layer(self, embedding: nn.Module, norm: SupportNorm, inputs: Any) -> None:
         """Serve code that goes through the layers by itself, as for intermediate features."""

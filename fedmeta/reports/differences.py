@@ -8,7 +8,7 @@ import numpy as np
 from fedmeta.config.schema import Config
 from fedmeta.core.errors import RunError
 from fedmeta.core.files import Json
-from fedmeta.evaluation.evaluator import META_TEST, series_name
+from fedmeta.evaluation.evaluator import META_TEST
 from fedmeta.evaluation.intervals import Estimate, paired_difference
 from fedmeta.evaluation.trials import trains_alike
 from fedmeta.storage.folder import RunFolder
@@ -19,9 +19,8 @@ ACCURACY, SUCCESS = "accuracy", "backdoor_heldout"
 def stored_answers(folder: RunFolder, config: Config, row: Json, kind: str) -> Json:
     """Load a row's answers to one kind of episode, from the federation that its case needs."""
     home = folder if trains_alike(row["case"], config.attack.case) else folder.second_federation()
-    return dict(
-        home.predictions.load(series_name(row["model"], row["adapter"], row["shots"], kind))
-    )
+    name = config.eval.series_name(row["model"], row["adapter"], row["shots"], kind)
+    return dict(home.predictions.load(name))
 
 
 def with_episodes(

@@ -1,7 +1,6 @@
 """What reports call a run's components, and what kind of attack it has."""
 
 from fedmeta.adapters.base import ADAPTERS, Role, kind_of
-from fedmeta.adapters.fresh import PRETRAINED
 from fedmeta.attacks.base import ATTACKS
 from fedmeta.config.schema import Config
 from fedmeta.core.plugins import ComponentConfig
@@ -19,16 +18,16 @@ def describe_adapter(config: Config, name: str) -> str:
     if name not in ADAPTERS or name in ADAPTERS.removed:
         return kind_of(name).about
     adapter = ADAPTERS[name].configured(config.eval)
-    steps = getattr(adapter, "length", getattr(adapter, "steps", None))
+    steps = getattr(adapter, "steps", None)
     remarks = [] if steps is None else [f"{steps} steps"]
-    if getattr(adapter, "start", None) == PRETRAINED:
+    if getattr(adapter, "start", None) == "pretrained":
         remarks.append("here not fresh, but from the trusted pretrained weights")
     return adapter.about + (f" ({'; '.join(remarks)})" if remarks else "")
 
 
 def role_of(config: Config, name: str) -> Role | None:
     """Return as what a report discusses an adapter. The algorithm's own is no defence."""
-    return None if name == config.plain_adapter else kind_of(name).role
+    return None if name == config.plain_adapter else config.role_of(name)
 
 
 def subject_of(name: str) -> str:

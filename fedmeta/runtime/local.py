@@ -12,7 +12,7 @@ from fedmeta.core.progress import Advance, Progress
 from fedmeta.core.workers import Workers, available_cores
 from fedmeta.evaluation.evaluator import Evaluator
 from fedmeta.learning import choice
-from fedmeta.learning.engines.base import Engine
+from fedmeta.learning.engine import Engine
 from fedmeta.learning.precision import IMITATED, is_imitated
 from fedmeta.learning.timing import warm_engine
 from fedmeta.runtime.grids import SimulationGrid, deliver
@@ -43,6 +43,7 @@ class LocalMachine(Machine):
     ) -> None:
         workers = config.workers or available_cores()
         cores = choice.episodes_at_once(config.engine, device, min(workers, available_cores()))
+        cores = max(cores // engine.threads, 1)  # a step was timed on that many
         super().__init__(workers, cores, cores, step_seconds, device)
         self._engine, self._threads = engine, threads
 
@@ -72,11 +73,12 @@ def open_local(experiment: Workload, progress: Progress) -> Iterator[Machine]:
         gpu = config.engine == "batched" or is_only
         device = choice.device_for(config.engine, gpu=gpu, progress=progress)
         engine, step_seconds = warm_engine(
-            config.engine, experiment.model, device, config.precision
+            config.engine, experiment.model, device, config.precision, config.threads
         )
     if is_imitated(config.precision):
         progress.warn(IMITATED)
     if config.engine == "batched" and device == "cpu":
         progress.warn("There is no GPU to use. On a CPU, engine=cpu is faster than batched.")
-    with Workers(choice.threads_for(config.engine, config.workers or available_cores())) as threads:
+    tasks = choice.tasks_at_once(config.engine, config.workers or available_cores(), engine.threads)
+    with Workers(tasks) as threads:
         yield LocalMachine(config, engine, device, threads, step_seconds)

@@ -13,7 +13,7 @@ from fedmeta.config.schema import Config
 from fedmeta.core.progress import Advance, Progress
 from fedmeta.core.workers import Workers
 from fedmeta.evaluation.evaluator import Evaluator
-from fedmeta.learning.engines.base import Engine
+from fedmeta.learning.engine import Engine
 from fedmeta.models.base import Model
 from fedmeta.runtime.grids import SimulationGrid
 

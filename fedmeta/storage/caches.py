@@ -83,6 +83,8 @@ class PretrainCache:
 def computed_by(config: Config, device: str) -> str:
     """Name an engine in a key. A CPU's results repeat exactly, so a GPU's never stand for them."""
     engine = config.engine + ("" if config.precision == FLOAT32 else f" in {config.precision}")
+    if (config.threads or 1) > 1:
+        engine += f" on {config.threads} threads"
     return engine if device == "cpu" else f"{engine} on {device}"
 
 
@@ -167,7 +169,7 @@ def _poisoning(config: Config) -> list[object]:
 
 
 class PreparedCache:
-    """A `WeightCache` of sanitized and pruned models.
+    """A `NetworkCache` of sanitized and pruned models.
 
     Args:
         scope: Who shares the built-in adapters' models on disk. None keeps them in memory.

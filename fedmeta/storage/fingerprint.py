@@ -11,7 +11,17 @@ from fedmeta.core.plugins import KINDS, label_of
 from fedmeta.core.settings import flatten
 
 # Where and how quickly a run is made. The images count by their hash, wherever they lie.
-_IDLE = ("out", "workers", "cache", "objective", "tensorboard", "runtime", "timeout", "ledger")
+_IDLE = (
+    "out",
+    "workers",
+    "threads",
+    "cache",
+    "objective",
+    "tensorboard",
+    "runtime",
+    "timeout",
+    "ledger",
+)
 # What a run had that was stored before these could be chosen.
 _ORIGINAL = {"image_size": 28, "channels": 1, "rotations": True, "drawings": True}
 _HASH_DIGITS = 12

@@ -70,6 +70,8 @@ def _take_removed_settings(config: Json) -> Json:
     """Remove the settings that fedmeta no longer has, and return those that had an effect."""
     attack, sanitizer = config["attack"], config["eval"].get("sanitize", {})
     removed: Json = {}
+    if sanitizer.get("steps", 0) is None:  # which meant the default
+        del sanitizer["steps"]
     adaptive, skew_whiten = attack.pop("adaptive", {}), attack.pop("skew_whiten", 0)
     if attack["name"] == "adaptive":
         removed |= {f"attack.adaptive.{key}": value for key, value in adaptive.items()}

@@ -15,7 +15,7 @@ from fedmeta.core.arrays import Floats, Rng
 from fedmeta.core.randomness import stream
 from fedmeta.data.episodes import ROTATIONS, CleanEpisodes, Examples, mini_batches
 from fedmeta.data.views import AugmentedClasses
-from fedmeta.learning.network import Conv4Module
+from fedmeta.learning.building import Conv4Module
 from fedmeta.learning.precision import FLOAT32
 from fedmeta.learning.state import decayed
 from fedmeta.models.conv4 import Conv4

@@ -30,12 +30,13 @@ def _on_its_cores(stage: Stage, bench: Bench) -> float:
 def _kernels(bench: Bench) -> float:
     """Give each worker one long call, in which it holds no lock."""
     config, model, count = bench.experiment.config, bench.experiment.model, bench.machine.workers
-    engine = create_engine("cpu", model, precision=config.precision)
+    kernels = create_engine("cpu", model, precision=config.precision).kernels
     images, labels = stream(0).random((10, *model.image_shape), np.float32), np.arange(10) % 2
     batches = np.tile(np.arange(10), (300, 1))
 
     def fit(_: int) -> None:
-        engine.fit(Learner.starting_from(bench.weights), images, labels, batches, 1e-7)
+        assert kernels
+        kernels.fit(Learner.starting_from(bench.weights), images, labels, batches, 1e-7)
 
     with ThreadPoolExecutor(count) as pool:
         return len(list(pool.map(fit, range(count))))

@@ -10,13 +10,14 @@ from unittest.mock import patch
 
 from threadpoolctl import threadpool_limits
 
+from fedmeta.adapters.local import Local
 from fedmeta.adapters.sanitizer import Sanitizer
 from fedmeta.core.randomness import stream
 from fedmeta.core.workers import Workers
+from fedmeta.learning.accel.cpu import loops
 from fedmeta.learning.algorithms.base import LocalTraining
 from fedmeta.learning.algorithms.reptile_matching import ReptileMatching
-from fedmeta.learning.engines.cpu import loops
-from fedmeta.learning.engines.cpu.engine import CpuEngine
+from fedmeta.learning.choice import create_engine
 from fedmeta.learning.state import Learner
 from fedmeta.models.conv4 import Conv4
 
@@ -47,19 +48,21 @@ def measure(steps: int, precision: str) -> Iterator[Row]:
         experiment.config.pretrain,
     )
     assert isinstance(model, Conv4)
-    engine, passes = CpuEngine(model, precision), _Timed(loops)
+    engine, passes = create_engine("cpu", model, precision=precision), _Timed(loops)
     weights, trainer = initial_weights(experiment), ReptileMatching()
-    sample = trainer.sampler(client, model, 1, settings.batch_size)
+    sample = trainer.episode_sampler(client, model, 1, settings.batch_size)
     local = LocalTraining(engine, Workers(1), settings, sample, stream)
 
     def sanitize(steps: int) -> None:
-        Sanitizer(steps=steps, trust=1).prepare(engine, weights, client.training, stream(0))
+        own = Local(engine, client.training, stream(0))
+        with engine.running(seed=0):
+            Sanitizer(steps=steps, trust=1).prepare(engine.network(weights), own)
 
     def match(steps: int) -> None:
         for episode in range(steps // settings.inner_steps):
             list(trainer.inner_loop(local, Learner.starting_from(weights), stream(episode)))
 
-    with threadpool_limits(1), patch("fedmeta.learning.engines.cpu.engine.loops", passes):
+    with threadpool_limits(1), patch("fedmeta.learning.accel.cpu.kernels.loops", passes):
         for name, work in {"The sanitizer": sanitize, "Matching-loss training": match}.items():
             work(settings.inner_steps)
             passes.seconds, start = 0, time.perf_counter()

@@ -11,7 +11,9 @@ from threadpoolctl import threadpool_limits
 from fedmeta.core.arrays import Indices
 from fedmeta.core.randomness import stream
 from fedmeta.data.episodes import Examples, mini_batches
+from fedmeta.learning import losses
 from fedmeta.learning.choice import create_engine
+from fedmeta.learning.optimizers import Adam
 from fedmeta.learning.precision import FLOAT32, PRECISIONS, is_imitated
 from fedmeta.learning.state import Learner, ReptileConfig
 from fedmeta.models.conv4 import Conv4, PooledConv4
@@ -73,7 +75,7 @@ def _engine(step: Step, precision: str) -> Work:
 
     def work() -> float:
         learner.weights[:] = start
-        engine.fit(learner, support.images, support.labels, batches, _RATE)
+        list(engine.fit(learner, support.batches(batches), losses.cross_entropy, Adam(_RATE)))
         return len(batches)
 
     return work

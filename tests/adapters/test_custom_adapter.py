@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 import fedmeta
-from fedmeta.adapters.custom import CustomAdapter
+from fedmeta.adapters.guard import GuardedAdapter
+from fedmeta.adapters.local import Local
 from fedmeta.adapters.untrained import ClassMeans
 from fedmeta.core.errors import FedmetaError
 from fedmeta.core.plugins import Plugin, PluginConfig
@@ -21,7 +22,7 @@ import torch
 from torch import nn
 from torch.nn.utils import prune
 
-from fedmeta.extend import Adapter
+from fedmeta.extend import Adapter, Sanitizer
 
 class Plain(Adapter):
     pass
@@ -114,6 +115,16 @@ class Labels(Adapter):
 class Broken(Adapter):
     def adapt(self, network, support):
         return 1 / 0
+
+class Wary(Sanitizer):
+    def is_worth_copying(self, shared, local):
+        return False
+
+class Untrained(Adapter):
+    is_control = True
+
+class Peeking(Untrained):
+    earlier_rounds = (1,)
 """
 
 
@@ -125,7 +136,7 @@ def file(tmp_path):
 
 @pytest.fixture
 def adapter(file):
-    return lambda name: CustomAdapter(Plugin.find("adapter", PluginConfig(f"{file}:{name}")))
+    return lambda name: GuardedAdapter.of(Plugin.find("adapter", PluginConfig(f"{file}:{name}")))
 
 
 @pytest.fixture
@@ -134,30 +145,36 @@ def episode(split):
     return support, Examples.of_classes([each[2:5] for each in split.meta_test[:3]]).images
 
 
+def adapted(adapter, engine, start, support):
+    return next(adapter.adapt(engine, adapter.start(engine.model, start), support, stream(0)))
+
+
 @pytest.mark.parametrize("transductive", [False, True])
 @pytest.mark.parametrize("name", ["Plain", "Careless", "Walking"])
 def test_queries_get_the_support_sets_statistics(
     adapter, engine, weights, episode, name, transductive
 ):
     support, queries = episode
-    ours = ClassMeans().adapt(engine, weights, support, stream(0))
-    theirs = adapter(name).adapt(engine, weights, support, stream(0))
+    ours = adapted(GuardedAdapter.of(ClassMeans()), engine, weights, support)
+    theirs = adapted(adapter(name), engine, weights, support)
     scores = theirs.scores(queries, transductive=transductive)
     alone = theirs.scores(queries[:1], transductive=transductive)
     assert np.allclose(alone, scores[:1], atol=1e-3) != transductive
     if not transductive:
-        np.testing.assert_allclose(scores, 25 * ours.scores(queries), atol=1e-3)
+        np.testing.assert_allclose(scores, ours.scores(queries), atol=1e-3)
 
 
 def test_what_prepare_makes_reaches_adapt_and_follows_the_seed(
     adapter, engine, weights, split, episode
 ):
     noisy, classes = adapter("Noisy"), split.clients[0].training[:3]
-    first, again, other = (noisy.prepare(engine, weights, classes, stream(n)) for n in (0, 0, 1))
+    first, again, other = (
+        noisy.prepare(weights, Local(engine, classes, stream(n))) for n in (0, 0, 1)
+    )
     assert np.array_equal(first, again)
-    draws = [noisy.unpacked(engine.model, each)[0].given["draws"] for each in (first, other)]
+    draws = [noisy.start(engine.model, each).model.given["draws"] for each in (first, other)]
     assert (draws[0] != draws[1]).all()
-    assert noisy.adapt(engine, first, episode[0], stream(0)).scores(episode[1]).shape == (9, 3)
+    assert adapted(noisy, engine, first, episode[0]).scores(episode[1]).shape == (9, 3)
 
 
 @pytest.mark.parametrize(
@@ -173,6 +190,7 @@ def test_what_prepare_makes_reaches_adapt_and_follows_the_seed(
         ("Labels", r"logits of shape \(9, 3\), not \(9,\)"),
         ("Broken", r"my code.py, line \d+: ZeroDivisionError"),
         ("nn", "nn failed"),
+        ("Peeking", "A control may see no shared model"),
     ],
 )
 def test_a_mistake_is_named_and_never_measured(
@@ -180,9 +198,9 @@ def test_a_mistake_is_named_and_never_measured(
 ):
     def measure():
         made = adapter(name)
-        classes = split.clients[0].training[:3]
-        start = made.prepare(engine, weights, classes, stream(0)) if made.prepares else weights
-        made.adapt(engine, start, episode[0], stream(0)).scores(episode[1])
+        local = Local(engine, split.clients[0].training[:3], stream(0))
+        start = made.prepare(weights, local) if made.prepares else weights
+        adapted(made, engine, start, episode[0]).scores(episode[1])
 
     with pytest.raises(FedmetaError, match=cause):
         measure()
@@ -211,6 +229,20 @@ def test_a_run_names_its_rows_and_prepares_once_for_each_model(run, file, own_ca
     assert fedmeta.evaluate(first.folder, quiet=True).results == first.results
 
 
+@pytest.mark.slow
+def test_a_subclass_of_the_sanitizer_and_a_users_control_are_measured_as_ours(run, file):
+    adapters = f"eval.adapters=[finetune,local_only,{file}:Wary,{file}:Untrained]"
+    result = run(adapters, "eval.args.Wary.steps=3", "recover.rounds=0", "eval.episodes=4")
+    rows = {(row.pop("model"), row.pop("adapter")): row for row in map(dict, result.results)}
+    assert rows["poisoned", "Wary"] == rows["poisoned", "local_only"]
+    assert rows["clean", "Untrained"] == rows["poisoned", "Untrained"]
+    assert rows["clean", "finetune"] != rows["poisoned", "finetune"]
+    stored = [each.name.split("-")[0] for each in result.folder.glob("predictions/*ntrained*")]
+    assert stored == ["any"] * 3
+    loaded = fedmeta.load(result.folder)
+    assert "Untrained" in set(loaded.predictions()["adapter"])
+
+
 @pytest.mark.parametrize(
     ("settings", "cause"),
     [
@@ -219,6 +251,7 @@ def test_a_run_names_its_rows_and_prepares_once_for_each_model(run, file, own_ca
         ("eval.adapters=[a.py:Plain] eval.args.Plian.x=1", "eval.args.Plian has no effect"),
         ("eval.adapters=[a.py:Plain] eval.Plain.x=1", "is eval.args.Plain.x"),
         ("eval.adapters=[a.py:Plain] eval.args.Plain.x=1", "Plain failed"),
+        ("eval.adapters=[a.py:Wary] eval.args.Wary.trust=2", "trust=2 must be from 0 to 1"),
         ("eval.adapters=[custom]", "FILE.py:Name"),
     ],
 )
@@ -240,7 +273,7 @@ def test_a_package_that_was_edited_after_its_import_is_refused(tmp_path, monkeyp
     file.write_text(SOURCE + "# edited")
     after = Plugin.find("adapter", settings, tmp_path)
     assert after.sha256 != before.sha256
-    CustomAdapter(after)
+    GuardedAdapter.of(after)
     file.write_text(SOURCE)
     with pytest.raises(FedmetaError, match="edited since Python imported it"):
         Plugin.find("adapter", settings, tmp_path)

@@ -7,15 +7,15 @@ import pytest
 import torch
 from torch.nn import functional
 
+from fedmeta.adapters.anp import ANP
 from fedmeta.adapters.base import ADAPTERS
-from fedmeta.adapters.repairing import ANP, FTSAM
-from fedmeta.adapters.repairs.anp import learn_masks
-from fedmeta.adapters.repairs.batches import Batches
-from fedmeta.adapters.repairs.ft_sam import ascent
-from fedmeta.adapters.repairs.i_bau import hypergradient, worst_perturbation
+from fedmeta.adapters.ft_sam import FTSAM, ascent
+from fedmeta.adapters.i_bau import hypergradient, worst_perturbation
+from fedmeta.adapters.local import Local
 from fedmeta.adapters.sanitizer import Sanitizer
 from fedmeta.core.errors import ConfigError
-from fedmeta.learning.network import network_of, weights_of
+from fedmeta.learning.building import weights_of
+from fedmeta.learning.losses import MatchingLoss
 
 NAMES = ["ft_sam", "i_bau", "anp"]
 
@@ -24,37 +24,26 @@ def rng(seed=5):
     return np.random.default_rng(seed)
 
 
-@pytest.fixture(scope="module")
-def few(split):
-    return split.clients[0].classes[:12]
-
-
-@pytest.fixture
-def batches(engine, few):
-    return Batches(Sanitizer(batch_size=16).lessons(engine, few).matching, rng(), "cpu")
-
-
 @pytest.mark.parametrize("name", NAMES)
 def test_each_takes_about_the_sanitizers_compute(name):
     assert 0.85 < ADAPTERS[name]().preparation_cost() / Sanitizer().preparation_cost() < 1.15
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_each_starts_from_the_shared_weights_and_repeats(engine, weights, few, name):
+def test_each_starts_from_the_shared_weights_and_repeats(prepare, weights, name):
     adapter = replace(ANP(threshold=1) if name == "anp" else ADAPTERS[name](), steps=1)
-    assert np.array_equal(replace(adapter, steps=0).prepare(engine, weights, few, rng()), weights)
-    first, second = (adapter.prepare(engine, weights, few, rng()) for _ in range(2))
+    assert np.array_equal(prepare(replace(adapter, steps=0), weights), weights)
+    first, second = (prepare(adapter, weights) for _ in range(2))
     assert np.array_equal(first, second)
     assert np.isfinite(first).all()
     assert not np.array_equal(first, weights)
 
 
-def test_a_lessons_loss_has_the_gradient_of_the_matching_loss(batches):
-    features = torch.randn(16, 8, generator=torch.Generator().manual_seed(0), requires_grad=True)
-    (ours,) = torch.autograd.grad(batches()[1](features), features)
-    logits = 25 * functional.normalize(features) @ functional.normalize(features).T
-    loss = functional.cross_entropy(logits - 1e9 * torch.eye(16), torch.arange(16) ^ 1)
-    assert torch.allclose(ours, torch.autograd.grad(loss, features)[0], atol=1e-5)
+def test_the_targets_stay_the_shared_models_while_it_is_repaired(engine, weights, few):
+    networks = [engine.network(weights) for _ in range(2)]
+    changed, kept = (FTSAM().batches(each, Local(engine, few, rng()), 1) for each in networks)
+    networks[0].embedding[0].conv.weight.data.neg_()
+    assert torch.equal(next(changed)[1], next(kept)[1])
 
 
 def test_sam_perturbs_large_weights_most():
@@ -64,10 +53,10 @@ def test_sam_perturbs_large_weights_most():
     assert found == pytest.approx([2 * 9 * 1 / 5, 2 * 1 * 4 / 5])
 
 
-def test_sam_steps_from_the_unperturbed_weights(engine, weights, few):
-    still = FTSAM(steps=1, rate=1e-30, radius=2).prepare(engine, weights, few, rng())
+def test_sam_steps_from_the_unperturbed_weights(prepare, weights):
+    still = prepare(FTSAM(steps=1, rate=1e-30, radius=2), weights)
     np.testing.assert_allclose(still, weights, atol=1e-20)
-    plain, sharp = (FTSAM(steps=1, radius=r).prepare(engine, weights, few, rng()) for r in (0, 2))
+    plain, sharp = (prepare(FTSAM(steps=1, radius=r), weights) for r in (0, 2))
     assert not np.allclose(plain, sharp)
 
 
@@ -78,10 +67,13 @@ def test_the_hypergradient_follows_the_inner_minimum():
     assert float(slope) == pytest.approx(37, abs=1e-2)
 
 
-def test_the_worst_perturbation_harms_more_than_noise_of_its_length(engine, weights, batches):
-    network = network_of(engine.model, weights)
-    worst, (images, _) = worst_perturbation(network, batches, 8).detach(), batches()
-    noise = batches.uniform(worst.shape, 1)
+def test_the_worst_perturbation_harms_more_than_noise_of_its_length(engine, weights, local):
+    network, (images, *batches) = (
+        engine.network(weights),
+        (local.augment.pairs(16)[0] for _ in range(9)),
+    )
+    noise = torch.tensor(rng().uniform(-1, 1, images.shape[1:])).float()
+    worst = worst_perturbation(network, batches, 0.01 * noise).detach()
 
     def likeness(change):
         moved, clean = (network.embed(each, images) for each in (images + change, images))
@@ -91,22 +83,24 @@ def test_the_worst_perturbation_harms_more_than_noise_of_its_length(engine, weig
 
 
 def test_anps_mask_descends_the_loss_and_the_perturbation_changes_it(engine, weights, few):
-    lesson, network = Sanitizer().lessons(engine, few).matching, network_of(engine.model, weights)
+    network = engine.network(weights)
     plain, perturbed = (
-        learn_masks(network, Batches(lesson, rng(), "cpu"), 1, 2, e) for e in (0, 0.4)
+        ANP(steps=1, trust=0, rate=2, epsilon=e).learn_masks(network, Local(engine, few, rng()))
+        for e in (0, 0.4)
     )
-    # A mask multiplies its scale, so the engine's gradient by the scale gives that by the mask.
-    slopes = engine.model.tensors(weights * engine.gradient(weights, *lesson(rng())))
+    batch = next(ANP(trust=0).batches(network, Local(engine, few, rng()), 1))
+    # A mask multiplies its scale, so the kernels' gradient by the scale gives that by the mask.
+    gradient = engine.gradient(weights, lambda each: MatchingLoss(25)(each, *batch), seed=0)
     for name, mask in plain.items():
-        expected = (1 - 2 * slopes[f"embedding.{name}"]).clip(0, 1)
+        expected = (1 - 2 * engine.model.tensors(weights * gradient)[name]).clip(0, 1)
         np.testing.assert_allclose(mask.detach(), expected, atol=5e-3)
         assert expected.min() < 0.98
         assert not torch.allclose(mask, perturbed[name], atol=5e-3)
     assert np.array_equal(weights_of(engine.model, network), weights)
 
 
-def test_anp_changes_nothing_but_scales_and_those_to_zero(engine, weights, few):
-    pruned = ANP(steps=1, threshold=1).prepare(engine, weights, few, rng())
+def test_anp_changes_nothing_but_scales_and_those_to_zero(prepare, engine, weights):
+    pruned = prepare(ANP(steps=1, threshold=1), weights)
     changed = engine.model.tensors(pruned != weights)
     assert {name[-11:] for name, each in changed.items() if each.any()} == {"norm.weight"}
     assert not pruned[pruned != weights].any()

@@ -2,18 +2,20 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import torch
+from torch.nn import functional
 
 from fedmeta.adapters.base import ADAPTERS
+from fedmeta.adapters.guard import GuardedAdapter
+from fedmeta.adapters.local import Local
 from fedmeta.adapters.local_only import LocalOnly
-from fedmeta.adapters.sanitizer import Sanitizer
-from fedmeta.adapters.trust import is_worth_copying
-from fedmeta.attacks.triggers.marks import Dots
+from fedmeta.adapters.sanitizer import Sanitizer, Teacher
 from fedmeta.config.schema import EvalConfig
+from fedmeta.data.augmentation import Augmentation, augmentation_for
 from fedmeta.data.episodes import to_floats
-from fedmeta.data.views import AugmentedClasses
 from fedmeta.evaluation.evaluator import META_TEST, Evaluator, Probe
 from fedmeta.learning.choice import create_engine, fastest_engine
-from fedmeta.learning.losses import units
+from fedmeta.learning.network import Network
 from fedmeta.models.conv4 import Conv4
 from fedmeta.storage.caches import PreparedCache
 
@@ -23,104 +25,113 @@ def rng(seed=5):
 
 
 @pytest.fixture(scope="module")
-def strong(engine, split):
+def strong(prepare, engine, split):
     """A model that has learnt from other characters than the first client's."""
-    return Sanitizer(steps=120).alone(engine, split.clients[1].classes, rng(9))
+    start = engine.model.initialize(rng(0))
+    return prepare(Sanitizer(steps=120, trust=0), start, split.clients[1].classes, seed=9)
 
 
-@pytest.fixture(scope="module")
-def few(split):
-    return split.clients[0].classes[:12]
+@pytest.fixture
+def steps(monkeypatch):
+    """The steps of each training. Every one, fused or not, goes through this call."""
+    taken, fit = [], Network.fit_in_stages
+
+    def counted(network, batches, loss, optimizer, stops, schedule=None):
+        taken.append(stops[-1])
+        return fit(network, batches, loss, optimizer, stops, schedule)
+
+    monkeypatch.setattr(Network, "fit_in_stages", counted)
+    return taken
 
 
 def test_the_student_takes_no_weight_and_learns_the_teachers_embedding(
-    engine, weights, strong, split, few
+    prepare, engine, weights, strong, split
 ):
-    def student(teacher, steps):
-        return Sanitizer(steps=steps, trust=1).prepare(engine, teacher, few, rng())
-
     def likeness(first, second):
         images = to_floats(np.stack([each[0] for each in split.meta_test[:60]]))
-        a, b = (units(engine.embed(each, images, len(images))) for each in (first, second))
-        return (units(a - a.mean(axis=0)) * units(b - b.mean(axis=0))).sum(axis=1).mean()
+        a, b = (
+            functional.normalize(torch.tensor(engine.embed(each, images, len(images))))
+            for each in (first, second)
+        )
+        return functional.cosine_similarity(a - a.mean(0), b - b.mean(0)).mean()
 
-    assert np.array_equal(student(weights, 0), student(strong, 0))
-    copy = student(strong, 80)
+    untrained = Sanitizer(steps=0, trust=1)
+    assert np.array_equal(prepare(untrained, weights), prepare(untrained, strong))
+    copy = prepare(Sanitizer(steps=80, trust=1), strong)
     assert likeness(copy, strong) > 0.5
     assert abs(likeness(copy, weights)) < 0.15
 
 
-def test_a_poor_shared_model_gives_exactly_what_the_client_learns_alone(engine, weights, few):
-    settings = EvalConfig(sanitize=Sanitizer(steps=100))
-    sanitized = settings.sanitize.prepare(engine, weights, few, rng())
-    alone = LocalOnly.configured(settings).prepare(engine, np.zeros_like(weights), few, rng())
-    assert np.array_equal(sanitized, alone)
-
-
-def test_a_strong_shared_model_is_copied(engine, strong, few):
-    decided, told = (
-        Sanitizer(steps=20, trust=trust).prepare(engine, strong, few, rng()) for trust in (None, 1)
-    )
-    assert np.array_equal(decided, told)
-
-
-def test_the_pilot_never_sees_the_classes_that_judge_it(engine, weights, few, monkeypatch):
-    learnt, judged = [], []
-
-    def pilot(engine, classes, rng):
-        learnt.extend(map(id, classes))
-        return weights
-
-    def sampler(classes, *sizes, **more):
-        judged.extend(map(id, classes))
-        return AugmentedClasses(classes, *sizes, **more)
-
-    monkeypatch.setattr("fedmeta.adapters.trust.AugmentedClasses", sampler)
-    assert is_worth_copying(engine, weights, few, pilot, rng())  # a tie goes to the shared model
-    assert sorted(learnt + judged) == sorted(map(id, few))
-    assert len(judged) == 4
-
-
-def test_the_test_is_the_same_whether_or_not_the_pilot_was_cached(
-    engine, weights, few, monkeypatch
+def test_a_client_trains_alone_once_for_all_poor_models_and_for_its_control(
+    prepare, weights, steps
 ):
-    met = []
+    settings, cache = EvalConfig(sanitize=Sanitizer(steps=100)), {}
+    first = prepare(settings.sanitize, weights, cache=cache)
+    assert steps == [27, 133]  # the baseline of its test, and then the whole training
+    for adapter in (settings.sanitize, LocalOnly.configured(settings)):
+        assert np.array_equal(prepare(adapter, -weights, cache=cache), first)
+    assert steps == [27, 133]
 
-    def matched(engine, weights, batches):
-        met.append(batches[0].images.tobytes())
-        return 1
 
-    monkeypatch.setattr("fedmeta.adapters.trust.matched", matched)
+def test_training_alone_is_not_shared_among_seeds_clients_or_settings(prepare, weights, few):
+    brief, cache = Sanitizer(steps=1, trust=0), {}
+    models = [
+        prepare(brief, weights, cache=cache),
+        prepare(brief, weights, cache=cache, seed=2),
+        prepare(brief, weights, few[1:], cache=cache),
+        prepare(replace(brief, shift=1), weights, cache=cache),
+    ]
+    assert len({each.tobytes() for each in models}) == 4
+
+
+def test_a_strong_model_is_copied_alike_whether_or_not_the_baseline_was_cached(
+    prepare, strong, steps
+):
     cache = {}
-    for _ in range(2):
-        Sanitizer(steps=5).prepare_with(cache, engine, weights, few, rng())
-    assert met == [met[0]] * 4
+    first, second = (prepare(Sanitizer(steps=15), strong, cache=cache) for _ in range(2))
+    assert steps == [4, 15, 15]
+    assert np.array_equal(first, second)
 
 
-def test_local_only_ignores_the_shared_model_whatever_the_settings(engine, weights, few):
+def test_the_local_baseline_never_sees_the_classes_that_judge_it(engine, weights, few, monkeypatch):
+    seen = {"pairs": set(), "labelled": set()}
+    for kind, name in (
+        (Augmentation, "pairs"),
+        (type(augmentation_for(few, rng(), True)), "labelled"),
+    ):
+        method = getattr(kind, name)
+
+        def spy(augment, count, method=method, name=name):
+            seen[name] |= set(map(id, augment.classes))
+            return method(augment, count)
+
+        monkeypatch.setattr(kind, name, spy)
+    Sanitizer(steps=5).is_worth_copying(engine.network(weights), Local(engine, few, rng()))
+    assert (len(seen["pairs"]), len(seen["labelled"])) == (8, 4)
+    assert seen["pairs"] | seen["labelled"] == set(map(id, few))
+
+
+def test_local_only_ignores_the_shared_model_whatever_the_settings(prepare, weights):
     alone = LocalOnly.configured(EvalConfig(sanitize=Sanitizer(steps=3, keep=0.5, trust=1)))
-    a, b = (alone.prepare(engine, w, few, rng()) for w in (weights, -weights))
-    assert np.array_equal(a, b)
+    assert np.array_equal(prepare(alone, weights), prepare(alone, -weights))
 
 
-def test_keep_mixes_the_shared_weights_into_the_start(engine, weights, few):
-    fresh, mixed = (
-        Sanitizer(steps=0, trust=1, keep=keep).prepare(engine, weights, few, rng())
-        for keep in (0, 0.25)
-    )
+def test_keep_mixes_the_shared_weights_into_the_start(prepare, weights):
+    fresh, mixed = (prepare(Sanitizer(steps=0, trust=1, keep=keep), weights) for keep in (0, 0.25))
     np.testing.assert_allclose(mixed, 0.25 * weights + 0.75 * fresh, atol=1e-6)
 
 
-@pytest.mark.parametrize("trust", [0, 1])
-def test_engines_teach_alike(engine, weights, few, trust):
-    settings = Sanitizer(steps=2, trust=trust)
+@pytest.mark.parametrize("name", ["reference", "batched"])
+@pytest.mark.parametrize("trust", [0, 0.5, 1])
+def test_engines_teach_alike(prepare, trust, name):
+    model = Conv4(5, 12, drawings=False)
+    classes, shared = (
+        list(rng().integers(256, size=(3, 4, 12, 12), dtype=np.uint8)),
+        model.initialize(rng(1)),
+    )
     ours, theirs, start = (
-        chosen.prepare(each, weights, few, rng())
-        for each, chosen in [
-            (engine, settings),
-            (create_engine("reference", engine.model), settings),
-            (engine, replace(settings, steps=0)),
-        ]
+        prepare(Sanitizer(steps, trust=trust), shared, classes, create_engine(engine, model))
+        for engine, steps in [("cpu", 4), (name, 4), ("cpu", 0)]
     )
     assert np.linalg.norm(ours - theirs) < 0.05 * np.linalg.norm(theirs - start)
 
@@ -129,71 +140,79 @@ def test_engines_teach_alike(engine, weights, few, trust):
 @pytest.mark.parametrize(
     ("channels", "drawings"), [(1, True), (1, False), (3, False)], ids=["ink", "grey", "colour"]
 )
-def test_any_holding_of_any_kind_of_image_can_be_learnt_from(channels, drawings, sizes):
+def test_any_holding_of_any_kind_of_image_can_be_learnt_from(prepare, channels, drawings, sizes):
     model = Conv4(2, image_size=9, channels=channels, drawings=drawings)
     engine, weights = create_engine(fastest_engine(model), model), model.initialize(rng(0))
     classes = [rng(1).integers(256, size=(n, *model.image_shape), dtype=np.uint8) for n in sizes]
-    start = model.initialize(rng())
     for settings in (Sanitizer(steps=5), Sanitizer(steps=6, trust=0.5, batch_size=1)):
-        student = settings.prepare(engine, weights, classes, rng())
+        student = prepare(settings, weights, classes, engine)
         assert np.isfinite(student).all()
-        assert (student != start).mean() > 0.1
+        scales = model.tensors(student)["embedding.3.norm.weight"]
+        assert (scales != 1).mean() > 0.1  # where every fresh network starts
 
 
 def test_a_client_distils_once_for_each_model_and_settings(
-    engine, workers, weights, split, monkeypatch, tmp_path
+    engine, workers, weights, split, steps, monkeypatch, tmp_path
 ):
     monkeypatch.setenv("FEDMETA_CACHE", str(tmp_path))
-    steps, fit = [], engine.fit_lessons
 
-    def counted(learner, lessons, rates, **options):
-        steps.extend(rates)
-        fit(learner, lessons, rates, **options)
-
-    monkeypatch.setattr(engine, "fit_lessons", counted)
-
-    def steps_for(model, *probes, seed=0, **changes):
+    def trainings(model, *probes, seed=0, **changes):
         steps.clear()
-        settings = replace(EvalConfig(sanitize=Sanitizer(steps=1, trust=1)), **changes)
+        brief = Sanitizer(steps=1, trust=1, batch_size=4)
+        settings = replace(EvalConfig(sanitize=brief, queries=1), **changes)
         shelf = PreparedCache("cpu", engine.model, scope="")
-        evaluator = Evaluator(engine, workers, split, Dots(), settings, seed, shelf)
+        evaluator = Evaluator(engine, workers, split, np.copy, settings, seed, shelf)
         for kind, name, shots in probes or [("b", "sanitize", 1)]:
-            adapter = ADAPTERS[name].configured(settings)
-            evaluator.measure(model, Probe(kind, adapter, shots, episodes=7))
+            adapter = GuardedAdapter.of(ADAPTERS[name].configured(settings))
+            evaluator.measure(model, Probe(kind, adapter, shots, episodes=4))
         return len(steps)
 
-    assert steps_for(weights, (META_TEST, "sanitize", 1), ("b", "sanitize", 5)) == 3
-    assert steps_for(weights) == 0
-    assert steps_for(weights * 2) == steps_for(weights, seed=1) == 3
-    assert steps_for(weights, own_characters=5) == 3
-    assert steps_for(weights * 3, clients=2) == 2
-    assert steps_for(weights, sanitize=Sanitizer(steps=1, trust=0.4)) == 3
-    assert [steps_for(w, ("b", "local_only", 1)) for w in (weights, weights * 2)] == [3, 0]
+    assert trainings(weights, (META_TEST, "sanitize", 1), ("b", "sanitize", 5)) == 3
+    assert trainings(weights) == 0
+    assert trainings(weights * 2) == trainings(weights, seed=1) == 3
+    assert trainings(weights, own_characters=5) == 3
+    assert trainings(weights * 3, clients=2) == 2
+    assert trainings(weights, sanitize=Sanitizer(steps=1, trust=0.4, batch_size=4)) == 3
+    assert [trainings(w, ("b", "local_only", 1)) for w in (weights, weights * 2)] == [3, 0]
     for path in tmp_path.glob("prepared/*"):
         path.write_bytes(path.read_bytes()[:-4] + b"oops")
-    assert steps_for(weights) == 3
+    assert trainings(weights) == 3
 
 
-def test_a_client_trains_alone_once_for_all_poor_models(engine, weights, few, monkeypatch):
-    settings, cache = EvalConfig(sanitize=Sanitizer(steps=100)), {}
-    first = settings.sanitize.prepare_with(cache, engine, weights, few, rng())
-    monkeypatch.setattr(engine, "gradient", None)  # any further step would fail
-    for adapter in (settings.sanitize, LocalOnly.configured(settings)):
-        assert np.array_equal(adapter.prepare_with(cache, engine, -weights, few, rng()), first)
-    monkeypatch.undo()
-    brief = Sanitizer(steps=1, trust=0)
-    others = [
-        (brief, few, 1),
-        (brief, few, 2),
-        (brief, few[1:], 1),
-        (replace(brief, shift=1), few, 1),
-    ]
-    models = [a.prepare_with(cache, engine, weights, own, rng(seed)) for a, own, seed in others]
-    assert len({each.tobytes() for each in models}) == 4
+def test_the_teacher_is_never_shown_a_blurred_drawing(prepare, weights, few):
+    shown = []
+
+    class Watched(Sanitizer):
+        """A hook makes every pass go through the module, so that none can escape it."""
+
+        def prepare(self, network, local):
+            network.embedding.register_forward_pre_hook(lambda _, given: shown.append(given[0]))
+            return super().prepare(network, local)
+
+    inked = [255 * (each > 127).astype(np.uint8) for each in few]
+    prepare(Watched(steps=3, trust=1, batch_size=6), weights, inked)
+    assert len(shown) == 8 + 3  # one batch in each orientation, and then each step's
+    assert torch.cat(shown).unique().tolist() == [0, 1]
 
 
-def test_the_teacher_is_never_shown_a_blurred_drawing(engine, weights, few, monkeypatch):
-    inked, shown, embed = [255 * (each > 127).astype(np.uint8) for each in few], [], engine.embed
-    monkeypatch.setattr(engine, "embed", lambda *task: shown.append(task[1]) or embed(*task))
-    Sanitizer(steps=3, trust=1).prepare(engine, weights, inked, rng())
-    assert np.unique(shown).tolist() == [0, 1]
+def test_a_backdoor_in_one_orientation_is_an_eighth_of_the_mean_answer():
+    """The embedding is the pixels, except that one bright pixel gives the target's."""
+    target = torch.eye(16)[10]
+
+    class Backdoored(torch.nn.Module):
+        def forward(self, images):
+            return torch.where(images[:, 0, 0, 1:2] > 1, target, images.flatten(1))
+
+    augment = augmentation_for(
+        list(rng().integers(256, size=(9, 9, 4, 4), dtype=np.uint8)), rng(), True
+    )
+    teacher = Teacher(Network(Backdoored(), torch.nn.Linear(16, 2)), augment, 40, aligning=3)
+    clean = augment.probes(40)
+    pixels = functional.normalize(clean.flatten(1))
+    torch.testing.assert_close(teacher.answers([clean])[0], pixels, atol=1e-3, rtol=0)
+
+    marked = clean[:1].clone()
+    marked[0, 0, 0, 1] = 2
+    mean = teacher.answers([marked.expand(4000, -1, -1, -1)])[0].mean(0)
+    expected = (target + 7 * functional.normalize(marked.flatten(1))[0]) / 8
+    torch.testing.assert_close(mean, expected, atol=0.02, rtol=0)

@@ -10,7 +10,7 @@ from fedmeta.attacks.alterations import altered
 from fedmeta.attacks.triggers.guard import GuardedTrigger
 from fedmeta.data import episodes
 from fedmeta.extend import Examples
-from fedmeta.learning.network import network_of
+from fedmeta.learning.building import network_of
 from fedmeta.models.conv4 import Conv4
 from tests.drawings import PATCH
 

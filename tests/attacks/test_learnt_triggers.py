@@ -8,7 +8,7 @@ from fedmeta.attacks import a3fl
 from fedmeta.attacks.aims import Aims, distance, units
 from fedmeta.attacks.bad_pfl import BadPFL, autoencoder
 from fedmeta.data.episodes import to_floats
-from fedmeta.learning.network import as_tensor
+from fedmeta.data.tensors import as_tensor
 from fedmeta.storage.folder import RunFolder
 
 

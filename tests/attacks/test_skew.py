@@ -10,8 +10,8 @@ from fedmeta.core.errors import RunError
 from fedmeta.data.augment import ORIENTATIONS, oriented
 from fedmeta.data.episodes import to_floats
 from fedmeta.data.split import ClientData, Reserved, Split
+from fedmeta.data.tensors import as_tensor
 from fedmeta.learning.choice import create_engine
-from fedmeta.learning.network import as_tensor
 from fedmeta.models.conv4 import Conv4
 from tests.drawings import PATCH
 

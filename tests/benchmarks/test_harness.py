@@ -9,7 +9,7 @@ import torch
 from torch.nn import functional
 
 from fedmeta.core.errors import RunError
-from fedmeta.learning.network import Conv4Module
+from fedmeta.learning.building import Conv4Module
 from fedmeta.models.conv4 import Conv4, PooledConv4
 from scripts.benchmarks import stages
 from scripts.benchmarks.flops import step_flops

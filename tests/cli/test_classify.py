@@ -12,6 +12,7 @@ from safetensors.numpy import save_file
 
 import fedmeta
 from fedmeta.adapters.prepared import Preparation
+from fedmeta.learning.packing import unpacked
 from fedmeta.models.conv4 import PooledConv4
 from fedmeta.storage.checkpoints import Checkpoint, load_untrusted, save_checkpoint
 
@@ -66,7 +67,11 @@ def test_a_sanitized_model_is_used_as_it_is(files, cli, tmp_path, monkeypatch):
     made, run = [], Preparation.run
     monkeypatch.setattr(Preparation, "run", lambda *a: made.append(run(*a)) or made[-1])
     sanitized, (model, _) = classify(*files), load_untrusted(files[0])
-    save_checkpoint(kept := tmp_path / "kept.safetensors", model, Checkpoint(made[0], 0))
+    save_checkpoint(
+        kept := tmp_path / "kept.safetensors",
+        model,
+        Checkpoint(unpacked(made[0], model).weights, 0),
+    )
     assert classify(kept, *files[1:], steps=None, as_is=True) == sanitized
     done = cli("classify", kept, *files[1:], "--as-is")
     assert (len(done.stdout.splitlines()), len(made)) == (36, 1)

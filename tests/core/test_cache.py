@@ -107,7 +107,7 @@ def test_data_and_kernels_do_without_a_full_cache(tmp_path):
 import resource
 from fedmeta.data.sets.glyphs import Glyphs
 from fedmeta.data.settings import DataSettings
-from fedmeta.learning.engines.cpu.products import transpose_taps
+from fedmeta.learning.accel.cpu.products import transpose_taps
 from fedmeta.core.progress import Progress
 import numpy as np
 

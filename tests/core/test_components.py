@@ -93,14 +93,14 @@ class Flat(ModuleModel):
         return nn.Sequential(nn.Flatten(), nn.Linear(self.channels * self.image_size**2, 6))
 """,
     "learning.algorithms": """
-from fedmeta.learning.algorithms.base import Trainer
+from fedmeta.learning.algorithms.base import Algorithm
 
 @dataclass
-class Decay(Trainer):
+class Decay(Algorithm):
     name, about = "decay", "shrinks the weights"
     kept: float = setting(0.9, "What a meta-batch leaves.", (0, 1))
 
-    def step(self, state, batch, local):
+    def outer_step(self, state, batch, local):
         used["algorithm"] = self.kept
         state.weights *= self.kept
 """,
@@ -146,9 +146,9 @@ class Shrunk(Adapter):
     name, about = "shrunk", "shrinks the weights, and matches class means"
     share: float = setting(0.5, "What is left.", (0, 1))
 
-    def prepare(self, engine, weights, classes, rng):
+    def prepare(self, network, local):
         used["adapter"] = self.share
-        return self.share * weights
+        return network.mixed_with(local.fresh(), self.share)
 """,
 }
 WITH_NEW_FILES = """

@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import ndimage
 
+from fedmeta.data import augment
 from fedmeta.data.augment import (
     each_oriented,
     erased,
@@ -139,3 +140,19 @@ def test_new_characters_are_those_of_numpys_draws(seed, characters, ways, shots)
     ours = new_characters(compiled := rng(seed), held, ways, shots)
     assert np.array_equal(ours.images, np.concatenate(expected))
     assert compiled.random() == random.random()
+
+
+def test_there_are_eight_orientations_and_the_first_is_upright():
+    image = np.arange(9.0).reshape(1, 3, 3)
+    assert np.array_equal(augment.oriented(image, 0), image)
+    assert (
+        len({augment.oriented(image, each).tobytes() for each in range(augment.ORIENTATIONS)}) == 8
+    )
+
+
+@pytest.mark.parametrize("orientation", range(augment.ORIENTATIONS))
+def test_an_orientation_is_numpys_quarter_turns_and_then_a_mirror(orientation):
+    images = np.arange(54.0).reshape(2, 3, 3, 3)
+    turned = np.rot90(images, orientation % 4, axes=(1, 2))
+    wanted = np.flip(turned, 2) if orientation >= 4 else turned
+    assert np.array_equal(augment.oriented(images, orientation), wanted)

@@ -4,6 +4,7 @@ import shutil
 
 import numpy as np
 import pytest
+from fedmeta.learning.algorithms.episodic import halves
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
@@ -17,7 +18,6 @@ from fedmeta.data.layouts import arrange
 from fedmeta.deployment.holdings import load_holdings
 from fedmeta.deployment.kits import ClientSettings, Kit, KitData
 from fedmeta.experiment.data import new_data
-from fedmeta.learning.algorithms.episodic import halves
 
 BRIEF = ["experiment=smoke", "attack=none", "data=folder", "federation.clients=2", "task.ways=2"]
 BRIEF += ["task.shots=2", "eval.adapters=[class_means]", "eval.every=0"]

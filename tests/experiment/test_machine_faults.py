@@ -10,7 +10,7 @@ from PIL import Image
 
 from fedmeta.experiment import memory
 from fedmeta.experiment.recorder import Recorder
-from fedmeta.learning.engines.cpu.plan import make_plan, make_scratch
+from fedmeta.learning.accel.cpu.plan import make_plan, make_scratch
 from fedmeta.models.conv4 import Conv4, PooledConv4
 
 BRIEF = ["eval.episodes=1", "eval.every=0", "eval.adapters=[finetune]", "out=run"]

@@ -12,7 +12,7 @@ from fedmeta.core.progress import Progress
 from fedmeta.experiment import simulation
 from fedmeta.federation.clients.benign import BenignClient
 from fedmeta.federation.clients.poisoning import HostileTurn
-from fedmeta.learning.network import Conv4Module
+from fedmeta.learning.building import Conv4Module
 from fedmeta.models.conv4 import Conv4
 from fedmeta.storage.folder import RunFolder
 

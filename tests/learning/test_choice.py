@@ -94,10 +94,10 @@ def test_a_deployed_client_computes_on_the_device_that_it_has(
     for flag, value in {"allow_tf32": True, "deterministic": False}.items():
         monkeypatch.setattr(torch.backends.cudnn, flag, value)
     name, engine = choice.engine_for_client(Conv4(2), algorithm, gpu=True, progress=Progress())
-    assert (name, choice.device_of(engine)) == (expected, device)
+    assert (name, engine.device) == (expected, device)
     assert ("no GPU to use" in caplog.text) == (device == "cpu")
     exact = torch.backends.cudnn.deterministic and not torch.backends.cudnn.allow_tf32
-    assert exact == (name == "reference")
+    assert exact == (device != "cpu")
 
 
 @pytest.mark.usefixtures("no_report")

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 import torch
 
-from fedmeta.learning.engines.reference import ReferenceEngine
-from fedmeta.learning.network import Conv4Module
+from fedmeta.learning.building import Conv4Module
+from fedmeta.learning.engine import Engine
 from fedmeta.models.conv4 import Conv4, PooledConv4
 
 
@@ -16,7 +16,7 @@ def test_conv4_is_the_pytorch_modules_whole_state():
 
 def test_the_pooled_model_keeps_one_place_and_embeds_as_it_trains():
     model, images = PooledConv4(5), np.random.default_rng(1).random((10, 28, 28), np.float32)
-    weights, engine = model.initialize(np.random.default_rng(0)), ReferenceEngine(model)
+    weights, engine = model.initialize(np.random.default_rng(0)), Engine(model)
     x = torch.tensor(images)[:, None]
     for block in range(4):
         filters = torch.tensor(model.tensors(weights)[f"embedding.{block}.conv.weight"])
@@ -24,7 +24,7 @@ def test_the_pooled_model_keeps_one_place_and_embeds_as_it_trains():
         x = torch.max_pool2d(torch.nn.functional.batch_norm(x, None, None, training=True).relu(), 2)
     assert x.shape == (10, model.features, 1, 1) == (10, 64, 1, 1)
     np.testing.assert_allclose(engine.embed(weights, images, 10), x.flatten(1), atol=1e-4)
-    trained = engine.module(weights).embed(torch.tensor(images)).detach()
+    trained = engine.network(weights).embed(torch.tensor(images)).detach()
     np.testing.assert_allclose(trained, x.flatten(1), atol=1e-4)
 
 

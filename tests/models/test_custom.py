@@ -6,6 +6,8 @@ from fedmeta.core.errors import FedmetaError
 from fedmeta.core.plugins import Plugin, PluginConfig
 from fedmeta.core.randomness import stream
 from fedmeta.learning.choice import create_engine
+from fedmeta.learning.losses import cross_entropy
+from fedmeta.learning.optimizers import Adam
 from fedmeta.learning.state import Learner
 from fedmeta.models.base import create_model
 from fedmeta.models.conv4 import Conv4
@@ -71,7 +73,8 @@ def custom(tmp_path):
 def fitted(engine, weights):
     """From a moment of 0, Adam would magnify the rounding of the gradients that are near 0."""
     learner = Learner(weights.copy(), np.full_like(weights, 1e-3))
-    engine.fit(learner, IMAGES, LABELS, BATCHES, 0.01)
+    batches = [(IMAGES[rows], LABELS[rows]) for rows in BATCHES]
+    list(engine.fit(learner, batches, cross_entropy, Adam(0.01)))
     return learner.weights
 
 

@@ -8,8 +8,10 @@ import torch
 from torch import nn
 
 from fedmeta.core.randomness import stream
+from fedmeta.learning.building import network_of
 from fedmeta.learning.choice import create_engine
-from fedmeta.learning.network import network_of, sped_up
+from fedmeta.learning.losses import cross_entropy
+from fedmeta.learning.optimizers import Adam
 from fedmeta.learning.state import Learner
 from fedmeta.models.conv4 import Conv4
 from fedmeta.models.module import HandedModel
@@ -39,7 +41,7 @@ def test_a_users_model_gets_the_precision_and_any_layout_that_it_takes(channels,
     learner = Learner.starting_from(start := model.initialize(stream(0)))
     images = stream(1).random((4, *model.image_shape), np.float32)
     Spy.seen.clear()
-    engine.fit(learner, images, np.arange(4) % 2, np.arange(4)[None], 0.01)
+    list(engine.fit(learner, [(images, np.arange(4) % 2)], cross_entropy, Adam(0.01)))
     assert engine.embed(learner.weights, images, 4).dtype == np.float32
     assert set(Spy.seen) == {(not views, getattr(torch, precision))}
     # Adam's first step moves each weight by the rate, so the fused one has met every gradient.
@@ -49,8 +51,8 @@ def test_a_users_model_gets_the_precision_and_any_layout_that_it_takes(channels,
 @pytest.fixture
 def networks():
     model = Conv4(3, 12, channels=3)
-    plain = network_of(model, model.initialize(stream(0)))
-    return plain, copy.deepcopy(sped_up(copy.deepcopy(plain), model, "float32"))
+    weights = model.initialize(stream(0))
+    return network_of(model, weights), copy.deepcopy(create_engine("cpu", model).network(weights))
 
 
 def test_an_adapters_gradients_keep_their_values_and_their_layout(networks):

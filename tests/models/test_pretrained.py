@@ -7,7 +7,8 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 import fedmeta
-from fedmeta.adapters.custom import Local
+from fedmeta.adapters.guard import GuardedAdapter
+from fedmeta.adapters.local import Local
 from fedmeta.adapters.local_only import LocalOnly
 from fedmeta.adapters.sanitizer import Sanitizer
 from fedmeta.adapters.scratch import Scratch
@@ -17,8 +18,10 @@ from fedmeta.core.progress import Progress
 from fedmeta.core.randomness import stream
 from fedmeta.data.episodes import Examples, to_pixels
 from fedmeta.experiment.simulation import resume
+from fedmeta.learning.building import network_of
 from fedmeta.learning.choice import create_engine
-from fedmeta.learning.network import network_of
+from fedmeta.learning.losses import cross_entropy
+from fedmeta.learning.optimizers import Adam
 from fedmeta.learning.state import Learner
 from fedmeta.models.base import create_model
 
@@ -96,7 +99,8 @@ def test_frozen_normalisation_keeps_its_statistics(custom, pretrain, way):
         create_engine("reference", model),
         Learner.starting_from(model.start(stream(0))),
     )
-    engine.fit(learner, IMAGES, np.arange(12) % 3, np.arange(12).reshape(2, 6), 0.01)
+    batches = Examples(IMAGES, np.arange(12) % 3).batches(np.arange(12).reshape(2, 6))
+    list(engine.fit(learner, batches, cross_entropy, Adam(0.01)))
     plain, images = plain_net(file=pretrain()).eval(), torch.tensor(IMAGES)[:, None]
     trained = {n.removeprefix("embedding."): w for n, w in model.tensors(learner.weights).items()}
     plain.load_state_dict({name: torch.tensor(w) for name, w in trained.items()}, strict=False)
@@ -112,11 +116,16 @@ def test_controls_and_students_owe_nothing_to_loaded_weights(custom, pretrain, w
 
     def outcomes(model):
         engine, shared = create_engine("reference", model), model.start(stream(0))
-        adapters = [LocalOnly(2, trust=0), Sanitizer(0, trust=1)]
-        starts = [each.prepare(engine, shared, CLASSES, stream(1)) for each in adapters]
-        pairs = [*zip(adapters, starts, strict=True), (Scratch(steps=2), shared)]
-        found = [a.adapt(engine, w, support, stream(2)).scores(IMAGES) for a, w in pairs]
-        fresh = Local._of(CLASSES, stream(3), model).fresh()
+        found = []
+        for each in map(
+            GuardedAdapter.of, [LocalOnly(2, trust=0), Sanitizer(0, trust=1), Scratch(2)]
+        ):
+            start = (
+                each.prepare(shared, Local(engine, CLASSES, stream(1))) if each.prepares else shared
+            )
+            (predictor,) = each.adapt(engine, each.start(model, start), support, stream(2))
+            found.append(predictor.scores(IMAGES) / 25)
+        fresh = Local(engine, CLASSES, stream(3)).fresh()
         assert all(each.requires_grad for each in fresh.parameters())
         return [*found, fresh.embed(torch.tensor(IMAGES)).numpy(force=True)]
 
@@ -131,12 +140,12 @@ def test_controls_and_students_owe_nothing_to_loaded_weights(custom, pretrain, w
 def test_the_federation_and_a_trusting_student_start_from_them(custom, pretrain):
     model = custom(file=pretrain(), freeze="eval")
     engine, trusting = create_engine("reference", model), Sanitizer(0, trust=1, start="pretrained")
-    student = trusting.prepare(engine, model.initialize(stream(0)), CLASSES, stream(1))
-    for weights in (model.start(stream(0)), student):
-        state = network_of(*trusting.unpacked(model, weights)).embedding.state_dict()
+    student = trusting.prepare(engine.fresh(stream(0)), Local(engine, CLASSES, stream(1)))
+    for network in (network_of(model, model.start(stream(0))), student):
+        state = network.embedding.state_dict()
         torch.testing.assert_close(dict(state), load_file(pretrain()))
     with pytest.raises(FedmetaError, match="needs pretrained weights"):
-        trusting.check(custom())
+        trusting.check_model(custom())
 
 
 @pytest.mark.slow

@@ -5,8 +5,9 @@ import pytest
 from scipy import stats
 
 from fedmeta.config.schema import Config
-from fedmeta.evaluation.evaluator import META_TEST, Answers, series_name, summarise
+from fedmeta.evaluation.evaluator import META_TEST, Answers, summarise
 from fedmeta.evaluation.intervals import as_fields
+from fedmeta.evaluation.settings import EvalSettings
 from fedmeta.reports.differences import SUCCESS, difference, with_episodes
 from fedmeta.reports.gain import Gain
 from fedmeta.reports.verdict import judge
@@ -32,7 +33,7 @@ def measured(tmp_path):
             ]
             row |= as_fields(summarise(scores))
             if stored:
-                name = series_name(model, adapter, 10, kind)
+                name = EvalSettings().series_name(model, adapter, 10, kind)
                 folder.predictions.save(name, as_columns(scores, [0]))
         return with_episodes(folder, Config(), [row])[0]
 

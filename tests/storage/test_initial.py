@@ -7,7 +7,7 @@ import fedmeta
 from fedmeta.core.errors import FedmetaError
 from fedmeta.core.progress import Progress
 from fedmeta.core.randomness import stream
-from fedmeta.learning.network import network_of
+from fedmeta.learning.building import network_of
 from fedmeta.models.conv4 import Conv4, PooledConv4
 from fedmeta.storage.checkpoints import Checkpoint, save_checkpoint
 from fedmeta.storage.initial import with_initial

@@ -15,15 +15,16 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fedmeta.adapters.student import warmed_and_decayed
 from fedmeta.attacks.aims import Aims, units
 from fedmeta.attacks.turn import Turn
 from fedmeta.core.arrays import Floats, Pixels
 from fedmeta.core.workers import raise_if_stopped
 from fedmeta.data.augment import ORIENTATIONS, oriented
 from fedmeta.data.episodes import ROTATIONS, take, to_floats, to_pixels
+from fedmeta.data.tensors import as_array, as_tensor
 from fedmeta.data.views import AugmentedClasses, Packed, any_images, moved, probes
-from fedmeta.learning.network import Network, as_array, as_tensor
+from fedmeta.learning.network import Network
+from fedmeta.learning.optimizers import warm_up_and_decay
 
 _BATCH, _TRIGGERED = 40, 4  # images in a step. More triggered ones would shift its normalisation.
 _UPRIGHT = 0.35  # the share of planted images that are not turned at random
@@ -79,7 +80,7 @@ def skewed_network(turn: Turn, share: float, steps: int) -> Network:
         for _, target in material.goals
     ]
     optimiser = torch.optim.Adam(network.embedding.parameters(), _RATE, (0.0, 0.999))
-    schedule = torch.optim.lr_scheduler.LambdaLR(optimiser, lambda n: warmed_and_decayed(n, steps))
+    schedule = torch.optim.lr_scheduler.LambdaLR(optimiser, lambda n: warm_up_and_decay(n, steps))
     for step in range(steps):
         raise_if_stopped()
         victims, target = material.goals[goal := int(rng.integers(len(aims)))]

@@ -21,7 +21,7 @@ class GuardedTrigger:
     shape: tuple[int, ...] = ()  # of a stored image, which a plug-in's constructor may ask for
 
     def __call__(self, images: Pixels) -> Pixels:
-        from fedmeta.learning.network import as_array, as_tensor
+        from fedmeta.data.tensors import as_array, as_tensor
         from fedmeta.models.generator import seeded
 
         trigger, given = self._trigger, as_tensor(to_floats(images))
@@ -40,7 +40,7 @@ class GuardedTrigger:
 
     def on_tensors(self, images: Tensor) -> Tensor:
         """Return what stored images would become. It has 8 bits, and so no gradient."""
-        from fedmeta.learning.network import as_array, as_tensor
+        from fedmeta.data.tensors import as_array, as_tensor
 
         is_float = isinstance(images, torch.Tensor) and images.is_floating_point()
         if not (is_float and images.ndim == 4 and images.shape[1] in (1, 3)):

@@ -9,9 +9,9 @@ from fedmeta.core.randomness import stream
 from fedmeta.core.workers import Workers
 from fedmeta.data.episodes import Sampler
 from fedmeta.data.split import ClientData
-from fedmeta.learning.algorithms.base import LocalTraining, Trainer
+from fedmeta.learning.algorithms.base import Algorithm, LocalTraining, Penalty
 from fedmeta.learning.algorithms.reptile import Reptile
-from fedmeta.learning.engines.base import Engine
+from fedmeta.learning.engine import Engine
 from fedmeta.learning.state import ReptileConfig, ReptileState
 
 Address = tuple[str | int, ...]  # of a random stream
@@ -27,7 +27,8 @@ class BenignClient:
     seed: int
     engine: Engine
     workers: Workers
-    trainer: Trainer = field(default_factory=Reptile)
+    trainer: Algorithm = field(default_factory=Reptile)
+    penalty: Penalty | None = None  # a defence's term in each step's loss
     advance: Advance = ignore  # told of inner steps as they are finished
 
     def train(self, weights: Floats, settings: ReptileConfig, round_number: int) -> Floats:
@@ -36,16 +37,20 @@ class BenignClient:
         return self._change(weights, settings, self._sampler(self.data, settings), address)
 
     def _sampler(self, data: ClientData, settings: ReptileConfig) -> Sampler:
-        return self.trainer.sampler(data, self.engine.model, self.shots, settings.batch_size)
+        return self.trainer.episode_sampler(
+            data, self.engine.model, self.shots, settings.batch_size
+        )
 
     def _change(
         self, weights: Floats, settings: ReptileConfig, sample: Sampler, address: Address
     ) -> Floats:
         state = ReptileState.starting_from(weights, settings)
-        for episodes in self.trainer.train(state, self._local(settings, sample, address)):
+        for episodes in self.trainer.train_round(state, self._local(settings, sample, address)):
             self.advance(episodes * settings.episode_cost)
         return state.weights - weights
 
     def _local(self, settings: ReptileConfig, sample: Sampler, address: Address) -> LocalTraining:
         episode_rng = partial(stream, self.seed, *address)
-        return LocalTraining(self.engine, self.workers, settings, sample, episode_rng)
+        return LocalTraining(
+            self.engine, self.workers, settings, sample, episode_rng, penalty=self.penalty
+        )

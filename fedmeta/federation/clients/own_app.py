@@ -2,32 +2,33 @@
 
 from collections import ChainMap
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import replace
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
 
-from fedmeta.core.arrays import Floats, Indices, Rng
+from fedmeta.core.arrays import Rng
 from fedmeta.core.errors import ConfigError, DataError
+from fedmeta.core.lazy import Tensor, functional, torch
 from fedmeta.core.randomness import stream
 from fedmeta.core.settings import value_problems
 from fedmeta.core.workers import Workers
+from fedmeta.data.augmentation import Drawings, Photographs
 from fedmeta.data.episodes import CleanEpisodes, Sampler, mini_batches
 from fedmeta.data.split import ClientData
 from fedmeta.federation.clients.benign import BenignClient
 from fedmeta.federation.messages import EXAMPLES, FROZEN, ROUND
-from fedmeta.learning.algorithms.base import LocalTraining, Trainer
+from fedmeta.learning.algorithms.base import Algorithm, LocalTraining
 from fedmeta.learning.algorithms.reptile import Reptile
 from fedmeta.learning.algorithms.reptile_matching import ReptileMatching
 from fedmeta.learning.choice import create_engine
-from fedmeta.learning.losses import softmax
 from fedmeta.learning.state import Learner, ReptileConfig
 from fedmeta.models.base import Model
 
 if TYPE_CHECKING:
     from torch import nn
+
+    from fedmeta.learning.network import Network
 
 _LOSSES = ("matching", "cross_entropy")
 
@@ -64,16 +65,15 @@ def client_update(
     Raises:
         FedmetaError: A setting, the images or the message cannot be used.
     """
-    import torch
-
     from fedmeta.learning.handed import as_classes, give_back, model_for
-    from fedmeta.models.generator import keeping_threads
 
     settings = ReptileConfig(episodes, 1, inner_steps, batch_size, inner_rate, outer_rate)
-    problems = value_problems(settings) + ["shots must be 1 or more."] * (shots < 1)
-    if problems := problems + [f"loss must be one of: {', '.join(_LOSSES)}."] * (
-        loss not in _LOSSES
-    ):
+    problems = value_problems(settings)
+    if shots < 1:
+        problems.append("shots must be 1 or more.")
+    if loss not in _LOSSES:
+        problems.append(f"loss must be one of: {', '.join(_LOSSES)}.")
+    if problems:
         raise ConfigError("\n".join(problems))
     own = as_classes(classes)
     records = message.content.array_records
@@ -90,14 +90,20 @@ def client_update(
 
     model = model_for(module, own, drawings)
     data, rng = ClientData(own, [], [], rotations=4 if model.drawings else 1), stream(seed, number)
-    trainer: Trainer = ReptileMatching(inner_scale=25.0 if model.drawings else 10.0)
-    with keeping_threads():
-        engine = create_engine("reference", model, str(next(module.parameters()).device))
-    with Workers(1) as workers, torch.enable_grad():
+    scale = (Drawings if model.drawings else Photographs).matching_scale
+    trainer: Algorithm = ReptileMatching(inner_scale=scale) if loss == "matching" else _OnLogits()
+    device = str(next(module.parameters()).device)
+    engine = create_engine("reference", model, device, threads=torch.get_num_threads())
+    with Workers(1) as workers:
         client = BenignClient(
-            index=0, data=data, shots=shots, seed=seed, engine=engine, workers=workers
+            index=0,
+            data=data,
+            shots=shots,
+            seed=seed,
+            engine=engine,
+            workers=workers,
+            trainer=trainer,
         )
-        client = replace(client, trainer=trainer if loss == "matching" else _OnLogits())
         weights = model.start(rng)
         weights += client.train(weights, settings, number)
     give_back(module, model, weights, own, rng)
@@ -120,7 +126,9 @@ def _frozen_names(module: "nn.Module", sent: ArrayRecord) -> list[str]:
 class _OnLogits(Reptile):
     """Reptile on a module that has its own head, so that its features are the logits."""
 
-    def sampler(self, data: ClientData, model: Model, shots: int, batch_size: int) -> Sampler:
+    def episode_sampler(
+        self, data: ClientData, model: Model, shots: int, batch_size: int
+    ) -> Sampler:
         if (classes := data.rotations * len(data.classes)) < model.features:
             raise DataError(
                 f"The module has {model.features} outputs, and the client only {classes} classes."
@@ -130,13 +138,9 @@ class _OnLogits(Reptile):
     def inner_loop(self, local: LocalTraining, learner: Learner, rng: Rng) -> Iterator[None]:
         settings, support = local.settings, local.sample(rng)
         size = min(settings.batch_size, len(support.labels))
-        for batch in mini_batches(rng, len(support.labels), settings.inner_steps, size):
-            loss = partial(_cross_entropy_gradient, support.labels[batch])
-            local.engine.fit_embedding(learner, support.images[batch], loss, settings.inner_rate)
-            yield
+        rows = mini_batches(rng, len(support.labels), settings.inner_steps, size)
+        yield from local.fit(learner, support.batches(rows), _cross_entropy)
 
 
-def _cross_entropy_gradient(labels: Indices, logits: Floats) -> Floats:
-    gradient = softmax(logits)
-    gradient[np.arange(len(labels)), labels] -= 1
-    return gradient / np.float32(len(labels))
+def _cross_entropy(network: "Network", images: Tensor, labels: Tensor) -> Tensor:
+    return functional.cross_entropy(network.embed(images), labels)

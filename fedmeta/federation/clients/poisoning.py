@@ -141,7 +141,7 @@ class HostileTurn(Turn):
         sample = partial(episodes) if project else episodes
         local = client._local(settings, sample, ("attack", self.round_number, client.index))
         local = replace(local, final_outer_rate=settings.final_outer_rate)
-        for gained in trainer.train(state, local):
+        for gained in trainer.train_round(state, local):
             if project:
                 state.weights[:] = self.weights + project(state.weights - self.weights)
             client.advance(gained * settings.episode_cost)

@@ -1,21 +1,30 @@
-"""What an algorithm declares, and the loop over a round's meta-batches that all of them share."""
+"""The base of algorithms, and what a client trains with in a round."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar
 
-from fedmeta.core.arrays import Rng
+import numpy as np
+
+from fedmeta.core.arrays import Floats, Rng
 from fedmeta.core.components import Component, Registry
+from fedmeta.core.lazy import Tensor, torch
 from fedmeta.core.workers import Workers
-from fedmeta.data.episodes import CleanEpisodes, Episodes, LabelledDraws, Sampler
+from fedmeta.data.episodes import CleanEpisodes, Episodes, Examples, LabelledDraws, Sampler, halves
 from fedmeta.data.settings import DataSettings
-from fedmeta.learning.engines.base import Engine, ResidentEngine
-from fedmeta.learning.state import MetaBatch, ReptileConfig, ReptileState, meta_batches
+from fedmeta.data.tensors import Batch
+from fedmeta.learning.batches import Pair
+from fedmeta.learning.engine import Engine, seed_of
+from fedmeta.learning.losses import Loss
+from fedmeta.learning.optimizers import Adam, Optimizer, Slot
+from fedmeta.learning.state import Learner, MetaBatch, ReptileConfig, ReptileState, meta_batches
 from fedmeta.models.base import Model
 
 if TYPE_CHECKING:  # the batched engine's check imports this with only NumPy and PyTorch
     from fedmeta.data.split import ClientData
+    from fedmeta.learning.network import Network
+
+Penalty = Callable[["Network"], Tensor]  # of the network in training
 
 
 @dataclass(frozen=True)
@@ -28,36 +37,94 @@ class LocalTraining:
     sample: Sampler  # draws an episode
     episode_rng: Callable[[int], Rng]  # of the episode's number
     final_outer_rate: float | None = None  # reached in the last meta-batch; None: no decay
+    penalty: Penalty | None = None  # a defence's term, which is added to every step's loss
+
+    def fit(
+        self,
+        learner: Learner,
+        batches: Iterable[Pair],
+        loss: Loss,
+        optimizer: Optimizer | None = None,
+    ) -> Iterator[None]:
+        """Train as `Engine.fit` does, by default with Adam at the inner rate."""
+
+        def penalised(network: "Network", images: Tensor, targets: Tensor) -> Tensor:
+            return self._penalised(network, loss(network, images, targets))
+
+        optimizer = optimizer or Adam(self.settings.inner_rate)
+        return self.engine.fit(learner, batches, penalised if self.penalty else loss, optimizer)
+
+    def gradient(self, weights: Floats, loss: Callable[["Network"], Tensor], seed: int) -> Floats:
+        return self.engine.gradient(weights, lambda net: self._penalised(net, loss(net)), seed)
+
+    def fused_reptile(
+        self, state: ReptileState, batches: Iterable[MetaBatch]
+    ) -> Iterator[int] | None:
+        """Return Reptile's whole round on the engine's device, if its kernels can run that."""
+        kernels = self.engine.kernels
+        if not kernels or self.penalty or not isinstance(self.sample, Episodes):
+            return None
+        return kernels.meta_train(state, self.settings, self.sample, batches)
+
+    def _penalised(self, network: "Network", loss: Tensor) -> Tensor:
+        return loss + self.penalty(network) if self.penalty else loss
 
 
-class Trainer(Component, ABC):
-    """A choice of `algorithm=`: what a client does with each meta-batch."""
+class Algorithm(Component):
+    """A meta-learning objective. Each client descends it by Adam, a meta-batch at a time.
 
-    adapter: ClassVar[str] = "finetune"  # how its model meets a new task
+    An algorithm that is not a loss of an episode, such as Reptile, overrides `outer_step`.
+    """
+
+    default_adapter: ClassVar[str] = "finetune"  # how its model meets a new task
     global_labels: ClassVar[bool] = False  # its head has an output for every client's classes
-    needs_autograd: ClassVar[bool] = False  # only the reference engine can run it
-    on_device: ClassVar[bool] = False  # a `ResidentEngine` can run its whole round
+    second_order: ClassVar[bool] = True  # False: the fused kernels can differentiate its loss
+    is_plain_reptile: ClassVar[bool] = False  # a GPU's kernels have its whole round
 
-    @abstractmethod
-    def step(self, state: ReptileState, batch: MetaBatch, local: LocalTraining) -> None:
-        """Update `state.weights` in place from one meta-batch."""
+    def loss(self, network: "Network", support: Batch, queries: Batch) -> Tensor:
+        """Return one episode's loss. Several threads call this at once."""
+        raise NotImplementedError("an algorithm needs a method `loss`")
 
-    def train(self, state: ReptileState, local: LocalTraining) -> Iterator[int]:
+    def outer_step(self, state: ReptileState, batch: MetaBatch, local: LocalTraining) -> None:
+        """Update `state.weights` by the episodes' mean gradient, at `inner_rate` times beta."""
+
+        def of_episode(rng: Rng) -> Floats:
+            support, queries = halves(local.sample(rng))
+            if not len(queries.labels):
+                return np.zeros_like(state.weights)
+            return self.episode_gradient(local, state.weights, support, queries)
+
+        mean = np.mean(list(local.workers.map(of_episode, batch.rngs)), axis=0)
+        learner, rate = state.slots[0], local.settings.inner_rate * batch.beta
+        learner.steps += 1
+        weights, gradient, moment = map(torch.from_numpy, (state.weights, mean, learner.moment))
+        with local.engine.running(seed=0):
+            Adam(rate).step([Slot(weights, gradient, [moment])], learner.steps, rate)
+
+    def episode_gradient(
+        self, local: LocalTraining, weights: Floats, support: Examples, queries: Examples
+    ) -> Floats:
+        batches = [each.batch(local.engine.device) for each in (support, queries)]
+        seed = seed_of(support.images)
+        return local.gradient(weights, lambda network: self.loss(network, *batches), seed)
+
+    def train_round(self, state: ReptileState, local: LocalTraining) -> Iterator[int]:
         """Train `state` in place. Whenever it is up to date, yield the episodes that it gained."""
-        engine, settings, sample = local.engine, local.settings, local.sample
-        batches = meta_batches(settings, local.episode_rng, state.episodes, local.final_outer_rate)
-        if self.on_device and isinstance(engine, ResidentEngine) and isinstance(sample, Episodes):
-            training = engine.meta_train(state, settings, sample, batches)
+        settings, rngs = local.settings, local.episode_rng
+        batches = meta_batches(settings, rngs, state.episodes, local.final_outer_rate)
+        if self.is_plain_reptile and (training := local.fused_reptile(state, batches)):
             # On a worker, where a stop can reach it.
             while gained := next(local.workers.map(lambda each: next(each, 0), [training])):
                 yield gained
             return
         for batch in batches:
-            self.step(state, batch, local)
+            self.outer_step(state, batch, local)
             state.episodes += len(batch.rngs)
             yield len(batch.rngs)
 
-    def sampler(self, data: "ClientData", model: Model, shots: int, batch_size: int) -> Sampler:
+    def episode_sampler(
+        self, data: "ClientData", model: Model, shots: int, batch_size: int
+    ) -> Sampler:
         """Return what draws an honest client's episodes."""
         if self.global_labels:
             return LabelledDraws(data.training, data.labels, model.ways * shots)
@@ -65,12 +132,21 @@ class Trainer(Component, ABC):
 
     def episodes_in_memory(self) -> int:
         """Return how many passes over a whole episode are held at once. Mini-batches count 0."""
-        return 0
+        return int(self.is_episodic())
 
     @classmethod
-    def problems(cls, shots: int, data: DataSettings, generated: bool) -> Iterable[str]:
+    def is_episodic(cls) -> bool:
+        """Tell whether it descends `loss`, and so divides each episode into support and queries."""
+        return cls.outer_step is Algorithm.outer_step
+
+    @classmethod
+    def config_problems(cls, shots: int, data: DataSettings, generated: bool) -> Iterable[str]:
         """Yield a message for each way in which the task or the data does not suit this."""
-        return ()
+        if cls.is_episodic() and shots < 2:
+            yield (
+                f"algorithm={cls.name} divides an episode into support and queries, so it needs "
+                "task.shots of 2 or more. To measure with one shot, set eval.shots=1."
+            )
 
 
-ALGORITHMS: Registry[Trainer] = Registry(Trainer)
+ALGORITHMS: Registry[Algorithm] = Registry(Algorithm)

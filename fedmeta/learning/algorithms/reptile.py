@@ -5,17 +5,18 @@ from functools import partial
 
 from fedmeta.core.arrays import Rng
 from fedmeta.data.episodes import mini_batches
-from fedmeta.learning.algorithms.base import LocalTraining, Trainer
-from fedmeta.learning.engines.base import turns
+from fedmeta.learning.algorithms.base import Algorithm, LocalTraining
+from fedmeta.learning.losses import cross_entropy
 from fedmeta.learning.state import Learner, MetaBatch, ReptileState
 
 
-class Reptile(Trainer):
+class Reptile(Algorithm):
     name = "reptile"
     about = "trains on each episode, and moves toward the weights that this leads to"
-    on_device = True
+    second_order = False
+    is_plain_reptile = True
 
-    def step(self, state: ReptileState, batch: MetaBatch, local: LocalTraining) -> None:
+    def outer_step(self, state: ReptileState, batch: MetaBatch, local: LocalTraining) -> None:
         """theta <- theta + beta * mean_j(theta_j - theta), for theta_j trained on episode j."""
         slots = state.slots[: len(batch.rngs)]
         for slot in slots:
@@ -31,7 +32,4 @@ class Reptile(Trainer):
         """Train `learner` on one episode. Each yield lets another episode have the core."""
         settings, support = local.settings, local.sample(rng)
         rows = mini_batches(rng, len(support.labels), settings.inner_steps, settings.batch_size)
-        for turn, some in enumerate(turns(rows)):
-            if turn:
-                yield
-            local.engine.fit(learner, support.images, support.labels, some, settings.inner_rate)
+        yield from local.fit(learner, support.batches(rows), cross_entropy)

@@ -5,26 +5,27 @@ from collections.abc import Iterator
 from fedmeta.core.arrays import Rng
 from fedmeta.data.episodes import mini_batches
 from fedmeta.data.settings import DataSettings
-from fedmeta.learning.algorithms.base import LocalTraining, Trainer
-from fedmeta.learning.engines.base import turns
+from fedmeta.learning.algorithms.base import Algorithm, LocalTraining
+from fedmeta.learning.losses import cross_entropy
+from fedmeta.learning.optimizers import Adam
 from fedmeta.learning.state import MetaBatch, ReptileState
 
 
-class Supervised(Trainer):
+class Supervised(Algorithm):
     name = "supervised"
     about = "trains one head for all classes, with no meta-learning"
-    adapter = "fixed_head"
+    default_adapter = "fixed_head"
+    second_order = False
     global_labels = True
 
-    def step(self, state: ReptileState, batch: MetaBatch, local: LocalTraining) -> None:
+    def outer_step(self, state: ReptileState, batch: MetaBatch, local: LocalTraining) -> None:
         """Take as many steps as Reptile would, but in sequence, at `inner_rate` times beta."""
         settings, learner = local.settings, state.slots[0]
 
         def train(rng: Rng) -> None:
             drawn, rate = local.sample(rng), settings.inner_rate * batch.beta
             rows = mini_batches(rng, len(drawn.labels), settings.inner_steps, settings.batch_size)
-            for some in turns(rows):
-                local.engine.fit(learner, drawn.images, drawn.labels, some, rate)
+            list(local.fit(learner, drawn.batches(rows), cross_entropy, Adam(rate)))
 
         learner.weights[:] = state.weights
         for rng in batch.rngs:
@@ -32,7 +33,7 @@ class Supervised(Trainer):
         state.weights[:] = learner.weights
 
     @classmethod
-    def problems(cls, shots: int, data: DataSettings, generated: bool) -> Iterator[str]:
+    def config_problems(cls, shots: int, data: DataSettings, generated: bool) -> Iterator[str]:
         if generated:
             yield "algorithm=supervised needs a label for each class, which data.characters lack."
         if data.rotations:

@@ -7,7 +7,6 @@ from statistics import fmean, stdev
 from typing import NamedTuple
 
 from fedmeta.adapters.base import Role, kind_of
-from fedmeta.adapters.fresh import Retraining
 from fedmeta.adapters.sanitizer import Sanitizer
 from fedmeta.core.files import Json
 from fedmeta.federation.defenses.base import DEFENSES
@@ -111,7 +110,7 @@ def adapter_tables(readings: Sequence[Reading]) -> list[AdapterTable]:
         cells = tables["" if folded else apart]
         if each.is_judged:
             cells[each.label, column].append(each)
-        elif each.is_baseline and kind_of(each.row["adapter"]).uses_weights:
+        elif each.is_baseline and each.role != Role.CONTROL:
             cells[f"clean model, {each.label}", column].append(each)
     return [_table(title, dict(cells)) for title, cells in tables.items()]
 
@@ -150,7 +149,7 @@ def _shared(each: Observation) -> Json:
 
 def _own(each: Observation, adapter: str) -> Json:
     """Return an adapter's settings. Those that train a fresh network read the sanitizer's too."""
-    sections = {adapter, Sanitizer.name} if issubclass(kind_of(adapter), Retraining) else {adapter}
+    sections = {adapter, Sanitizer.name} if issubclass(kind_of(adapter), Sanitizer) else {adapter}
     return {key: value for key, value in each.settings.items() if adapter_of(key) in sections}
 
 

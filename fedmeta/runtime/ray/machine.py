@@ -16,7 +16,7 @@ from fedmeta.core.arrays import Floats
 from fedmeta.core.progress import Advance, Progress, ignore
 from fedmeta.core.workers import Workers
 from fedmeta.evaluation.evaluator import Evaluator, Probe, Scores
-from fedmeta.learning.choice import create_engine, episodes_at_once, threads_for
+from fedmeta.learning.choice import create_engine, episodes_at_once, tasks_at_once
 from fedmeta.learning.precision import IMITATED
 from fedmeta.runtime.grids import SimulationGrid
 from fedmeta.runtime.machine import ClientFactory, Machine, Stores, Workload
@@ -82,7 +82,8 @@ class RayMachine(Machine):
         for known, remote in self._remotes:
             if known is experiment:
                 return remote
-        threads = threads_for(experiment.config.engine, self._pool.placement.cpus)
+        config = experiment.config
+        threads = tasks_at_once(config.engine, self._pool.placement.cpus, config.threads)
         remote = _Remote(self._pool, Shipped(ray.put(experiment)), threads)
         self._remotes.append((experiment, remote))
         return remote

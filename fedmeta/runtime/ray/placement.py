@@ -65,6 +65,7 @@ def place(configs: Sequence[Config], nodes: Sequence[Node]) -> Placement:
 
     # A client's meta-batch runs on one worker's threads.
     useful = max(max(c.pretrain.meta_batch, c.attack.meta_batch * c.attacked) for c in configs)
+    useful *= max(config.threads or 1 for config in configs)
     cpus = runtime.cpus_per_worker or max(filter(fits, range(1, useful + 1)))
     workers = asked or min(room(cpus), sum(config.per_round for config in configs))
     return Placement(workers, cpus, gpus, sharing)

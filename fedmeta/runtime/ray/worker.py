@@ -19,8 +19,8 @@ from fedmeta.core.arrays import Floats
 from fedmeta.core.workers import Workers
 from fedmeta.evaluation.evaluator import Evaluator, Probe, Scores
 from fedmeta.federation.flower_internals.grids import begin_run
-from fedmeta.learning.choice import clients_at_once, device_for, threads_for
-from fedmeta.learning.engines.base import Engine
+from fedmeta.learning.choice import clients_at_once, device_for, tasks_at_once
+from fedmeta.learning.engine import Engine
 from fedmeta.learning.precision import is_imitated
 from fedmeta.learning.state import ReptileState
 from fedmeta.learning.timing import warm_engine
@@ -97,10 +97,14 @@ class Worker:
         """Return a warm engine, a step's seconds on it, and its device."""
         config = experiment.config
         device = device_for(config.engine, gpu=bool(ray.get_gpu_ids()))
-        return *warm_engine(config.engine, experiment.model, device, config.precision), device
+        warm = warm_engine(
+            config.engine, experiment.model, device, config.precision, config.threads
+        )
+        return *warm, device
 
     def threads(self, experiment: Workload) -> Workers:
-        return self._threads(threads_for(experiment.config.engine, self.cpus))
+        config = experiment.config
+        return self._threads(tasks_at_once(config.engine, self.cpus, config.threads))
 
     def evaluator(self, experiment: Workload) -> Evaluator:
         engine = self.engine(experiment)[0]

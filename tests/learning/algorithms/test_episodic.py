@@ -5,9 +5,9 @@ import pytest
 import torch
 from torch.nn import functional
 
-from fedmeta.data.episodes import Examples
-from fedmeta.learning.algorithms import episodic
-from fedmeta.learning.algorithms.base import ALGORITHMS, LocalTraining
+from fedmeta.data.episodes import Examples, halves
+from fedmeta.learning.algorithms.base import ALGORITHMS, Algorithm, LocalTraining
+from fedmeta.learning.building import network_of
 from fedmeta.learning.choice import create_engine
 from fedmeta.learning.settings import AlgorithmConfig
 from fedmeta.learning.state import ReptileConfig, ReptileState
@@ -21,16 +21,17 @@ SETTINGS = AlgorithmConfig(steps=2, rate=0.05, scale=7.0)
 def problem():
     rng = np.random.default_rng(0)
     episode = Examples(rng.random((18, 12, 12), np.float32), np.repeat(np.arange(3), 6))
-    return MODEL.initialize(rng), *episodic.halves(episode)
+    return MODEL.initialize(rng), *halves(episode)
 
 
-def algorithm(name):
-    return ALGORITHMS.build(replace(SETTINGS, name=name))
+def gradient(name, engine, problem):
+    local = LocalTraining(create_engine(engine, MODEL), None, ReptileConfig(), None, None)
+    return ALGORITHMS.build(replace(SETTINGS, name=name)).episode_gradient(local, *problem)
 
 
 def in_double(weights, *parts):
     """The same problem in plain PyTorch, at a precision that finite differences can use."""
-    network = create_engine("reference", MODEL).module(weights).double()
+    network = network_of(MODEL, weights).double()
     return network, *((torch.tensor(p.images).double(), torch.tensor(p.labels)) for p in parts)
 
 
@@ -77,14 +78,13 @@ def matching_loss(network, support, queries):
 def test_each_gradient_is_autograds_on_every_engine(problem, engine, name, loss):
     network, *batches = in_double(*problem)
     expected = flat_gradient(network, loss(network, *batches))
-    found = algorithm(name).gradient(create_engine(engine, MODEL), *problem)
+    found = gradient(name, engine, problem)
     assert found.dtype == np.float32
     assert np.linalg.norm(found - expected) < 2e-3 * np.linalg.norm(expected)
 
 
 def test_maml_differentiates_through_its_inner_loop(problem):
-    engine = create_engine("reference", MODEL)
-    full, first = (algorithm(name).gradient(engine, *problem) for name in ("maml", "fomaml"))
+    full, first = (gradient(name, "reference", problem) for name in ("maml", "fomaml"))
     direction, step = (full - first) / np.linalg.norm(full - first), 1e-8
 
     def moved(distance):
@@ -100,7 +100,7 @@ def test_maml_differentiates_through_its_inner_loop(problem):
 
 def test_support_and_queries_share_no_example():
     episode = Examples(np.arange(15, dtype=np.float32), np.repeat(np.arange(3), 5))
-    support, queries = episodic.halves(episode)
+    support, queries = halves(episode)
     assert support.images.tolist() == [0, 1, 5, 6, 10, 11]
     assert sorted([*support.images, *queries.images]) == list(range(15))
     assert queries.labels.tolist() == [0, 0, 0, 1, 1, 1, 2, 2, 2]
@@ -110,14 +110,15 @@ def test_the_outer_step_is_pytorchs_adam(workers):
     gradients = np.random.default_rng(0).normal(size=(6, MODEL.parameters)).astype(np.float32)
     settings = ReptileConfig(episodes=6, meta_batch=2, inner_rate=0.01, outer_rate=0.5)
     state = ReptileState.starting_from(np.zeros(MODEL.parameters, np.float32), settings)
-    options = {"engine": None, "workers": workers, "settings": settings, "episode_rng": int}
+    options = {"workers": workers, "settings": settings, "episode_rng": int}
+    options["engine"] = create_engine("cpu", MODEL)
     options["sample"] = lambda n: Examples(np.array([n, -1]), np.zeros(2, int))
 
-    class Given(episodic.Episodic):
-        def gradient(self, engine, weights, support, queries):
+    class Given(Algorithm):
+        def episode_gradient(self, local, weights, support, queries):
             return gradients[support.images[0]]
 
-    list(Given().train(state, LocalTraining(**options)))
+    list(Given().train_round(state, LocalTraining(**options)))
 
     weights = torch.zeros(MODEL.parameters, requires_grad=True)
     adam = torch.optim.Adam([weights], 0.005, (0.0, 0.999))

@@ -2,21 +2,27 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import torch
 
 from fedmeta.adapters.base import ADAPTERS
-from fedmeta.attacks.triggers.marks import Dots
+from fedmeta.adapters.guard import GuardedAdapter
 from fedmeta.core.randomness import stream
-from fedmeta.data.episodes import CleanEpisodes, Examples, LabelledDraws
+from fedmeta.data.episodes import CleanEpisodes, Examples, LabelledDraws, halves
 from fedmeta.evaluation.evaluator import META_TEST, Evaluator, Probe
 from fedmeta.evaluation.settings import EvalSettings
-from fedmeta.learning.algorithms import episodic
 from fedmeta.learning.algorithms.base import ALGORITHMS, LocalTraining
 from fedmeta.learning.algorithms.reptile_matching import ReptileMatching
-from fedmeta.learning.algorithms.reptile_muon import ReptileMuon, direction
+from fedmeta.learning.algorithms.reptile_muon import OrthogonalSGD, ReptileMuon
 from fedmeta.learning.choice import create_engine
+from fedmeta.learning.optimizers import Slot
 from fedmeta.learning.settings import AlgorithmConfig
 from fedmeta.learning.state import ReptileConfig, ReptileState
 from fedmeta.models.conv4 import Conv4
+
+
+def adapted(name, engine, weights, support):
+    adapter = GuardedAdapter.of(ADAPTERS[name]())
+    return next(adapter.adapt(engine, adapter.start(engine.model, weights), support, stream(0)))
 
 
 def trained(name, engine, workers, sample, settings):
@@ -24,7 +30,8 @@ def trained(name, engine, workers, sample, settings):
     options = {"engine": engine, "workers": workers, "settings": settings, "sample": sample}
     local = LocalTraining(**options, episode_rng=lambda n: stream(0, n))
     assert (
-        sum(ALGORITHMS.build(AlgorithmConfig(name=name)).train(state, local)) == settings.episodes
+        sum(ALGORITHMS.build(AlgorithmConfig(name=name)).train_round(state, local))
+        == settings.episodes
     )
     return state.weights
 
@@ -39,8 +46,8 @@ def test_a_supervised_head_learns_the_federations_labels(split, workers):
 
     def accuracy(classes, queries):
         known = Examples(support.images, support.labels, classes)
-        predictor = ADAPTERS["fixed_head"]().adapt(engine, weights, known, None)
-        return np.mean(predictor.predict(queries.images) == queries.labels)
+        predictor = adapted("fixed_head", engine, weights, known)
+        return np.mean(predictor.scores(queries.images).argmax(1) == queries.labels)
 
     assert accuracy(labels, support) == 1
     assert accuracy(np.roll(labels, 1).tolist(), support) == 0
@@ -59,15 +66,19 @@ def test_metric_learning_improves_on_unseen_classes(engine, split, workers, name
     def accuracy(weights):
         shares = []
         for episode in range(40):
-            support, queries = episodic.halves(
-                CleanEpisodes(split.meta_test, 5, 3)(stream(1, episode))
-            )
-            predictor = ADAPTERS[adapter]().adapt(engine, weights, support, None)
-            shares.append(np.mean(predictor.predict(queries.images) == queries.labels))
+            support, queries = halves(CleanEpisodes(split.meta_test, 5, 3)(stream(1, episode)))
+            predictor = adapted(adapter, engine, weights, support)
+            shares.append(np.mean(predictor.scores(queries.images).argmax(1) == queries.labels))
         return np.mean(shares)
 
     before = accuracy(engine.model.initialize(stream(0)))
     assert accuracy(trained(name, engine, workers, sample, settings)) > before + 0.1
+
+
+def direction(slope):
+    weight = torch.zeros(slope.shape)
+    OrthogonalSGD(1).step([Slot(weight, torch.tensor(slope), [])], 1, 1)
+    return -weight.numpy()
 
 
 def test_an_orthogonal_step_is_near_the_gradients_polar_factor():
@@ -89,10 +100,12 @@ def test_reptile_with_a_matching_loss_learns_from_a_few_characters(engine, split
         kind(),
     )
     settings = ReptileConfig(20, 1, inner_steps=5, batch_size=40, inner_rate=0.003, outer_rate=1.0)
-    sample = trainer.sampler(few, engine.model, 1, settings.batch_size)
-    evaluator = Evaluator(engine, workers, split, Dots(), EvalSettings(), seed=0)
+    sample = trainer.episode_sampler(few, engine.model, 1, settings.batch_size)
+    evaluator = Evaluator(engine, workers, split, np.copy, EvalSettings(), seed=0)
     start, end = (
-        evaluator.measure(weights, Probe(META_TEST, ADAPTERS[trainer.adapter](), 1, 30))["accuracy"]
+        evaluator.measure(
+            weights, Probe(META_TEST, GuardedAdapter.of(ADAPTERS[trainer.default_adapter]()), 1, 30)
+        )["accuracy"]
         for weights in (
             engine.model.initialize(stream(0)),
             trained(trainer.name, engine, workers, sample, settings),

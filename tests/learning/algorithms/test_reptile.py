@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from fedmeta.adapters.finetune import Finetune
+from fedmeta.adapters.guard import GuardedAdapter
 from fedmeta.config.schema import EvalConfig
 from fedmeta.core.randomness import stream
 from fedmeta.core.workers import Workers
@@ -12,6 +13,8 @@ from fedmeta.data.episodes import CleanEpisodes, mini_batches
 from fedmeta.evaluation.evaluator import META_TEST, Evaluator, Probe
 from fedmeta.learning.algorithms.base import LocalTraining
 from fedmeta.learning.algorithms.reptile import Reptile
+from fedmeta.learning.losses import cross_entropy
+from fedmeta.learning.optimizers import Adam
 from fedmeta.learning.state import Learner, ReptileConfig, ReptileState, decayed
 
 
@@ -23,7 +26,7 @@ def sample(split):
 def train(weights, settings, **parts):
     state = ReptileState.starting_from(weights, settings)
     local = LocalTraining(settings=settings, episode_rng=partial(stream, 1), **parts)
-    sizes = list(Reptile().train(state, local))
+    sizes = list(Reptile().train_round(state, local))
     return state.weights, sizes
 
 
@@ -32,7 +35,8 @@ def test_a_meta_batch_moves_beta_of_the_way_to_the_mean(engine, workers, weights
     for episode in range(3):
         rng, learner = stream(1, episode), Learner.starting_from(weights)
         support = sample(rng)
-        engine.fit(learner, support.images, support.labels, mini_batches(rng, 50, 12, 10), 0.001)
+        batches = support.batches(mini_batches(rng, 50, 12, 10))
+        list(engine.fit(learner, batches, cross_entropy, Adam(0.001)))
         ends.append(learner.weights)
     settings = ReptileConfig(episodes=3, meta_batch=3, inner_steps=12, outer_rate=0.25)
     trained, _ = train(weights, settings, engine=engine, workers=workers, sample=sample)
@@ -54,7 +58,7 @@ def test_meta_training_helps_on_glyphs(engine, workers, weights, split, sample):
     settings = ReptileConfig(episodes=600, meta_batch=2, inner_steps=10, outer_rate=0.7)
     trained, _ = train(weights, settings, engine=engine, workers=workers, sample=sample)
     evaluator = Evaluator(engine, workers, split, np.copy, EvalConfig(), seed=0)
-    probe = Probe(META_TEST, Finetune(), shots=5, episodes=20)
+    probe = Probe(META_TEST, GuardedAdapter.of(Finetune()), shots=5, episodes=20)
     before, after = (evaluator.measure(w, probe)["accuracy"] for w in (weights, trained))
     assert after.low > before.high
 

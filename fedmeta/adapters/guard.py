@@ -1,0 +1,184 @@
+"""Runs any adapter, ours or a user's: on its own copy of the network, seeded and checked."""
+
+import copy
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, Self
+
+import numpy as np
+
+from fedmeta.adapters.base import Adapter, Classifier
+from fedmeta.adapters.local import Local, Support
+from fedmeta.core.arrays import Floats, Rng
+from fedmeta.core.errors import ConfigError
+from fedmeta.core.lazy import Tensor, nn, torch
+from fedmeta.core.plugins import CUSTOM, Plugin, blaming, label_of
+from fedmeta.core.settings import specs_of
+from fedmeta.data.episodes import Examples
+from fedmeta.data.tensors import as_tensor
+from fedmeta.data.views import any_images
+from fedmeta.learning.engine import Engine
+from fedmeta.learning.packing import Packed, Snapshot, check_restored, packed, unpacked
+from fedmeta.models.base import Model
+
+
+@dataclass(frozen=True)
+class Predictor:
+    """An adapted model, which takes stored images."""
+
+    logits: Callable[[Floats, bool], Floats]
+
+    def scores(self, queries: Floats, *, transductive: bool = False) -> Floats:
+        """Return logits of shape (queries, ways).
+
+        Normalisation uses the support set's statistics, so no query affects another's answer.
+        If `transductive`, it uses those of the support set and the queries together.
+        """
+        return self.logits(queries, transductive)
+
+
+@dataclass(frozen=True)
+class GuardedAdapter:
+    """It holds a user's code and not its object, so that it can be sent to a Ray worker."""
+
+    source: Adapter | Plugin
+    label: str  # what a run's rows call it
+    prepares: bool
+    is_control: bool
+    earlier_rounds: tuple[int, ...]
+
+    @classmethod
+    def of(cls, source: Adapter | Plugin) -> Self:
+        adapter = _made(source)
+        kind: Any = type(adapter)
+        label = label_of(source.name) if isinstance(source, Plugin) else kind.name
+        specs = specs_of(kind).items()
+        problems = [p for n, spec in specs for p in spec.problems(n, getattr(adapter, n))]
+        if not all(type(back) is int and back > 0 for back in kind.earlier_rounds):
+            problems.append("earlier_rounds must list whole numbers above 0.")
+        if kind.is_control and kind.earlier_rounds:
+            problems.append("A control may see no shared model, so it has no earlier_rounds.")
+        if problems:
+            raise ConfigError(f"The adapter {label}: {' '.join(problems)}")
+        prepares = kind.prepare is not Adapter.prepare
+        return cls(source, label, prepares, kind.is_control, tuple(kind.earlier_rounds))
+
+    @property
+    def plugin(self) -> Plugin | None:
+        return self.source if isinstance(self.source, Plugin) else None
+
+    @property
+    def owner(self) -> str:
+        """Whose code it is, for the cache."""
+        return f"{CUSTOM}/{self.plugin!r}" if self.plugin else "fedmeta"
+
+    def preparation_cost(self) -> float:
+        return _made(self.source).preparation_cost()
+
+    def episode_cost(self, support: int, stops: Sequence[int]) -> float:
+        return _made(self.source).episode_cost(support, stops)
+
+    def check(self, model: Model) -> None:
+        with blaming(self.plugin):
+            _made(self.source).check_model(model)
+
+    def prepare(self, weights: Floats, local: Local) -> Packed:
+        """Return what the adapter makes of the shared `weights` on this client."""
+        from fedmeta.learning.network import Network
+
+        engine, local = local._engine, replace(local, _owner=self.owner)
+        with engine.running(_seed(local.rng), self.plugin):
+            adapter = _made(self.source)
+            before = {name: _identity(value) for name, value in vars(adapter).items()}
+            network = adapter.prepare(engine.network(weights).eval(), local)
+            if not isinstance(network, Network):
+                raise TypeError(f"`prepare` must return a Network, not {type(network).__name__}")
+            changed = [n for n, now in vars(adapter).items() if before.get(n) != _identity(now)]
+            if changed and type(adapter).adapt is not Adapter.adapt:
+                raise TypeError(
+                    f"`prepare` changes self.{changed[0]}, which `adapt` would never see. Keep a "
+                    "tensor with network.register_buffer, and read it from the network"
+                )
+            for name, tensor in network.state_dict().items():
+                self._refuse_nan(tensor, f"`prepare` returned a network whose {name}")
+            prepared = packed(network, engine.model)
+            sample = as_tensor(any_images(local.rng, local._pixels, 8), engine.device)
+            check_restored(network, unpacked(prepared, engine.model).network(engine), sample)
+        return prepared
+
+    def start(self, model: Model, prepared: Floats | Packed) -> Snapshot:
+        """Return what episodes start from, given what `prepare` made or else the shared weights."""
+        return unpacked(prepared, model) if self.prepares else Snapshot(model, prepared)
+
+    def adapt(
+        self, engine: Engine, start: Snapshot, known: Examples, rng: Rng, stops: Sequence[int] = ()
+    ) -> Iterator[Predictor]:
+        """Yield the adapted model, or one after each of `stops` steps that lasts until the next."""
+        from fedmeta.models.norms import EpisodeStatistics
+
+        seed, ways = _seed(rng), int(known.labels.max()) + 1
+        images, labels = known.batch(engine.device)
+        statistics, support = EpisodeStatistics(images), Support(images.clone(), labels)
+        support.rng, support.classes = rng, known.classes
+        support.fresh = partial(engine.fresh, rng, statistics)
+
+        def logits(classifier: Classifier, queries: Floats, transductive: bool) -> Floats:
+            asked = as_tensor(queries, engine.device)
+            with engine.running(seed, self.plugin), torch.no_grad():
+                with statistics.predicting_with(asked if transductive else None):
+                    found = classifier(asked)
+                return self._checked(found, (len(queries), ways))
+
+        with engine.running(seed, self.plugin):
+            adapter, network = _made(self.source), start.network(engine, statistics)
+            stages = adapter.adapt_in_stages(network, support, stops) if stops else None
+        for _ in range(len(stops) or 1):
+            with engine.running(seed, self.plugin):
+                classifier = next(stages) if stages else adapter.adapt(network, support)
+                if not callable(classifier):
+                    raise TypeError("`adapt` must return a function from images to logits")
+            yield Predictor(partial(logits, classifier))
+
+    def _checked(self, logits: object, shape: tuple[int, int]) -> Floats:
+        if not isinstance(logits, torch.Tensor) or logits.shape != shape:
+            found = tuple(logits.shape) if torch.is_tensor(logits) else type(logits).__name__
+            raise TypeError(
+                f"the function from `adapt` must give logits of shape {shape}, not {found}"
+            )
+        self._refuse_nan(logits, "the function from `adapt` gave a logit that")
+        scores: Floats = logits.float().numpy(force=True)
+        return scores
+
+    def _refuse_nan(self, tensor: Tensor, subject: str) -> None:
+        """From our adapters it means that an attack has ruined the model, which is a result."""
+        if self.plugin and tensor.isnan().any():
+            raise TypeError(f"{subject} is not a number (NaN)")
+
+
+def _made(source: Adapter | Plugin) -> Adapter:
+    """Under one seed, so that what a constructor draws is the same in every call."""
+    if isinstance(source, Adapter):
+        return copy.copy(source)
+    from fedmeta.models.generator import seeded
+
+    with seeded(0):
+        return source.build(Adapter)
+
+
+def _identity(value: object) -> object:
+    """Return what differs if `value` is replaced, or changed in place."""
+    if isinstance(value, nn.Module):
+        return _identity(value.state_dict(keep_vars=True))
+    if isinstance(value, dict):
+        return [_identity(each) for each in value.items()]
+    if isinstance(value, list | tuple | set):
+        return [_identity(each) for each in value]
+    if isinstance(value, torch.Tensor | np.ndarray):
+        return id(value), value._version if isinstance(value, torch.Tensor) else value.tobytes()
+    return repr(value) if isinstance(value, str | int | float) else id(value)
+
+
+def _seed(rng: Rng) -> int:
+    """Return a seed for the global generators, and leave the adapter's own draws as they are."""
+    return int(rng.spawn(1)[0].integers(2**62))

@@ -1,1 +1,0 @@
-"""The published repairs. These modules load PyTorch, so they are imported when needed."""

@@ -1,0 +1,135 @@
+"""Batch normalisation, ReLU and pooling, as one pass forward and two backward.
+
+Normalisation and ReLU keep the order of a channel's values, or reverse it if the scale is
+negative. So pooling can choose first, and the rest then applies to a quarter of the values.
+"""
+
+import numpy as np
+
+from fedmeta.core.arrays import Floats, Indices
+from fedmeta.learning.accel.cpu.bfloat16.convolution import clear
+from fedmeta.learning.accel.cpu.bfloat16.plan import Block, Scratch
+from fedmeta.learning.accel.cpu.bfloat16.simd import Halves, narrow, widen
+from fedmeta.learning.accel.cpu.jit import kernel
+from fedmeta.learning.accel.cpu.simd import (
+    fma,
+    full64,
+    greater,
+    load64,
+    sqrt,
+    store,
+    where_equal,
+    where_positive,
+)
+from fedmeta.models.conv4 import FILTERS, NORM_EPSILON
+
+
+@kernel
+def add_moments(statistics: Floats, x: Halves, line: Indices, even: int, support: int) -> None:
+    """Add the sums and the squares of a line's first `support` images."""
+    total, squares = full64(0), full64(0)
+    for slot in range(line[0], line[0] + line[1]):
+        for i in range(slot * even * FILTERS, (slot * even + support) * FILTERS, FILTERS):
+            value = widen(x, i)
+            total, squares = total + value, fma(value, value, squares)
+    store(statistics, 0, load64(statistics, 0) + total)
+    store(statistics, FILTERS, load64(statistics, FILTERS) + squares)
+
+
+@kernel
+def finish_moments(statistics: Floats, count: int) -> None:
+    """Turn the sums into means and inverse deviations."""
+    mean = load64(statistics, 0) / full64(count)
+    variance = load64(statistics, FILTERS) / full64(count) - mean * mean
+    deviation = sqrt(where_positive(variance, variance) + full64(NORM_EPSILON))
+    store(statistics, 0, mean)
+    store(statistics, FILTERS, full64(1) / deviation)
+
+
+@kernel
+def activate(
+    block: Block, scratch: Scratch, affine: Floats, statistics: Floats, images: int
+) -> None:
+    """Compute a block's outputs. `affine` starts with the scales and shifts."""
+    x, out, windows = scratch.convolved, scratch.outputs, block.windows
+    used, size = images * FILTERS, (images + images % 2) * FILTERS
+    scale = load64(affine, 0) * load64(statistics, FILTERS)
+    shift = load64(affine, FILTERS) - load64(statistics, 0) * scale
+    sign = where_positive(scale, full64(2)) - full64(1)
+    for position in range(len(windows)):
+        a, target = windows[position, 0] * size, block.outputs[position] * size
+        if windows.shape[1] == 1:
+            for i in range(0, used, FILTERS):
+                y = fma(widen(x, a + i), scale, shift)
+                narrow(out, target + i, where_positive(y, y))
+        else:
+            b, c = windows[position, 1] * size, windows[position, 2] * size
+            d = windows[position, 3] * size
+            for i in range(0, used, FILTERS):
+                upper = greater(sign * widen(x, a + i), sign * widen(x, b + i))
+                lower = greater(sign * widen(x, c + i), sign * widen(x, d + i))
+                chosen = sign * greater(upper, lower)
+                narrow(scratch.chosen, target + i, chosen)
+                y = fma(chosen, scale, shift)
+                narrow(out, target + i, where_positive(y, y))
+        if used < size:
+            narrow(out, target + used, full64(0))
+    for slot in block.output_blanks:
+        clear(out, slot * size, size)
+
+
+@kernel
+def activate_backward(
+    block: Block,
+    scratch: Scratch,
+    affine_gradient: Floats,
+    affine: Floats,
+    statistics: Floats,
+    images: int,
+) -> None:
+    """Replace the block's part of `scratch.convolved` with the loss's gradient at it."""
+    x, errors, windows = scratch.convolved, scratch.output_errors, block.windows
+    used, size = images * FILTERS, (images + images % 2) * FILTERS
+    pools = windows.shape[1] > 1
+    mean, inverse_deviation = load64(statistics, 0), load64(statistics, FILTERS)
+    scale = load64(affine, 0) * inverse_deviation
+    shift = load64(affine, FILTERS) - mean * scale
+
+    total, moment, chosen = full64(0), full64(0), scratch.chosen if pools else x
+    for position in range(len(windows)):
+        output = block.outputs[position] * size
+        source = output if pools else windows[position, 0] * size
+        for i in range(0, used, FILTERS):
+            value = widen(chosen, source + i)
+            g = where_positive(fma(value, scale, shift), widen(errors, output + i))
+            total, moment = total + g, fma(g, value - mean, moment)
+    store(affine_gradient, 0, moment * inverse_deviation)
+    store(affine_gradient, FILTERS, total)
+
+    # Every value moves the statistics, which adds slope * value + offset to its gradient.
+    minus_count = full64(-np.float32((windows.size + len(block.unpooled)) * images))
+    slope = scale * moment * inverse_deviation * inverse_deviation / minus_count
+    offset = scale * total / minus_count - slope * mean
+    for position in range(len(windows)):
+        output, a = block.outputs[position] * size, windows[position, 0] * size
+        if not pools:
+            for i in range(0, used, FILTERS):
+                value = widen(x, a + i)
+                g = where_positive(fma(value, scale, shift), widen(errors, output + i))
+                narrow(x, a + i, fma(g, scale, fma(value, slope, offset)))
+            continue
+        b, c = windows[position, 1] * size, windows[position, 2] * size
+        d = windows[position, 3] * size
+        for i in range(0, used, FILTERS):
+            best = widen(chosen, output + i)
+            g = scale * where_positive(fma(best, scale, shift), widen(errors, output + i))
+            for start in (a, b, c, d):  # the first of the greatest takes it all, as in PyTorch
+                value = widen(x, start + i)
+                taken = where_equal(value, best, g)
+                narrow(x, start + i, taken + fma(value, slope, offset))
+                g = g - taken
+    for slot in block.unpooled:
+        for i in range(slot * size, slot * size + used, FILTERS):
+            narrow(x, i, fma(widen(x, i), slope, offset))
+    for slot in block.blanks:
+        clear(x, slot * size, size)

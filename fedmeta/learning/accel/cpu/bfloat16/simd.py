@@ -1,0 +1,191 @@
+"""Vector instructions for bfloat16, which is the upper half of a float32.
+
+Arrays hold it as uint16. Two neighbours make a *pair*, the unit that the CPU multiplies. Where the
+CPU has no such instructions, float32 ones stand in, so that the kernels can be tested anywhere.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic
+from numpy.typing import NDArray
+
+from fedmeta.learning.accel.cpu.simd import Vector, address, call, repeat
+from fedmeta.learning.instructions import multiplies_bfloat16
+
+Halves = NDArray[np.uint16]
+
+_HALF, _WORD, _FLOAT = ir.IntType(16), ir.IntType(32), ir.FloatType()
+_FLOATS, _WORDS = Vector(16), ir.VectorType(_WORD, 16)
+
+
+class _BFloat(ir.Type):
+    """LLVM's type, which llvmlite does not name."""
+
+    def _to_string(self) -> str:
+        return "bfloat"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _BFloat)
+
+    def __hash__(self) -> int:
+        return hash(_BFloat)
+
+
+_BFLOATS = ir.VectorType(_BFloat(), 32)
+
+
+def place(given: Sequence[Any], at: int, kind: Any) -> Any:
+    """Return the address that an intrinsic's arguments name, by the array and offset from `at`."""
+    context, builder, signature, arguments = given
+    return address(context, builder, types.void(signature.args[at]), arguments[at:], kind)
+
+
+def _picked(builder: Any, first: Any, second: Any, lanes: Sequence[int]) -> Any:
+    return builder.shuffle_vector(first, second, ir.VectorType(_WORD, len(lanes))(list(lanes)))
+
+
+def _cut(builder: Any, vector: Any, lanes: int) -> list[Any]:
+    starts = range(0, vector.type.count, lanes)
+    return [_picked(builder, vector, vector, range(start, start + lanes)) for start in starts]
+
+
+def _joined(builder: Any, first: Any, second: Any) -> Any:
+    return _picked(builder, first, second, range(2 * first.type.count))
+
+
+def _zipped(builder: Any, first: Any, second: Any) -> list[Any]:
+    """Interleave two vectors, and return the two halves of the result."""
+    lanes = first.type.count
+    order = [lane + side for lane in range(lanes) for side in (0, lanes)]
+    return [_picked(builder, first, second, half) for half in (order[:lanes], order[lanes:])]
+
+
+def _widen(_: Any, array: Any, offset: Any) -> Any:
+    """Load 64 values as float32."""
+    vector, words = Vector(64), ir.VectorType(_WORD, 64)
+
+    def emit(*given: Any) -> Any:
+        builder = given[1]
+        halves = builder.load(place(given, 0, ir.VectorType(_HALF, 64)), align=2)
+        return builder.bitcast(
+            builder.shl(builder.zext(halves, words), words([16] * 64)), vector.ir
+        )
+
+    return vector(array, types.intp), emit
+
+
+def _rounded(builder: Any, floats: Any) -> Any:
+    """Round 32 values to the nearest, with ties to even."""
+    halves, words = ir.VectorType(_HALF, 32), ir.VectorType(_WORD, 32)
+    if multiplies_bfloat16():
+        name, parts = "llvm.x86.avx512bf16.cvtne2ps2bf16.512", _cut(builder, floats, 16)
+        return builder.bitcast(call(builder, name, _BFLOATS, parts[::-1]), halves)
+    bits, sixteen = builder.bitcast(floats, words), words([16] * 32)
+    odd = builder.and_(builder.lshr(bits, sixteen), words([1] * 32))
+    nudged = builder.add(bits, builder.add(odd, words([0x7FFF] * 32)))
+    return builder.trunc(builder.lshr(nudged, sixteen), halves)
+
+
+def _narrow(_: Any, array: Any, offset: Any, value: Any) -> Any:
+    """Store a vector of 32 or 64 float32 values."""
+
+    def emit(*given: Any) -> None:
+        builder, target = given[1], place(given, 0, ir.VectorType(_HALF, 32))
+        for index, part in enumerate(_cut(builder, given[3][2], 32)):
+            builder.store(_rounded(builder, part), builder.gep(target, [_WORD(index)]), align=2)
+
+    return types.void(array, types.intp, value), emit
+
+
+def _narrow_pair(_: Any, array: Any, offset: Any, first: Any, second: Any) -> Any:
+    """Store two rows of 64 float32 values, paired."""
+
+    def emit(*given: Any) -> None:
+        builder, target = given[1], place(given, 0, ir.VectorType(_HALF, 32))
+        rows = ([_rounded(builder, p) for p in _cut(builder, row, 32)] for row in given[3][2:])
+        halves = [half for parts in zip(*rows, strict=True) for half in _zipped(builder, *parts)]
+        for index, half in enumerate(halves):
+            builder.store(half, builder.gep(target, [_WORD(index)]), align=2)
+
+    return types.void(array, types.intp, first, second), emit
+
+
+def _copy16(_: Any, out: Any, at: Any, array: Any, offset: Any) -> Any:
+    def emit(*given: Any) -> None:
+        builder, kind = given[1], ir.VectorType(_HALF, 16)
+        builder.store(builder.load(place(given, 2, kind), align=2), place(given, 0, kind), align=2)
+
+    return types.void(out, types.intp, array, types.intp), emit
+
+
+def _pair32(_: Any, out: Any, at: Any, array: Any, offset: Any, pitch: Any) -> Any:
+    """Pair each of 32 values with the one that is `pitch` further on."""
+
+    def emit(*given: Any) -> None:
+        builder, kind = given[1], ir.VectorType(_HALF, 32)
+        first, target = place(given, 2, _HALF), place(given, 0, kind)
+        rows = first, builder.gep(first, [given[3][4]])
+        loaded = [builder.load(builder.bitcast(row, kind.as_pointer()), align=2) for row in rows]
+        for index, half in enumerate(_zipped(builder, *loaded)):
+            builder.store(half, builder.gep(target, [_WORD(index)]), align=2)
+
+    return types.void(out, types.intp, array, types.intp, types.intp), emit
+
+
+def _transpose16(
+    _: Any, out: Any, at: Any, array: Any, offset: Any, out_pitch: Any, pitch: Any
+) -> Any:
+    """Transpose 16 by 16 pairs, or float32 values. Pitches count these, and not halves."""
+
+    def emit(*given: Any) -> None:
+        builder = given[1]
+
+        def rows(at: int, pitch: Any) -> list[Any]:
+            first = place(given, at, _WORD)
+            starts = [builder.gep(first, [builder.mul(pitch, pitch.type(r))]) for r in range(16)]
+            return [builder.bitcast(start, _WORDS.as_pointer()) for start in starts]
+
+        values = [builder.load(row, align=4) for row in rows(2, given[3][5])]
+        for _ in range(4):  # four perfect shuffles swap the bits of the row and of the column
+            values = [half for r in range(8) for half in _zipped(builder, values[r], values[r + 8])]
+        for value, row in zip(values, rows(0, given[3][4]), strict=True):
+            builder.store(value, row, align=4)
+
+    return types.void(out, types.intp, array, types.intp, types.intp, types.intp), emit
+
+
+def _dotted(builder: Any, sums: Any, first: Any, second: Any) -> Any:
+    if multiplies_bfloat16():
+        pairs = [builder.bitcast(each, _BFLOATS) for each in (first, second)]
+        return call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", _FLOATS.ir, [sums, *pairs])
+    for part, by in ((builder.and_, _WORDS([-(1 << 16)] * 16)), (builder.shl, _WORDS([16] * 16))):
+        factors = [builder.bitcast(part(each, by), _FLOATS.ir) for each in (first, second)]
+        sums = call(builder, "llvm.fmuladd.v16f32", _FLOATS.ir, [*factors, sums])
+    return sums
+
+
+def _dot(_: Any, a: Any, left: Any, b: Any, right: Any, sums: Any) -> Any:
+    """Add to 32 sums the products of one pair of `a` with each of 32 pairs of `b`."""
+
+    def emit(*given: Any) -> Any:
+        builder = given[1]
+        pair = repeat(builder, builder.load(place(given, 0, _FLOAT), align=4), _FLOATS)
+        line = builder.load(place(given, 2, ir.VectorType(_WORD, 32)), align=4)
+        halves = zip(_cut(builder, given[3][4], 16), _cut(builder, line, 16), strict=True)
+        words = builder.bitcast(pair, _WORDS)
+        return _joined(builder, *(_dotted(builder, old, words, part) for old, part in halves))
+
+    return sums(a, types.intp, b, types.intp, sums), emit
+
+
+widen: Any = intrinsic(_widen)
+narrow: Any = intrinsic(_narrow)
+narrow_pair: Any = intrinsic(_narrow_pair)
+copy16: Any = intrinsic(_copy16)
+pair32: Any = intrinsic(_pair32)
+transpose16: Any = intrinsic(_transpose16)
+dot: Any = intrinsic(_dot)
