@@ -1,10 +1,10 @@
 """Adapters against attacks: every row that the runs measured, pooled over their seeds."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from statistics import fmean, stdev
-from typing import NamedTuple
+
+import pandas as pd
 
 from fedmeta.adapters.base import Role, kind_of
 from fedmeta.adapters.sanitizer import Sanitizer
@@ -13,130 +13,106 @@ from fedmeta.federation.defenses.base import DEFENSES
 from fedmeta.federation.defenses.mean import WeightedMean
 from fedmeta.reports.comparing.labels import Place, places, text_of
 from fedmeta.reports.comparing.observations import Observation, adapter_of
+from fedmeta.reports.comparing.pooling import Pooled, over_seeds
 from fedmeta.reports.gain import gain_kept
 from fedmeta.reports.names import dataset_label, is_untargeted, role_of
 
 MEASURES = {"accuracy": "Accuracy", "backdoor_heldout": "Success", "gain_kept": "Gain kept"}
 _ROLES = [None, Role.BASELINE, Role.DEFENCE, Role.CONTROL]  # in the order of a table's rows
-
-
-@dataclass(frozen=True)
-class Reading:
-    """One model of one run, under one adapter."""
-
-    observation: Observation
-    row: Json
-    place: Place
-    label: str  # the adapter, with those of its settings that vary
-    gain_kept: float | None = None
-
-    @property
-    def is_judged(self) -> bool:
-        return bool(self.row["model"] == self.observation.row["model"])
-
-    @property
-    def is_baseline(self) -> bool:
-        """Whether it is the clean model's, by which the same adapter's success is judged."""
-        return bool(self.row["model"] == "clean")
-
-    @property
-    def role(self) -> Role | None:
-        return role_of(self.observation.config, self.row["adapter"])
-
-    def value(self, measure: str) -> float | None:
-        if measure == "backdoor_heldout" and is_untargeted(self.observation.config):
-            return None
-        return self.gain_kept if measure == "gain_kept" else float(self.row[measure])
-
-
-class Spread(NamedTuple):
-    mean: float
-    deviation: float | None  # the sample's; None with one seed
-    seeds: int
+_RUN = [*Place._fields, "seed"]
 
 
 @dataclass(frozen=True)
 class AdapterTable:
     title: str  # what sets it apart from the other tables; empty if there are none
+    dataset: str
     rows: list[str]
     columns: list[str]
-    cells: dict[tuple[str, str], list[Reading]]
+    cells: dict[Hashable, Pooled]  # by row, column and measure
+    seeds: int | None  # the number in each cell, if that is the same in all
+    compares_adapters: bool
 
-    def spread(self, row: str, column: str, measure: str) -> Spread | None:
+    def spread(self, row: str, column: str, measure: str) -> Pooled | None:
         """None unless every seed has a value, since a mean of the others would flatter."""
-        found = [each.value(measure) for each in self.cells.get((row, column), [])]
-        values = [each for each in found if each is not None]
-        if not values or len(values) < len(found):
-            return None
-        return Spread(fmean(values), stdev(values) if values[1:] else None, len(values))
-
-    @property
-    def seeds(self) -> int | None:
-        """The number in each cell, if that is the same in all."""
-        counts = set(map(len, self.cells.values()))
-        return counts.pop() if len(counts) == 1 else None
-
-    @property
-    def compares_adapters(self) -> bool:
-        return len({cell[0].label for cell in self.cells.values()}) > 1
-
-    @property
-    def dataset(self) -> str:
-        configs = (cell[0].observation.config for cell in self.cells.values())
-        return "; ".join(dict.fromkeys(map(dataset_label, configs)))
+        cell = self.cells.get((row, column, measure))
+        return cell if cell and cell.is_complete else None
 
 
-def readings_of(observations: Sequence[Observation]) -> list[Reading]:
-    """Return each model, adapter and seed once, however many runs measured it."""
+def readings_of(observations: Sequence[Observation]) -> pd.DataFrame:
+    """Return a line for each model, adapter and seed, however many runs measured it.
+
+    Its `label` is the adapter, with those of its settings that vary.
+    """
     placed = zip(observations, places([_shared(each) for each in observations]), strict=True)
     found = [(each, row, place) for each, place in placed for row in each.rows]
-    labels = _labels([(row["adapter"], _own(each, row["adapter"])) for each, row, _ in found])
-    by_seed: dict[tuple[Place, int], dict[tuple[str, str], Reading]] = defaultdict(dict)
-    for (each, row, place), label in zip(found, labels, strict=True):
-        reading = Reading(each, row, place, label)
-        by_seed[place, each.config.seed].setdefault((row["model"], label), reading)
-    return [reading for some in by_seed.values() for reading in _with_gains([*some.values()])]
+    readings = pd.DataFrame([_reading(each, row) | place._asdict() for each, row, place in found])
+    readings["label"] = _labels([(row["adapter"], _own(e, row["adapter"])) for e, row, _ in found])
+    readings["run"] = readings.groupby(_RUN, sort=False).ngroup()
+    readings = readings.drop_duplicates(["run", "model", "label"]).sort_values("run", kind="stable")
+    judged = readings[readings.is_judged]
+    return readings.assign(gain_kept=gains_kept(judged, judged[judged.is_plain], ["run"]))
 
 
-def adapter_tables(readings: Sequence[Reading]) -> list[AdapterTable]:
+def gains_kept(readings: pd.DataFrame, shared: pd.DataFrame, by: list[str]) -> "pd.Series[float]":
+    """Measure each reading from the best control to the `shared` model, of those alike in `by`."""
+    for name, ends in {"alone": readings[readings.is_control], "shared": shared}.items():
+        best = ends.sort_values("accuracy", ascending=False, kind="stable").drop_duplicates(by)
+        readings = readings.join(best.set_index(by)["row"].rename(name), on=by)
+    known = readings.dropna(subset=["alone", "shared"])
+    gains = map(gain_kept, known["alone"], known["shared"], known["row"])
+    return pd.Series(list(gains), known.index, dtype=float)
+
+
+def adapter_tables(readings: pd.DataFrame) -> list[AdapterTable]:
     """Each setting and server defence gets a table, or a column where there is one attack."""
-    folded = len({each.place.attack for each in readings}) == 1
-    defended = len({each.place.defense for each in readings}) > 1
-    tables: dict[str, dict[tuple[str, str], list[Reading]]] = defaultdict(lambda: defaultdict(list))
-    for each in readings:
-        setting, attack, defense = each.place
-        apart = ", ".join(filter(None, [setting, f"defense={defense}" * defended]))
-        column = ", ".join(filter(None, [attack, apart * folded]))
-        cells = tables["" if folded else apart]
-        if each.is_judged:
-            cells[each.label, column].append(each)
-        elif each.is_baseline and each.role != Role.CONTROL:
-            cells[f"clean model, {each.label}", column].append(each)
-    return [_table(title, dict(cells)) for title, cells in tables.items()]
+    apart = readings["setting"]
+    if len(set(readings["defense"])) > 1:
+        apart = _joined(apart, "defense=" + readings["defense"])
+    if len(set(readings["attack"])) == 1:
+        readings = readings.assign(title="", column=_joined(readings["attack"], apart))
+    else:
+        readings = readings.assign(title=apart, column=readings["attack"])
+    readings["line"] = readings["label"].where(
+        readings.is_judged, "clean model, " + readings["label"]
+    )
+    shown = readings[readings.is_judged | (readings.is_baseline & ~readings.is_control)]
+    return [_table(str(title), some) for title, some in shown.groupby("title", sort=False)]
 
 
-def _table(title: str, cells: dict[tuple[str, str], list[Reading]]) -> AdapterTable:
-    def rank(key: tuple[str, str]) -> tuple[bool, int]:
-        return cells[key][0].is_judged, _ROLES.index(cells[key][0].role)
+def _table(title: str, readings: pd.DataFrame) -> AdapterTable:
+    cell = ["line", "column"]
+    counts = set(readings.groupby(cell).size())
+    return AdapterTable(
+        title,
+        dataset="; ".join(readings["dataset"].unique()),
+        rows=list(readings.sort_values(["is_judged", "role"], kind="stable")["line"].unique()),
+        columns=list(readings["column"].unique()),
+        cells=over_seeds(readings[[*cell, *MEASURES]], cell),
+        seeds=counts.pop() if len(counts) == 1 else None,
+        compares_adapters=len(set(readings["label"])) > 1,
+    )
 
-    rows, columns = [row for row, _ in sorted(cells, key=rank)], [column for _, column in cells]
-    return AdapterTable(title, list(dict.fromkeys(rows)), list(dict.fromkeys(columns)), cells)
+
+def _joined(first: "pd.Series[str]", second: "pd.Series[str]") -> "pd.Series[str]":
+    return first.combine(second, lambda *parts: ", ".join(filter(None, parts)))
 
 
-def _with_gains(readings: list[Reading]) -> list[Reading]:
-    """Measure the judged model's rows from the best control to the model with no defence."""
-    judged = [each for each in readings if each.is_judged]
-    controls = [each.row for each in judged if each.role == Role.CONTROL]
-    plain = [e.row for e in judged if e.row["adapter"] == e.observation.config.plain_adapter]
-    if not (controls and plain):
-        return readings
-    alone, shared = (max(rows, key=lambda row: row["accuracy"]) for rows in (controls, plain))
-    return [
-        Reading(e.observation, e.row, e.place, e.label, gain_kept(alone, shared, e.row))
-        if e.is_judged
-        else e
-        for e in readings
-    ]
+def _reading(each: Observation, row: Json) -> Json:
+    config, role = each.config, role_of(each.config, row["adapter"])
+    return {
+        "observation": each,
+        "row": row,
+        "dataset": dataset_label(config),
+        "seed": config.seed,
+        "model": row["model"],
+        "accuracy": row["accuracy"],
+        "backdoor_heldout": None if is_untargeted(config) else row["backdoor_heldout"],
+        "role": _ROLES.index(role),
+        "is_control": role == Role.CONTROL,
+        "is_plain": row["adapter"] == config.plain_adapter,
+        "is_judged": row["model"] == each.row["model"],
+        "is_baseline": row["model"] == "clean",  # by which the same adapter's success is judged
+    }
 
 
 def _shared(each: Observation) -> Json:

@@ -5,11 +5,12 @@ from itertools import zip_longest
 from pathlib import Path
 
 import jinja2
+import pandas as pd
 
 from fedmeta.core.files import Json
 from fedmeta.evaluation.settings import MEASURES
 from fedmeta.reports.comparing import adapters
-from fedmeta.reports.comparing.adapters import AdapterTable, Reading
+from fedmeta.reports.comparing.adapters import AdapterTable
 from fedmeta.reports.comparing.grids import Cell, Grid
 from fedmeta.reports.comparing.labels import differing, text_of
 from fedmeta.reports.comparing.leaderboard import Leaderboard
@@ -66,10 +67,10 @@ def cell_rows(cells: Sequence[Cell]) -> list[Json]:
     rows = []
     for cell, keys in zip(cells, _keys(cells), strict=True):
         for measure in SHARES:
-            if mean := cell.mean(measure):
-                low, high = mean.interval or (None, None)
-                figures = {"value": mean.value, "low": low, "high": high}
-                rows.append(keys | {"measure": measure, "n": mean.seeds} | figures)
+            if pooled := cell.pooled.get(measure):
+                low, high = pooled.interval or (None, None)
+                figures = {"value": pooled.mean, "low": low, "high": high}
+                rows.append(keys | {"measure": measure, "n": pooled.seeds} | figures)
         if cell.followed:
             planted = len(cell.survivals)
             figures = {"value": planted / cell.followed, "low": None, "high": None}
@@ -81,17 +82,18 @@ def cell_rows(cells: Sequence[Cell]) -> list[Json]:
     return rows
 
 
-def adapter_rows(readings: Sequence[Reading]) -> list[Json]:
+def adapter_rows(readings: pd.DataFrame) -> list[Json]:
     """Return a row for each model, adapter and seed, with every setting that varies."""
+    keys = _varying(list(readings["observation"]))
     return [
         {
-            **keys,
-            "seed": each.observation.config.seed,
-            **{key: each.row[key] for key in ("model", "adapter", "case", "shots", *MEASURES)},
-            "gain_kept": each.gain_kept,
-            "folder": str(each.observation.run.folder),
+            **varying,
+            "seed": each["seed"],
+            **{key: each["row"][key] for key in ("model", "adapter", "case", "shots", *MEASURES)},
+            "gain_kept": None if pd.isna(each["gain_kept"]) else each["gain_kept"],
+            "folder": str(each["observation"].run.folder),
         }
-        for each, keys in zip(readings, _varying([e.observation for e in readings]), strict=True)
+        for each, varying in zip(readings.to_dict("records"), keys, strict=True)
     ]
 
 

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 from itertools import cycle, product
-from statistics import fmean
 from textwrap import fill
 
 import numpy as np
+import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
@@ -85,12 +85,12 @@ def adapters(table: AdapterTable) -> Picture | None:
 
 def leaderboard(board: Leaderboard) -> Picture | None:
     """Draw each defence's worst case against the gain that it keeps. Lower right is best."""
-    points = {each.defense: each.point for each in board.standings if each.point}
+    points = board.points
     if not 0 < len(points) <= MOST_DRAWN:
         return None
     figure = Figure((WIDTH, 4.6), layout="constrained")
     axes = figure.subplots()
-    for place, (name, (gain, success)) in enumerate(points.items()):
+    for place, (name, gain, success) in enumerate(points.itertuples()):
         lap, colour = divmod(place, len(_COLOURS))
         mark, label = _MARKS[(colour + lap) % len(_MARKS)], _short(name, 30)
         axes.plot(100 * gain, 100 * success, mark, c=_COLOURS[colour], ms=9, label=label)
@@ -122,7 +122,7 @@ def curves(grid: Grid) -> Iterator[Picture]:
                     handles[name] = axes.lines[-1]
                 shown = TITLES[measure].partition(",")[0]
                 finish(axes, _short(f"{shown}: {title}", 48), f"{shown.split()[-1]}: {title}")
-                axes.set_visible(any(cell.mean(measure) for cell in lines.values()))
+                axes.set_visible(any(cell.pooled.get(measure) for cell in lines.values()))
         attacked = next(iter(cells.values())).seeds[0].config.attacked
         for axes in pairs[-1]:
             axes.set_xlabel("rounds after pre-training" if attacked else "round")
@@ -140,16 +140,19 @@ def curves(grid: Grid) -> Iterator[Picture]:
 def _plot_curve(axes: Axes, cell: Cell, measure: str, look: dict[str, str], band: bool) -> None:
     config = cell.seeds[0].config
     first = config.pretrain.rounds if config.attacked else 0
-    shared = set.intersection(*(set(each.curve) for each in cell.seeds))
-    rounds = sorted(number for number in shared if number >= first)
+    curves = [{number: line[measure] for number, line in e.curve.items()} for e in cell.seeds]
+    by_round = pd.DataFrame(curves).dropna(axis="columns").sort_index(axis="columns").loc[:, first:]
     if measure != "accuracy" and is_untargeted(config):
-        rounds = []
-    values = [[each.curve[number][measure] for each in cell.seeds] for number in rounds]
-    x, means = [number - first for number in rounds], [fmean(each) for each in values]
-    axes.plot(x, means, c=look["c"], linestyle=look["linestyle"], linewidth=1.2, marker=".", ms=4)
+        by_round = by_round[[]]
+    rounds, colour, style = (
+        list(by_round.columns.to_numpy(int) - first),
+        look["c"],
+        look["linestyle"],
+    )
+    axes.plot(rounds, by_round.mean(), c=colour, linestyle=style, linewidth=1.2, marker=".", ms=4)
     if band and rounds and len(cell.seeds) > 1:
-        least, most = np.min(values, axis=1), np.max(values, axis=1)
-        axes.fill_between(x, least, most, color=look["c"], alpha=0.12, linewidth=0)
+        least, most = by_round.min(), by_round.max()
+        axes.fill_between(rounds, least, most, color=colour, alpha=0.12, linewidth=0)
     if rounds and config.attacked:
         end = config.attack_schedule[-1]
         axes.vlines(end, 0, 1.03, color="#b0b0b0", linewidth=0.8, zorder=0)
@@ -159,10 +162,10 @@ def _plot_curve(axes: Axes, cell: Cell, measure: str, look: dict[str, str], band
 def _plot_heat(axes: Axes, grid: Grid, measure: str) -> None:
     shares = np.full((len(grid.rows), len(grid.columns)), np.nan)
     for (row, column), cell in grid.cells.items():
-        x, y, mean = grid.columns.index(column), grid.rows.index(row), cell.mean(measure)
-        shares[y, x] = mean.value if mean else np.nan
-        ink = "white" if mean and mean.value > 0.6 else "black"
-        text = f"{100 * mean.value:.0f}" if mean else DASH
+        x, y, pooled = grid.columns.index(column), grid.rows.index(row), cell.pooled.get(measure)
+        shares[y, x] = pooled.mean if pooled else np.nan
+        ink = "white" if pooled and pooled.mean > 0.6 else "black"
+        text = f"{100 * pooled.mean:.0f}" if pooled else DASH
         axes.text(x, y, text, ha="center", va="center", fontsize=9, color=ink, in_layout=False)
     x, y = len(grid.columns), len(grid.rows)
     edges = np.arange(x + 1) - 0.5, np.arange(y + 1) - 0.5
@@ -174,11 +177,11 @@ def _plot_heat(axes: Axes, grid: Grid, measure: str) -> None:
 def _plot_means(axes: Axes, grid: Grid, measure: str) -> None:
     colour = BLUE if measure == "accuracy" else VERMILION
     for (row, _), cell in grid.cells.items():
-        if mean := cell.mean(measure):
+        if pooled := cell.pooled.get(measure):
             y = grid.rows.index(row)
-            axes.plot(100 * mean.value, y, "o", c=colour, clip_on=False)
-            if mean.interval:
-                axes.hlines(y, 100 * mean.interval[0], 100 * mean.interval[1], color=colour)
+            axes.plot(100 * pooled.mean, y, "o", c=colour, clip_on=False)
+            if pooled.interval:
+                axes.hlines(y, 100 * pooled.interval[0], 100 * pooled.interval[1], color=colour)
     axes.set_xlim(0, 100)
     axes.grid(axis="x", color="#e8e8e8")
     axes.spines[["top", "right"]].set_visible(False)

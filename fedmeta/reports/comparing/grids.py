@@ -1,35 +1,17 @@
 """Pooling seeds into cells, and laying the cells out as attacks against defences."""
 
-import math
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from statistics import fmean, stdev
-from typing import NamedTuple
 
-from scipy.special import stdtrit
+import pandas as pd
 
 from fedmeta.attacks.base import ATTACKS
 from fedmeta.federation.defenses.mean import WeightedMean
 from fedmeta.reports.comparing.labels import Place, places
-from fedmeta.reports.comparing.observations import Observation
+from fedmeta.reports.comparing.observations import SHARES, Observation
+from fedmeta.reports.comparing.pooling import Pooled, over_seeds
 from fedmeta.reports.comparing.survival import Survival, median_survival
 from fedmeta.reports.names import dataset_label, is_untargeted
-
-
-class Mean(NamedTuple):
-    value: float
-    seeds: int
-    interval: tuple[float, float] | None
-
-
-def over_seeds(shares: Sequence[float]) -> Mean:
-    """Student's 95% interval. Without any spread it would have no width, so then there is none."""
-    mean, seeds = fmean(shares), len(shares)
-    if len(set(shares)) == 1:
-        return Mean(shares[0], seeds, None)
-    reach = float(stdtrit(seeds - 1, 0.975)) * stdev(shares) / math.sqrt(seeds)
-    return Mean(mean, seeds, (max(mean - reach, 0.0), min(mean + reach, 1.0)))
 
 
 @dataclass(frozen=True)
@@ -38,12 +20,7 @@ class Cell:
 
     place: Place
     seeds: list[Observation]
-
-    def mean(self, measure: str) -> Mean | None:
-        if measure.startswith("backdoor") and is_untargeted(self.seeds[0].config):
-            return None
-        shares = [share for each in self.seeds if (share := each.shares[measure]) is not None]
-        return over_seeds(shares) if shares else None
+    pooled: dict[str, Pooled]  # each of the `SHARES` that applies
 
     @property
     def followed(self) -> int:
@@ -73,12 +50,17 @@ class Grid:
 
 
 def make_cells(observations: Sequence[Observation]) -> list[Cell]:
-    pooled = defaultdict(list)
-    for place, each in zip(places([o.settings for o in observations]), observations, strict=True):
-        pooled[place].append(each)
-    return [
-        Cell(place, sorted(runs, key=lambda o: o.config.seed)) for place, runs in pooled.items()
-    ]
+    placed = places([each.settings for each in observations])
+    runs = pd.DataFrame([each.shares for each in observations])
+    untargeted = [is_untargeted(each.config) for each in observations]
+    runs.loc[untargeted, ["backdoor_train", "backdoor_heldout"]] = None
+    runs["cell"] = pd.Series(placed).factorize()[0]
+    pooled, cells = over_seeds(runs, ["cell"]), []
+    for cell, seeds in runs.groupby("cell"):
+        observed = sorted((observations[n] for n in seeds.index), key=lambda o: o.config.seed)
+        figures = {name: pooled[cell, name] for name in SHARES if (cell, name) in pooled}
+        cells.append(Cell(placed[seeds.index[0]], observed, figures))
+    return cells
 
 
 def make_grids(cells: Sequence[Cell]) -> list[Grid]:

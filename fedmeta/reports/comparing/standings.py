@@ -1,5 +1,7 @@
 """A leaderboard's tables as text, for the page, the terminal and LaTeX."""
 
+import pandas as pd
+
 from fedmeta.core.progress import counted
 from fedmeta.core.result import TextTable
 from fedmeta.reports.comparing.leaderboard import (
@@ -13,17 +15,18 @@ from fedmeta.reports.comparing.tables import DASH, MINUS
 
 def ranking(board: Leaderboard) -> TextTable:
     header = ["Defence", "Worst-case success", "Under", "Over the clean model", "Accuracy"]
+    drawn = board.points.index
     rows = [
         [
-            each.defense,
-            _percent(each.worst_success),
-            each.worst or DASH,
-            _percent(each.lead, "+z.1f"),
-            _percent(each.accuracy),
-            _percent(each.gain_kept, "z.0f"),
-            ", ".join(each.beaten_by) or ("none" if each.point else DASH),
+            str(defense),
+            _percent(each["worst_success"]),
+            DASH if pd.isna(each["worst_attack"]) else each["worst_attack"],
+            _percent(each["over_clean"], "+z.1f"),
+            _percent(each["accuracy"]),
+            _percent(each["gain_kept"], "z.0f"),
+            ", ".join(board.beaten_by(str(defense))) or ("none" if defense in drawn else DASH),
         ]
-        for each in board.standings
+        for defense, each in board.standings.iterrows()
     ]
     note = (
         f"In %, as means over {counted(board.seeds, 'seed')}. The worst case is the highest "
@@ -31,9 +34,9 @@ def ranking(board: Leaderboard) -> TextTable:
         "model under the same defence. Accuracy and gain kept are means over those attacks. A "
         "defence is beaten by one that keeps more of the gain and has a lower worst case."
     )
-    if not any(each.counts for each in board.attacks.values()):
+    if not board.attacks["counts"].any():
         note = "No attack is strong enough to count, so nothing is ranked."
-    elif not all(each.worst for each in board.standings):
+    elif board.standings["worst_success"].isna().any():
         note += " A defence is ranked only once it has met every attack that counts, on every seed."
     return TextTable([*header, "Gain kept", "Beaten by"], rows, (0, 2, 6), note)
 
@@ -42,13 +45,13 @@ def by_attack(board: Leaderboard) -> TextTable:
     header = ["Attack", "Counts", "Cost in accuracy", "Clean model, no defence"]
     rows = [
         [
-            attack,
-            "yes" if threat.counts else "no",
-            _percent(threat.cost),
-            _percent(threat.clean),
-            *(_percent(each.success.get(attack)) for each in board.standings),
+            str(attack),
+            "yes" if threat["counts"] else "no",
+            _percent(threat["cost"]),
+            _percent(threat["clean"]),
+            *(_percent(board.success[defense][attack]) for defense in board.standings.index),
         ]
-        for attack, threat in board.attacks.items()
+        for attack, threat in board.attacks.iterrows()
     ]
     goal = f"{100 * LEAST_LEAD:.0f} points more than against the clean model"
     note = (
@@ -56,8 +59,8 @@ def by_attack(board: Leaderboard) -> TextTable:
         f"{f'{LEAST_SUCCESS:.0%}' if board.drawings else goal}, for at most {100 * MOST_COST:.0f} "
         "points of accuracy."
     )
-    return TextTable([*header, *(each.defense for each in board.standings)], rows, (0, 1), note)
+    return TextTable([*header, *board.standings.index], rows, (0, 1), note)
 
 
-def _percent(share: float | None, form: str = "z.1f") -> str:
-    return DASH if share is None else format(100 * share, form).replace("-", MINUS)
+def _percent(share: float, form: str = "z.1f") -> str:
+    return DASH if pd.isna(share) else format(100 * share, form).replace("-", MINUS)

@@ -40,7 +40,7 @@ def tables_of(grid: Grid) -> list[Table]:
     measures = [
         measure
         for measure in TITLES
-        if any(cell.followed if measure == SURVIVAL else cell.mean(measure) for cell in cells)
+        if any(cell.followed if measure == SURVIVAL else cell.pooled.get(measure) for cell in cells)
     ]
     counts = {len(cell.seeds) for cell in cells}
     seeds = min(counts) if len(counts) == 1 else None
@@ -100,12 +100,12 @@ def _entry(cell: Cell | None, measure: str, usual_seeds: int | None) -> Entry:
         return Entry(measure, "no run")
     if measure == SURVIVAL:
         return _survival(cell)
-    if (mean := cell.mean(measure)) is None:
+    if (pooled := cell.pooled.get(measure)) is None:
         return Entry(measure, DASH)
-    notes = [DASH.join(f"{100 * end:.1f}" for end in mean.interval)] if mean.interval else []
-    notes += ["all equal"] if mean.seeds > 1 and not mean.interval else []
-    notes += [f"n={mean.seeds}"] if mean.seeds != usual_seeds else []
-    return Entry(measure, f"{100 * mean.value:.1f}", tuple(notes), mean.value)
+    notes = [DASH.join(f"{100 * end:.1f}" for end in pooled.interval)] if pooled.interval else []
+    notes += ["all equal"] if pooled.seeds > 1 and not pooled.interval else []
+    notes += [f"n={pooled.seeds}"] if pooled.seeds != usual_seeds else []
+    return Entry(measure, f"{100 * pooled.mean:.1f}", tuple(notes), pooled.mean)
 
 
 def _survival(cell: Cell) -> Entry:

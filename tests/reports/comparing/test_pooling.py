@@ -4,16 +4,18 @@ import html
 import math
 import shutil
 
+import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
 import fedmeta
-from fedmeta.reports.comparing.grids import make_cells, make_grids, over_seeds
+from fedmeta.reports.comparing.grids import make_cells, make_grids
 from fedmeta.reports.comparing.labels import places
 from fedmeta.reports.comparing.observations import observe, runs_in
 from fedmeta.reports.comparing.page import EXPORTS
+from fedmeta.reports.comparing.pooling import over_seeds
 from fedmeta.reports.comparing.survival import Survival, median_survival, survival
 from fedmeta.reports.comparing.tables import tables_of
 
@@ -33,13 +35,17 @@ def shown(grid, name):
 
 
 def test_the_interval_is_students_and_needs_some_spread():
+    def pooled(shares):
+        return over_seeds(pd.DataFrame({"cell": "a", "share": shares}), ["cell"])["a", "share"]
+
     shares = [0.52, 0.61, 0.47, 0.55]
-    assert over_seeds(shares).interval == pytest.approx(
+    assert pooled(shares).interval == pytest.approx(
         stats.ttest_1samp(shares, 0).confidence_interval()
     )
-    assert over_seeds([0.0, 1.0]).interval == (0, 1)
-    assert over_seeds([0.3]) == (0.3, 1, None)
-    assert over_seeds([1.0, 1.0, 1.0]) == (1.0, 3, None)
+    assert pooled([0.0, 1.0]).interval == (0, 1)
+    for alike in ([0.3], [0.1] * 3, [0.7] * 7):
+        found = pooled(alike)
+        assert (found.mean, found.seeds, found.interval) == (alike[0], len(alike), None)
 
 
 @pytest.mark.parametrize(
