@@ -2,9 +2,8 @@
 
 import itertools
 import math
-import uuid
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import lru_cache
 from itertools import filterfalse
 from typing import Self
@@ -31,8 +30,6 @@ class Sweep:
 
     arguments: list[str]
     hydra: DictConfig  # a config with only the `hydra` section
-    # Its jobs share in the cache what a user's code has shaped. No other command has this scope.
-    scope: str = field(default_factory=lambda: uuid.uuid4().hex, compare=False)
 
     @classmethod
     def of(cls, arguments: Sequence[str]) -> Self:

@@ -11,6 +11,9 @@ from typing import Any, BinaryIO
 
 Json = dict[str, Any]
 
+IMAGE_SUFFIXES = {".png", ".jpg", ".jpeg", ".jfif", ".bmp", ".gif", ".tif", ".tiff", ".webp"}
+IMAGE_SUFFIXES |= {".pbm", ".pgm", ".ppm", ".pnm"}
+
 
 def user_path(text: str) -> Path:
     """Expand `~` as a shell does. `Path.expanduser` would raise for an unknown user."""

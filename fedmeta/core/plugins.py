@@ -1,29 +1,23 @@
-"""Users' own components, named by Hydra's `_target_`."""
+"""Users' own components, named by Hydra's `_target_`: importing their code, and building them."""
 
-import ast
 import builtins
-import hashlib
 import inspect
 import json
 import linecache
-import re
-import site
 import sys
-import sysconfig
 import threading
 import traceback
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
-from importlib.machinery import PathFinder
-from importlib.util import decode_source, find_spec
 from pathlib import Path
 from types import ModuleType
 from typing import Any, Self, TypeVar, cast
 
 from fedmeta.core.errors import ConfigError, FedmetaError, PluginError, machine_fault
-from fedmeta.core.files import user_path
+from fedmeta.core.files import IMAGE_SUFFIXES
+from fedmeta.core.sources import code_sha256, locate, make_importable, with_neighbours
 
 Part = TypeVar("Part")
 
@@ -32,17 +26,14 @@ KINDS = ("data", "model", "algorithm", "attack", "defense")
 
 # The settings that name these two kinds have no section of their own.
 _KEYS = {"adapter": "eval.adapters", "trigger": "attack.trigger"}
-_PICTURES = re.compile(r"\.(png|jpe?g|jfif|gif|bmp|tiff?|webp|p[bgpn]m|svg)$", re.IGNORECASE)
+_PICTURES = (*IMAGE_SUFFIXES, ".svg")  # which is no trigger, but is no class either
 
 _LOADING = threading.RLock()
-_IMPORTED: dict[str, list[str]] = {}  # the hashes of each package's files, as it was imported
-_LIBRARY_FOLDERS = sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()
-_INSTALLED = [Path(folder).resolve() for folder in _LIBRARY_FOLDERS]
 
 
 def is_target(name: str) -> bool:
     """Tell whether a component's name is that of a user's code."""
-    return "." in name and (":" in name or not _PICTURES.search(name))
+    return "." in name and (":" in name or not name.lower().endswith(_PICTURES))
 
 
 def label_of(name: str) -> str:
@@ -91,17 +82,18 @@ class Plugin:
         """Read the code that `settings` name, if any. Relative names start at `folder`."""
         if (target := settings._target_) is None:
             return None
-        file, name = _locate(kind, target, folder)
+        if target.startswith("__main__.") and ":" not in target and kind in _KEYS:
+            raise ConfigError(
+                f"{target} is in the running script. Move it to a file: FILE.py:Name."
+            )
+        file, name = locate(_key(kind), target, folder)
         arguments = json.dumps(settings.args, sort_keys=True)
         try:
-            sources = _with_neighbours(file, {}) if file else {}
+            sources = with_neighbours(file, {}) if file else {}
         except (OSError, SyntaxError, ValueError) as error:
             reason = getattr(error, "strerror", None) or error
             raise ConfigError(f"{_key(kind)}: cannot read {file}: {reason}.") from error
-        packages = _own_packages(sources) if file else [name.partition(".")[0]]
-        texts = [*sources.values(), *(each for n in packages for each in _package_hashes(n))]
-        digest = hashlib.sha256(json.dumps(texts).encode()).hexdigest()
-        return cls(kind, name, arguments, digest, file, sources)
+        return cls(kind, name, arguments, code_sha256(sources, name), file, sources)
 
     @property
     def target(self) -> str:
@@ -154,7 +146,7 @@ class Plugin:
             ) from error
 
     def _from_file(self, file: Path) -> Any:
-        _make_importable(file.parent)  # for packages beside it
+        make_importable(file.parent)  # for packages beside it
         if not hasattr(module := self._module(file), self.name):
             raise ConfigError(f"{_key(self.kind)}: {file} defines no {self.name}.")
         return getattr(module, self.name)
@@ -187,81 +179,3 @@ def blaming(plugin: Plugin | None) -> AbstractContextManager[None]:
 
 def _key(kind: str) -> str:
     return _KEYS.get(kind, f"{kind}._target_")
-
-
-def _own_packages(sources: dict[Path, str]) -> list[str]:
-    """Return the packages that these files import, other than installed ones."""
-    folder = next(iter(sources)).parent
-    imported = {name.partition(".")[0] for text in sources.values() for name in _imports(text)}
-    others = imported - {file.stem for file in sources}
-    own = sorted(name for name in others if _own_home(name, folder))
-    if own:
-        _make_importable(folder)
-    return own
-
-
-def _package_hashes(package: str) -> list[str]:
-    """Return a hash of each source file in a package."""
-    spec = None if package == "__main__" else find_spec(package)
-    folders = (spec and spec.submodule_search_locations) or []
-    files = [file for folder in folders for file in sorted(Path(folder).rglob("*.py"))]
-    files += [Path(spec.origin)] if spec and spec.has_location and spec.origin else []
-    hashes = [hashlib.sha256(file.read_bytes()).hexdigest() for file in files]
-    if package not in sys.modules:
-        _IMPORTED[package] = hashes
-    if _IMPORTED.setdefault(package, hashes) != hashes:
-        raise ConfigError(
-            f"The package {package} has been edited since Python imported it, so its old code "
-            "would run. Start Python again, or name the code as FILE.py:Name."
-        )
-    return hashes
-
-
-def _locate(kind: str, target: str, folder: Path) -> tuple[Path | None, str]:
-    path, colon, name = target.rpartition(":")
-    if colon and path.endswith(".py") and name.isidentifier():
-        return (folder / user_path(path)).resolve(), name
-    *modules, name = parts = target.split(".")
-    if not modules or name == "py" or not all(part.isidentifier() for part in parts):
-        raise ConfigError(f"{_key(kind)}={target} must be module.Name or FILE.py:Name.")
-    root = folder.resolve()
-    if modules[0] == "__main__" and kind in _KEYS:
-        raise ConfigError(f"{target} is in the running script. Move it to a file: FILE.py:Name.")
-    home = _own_home(modules[0], root)
-    if home and home.is_dir():  # a package, whose modules may import each other
-        _make_importable(root)
-    elif home and len(modules) == 1:
-        return home, name
-    return None, target  # if it is missing, importing it will tell
-
-
-def _own_home(module: str, folder: Path) -> Path | None:
-    """Return a top-level module's file, or a package's folder. None: it is not the user's own."""
-    spec = PathFinder.find_spec(module, [str(folder), *sys.path])
-    if module == "fedmeta" or not spec:
-        return None
-    home = Path(next(iter(spec.submodule_search_locations or []), str(spec.origin))).resolve()
-    return None if any(map(home.is_relative_to, _INSTALLED)) else home
-
-
-def _make_importable(folder: Path) -> None:
-    if str(folder) not in sys.path:
-        sys.path.append(str(folder))
-
-
-def _with_neighbours(file: Path, found: dict[Path, str]) -> dict[Path, str]:
-    """Read a file, and those beside it that it imports."""
-    found[file] = decode_source(file.read_bytes())
-    for name in _imports(found[file], file.name):
-        if (other := file.with_name(f"{name}.py")).is_file() and other not in found:
-            _with_neighbours(other, found)
-    return found
-
-
-def _imports(source: str, filename: str = "") -> Iterator[str]:
-    """Yield the dotted name of each module that some source code imports."""
-    for node in ast.walk(ast.parse(source, filename)):
-        if isinstance(node, ast.Import):
-            yield from (each.name for each in node.names)
-        elif isinstance(node, ast.ImportFrom) and node.module:
-            yield node.module

@@ -1,8 +1,10 @@
 """How long jobs tell the user what is happening, without knowing about terminals."""
 
 import logging
+import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
 
 Advance = Callable[[float], None]
@@ -25,6 +27,11 @@ def counted(number: int, noun: str) -> str:
 
 class Progress:
     """Logs warnings and says nothing else. The command line's subclass draws bars."""
+
+    @cached_property
+    def command_id(self) -> str:
+        """Each command has one `Progress`, so this sets apart what no other command may reuse."""
+        return uuid.uuid4().hex
 
     def note(self, text: str) -> None:
         """Tell the user a fact."""

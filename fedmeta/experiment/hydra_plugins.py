@@ -29,8 +29,9 @@ from fedmeta.core.progress import Progress
 from fedmeta.core.result import ComparedRuns, FinishedRun
 from fedmeta.experiment.planning import Planned, home_of, plan_jobs
 from fedmeta.experiment.sweep import Ends, Show, conclude, run_job, run_jobs, run_sweep, unfinished
-from fedmeta.storage.folder import RunFolder, holding
+from fedmeta.storage.folder import RunFolder
 from fedmeta.storage.links import require_no_links
+from fedmeta.storage.places import holding
 
 Runner = Callable[[Sequence[Planned], Progress], Ends]
 
@@ -62,17 +63,18 @@ def leaderboard(
 def _run_listed(
     asked: Sweep, jobs: Sequence[RunSpec], command: Sequence[str], progress: Progress, show: Show
 ) -> ComparedRuns:
-    plan = plan_jobs(jobs, progress, asked.scope)
+    scope = progress.command_id  # within which the jobs share what a user's code has shaped
+    plan = plan_jobs(jobs, progress, scope)
     home = plan[0].folder.path.parent
     _tell_how_to_go_on(command, home, progress)
-    return run_sweep(plan, progress, show, _runner(asked, home))
+    return run_sweep(plan, progress, show, _runner(asked, home, scope))
 
 
-def _runner(asked: Sweep, home: Path) -> Runner:
+def _runner(asked: Sweep, home: Path, scope: str) -> Runner:
     if not asked.launches:
         return run_jobs
     with _loading():
-        return _Launching(Plugins.instance().instantiate_launcher(**_setup(asked, home)))
+        return _Launching(Plugins.instance().instantiate_launcher(**_setup(asked, home, scope)))
 
 
 def _search(asked: Sweep, arguments: Sequence[str], progress: Progress, show: Show) -> ComparedRuns:
@@ -88,9 +90,10 @@ def _search(asked: Sweep, arguments: Sequence[str], progress: Progress, show: Sh
     for key in map(key_of, asked.fixed):  # the command line beats the file's search space
         with open_dict(asked.hydra):
             (OmegaConf.select(asked.hydra, "hydra.sweeper.params") or {}).pop(key, None)
-    home = home_of(config)
+    home, scope = home_of(config), progress.command_id
     _tell_how_to_go_on(["run", "-m", *arguments], home, progress)
-    setup, trials = _setup(asked, home), _Trials(asked, home, _runner(asked, home), progress, show)
+    setup = _setup(asked, home, scope)
+    trials = _Trials(asked, home, _runner(asked, home, scope), progress, show)
     with _loading(), _launching_by(trials):
         sweeper = Plugins.instance().instantiate_sweeper(**setup)
     said = f" hydra.sweeper.direction is {getattr(direction, 'name', direction)}."
@@ -127,7 +130,7 @@ class _Trials:
         jobs = [self.asked.trial(each) for each in distinct]
         for job in jobs:
             job.config.out = str(self.home)
-        batch = plan_jobs(jobs, self.progress, self.asked.scope)
+        batch = plan_jobs(jobs, self.progress, self.progress.command_id)
         self.plan += batch
         for planned, end in self.runner(batch, self.progress):
             if isinstance(end, FedmetaError):
@@ -207,7 +210,7 @@ class _JobConfigs:
         return config
 
 
-def _setup(asked: Sweep, home: Path) -> dict[str, Any]:
+def _setup(asked: Sweep, home: Path, scope: str) -> dict[str, Any]:
     """Return what Hydra sets a plug-in up with. Its own files go into the sweep's folder."""
     from hydra._internal.callbacks import Callbacks
 
@@ -222,9 +225,9 @@ def _setup(asked: Sweep, home: Path) -> dict[str, Any]:
         # Submitit unpickles a job's result, and a folder from someone else could bring one along.
         if logs := OmegaConf.select(config, "hydra.launcher.submitit_folder"):
             config.hydra.launcher.submitit_folder = literal(
-                logs.replace(f"/{_SUBMITIT}/%j", f"/{_SUBMITIT}/{asked.scope}/%j")
+                logs.replace(f"/{_SUBMITIT}/%j", f"/{_SUBMITIT}/{scope}/%j")
             )
-        config.scope = asked.scope
+        config.scope = scope
     context = HydraContext(cast(ConfigLoader, _JobConfigs()), Callbacks())
     return {"hydra_context": context, "task_function": _run_launched, "config": config}
 

@@ -1,10 +1,8 @@
 """The components of a run that a user's code supplies, and the model that its settings name."""
 
-import uuid
 from copy import copy
 from dataclasses import dataclass, field, replace
 from typing import Self
-from weakref import WeakKeyDictionary
 
 from fedmeta.adapters.base import ADAPTERS
 from fedmeta.adapters.guard import GuardedAdapter
@@ -24,8 +22,6 @@ from fedmeta.models.tensors import Tensors
 from fedmeta.storage.checkpoints import with_given
 from fedmeta.storage.initial import IGNORED_STATISTICS, with_initial
 
-_COMMANDS: WeakKeyDictionary[Progress, str] = WeakKeyDictionary()  # each has one `Progress`
-
 
 @dataclass(frozen=True)
 class Plugins:
@@ -42,7 +38,7 @@ class Plugins:
     @classmethod
     def find(cls, config: Config, progress: Progress) -> tuple[Config, Self]:
         """Read the code that `config` names. Also return `config` with its paths and hashes."""
-        command = _COMMANDS.setdefault(progress, uuid.uuid4().hex)
+        command = progress.command_id
         found = {kind: Plugin.find(kind, getattr(config, kind)) for kind in KINDS}
         found = {kind: plugin and plugin.loaded_for(command) for kind, plugin in found.items()}
         if defense := found["defense"]:
