@@ -34,6 +34,7 @@ from fedmeta.models.base import Model
 from fedmeta.models.module import HandedModel
 from fedmeta.storage.caches import EVERY_RUN, PreparedCache
 from fedmeta.storage.checkpoints import Checkpoint, load_untrusted
+from fedmeta.storage.round_models import RoundModels
 
 if TYPE_CHECKING:
     from torch import nn
@@ -140,6 +141,7 @@ def classify(
     if recipe.as_is and own is not None:
         raise ConfigError("A model that is used as it is learns nothing from more of your images.")
     model, shared = recipe.load(file)
+    earlier = RoundModels(file.parent, model).for_adapter(sanitizer, shared.round_number)
     form = Form.of(model.image_shape, model.drawings)
 
     classes = list_classes(_path(examples), _at_most(MOST_EXAMPLES, form.side), progress)
@@ -157,7 +159,9 @@ def classify(
     distinct = _merged(characters)
     if model.drawings:  # the student learns best what it is shown most
         distinct = [to_pixels(standardised(to_floats(each))) for each in distinct]
-    preparation = Preparation(sanitizer, shared.weights, distinct, secret_seed(distinct))
+    preparation = Preparation(
+        sanitizer, shared.weights, distinct, secret_seed(distinct), earlier=earlier
+    )
     name = fastest_engine(model)
     scope = EVERY_RUN if cache and recipe.model is None else None
     engine = create_engine(name, model, threads=available_cores())

@@ -1,7 +1,7 @@
 """Measuring one model under one adapter."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -50,6 +50,7 @@ class Probe:
     shots: int
     episodes: int
     stops: Sequence[int] = ()  # the steps after which to score; none: the last
+    earlier: Mapping[int, Floats] = field(default_factory=dict)  # for the adapter, by rounds back
 
     def cost(self, ways: int) -> float:
         """Return roughly how many standard steps the episodes are worth."""
@@ -81,11 +82,15 @@ class Evaluator:
     def preparations(self, weights: Floats, probe: Probe) -> list[Preparation]:
         """Return what each client with an episode must prepare; nothing for most adapters."""
         clients = self.clients[: probe.episodes] if probe.adapter.prepares else []
-        return [self.preparation(weights, probe.adapter, client) for client in clients]
+        return [
+            self.preparation(weights, probe.adapter, client, probe.earlier) for client in clients
+        ]
 
-    def preparation(self, weights: Floats, adapter: GuardedAdapter, client: int) -> Preparation:
+    def preparation(
+        self, weights: Floats, adapter: GuardedAdapter, client: int, earlier: Mapping[int, Floats]
+    ) -> Preparation:
         given, classes = self._shown(weights, adapter), self.own_classes(client)
-        return Preparation(adapter, given, classes, self.seed, ("prepare", client))
+        return Preparation(adapter, given, classes, self.seed, ("prepare", client), earlier)
 
     def own_classes(self, client: int) -> Characters:
         return self.split.clients[client].training[: self.settings.own_characters]
@@ -110,6 +115,7 @@ class Evaluator:
         """Return the scores by episode and stop. Episodes report their cost to `advance`."""
         prepared = self.prepare(self.preparations(weights, probe))
         starts = prepared or [self._shown(weights, probe.adapter)]
+        probe = replace(probe, earlier={})  # episodes do not need them, and may run elsewhere
         return self.score_episodes(starts, probe, range(probe.episodes), advance)
 
     def score_episodes(

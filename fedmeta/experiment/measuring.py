@@ -1,8 +1,9 @@
 """What a run measures: its curves, its table of results and its traces."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import product
+from typing import Self
 
 from fedmeta.adapters.finetune import Finetune
 from fedmeta.adapters.guard import GuardedAdapter
@@ -24,9 +25,40 @@ from fedmeta.evaluation.evaluator import (
 )
 from fedmeta.evaluation.intervals import as_fields
 from fedmeta.experiment.setup import Experiment
+from fedmeta.storage.checkpoints import Checkpoint, load_checkpoint
+from fedmeta.storage.folder import RunFolder
 from fedmeta.storage.predictions import Columns, as_columns
+from fedmeta.storage.round_models import RoundModels
 
 Series = dict[str, tuple[str, Probe]]  # by name: the model, and the episodes to run on it
+
+
+@dataclass(frozen=True)
+class Models:
+    """What a federation's table is measured on."""
+
+    weights: Mapping[str, Floats]  # by the model's name
+    earlier: Mapping[tuple[str, str], Mapping[int, Floats]]  # by that name and an adapter's label
+
+    @classmethod
+    def of(cls, experiment: Experiment, folder: RunFolder) -> Self:
+        """Read them. This refuses an adapter that asks for a round which the run did not keep."""
+        config, kept = experiment.config, folder.round_models(experiment.model)
+        ends = {n: load_checkpoint(folder.checkpoint(n), experiment.model) for n in config.models}
+        earlier = {
+            (name, adapter.label): kept.for_adapter(adapter, ends[name].round_number)
+            for adapter in map(experiment.adapter, config.eval.adapters)
+            for name in config.eval_models
+        }
+        return cls({name: each.weights for name, each in ends.items()}, earlier)
+
+    def given_to(self, probe: Probe, model: str) -> Probe:
+        return replace(probe, earlier=self.earlier.get((model, probe.adapter.label), {}))
+
+
+def with_earlier(probe: Probe, shared: Checkpoint, kept: RoundModels) -> Probe:
+    """Return the probe with the models from before `shared` that its adapter asks for."""
+    return replace(probe, earlier=kept.for_adapter(probe.adapter, shared.round_number))
 
 
 def steps_left(experiment: Experiment, measured: Json) -> float:
@@ -44,7 +76,7 @@ def steps_left(experiment: Experiment, measured: Json) -> float:
 def measure_all(
     experiment: Experiment,
     evaluator: Evaluator,
-    models: Mapping[str, Floats],
+    models: Models,
     progress: Progress,
     measured: Json,
     save: Callable[[Json], None],
@@ -61,11 +93,11 @@ def measure_all(
         wanted = {
             each.key: each
             for (model, _), probe in distinct.items()
-            for each in evaluator.preparations(models[model], probe)
+            for each in evaluator.preparations(models.weights[model], models.given_to(probe, model))
         }
         evaluator.prepare(list(wanted.values()), advance)
         for key, (model, probe) in series.items():
-            scores = evaluator.score(models[model], probe, advance)
+            scores = evaluator.score(models.weights[model], models.given_to(probe, model), advance)
             if probe.stops:
                 measured = measured | {key: trace_points(probe, scores, evaluator.clients)}
             else:

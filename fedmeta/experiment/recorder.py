@@ -9,6 +9,7 @@ from fedmeta.config.schema import Config
 from fedmeta.core.extras import require
 from fedmeta.core.files import Json
 from fedmeta.core.progress import Progress
+from fedmeta.experiment.earlier_models import EarlierModels
 from fedmeta.experiment.recovery import Recovery, note_of
 from fedmeta.experiment.schedule import Stage
 from fedmeta.federation.defenses.base import Memory
@@ -38,13 +39,17 @@ class Recorder:
         released: ReleasedRounds | None = None,
         *,
         repeatable: bool = True,
+        earlier: EarlierModels | None = None,
     ) -> None:
         self._folder, self._config, self._model = folder, config, model
         self._memories = DefenseMemory(folder.checkpoint("latest").parent)
         self._released, self._models = released, [folder.checkpoint(e.model) for e in stages]
         repeatable = repeatable and not released
-        state = Recovery(folder, stages, config, model, progress, released, repeatable).recover()
-        self.latest = state.checkpoint
+        recovery = Recovery(folder, stages, config, model, progress, released, repeatable, earlier)
+        state = recovery.recover()
+        self.latest, self._earlier = state.checkpoint, earlier
+        if earlier and not self.latest.round_number:
+            earlier.offer(self.latest)
         self.memory = state.memory  # the strategy updates it in place
         self._saved, self._saved_at = self.latest.round_number, -math.inf
         self._unsaved: tuple[Stage, Checkpoint, Memory] | None = None
@@ -64,6 +69,8 @@ class Recorder:
     ) -> None:
         """A checkpoint that `may_wait` is skipped if the last is recent. `flush` writes it."""
         checkpoint = Checkpoint(outcome.weights, number := outcome.round_number)
+        if self._earlier:
+            self._earlier.offer(checkpoint)
         self.note(stage, number, outcome.aggregate, measures)
         is_due = time.monotonic() - self._saved_at >= _SAVE_SECONDS
         if is_due or number == stage.end or not may_wait:
@@ -86,6 +93,8 @@ class Recorder:
             self._released.back_up(self._models, self._memories.path(number))
         if self._saved >= stage.rounds[0].number:  # a run can also go back to a stage's end
             self._memories.discard(self._saved)
+        if self._earlier:
+            self._earlier.files.keep_only(self._earlier.needed_after(number))
         self._saved, self._saved_at = number, time.monotonic()
 
     def note(

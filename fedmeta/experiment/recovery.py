@@ -14,6 +14,7 @@ from fedmeta.core.errors import RunError
 from fedmeta.core.files import Json
 from fedmeta.core.progress import Progress
 from fedmeta.core.randomness import stream
+from fedmeta.experiment.earlier_models import EarlierModels
 from fedmeta.experiment.schedule import Stage
 from fedmeta.federation.defenses.base import Memory
 from fedmeta.models.base import Model
@@ -73,6 +74,7 @@ class Recovery:
     progress: Progress
     released: ReleasedRounds | None
     repeatable: bool
+    earlier: EarlierModels | None
 
     def recover(self) -> State:
         start = Checkpoint(self.model.start(stream(self.config.seed, "initialize")), 0)
@@ -138,6 +140,10 @@ class Recovery:
             model = folder.checkpoint(stage.model)
             if stage.end < reached and not self._ends(stage, sound.get(model)):
                 raise RunError(f"The {stage.model} model, {model}, is lost.")
+        if reached and self.earlier:
+            for number in self.earlier.needed_after(reached):
+                if number <= reached:
+                    require_whole(self.earlier.files.path(number))
         first = 1 if self.stages[0].rounds else 0  # round 0 stands for a pre-training that has none
         if self.repeatable and reached and (lost := folder.lost_rounds(reached, first)):
             raise RunError(f"In {folder.path}, {lost}.")

@@ -40,10 +40,10 @@ def simulation_in(folder: RunFolder, otherwise: str) -> Manifest:
 
 def require_resumable(folder: RunFolder, config: Config) -> None:
     """Refuse to go on with a run whose settings would no longer describe what it computes."""
-    removed = [f"{each.key}={each.name}" for each in removed_choices(config)]
+    components = [f"{each.key}={each.name}" for each in removed_choices(config)]
     # Whether the data is still the same is checked when it is read.
-    removed += [f"{k}={value}" for k, value in config.removed.items() if not k.startswith("data.")]
-    if removed:
+    settings = [f"{k}={value}" for k, value in config.removed.items() if not k.startswith("data.")]
+    if removed := components or settings:
         evaluate = "`fedmeta evaluate` can measure its models with today's adapters. "
         raise RunError(
             f"{folder.path} cannot be resumed, because fedmeta no longer has {', '.join(removed)}. "

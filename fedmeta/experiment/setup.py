@@ -17,6 +17,7 @@ from fedmeta.attacks.triggers.picture import PictureTrigger, create_trigger
 from fedmeta.attacks.triggers.planted import PlantedTrigger
 from fedmeta.config.schema import Config
 from fedmeta.core.arrays import Pixels
+from fedmeta.core.errors import ConfigError
 from fedmeta.core.plugins import KINDS, Plugin
 from fedmeta.core.progress import Progress
 from fedmeta.core.workers import Workers
@@ -231,6 +232,11 @@ def _with_controls(config: Config, plugins: Plugins, model: Model) -> Config:
     adapters = [plugins.adapter(config, name) for name in names]
     for each in adapters:
         each.check(model)
+    if config.reported and (own := adapters[0]).earlier_rounds:
+        raise ConfigError(
+            "Under reporting=private each client measures the final model alone, and "
+            f"algorithm.adapter={own.label} asks for earlier ones. Name it in eval.adapters."
+        )
     controls = [each.label for each in adapters if each.plugin and each.is_control]
     return replace(config, eval=replace(config.eval, controls=controls or None))
 

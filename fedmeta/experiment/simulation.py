@@ -22,7 +22,7 @@ from fedmeta.experiment.budget import require_budget, with_ledger
 from fedmeta.experiment.charged import require_true_epsilon
 from fedmeta.experiment.consent import remember, require_own_ledger, with_code_of
 from fedmeta.experiment.ledgers import has_usual_ledger
-from fedmeta.experiment.measuring import measure_all, steps_left, table_rows, trace_rows
+from fedmeta.experiment.measuring import Models, measure_all, steps_left, table_rows, trace_rows
 from fedmeta.experiment.memory import require_memory
 from fedmeta.experiment.population import survey, survey_steps
 from fedmeta.experiment.privacy import RunPrivacy
@@ -159,8 +159,8 @@ def evaluate(path: Path, arguments: Sequence[str], progress: Progress) -> Finish
     for federation, home in federations:
         require_triggers(home, home.checkpoint(federation.config.models[-1]))
     federations = [(each.with_triggers_of(home), home) for each, home in federations]
-    models = [_models(federation, home) for federation, home in federations]
-    final = _models(experiment, source)[experiment.config.models[-1]]
+    models = [Models.of(federation, home) for federation, home in federations]
+    final = _final_weights(experiment, source)
     metrics, second_metrics = source.metrics(), source.second_federation().metrics()
 
     with open_machine(experiment, progress) as machine:
@@ -246,14 +246,14 @@ class _Run:
                 series = measure_all(
                     federation,
                     evaluator,
-                    _models(federation, home),
+                    Models.of(federation, home),
                     progress,
                     measured=home.measured.load(code),
                     save=partial(home.measured.save, code=code),
                     keep=home.predictions.save,
                 )
                 measured.append((part, series))
-            final = _models(experiment, self.folder)[config.models[-1]]
+            final = _final_weights(experiment, self.folder)
             if config.reported:
                 privacy.report(*survey(experiment, machine, final, progress))
         ended = replace(self, experiment=experiment.with_triggers_of(self.folder))
@@ -291,11 +291,9 @@ def _announce(config: Config, machine: Machine, steps_per_core: float, progress:
     )
 
 
-def _models(experiment: Experiment, folder: RunFolder) -> dict[str, Floats]:
-    return {
-        name: load_checkpoint(folder.checkpoint(name), experiment.model).weights
-        for name in experiment.config.models
-    }
+def _final_weights(experiment: Experiment, folder: RunFolder) -> Floats:
+    path = folder.checkpoint(experiment.config.models[-1])
+    return load_checkpoint(path, experiment.model).weights
 
 
 def _manifest(experiment: Experiment, command: str) -> Manifest:

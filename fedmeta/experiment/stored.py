@@ -9,7 +9,6 @@ from fedmeta.adapters.guard import GuardedAdapter
 from fedmeta.adapters.local import Local
 from fedmeta.adapters.tuning import Tuning
 from fedmeta.config.compose import restore
-from fedmeta.core.arrays import Floats
 from fedmeta.core.errors import ConfigError, RunError
 from fedmeta.core.plugins import CUSTOM, Plugin, PluginConfig, is_target, label_of
 from fedmeta.core.progress import Progress
@@ -24,7 +23,7 @@ from fedmeta.learning.choice import create_engine, fastest_engine
 from fedmeta.learning.network import Network
 from fedmeta.learning.packing import Snapshot
 from fedmeta.models.generator import keeping_threads
-from fedmeta.storage.checkpoints import load_checkpoint, load_untrusted
+from fedmeta.storage.checkpoints import Checkpoint, load_checkpoint, load_untrusted
 from fedmeta.storage.folder import RunFolder
 
 
@@ -47,8 +46,8 @@ class StoredRun:
             model, checkpoint = load_untrusted(path, plugin, initial=initial)
             warn_if_it_was_unfrozen(self._trained, model, Progress())
             return network_of(model, checkpoint.weights).eval()
-        weights = load_checkpoint(path, self._experiment.model).weights
-        model, weights, _ = self._prepared(weights, self._adapter(adapter), client)
+        shared = load_checkpoint(path, self._experiment.model)
+        model, weights, _ = self._prepared(shared, self._adapter(adapter), client)
         return network_of(model, weights).eval()
 
     def client(self, index: int) -> Local:
@@ -63,12 +62,15 @@ class StoredRun:
         config = consented(self._folder, self._arguments, Progress(), only="model")
         return Plugin.find("model", config.model)
 
-    def _prepared(self, weights: Floats, adapter: GuardedAdapter, client: int) -> Snapshot:
+    def _prepared(self, shared: Checkpoint, adapter: GuardedAdapter, client: int) -> Snapshot:
         model, client = self._experiment.model, self._known(client)
+        weights = shared.weights
         if adapter.prepares:
+            earlier = self._trained.round_models(model).for_adapter(adapter, shared.round_number)
             with keeping_threads(), Workers(1) as workers:
                 evaluator = self._evaluator(workers)
-                (weights,) = evaluator.prepare([evaluator.preparation(weights, adapter, client)])
+                preparation = evaluator.preparation(weights, adapter, client, earlier)
+                (weights,) = evaluator.prepare([preparation])
         elif isinstance(adapter.source, Tuning):
             raise ConfigError(
                 f"The adapter {adapter.label} trains anew in each episode, so a client has no one "

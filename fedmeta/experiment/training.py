@@ -5,14 +5,14 @@ from dataclasses import replace
 from functools import partial
 
 from fedmeta.attacks.base import ATTACKS
-from fedmeta.core.arrays import Floats
 from fedmeta.core.errors import RunError
 from fedmeta.core.files import Json
 from fedmeta.core.plugins import label_of
 from fedmeta.core.progress import Advance, Progress
 from fedmeta.evaluation.evaluator import Evaluator, Probe
 from fedmeta.evaluation.intervals import as_fields
-from fedmeta.experiment.measuring import curve_probes
+from fedmeta.experiment.earlier_models import EarlierModels
+from fedmeta.experiment.measuring import curve_probes, with_earlier
 from fedmeta.experiment.population import simulated_clients
 from fedmeta.experiment.privacy import RunPrivacy
 from fedmeta.experiment.recorder import Recorder
@@ -65,7 +65,10 @@ class Training:
         # Nothing vouches for what a folder already holds, so none of it may enter the cache.
         self._may_store = not folder.checkpoint("latest").parent.exists()
         released = privacy.released(self._model)
-        self._recorder = Recorder(folder, self.stages, config, self._model, progress, released)
+        self._earlier = EarlierModels(experiment, folder)
+        self._recorder = Recorder(
+            folder, self.stages, config, self._model, progress, released, earlier=self._earlier
+        )
         lines = folder.metrics()
 
         # Weights that a dropped reply has shaped are not what the settings determine.
@@ -104,7 +107,7 @@ class Training:
     def run(self) -> None:
         if not self.stages[0].rounds and not self._folder.metrics():
             with self._progress.task("Measure the start", 0) as advance:
-                measures = self._measures(self.latest.weights, advance)
+                measures = self._measures(self.latest, advance)
             self._recorder.note_start(self.stages[0], measures)
         for stage in self.stages:
             if not (rounds := self._remaining(stage)):
@@ -150,6 +153,11 @@ class Training:
         self._before_last = self._cache.load(last - 1)
         if self._config.aggregation.momentum and not self._before_last:
             return None
+        for number in self._earlier.needed_after(self.latest.round_number):
+            if self.latest.round_number < number < last:
+                if not (kept := self._cache.load(number)):
+                    return None
+                self._earlier.offer(kept)
         return self._cache.load(last)
 
     def _attack_store(self, round_number: int, client: int) -> StateStore:
@@ -213,7 +221,8 @@ class Training:
             if aggregate.rejected:
                 self._cache = None
             measured = stage.is_measured(outcome.round_number, config.eval.every)
-            if self._cache and self._may_store and stage.name == PRETRAIN and measured:
+            is_wanted = measured or self._earlier.is_wanted(outcome.round_number)
+            if self._cache and self._may_store and stage.name == PRETRAIN and is_wanted:
                 if config.aggregation.momentum and outcome.round_number == config.pretrain.rounds:
                     self._cache.store(self.latest)  # the last step goes on into the next stage
                 self._cache.store(Checkpoint(outcome.weights, outcome.round_number))
@@ -248,14 +257,15 @@ class Training:
         """Record a round, with its point of the curves if it has one."""
         measures = None
         if stage.is_measured(outcome.round_number, self._config.eval.every):
+            shared = Checkpoint(outcome.weights, outcome.round_number)
             if outcome.round_number in stage.hostile:
-                self._choose_trigger(outcome.weights)
-            measures = self._measures(outcome.weights, advance)
+                self._choose_trigger(shared)
+            measures = self._measures(shared, advance)
         # Such rounds can be trained again at no cost to a budget, or to an attacker's progress.
         may_wait = not (self._config.noised or stage.hostile)
         self._recorder.record(stage, outcome, measures, may_wait=may_wait)
 
-    def _choose_trigger(self, weights: Floats) -> None:
+    def _choose_trigger(self, shared: Checkpoint) -> None:
         """Of several triggers, an attacker would use the one that works best on its own images.
 
         The run's trigger competes too, since the attackers' own may be the parts of it.
@@ -265,23 +275,25 @@ class Training:
             return
         adapter = experiment.adapter(self._config.plain_adapter)
         probe = Probe(self._config.attack.case, adapter, self._config.task.shots, _TRIAL_EPISODES)
+        probe = with_earlier(probe, shared, self._earlier.files)
 
         def success(chosen: int | None) -> float:
             evaluator = self._machine.evaluator(replace(experiment, chosen=chosen))
-            return evaluator.measure(weights, probe)["backdoor_train"].mean
+            return evaluator.measure(shared.weights, probe)["backdoor_train"].mean
 
         best = max([None, *range(len(experiment.planted))], key=success)
         self._folder.triggers.save_strongest(
             "" if best is None else experiment.planted[best].sha256
         )
 
-    def _measures(self, weights: Floats, advance: Advance) -> Json:
+    def _measures(self, shared: Checkpoint, advance: Advance) -> Json:
         """Return a point of the curves."""
         measured = self._measured.with_triggers_of(self._folder)
         if self._evaluator is None or measured is not self._measured:
             self._measured, self._evaluator = measured, self._machine.evaluator(measured)
+        probes = (with_earlier(probe, shared, self._earlier.files) for probe in self._probes)
         accuracy, success, *others = (
-            (probe.kind, as_fields(self._evaluator.measure(weights, probe, advance)))
-            for probe in self._probes
+            (probe.kind, as_fields(self._evaluator.measure(shared.weights, probe, advance)))
+            for probe in probes
         )
         return accuracy[1] | {"case": success[0]} | success[1] | {"other_cases": dict(others)}

@@ -35,6 +35,7 @@ from fedmeta.storage.manifest import Manifest
 from fedmeta.storage.measured import MeasuredSeries
 from fedmeta.storage.places import LOCK, holding
 from fedmeta.storage.predictions import PredictionFiles
+from fedmeta.storage.round_models import ROUND_FILES, RoundModels
 from fedmeta.storage.splits import SplitRecord
 from fedmeta.storage.triggers import TriggerFiles
 
@@ -73,6 +74,9 @@ class RunFolder:
 
     def checkpoint(self, name: str) -> Path:
         return self.path / "checkpoints" / f"{name}.safetensors"
+
+    def round_models(self, model: Model) -> RoundModels:
+        return RoundModels(self.checkpoint("latest").parent, model)
 
     def init_hint(self) -> str:
         """Return the last sentence of a refusal to go on with this run."""
@@ -184,6 +188,7 @@ class RunFolder:
         damaged = self._damaged_records()
         for each in (self, self.second_federation()):
             arrays = [*map(each.checkpoint, STAGE_MODELS), each._initial, *each.triggers.files()]
+            arrays += each.checkpoint("latest").parent.glob(ROUND_FILES)
             damaged += [file for file in arrays if file.exists() and not is_whole(file)]
             damaged += each.predictions.damaged()
         if self.split.exists() and self.has_lost_its_split():
