@@ -37,7 +37,7 @@ def test_rows_of_the_earlier_sanitizer_keep_a_name_of_their_own():
     assert run.results == [row | {"adapter": name} for row, name in zip(stored, names, strict=True)]
     assert run.model("clean") is not None
     readings = readings_of(observe([HERE / "format2", HERE / "format4"]).everything)
-    assert {each.label for each in readings} == {*names, "sanitize", "local_only"}
+    assert set(readings.label) == {*names, "sanitize", "local_only"}
 
 
 def test_evaluating_a_removed_adapter_is_refused_with_an_argument_that_works(tmp_path, no_report):
@@ -71,7 +71,7 @@ def test_a_run_that_needs_removed_code_is_not_resumed(name, settings, cause, tmp
 def test_whitened_rows_are_not_pooled_with_plain_ones_of_the_same_version(tmp_path):
     whitened = copy_of("format4", tmp_path / "old", {"eval.sanitize.whiten": 0.25, "seed": 1})
     readings = readings_of(observe([HERE / "format4", whitened]).everything)
-    labels = [each.label for each in readings if each.row["adapter"] == "sanitize"]
+    labels = [each for each in readings.label if each.startswith("sanitize")]
     assert len(set(labels)) == 2
     assert "whiten=0.25" in labels[1]
 
