@@ -25,6 +25,7 @@ class Descent:
             for name, each in self._weights.items()
         }
         self.steps = 0
+        module.zero_grad()
 
     def take(self, batches: Iterable[Pair], rates: Iterable[float]) -> None:
         """Take a step on each batch. A parameter that the loss does not reach stays as it is."""
@@ -32,7 +33,6 @@ class Descent:
             raise_if_stopped()
             images = as_tensor(images) if isinstance(images, np.ndarray) else images
             targets = torch.as_tensor(targets, device=self._device)
-            self._module.zero_grad()
             with torch.enable_grad():
                 value = self._loss(self._module, images.to(self._device), targets)
                 torch.autograd.backward(value, inputs=list(self._weights.values()))
@@ -43,4 +43,5 @@ class Descent:
                 if each.grad is not None
             ]
             self._optimizer.step(slots, self.steps, rate)
-        self._module.zero_grad()
+            for each in self._weights.values():
+                each.grad = None

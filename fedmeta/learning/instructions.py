@@ -10,6 +10,7 @@ from numba.core.codegen import get_host_cpu_features
 _ARCH_PRCTL, _REQUEST_PERMISSION, _TILE_DATA = 158, 0x1023, 18  # Linux's numbers, on x86-64
 
 
+@cache
 def has_feature(name: str) -> bool:
     """`name` is LLVM's."""
     return f"+{name}" in (config.CPU_FEATURES or get_host_cpu_features()).split(",")

@@ -110,6 +110,18 @@ def shares(
 
 
 @app.command()
+def sanitizing(
+    repeats: Repeats = 5,
+    steps: Annotated[int, typer.Option(min=1, help="Of each timing.")] = 25,
+    json: Json = None,
+) -> None:
+    """A sanitizing step of ResNet-18, against a tuned loop in plain PyTorch."""
+    from .sanitizing import measure
+
+    publish(measure(repeats, steps), json)
+
+
+@app.command()
 def deployment(
     overrides: Annotated[list[str], typer.Argument(help="As for `fedmeta deploy submit`.")],
     clients: Annotated[int, typer.Option(min=1, help="All of them run on this machine.")] = 3,
