@@ -22,14 +22,13 @@ from fedmeta.core.plugins import Plugin, PluginConfig, is_target
 from fedmeta.core.progress import Progress
 from fedmeta.core.randomness import stream
 from fedmeta.core.result import Prediction
-from fedmeta.core.workers import available_cores
 from fedmeta.data.augment import MIRRORED, ORIENTATIONS, oriented
 from fedmeta.data.depths import on_one_scale
 from fedmeta.data.episodes import Examples, to_floats, to_pixels
 from fedmeta.data.folders import blank_among, list_classes, list_images, read_groups, read_labelled
 from fedmeta.data.forms import PHOTO_SIZE, Form
 from fedmeta.data.moments import standardised
-from fedmeta.learning.choice import create_engine, fastest_engine
+from fedmeta.learning.choice import create_engine, fastest_engine, most_threads
 from fedmeta.models.base import Model
 from fedmeta.models.module import HandedModel
 from fedmeta.storage.caches import EVERY_RUN, PreparedCache
@@ -164,7 +163,7 @@ def classify(
     )
     name = fastest_engine(model)
     scope = EVERY_RUN if cache and recipe.model is None else None
-    engine = create_engine(name, model, threads=available_cores())
+    engine = create_engine(name, model, threads=most_threads())
     kept = PreparedCache(name, model, scope)
     with keeping_threads():
         known = Examples.of_classes(support)

@@ -55,7 +55,13 @@ def default_threads(model: Model) -> int:
     size = model.parameters + sum(each.size for each in model.constants.values())
     if not isinstance(model, ModuleModel) or size < _LARGE_MODEL:
         return 1
-    return available_cores() // math.ceil(available_cores() / _MOST_THREADS)
+    return most_threads() // math.ceil(most_threads() / _MOST_THREADS)
+
+
+def most_threads() -> int:
+    """Return the cores, or fewer if OMP_NUM_THREADS says that they are shared with other jobs."""
+    limit = os.environ.get("OMP_NUM_THREADS", "")
+    return min(available_cores(), (int(limit) if limit.isdecimal() else 0) or sys.maxsize)
 
 
 def tasks_at_once(name: str, cores: int, threads: int | None) -> int:

@@ -73,7 +73,8 @@ class LocalTraining:
 class Algorithm(Component):
     """A meta-learning objective. Each client descends it by Adam, a meta-batch at a time.
 
-    An algorithm that is not a loss of an episode, such as Reptile, overrides `outer_step`.
+    A user's class gives only `loss`. One of ours that is no such loss, as Reptile is not, overrides
+    `outer_step`.
     """
 
     default_adapter: ClassVar[str] = "finetune"  # how its model meets a new task
