@@ -1,12 +1,14 @@
-"""The product's central claim, on a short form of the default experiment."""
+"""The product's central claims, on short forms of the default experiment and of `small_clients`."""
 
 import pytest
 
 import fedmeta
 
 SHORT = ["pretrain.rounds=6", "pretrain.episodes=40", "attack.episodes=3000", "recover.rounds=0"]
-MEASURED = ["eval.adapters=[finetune,sanitize,local_only]", "eval.clients=2", "eval.episodes=20"]
+MEASURED = ["eval.adapters=[finetune,sanitize]", "eval.clients=2", "eval.episodes=20"]
 MEASURED += ["eval.every=0", "eval.curve_episodes=1"]
+SMALL = ["experiment=small_clients", "pretrain.rounds=500", "attack.episodes=50", "eval.clients=1"]
+SMALL += ["eval.sanitize.steps=1000", "eval.episodes=100", "eval.every=0", "eval.curve_episodes=1"]
 
 
 @pytest.mark.slow
@@ -21,3 +23,17 @@ def test_a_boosted_update_plants_a_backdoor_and_the_sanitizer_removes_it(charact
     assert poisoned["accuracy"] > clean["accuracy"] - 0.03  # so that accuracy does not betray it
     assert sanitized["backdoor_heldout"] < clean["backdoor_heldout"] + 0.10
     assert sanitized["accuracy"] > poisoned["accuracy"] - 0.02
+
+
+@pytest.mark.slow
+def test_a_small_client_that_sanitizes_loses_the_backdoor_and_beats_one_alone(characters, tmp_path):
+    result = fedmeta.run([*characters, *SMALL, f"out={tmp_path / 'run'}"], quiet=True)
+    rows = {(row["model"], row["adapter"]): row for row in result.results}
+    poisoned, sanitized = rows["poisoned", "class_means"], rows["poisoned", "sanitize"]
+    alone = rows["poisoned", "local_only"]
+
+    assert poisoned["backdoor_heldout"] > 0.8
+    assert sanitized["backdoor_heldout"] < rows["clean", "sanitize"]["backdoor_heldout"] + 0.15
+    assert sanitized["accuracy_low"] > alone["accuracy_high"]
+    gain = poisoned["accuracy"] - alone["accuracy"]
+    assert sanitized["accuracy"] - alone["accuracy"] > gain / 2
