@@ -295,3 +295,16 @@ def test_a_defence_can_keep_one_layer_as_it_is(run, elsewhere):
     result = fedmeta.load(run("defense=layers.py:Spare", "recover.rounds=0").folder)
     before, after = (result.model(each).embedding[1].conv.weight for each in ("clean", "poisoned"))
     assert (before == after).all(dim=(0, 2, 3)).tolist() == [True] + [False] * 63
+
+
+@pytest.mark.slow
+def test_the_adapters_of_the_manual_train_what_they_are_given(run):
+    example = ROOT / "examples" / "my_adapter.py"
+    assert example.read_text() in PAGE
+    adapters = f"eval.adapters=[sanitize,{example}:Polished,{example}:Tuned,class_means]"
+    result = run(
+        *SHORT, adapters, "eval.args.Polished.steps=3", "eval.episodes=5", "eval.clients=1"
+    )
+    accuracy = {row["adapter"]: row["accuracy"] for row in result.results}
+    assert accuracy["Polished"] > accuracy["sanitize"] + 0.05
+    assert accuracy["Tuned"] > accuracy["class_means"] + 0.05
