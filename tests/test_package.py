@@ -145,3 +145,18 @@ def test_a_wheel_runs_from_any_folder(tmp_path, smoke, finished):
     python(site / "bin" / "fedmeta", "deploy", "init", "kits", "--host", "localhost", **options)
     assert (tmp_path / "kits" / "client-2" / "fedmeta-client.service").exists()
     assert finished.weights_sha256 in python(site / "bin" / "fedmeta", "run", *smoke, **options)
+
+
+def test_no_method_knows_the_kernels():
+    kinds = "adapters", "attacks", "learning.algorithms", "federation.defenses"
+    methods = [p for name, p in MODULES.items() if name.removeprefix("fedmeta.").startswith(kinds)]
+    assert len(methods) > 50
+    for path in methods:
+        assert not [name for name in imports(path) if ".accel." in name or ".fused." in name], path
+
+
+@pytest.mark.parametrize(
+    "name", ["Adapter", "Algorithm", "Attack", "Defense", "ReptileStrategy", "Trigger"]
+)
+def test_each_base_is_defined_once(name):
+    assert sum(f"\nclass {name}(" in path.read_text() for path in MODULES.values()) == 1
