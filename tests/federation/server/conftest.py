@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from fedmeta.federation.clients.app import create_client_app
+from fedmeta.federation.defenses.base import Defense
 from fedmeta.federation.messages import Task, pack
 from fedmeta.federation.server.app import Server
 from fedmeta.federation.server.planned import PlannedExchange
@@ -69,6 +70,7 @@ def federate():
         after_round=lambda outcome: None,
         grid=LocalGrid,
         connect=120,
+        defense=None,
         aggregator=None,
         release=None,
         by_flower=False,
@@ -89,6 +91,7 @@ def federate():
         exchange = PlannedExchange(
             Task(MODEL, 5, 0),
             plans,
+            defense or Defense(),
             rule=aggregator,
             settings=AggregationConfig(**aggregation),
             connect=lambda grid: Roster(grid, connect),
