@@ -3,7 +3,7 @@
 Each `read_*` function takes content from a party that is not trusted, and raises `ValueError`.
 """
 
-import math
+import hashlib
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, field, replace
@@ -23,12 +23,12 @@ from fedmeta.federation.defenses.base import DEFENSES, Defense, has_client_half,
 from fedmeta.federation.defenses.client_half import ClientHalf
 from fedmeta.federation.defenses.guard import name_of
 from fedmeta.federation.defenses.mean import WeightedMean
-from fedmeta.federation.flower_internals.records import DECODING, deferred, unopened
+from fedmeta.federation.flower_internals.records import decoded
 from fedmeta.federation.limits import ROUND as ROUND
 from fedmeta.federation.limits import Limits, RequestReader, naming
 from fedmeta.learning.settings import AlgorithmConfig
 from fedmeta.learning.state import ReptileConfig
-from fedmeta.models.base import Model, Shapes, create_model
+from fedmeta.models.base import Model, create_model
 from fedmeta.version import __version__
 
 PROTOCOL = 4  # raise it with any change that an older peer could not ignore
@@ -40,6 +40,7 @@ FROZEN = "frozen"  # in a user's own app, the record and key by which a reply na
 DEFENSE = "fedmeta.defense"  # the record of a broadcast, or in a user's app of a defence's name
 SHARED_METRICS = ("accuracy", "sanitized_accuracy")
 
+_FLOATS = np.dtype("<f4")
 _SIZES = ("ways", "image_size", "channels", "classes")  # of a model
 _MOST_BROADCAST_ARRAYS = 10_000
 _BROADCAST_COPIES, _BROADCAST_BYTES = 4, 2**24  # a broadcast may be so many models, and this more
@@ -71,69 +72,32 @@ class Update(NamedTuple):
     examples: int
 
 
-@dataclass(frozen=True, eq=False)
-class _Packed:
-    model: Model
-    weights: Floats
-
-    def __call__(self) -> dict[str, Array]:
-        return {name: _encoded(each) for name, each in self.model.contiguous(self.weights).items()}
-
-    def suits(self, model: Model) -> bool:
-        """Return whether decoding for `model` would give these very weights."""
-        ours, theirs = ((type(each), list(each.shapes.items())) for each in (self.model, model))
-        is_whole = self.weights.shape == (model.parameters,) and self.weights.dtype == np.float32
-        return is_whole and ours == theirs
-
-
 def pack(model: Model, weights: Floats) -> ArrayRecord:
-    return deferred(_Packed(model, weights.copy()))
+    """Return the flat weights as one array of raw bytes, which is named after their layout.
+
+    Flower moves each array by requests of its own, and to parse NumPy's headers is slow too.
+    """
+    data = weights.astype(_FLOATS, copy=False).tobytes()
+    return ArrayRecord({_layout(model): Array("float32", weights.shape, "fedmeta.raw", data)})
 
 
 def unpack(model: Model, arrays: ArrayRecord) -> Floats:
-    """Raises `ValueError` unless `arrays` are exactly the model's tensors, and finite."""
-    if isinstance(packed := unopened(arrays), _Packed) and packed.suits(model):
-        weights = packed.weights.copy()
-    else:
-        weights = model.flatten(_tensors(model.shapes, arrays))
+    """Raises `ValueError` unless `arrays` are exactly the model's weights, and finite."""
+    if list(arrays) != [name := _layout(model)]:
+        raise ValueError("the server's model and the client's have different tensors")
+    if (size := len(data := arrays[name].data)) != (wanted := _FLOATS.itemsize * model.parameters):
+        raise ValueError(f"the weights have {size:,} bytes, and the model takes {wanted:,}")
+    weights = np.frombuffer(data, _FLOATS).astype(np.float32)
     if not np.isfinite(weights).all():
         raise ValueError("the values are not all finite")
     return weights
 
 
-def _tensors(shapes: Shapes, arrays: ArrayRecord) -> dict[str, Floats]:
-    try:
-        return {name: _decoded(array, shapes.get(name)) for name, array in arrays.items()}
-    except Exception as error:  # NumPy has many ways to fail on a false header
-        raise ValueError(f"an array cannot be decoded ({error})") from error
-
-
-@lru_cache(1024)
-def _form(shape: tuple[int, ...], dtype: np.dtype[Any]) -> tuple[str, str, bytes]:
-    """Return the dtype, the format and the header that Flower gives such an array.
-
-    To write and parse each header anew took a fifth of the time of a short round.
-    """
-    zeros = np.zeros(shape, dtype)
-    array = Array(zeros)
-    return array.dtype, array.stype, array.data[: len(array.data) - zeros.nbytes]
-
-
-def _encoded(tensor: Floats) -> Array:
-    dtype, stype, header = _form(tensor.shape, tensor.dtype)
-    return Array(dtype, tensor.shape, stype, header + tensor.tobytes())
-
-
-def _decoded(array: Array, shape: tuple[int, ...] | None) -> Floats:
-    """Read an array that ought to have `shape`. Any other is read too, to say what is wrong."""
-    if shape:
-        _, stype, header = _form(shape, np.dtype(np.float32))
-        if array.stype == stype and array.data.startswith(header):
-            return np.frombuffer(array.data, np.float32, math.prod(shape), len(header)).reshape(
-                shape
-            )
-    with DECODING:
-        return np.asarray(array.numpy())
+@lru_cache(8)
+def _layout(model: Model) -> str:
+    """Hash each tensor's name and shape, and where its values lie in the flat vector."""
+    places = model.sha256(np.arange(model.parameters, dtype=np.float32))
+    return hashlib.sha256(repr([model.shapes, places]).encode()).hexdigest()
 
 
 @cache
@@ -244,7 +208,7 @@ def read_broadcast(model: Model, record: ArrayRecord) -> dict[str, NDArray[Any]]
             f"the defence's broadcast exceeds {most:,} bytes or {_MOST_BROADCAST_ARRAYS:,} arrays"
         )
     try:
-        arrays = _tensors({}, record)
+        arrays = decoded(record)
     except ValueError as error:
         raise Refusal(printable(error)) from error
     for name, array in arrays.items():

@@ -28,6 +28,7 @@ from fedmeta.federation.defenses.base import (
 )
 from fedmeta.federation.defenses.guard import check_round, label
 from fedmeta.federation.defenses.vectors import Doubles
+from fedmeta.federation.flower_internals.records import decoded
 from fedmeta.federation.messages import DEFENSE, defense_entries
 from fedmeta.federation.server.rounds import MOST_MEDIANS, no_images
 from fedmeta.federation.server.running_statistics import robust_statistic, statistics_in
@@ -35,7 +36,6 @@ from fedmeta.federation.server.state_replies import (
     Reply,
     State,
     sound_replies,
-    state_of,
     with_usual_metrics,
 )
 
@@ -66,7 +66,7 @@ class StateDictExchange:
     def requests(
         self, number: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
-        self._number, self._sent = number, state_of(arrays)
+        self._number, self._sent = number, decoded(arrays)
         self._statistics, self._variances = statistics_in(self._sent)
         floats = {name for name, each in self._sent.items() if each.dtype.kind == "f"}
         if unknown := sorted((self._declared or set()) - floats):

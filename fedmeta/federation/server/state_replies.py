@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from flwr.app import ArrayRecord, Message, RecordDict
+from flwr.app import Message, RecordDict
 from numpy.typing import NDArray
 
 from fedmeta.core.errors import printable
-from fedmeta.federation.flower_internals.records import DECODING
+from fedmeta.federation.flower_internals.records import decoded
 from fedmeta.federation.messages import FROZEN
 from fedmeta.federation.server.running_statistics import statistics_in
 
@@ -30,11 +30,6 @@ class Reply:
     frozen: frozenset[str]  # the tensors that the client says it does not train
 
 
-def state_of(record: ArrayRecord) -> State:
-    with DECODING:
-        return {name: array.numpy() for name, array in record.items()}
-
-
 def sound_replies(
     messages: Iterable[Message], sent: State, arrays_key: str, count_key: str
 ) -> list[Reply]:
@@ -43,7 +38,7 @@ def sound_replies(
     for message in messages:
         try:
             replies.append(_read(message, sent, arrays_key, count_key))
-        except Exception as error:  # NumPy has many ways to fail on a false header
+        except Exception as error:  # a reply can be malformed in many ways
             node, why = message.metadata.src_node_id, printable(repr(error))
             _LOG.warning("The reply of node %s is left out: %s", node, why)
     # Clients may send back only the part that they train, if they agree on which part that is.
@@ -89,7 +84,7 @@ def _read(message: Message, sent: State, arrays_key: str, count_key: str) -> Rep
     records = list(content.array_records.values())
     record = records[0] if len(records) == 1 else content.array_records[arrays_key]
     declared: Mapping[str, Any] = content.config_records.get(FROZEN, {})
-    tensors, frozen = _checked(state_of(record), sent), frozenset(declared.get(FROZEN, ()))
+    tensors, frozen = _checked(decoded(record), sent), frozenset(declared.get(FROZEN, ()))
     return Reply(message.metadata.src_node_id, content, tensors, count, frozen)
 
 

@@ -11,6 +11,7 @@ from flwr.app import Array, ArrayRecord
 from fedmeta.core.errors import RunError
 from fedmeta.deployment.guarded_grid import GuardedGrid
 from fedmeta.federation import messages
+from fedmeta.federation.flower_internals.records import decoded
 from fedmeta.models.conv4 import Conv4
 from fedmeta.runtime.local import LocalGrid
 
@@ -35,15 +36,8 @@ def spoiling(spoil, kind="train"):
     return around
 
 
-def set_bias(values):
-    return lambda content: content["arrays"].update({"head.bias": Array(np.asarray(values))})
-
-
-def false_header(content):
-    data = content["arrays"]["head.bias"].data.replace(
-        b"(5,), }" + b" " * 13, b"(50000000000000,), }"
-    )
-    content["arrays"]["head.bias"] = Array("float32", (5,), "numpy.ndarray", data)
+def sending(weights, model=MODEL):
+    return lambda content: content.update(arrays=messages.pack(model, weights))
 
 
 def shout(content):
@@ -66,13 +60,11 @@ def test_clients_are_chosen_anew_each_round_and_repeatably(federate, sites):
 @pytest.mark.parametrize(
     ("spoil", "reason"),
     [
-        (set_bias(np.full(5, np.nan, np.float32)), "not all finite"),
-        (set_bias(np.zeros(1, np.float32)), "head.bias is float32(1,)"),
-        (set_bias(np.zeros(5)), "head.bias is float64"),
-        (set_bias(np.array([{}] * 5).astype(str)), "head.bias is <U"),
-        (false_header, "cannot be decoded"),
-        (lambda content: content["arrays"].pop("head.bias"), "head.bias"),
-        (lambda content: content["arrays"].update({"extra": Array(ZEROS)}), "extra"),
+        (sending(ZEROS + np.nan), "not all finite"),
+        (sending(ZEROS[1:]), "have 451,856 bytes, and the model takes 451,860"),
+        (sending(ZEROS, Conv4(4)), "different tensors"),
+        (lambda content: content["arrays"].clear(), "different tensors"),
+        (lambda content: content["arrays"].update({"extra": Array(ZEROS)}), "different tensors"),
         (lambda content: content["metrics"].update({"num-examples": -3}), "num-examples"),
         (lambda content: content["metrics"].update({"num-examples": 0.5}), "num-examples"),
         (lambda content: content.pop("metrics"), "lacks"),
@@ -237,12 +229,11 @@ def test_a_client_takes_only_bounded_numbers(federate, sites, setting, reason):
     assert reason in outcome.aggregate.failed[2]
 
 
-def test_threads_can_unpack_while_the_collector_switches_between_them():
-    tensors = MODEL.tensors(ZEROS + 1).items()  # in an order whose header has to be parsed
-    arrays = ArrayRecord({name: Array(np.asfortranarray(each)) for name, each in tensors})
+def test_threads_can_decode_while_the_collector_switches_between_them():
+    arrays = ArrayRecord([np.ones(3)] * 14)
 
     def unpack(depth):
-        return unpack(depth - 1) if depth else messages.unpack(MODEL, arrays)
+        return unpack(depth - 1) if depth else decoded(arrays)["0"]
 
     thresholds = gc.get_threshold()
     gc.callbacks.append(lambda *_: time.sleep(1e-6))

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 from Crypto.Cipher import ChaCha20
-from flwr.app import Array, ConfigRecord, RecordDict
+from flwr.app import ConfigRecord, RecordDict
 
 from fedmeta.core.errors import ConfigError, RunError
 from fedmeta.core.progress import Progress
@@ -176,8 +176,7 @@ def test_no_seed_repeats_a_mask(federate, sites):
 
 
 def another_model(content):
-    name, array = next(iter(content["arrays"].items()))
-    content["arrays"][name] = Array(array.numpy() + 1)
+    content["arrays"] = messages.pack(MODEL, messages.unpack(MODEL, content["arrays"]) + 1)
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,6 @@
 
 import numpy as np
 import pytest
-from flwr.app import Array
 
 from fedmeta.federation import messages
 from fedmeta.federation.defenses.base import DEFENSES
@@ -100,7 +99,7 @@ def on_last_reply(spoil, rounds=(1, 2)):
 
 
 def not_finite(content):
-    content["arrays"]["head.bias"] = Array(np.full(5, np.nan, np.float32))
+    content["arrays"] = messages.pack(MODEL, np.full(MODEL.parameters, np.nan, np.float32))
 
 
 class Losing(LocalGrid):
