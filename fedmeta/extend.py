@@ -15,7 +15,7 @@ from fedmeta.attacks.triggers.base import Trigger
 from fedmeta.attacks.turn import Turn
 from fedmeta.data.sets.custom import DataSet
 from fedmeta.data.tensors import Batch
-from fedmeta.federation.defenses.base import Decision, Defense, Updates
+from fedmeta.federation.defenses.base import ClientRound, Decision, Defense, SharedModel, Updates
 from fedmeta.learning.algorithms.base import Algorithm
 from fedmeta.learning.losses import MatchingLoss, cross_entropy, embedding_mse
 from fedmeta.learning.optimizers import SGD, Adam, Muon, Optimizer, warm_up_and_decay
@@ -30,6 +30,7 @@ __all__ = [
     "Algorithm",
     "Attack",
     "Batch",
+    "ClientRound",
     "DataSet",
     "Decision",
     "Defense",
@@ -40,6 +41,7 @@ __all__ = [
     "Network",
     "Optimizer",
     "Sanitizer",
+    "SharedModel",
     "Support",
     "Trigger",
     "Turn",

@@ -25,7 +25,6 @@ from fedmeta.federation.clients.app import create_client_app
 from fedmeta.federation.clients.benign import BenignClient
 from fedmeta.federation.clients.poisoning import HostileTurn
 from fedmeta.federation.flower_internals.grids import APP_RAISED
-from fedmeta.federation.flower_internals.parcels import parcels_mod
 from fedmeta.federation.messages import Greeting, TrainRequest
 from fedmeta.learning.algorithms.base import ALGORITHMS
 from fedmeta.learning.choice import engine_for_client, tasks_at_once
@@ -112,6 +111,7 @@ class KitSite:
                 engine=engine,
                 workers=workers,
                 trainer=trainer,
+                defense=request.defense,
             )
             if hostile:
                 return self._attack(client, holdings, request)
@@ -176,4 +176,4 @@ def _discreetly(
     return reply
 
 
-app = create_client_app(_site, mods=[_discreetly, parcels_mod])
+app = create_client_app(_site, mods=[_discreetly])

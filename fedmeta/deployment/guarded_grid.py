@@ -11,7 +11,6 @@ from flwr.app import Error, Message
 from flwr.serverapp import Grid
 
 from fedmeta.federation.flower_internals.grids import APP_RAISED, retry_pulls_sooner
-from fedmeta.federation.flower_internals.parcels import unwrap, wrapped
 from fedmeta.federation.server.roster import POLL_SECONDS
 
 # Only `timeout.*` may give up on a client. Flower would drop its message after 12 hours.
@@ -35,17 +34,11 @@ class GuardedGrid:
         return getattr(self._grid, name)
 
     def push_messages(self, messages: Iterable[Message]) -> list[str]:
-        requests, parcels = list(messages), {}
+        requests = list(messages)
         for request in requests:
             request.metadata.ttl = _LIFE_SECONDS
             # A message's id is its hash, and any client that guesses an id can delete the message.
             request.metadata.group_id = secrets.token_hex(16)
-            # A client of another protocol must be able to read the first query, and to answer it.
-            if not request.metadata.message_type.startswith("query"):
-                content = request.content  # which most requests share
-                if id(content) not in parcels:
-                    parcels[id(content)] = content, wrapped(content)
-                request.content = parcels[id(content)][1]
         ids = list(self._grid.push_messages(requests))
         self._requests |= zip(ids, requests, strict=False)
         return ids
@@ -67,7 +60,6 @@ class GuardedGrid:
                     # The SuperLink has checked the reply's envelope, and this is from its content.
                     if reply.metadata.reply_to_message_id != key:
                         raise ValueError("it answers another message")
-                    unwrap(reply)
                 pulled.set_result(replies)
             except BaseException as error:
                 if isinstance(error, httpx.HTTPError) or not isinstance(error, Exception):

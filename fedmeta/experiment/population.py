@@ -16,7 +16,7 @@ from fedmeta.federation.clients.app import create_client_app
 from fedmeta.federation.clients.benign import BenignClient
 from fedmeta.federation.clients.poisoning import HostileTurn
 from fedmeta.federation.limits import Limits
-from fedmeta.federation.messages import PARTITION_ID, Greeting, Task, TrainRequest
+from fedmeta.federation.messages import PARTITION_ID, Greeting, TrainRequest
 from fedmeta.federation.server.handover import disclosed, hand_over
 from fedmeta.federation.server.roster import Roster
 from fedmeta.federation.server.rounds import Patience, describe
@@ -53,9 +53,7 @@ class Population:
     def train(self, index: int, request: TrainRequest) -> Floats:
         config, number = self.experiment.config, request.round_number
         if index not in config.attackers_in(number):
-            return self._honest(index, request.task).train(
-                request.weights, request.settings, number
-            )
+            return self._honest(index, request).train(request.weights, request.settings, number)
         author = config.author(index)
         with self._turns.setdefault(author, threading.Lock()):  # colluders work it out once
             if author not in self._sent or self._sent[author][0] != number:
@@ -71,8 +69,8 @@ class Population:
         probe = local_probe(self.experiment)
         return evaluator.measure(weights, probe, self.advance)["main_accuracy"].mean
 
-    def _honest(self, index: int, task: Task) -> BenignClient:
-        experiment = self.experiment
+    def _honest(self, index: int, request: TrainRequest) -> BenignClient:
+        experiment, task = self.experiment, request.task
         return BenignClient(
             index=index,
             data=experiment.split.clients[index],
@@ -81,6 +79,7 @@ class Population:
             engine=self.engine,
             workers=self.workers,
             trainer=ALGORITHMS.build(experiment.config.algorithm, experiment.plugins.algorithm),
+            defense=replace(request.defense, seeded=True),
             advance=self.advance,
         )
 
@@ -90,7 +89,7 @@ class Population:
         plan = rounds[number - rounds[0].number]
         store = self.stores[poisoning(config, number, index)]
         return HostileTurn(
-            client=self._honest(index, request.task),
+            client=self._honest(index, request),
             weights=request.weights,
             asked=request.settings,
             round_number=number,

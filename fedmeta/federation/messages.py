@@ -24,8 +24,7 @@ from fedmeta.federation.defenses.client_half import ClientHalf
 from fedmeta.federation.defenses.guard import name_of
 from fedmeta.federation.defenses.mean import WeightedMean
 from fedmeta.federation.flower_internals.records import decoded
-from fedmeta.federation.limits import ROUND as ROUND
-from fedmeta.federation.limits import Limits, RequestReader, naming
+from fedmeta.federation.limits import ROUND, Limits, RequestReader, naming
 from fedmeta.learning.settings import AlgorithmConfig
 from fedmeta.learning.state import ReptileConfig
 from fedmeta.models.base import Model, create_model
@@ -170,7 +169,7 @@ def read_train_request(content: RecordDict, limits: Limits, plugin_of: PluginOf)
     reader = RequestReader(content.config_records.get("config", {}), limits, plugin_of)
     settings = ReptileConfig(**reader.settings(ReptileConfig))
     shots, seed, number = reader.integers("shots", "seed", ROUND).values()
-    algorithm, defense = reader.component("algorithm"), read_defense(reader)
+    algorithm, defense = reader.component("algorithm"), read_defense(reader, number)
     model, weights = _read_model(content, reader)
     if DEFENSE in content.array_records:
         if not overrides(type(defense.defense), "broadcast"):
@@ -186,12 +185,12 @@ def defense_entries(defense: Defense) -> dict[str, Any]:
     return naming("defense", name, defense)
 
 
-def read_defense(reader: RequestReader) -> ClientHalf:
+def read_defense(reader: RequestReader, round_number: int) -> ClientHalf:
     name, settings, plugin = reader.component("defense")
     defense = plugin.build(Defense) if plugin else DEFENSES[name](**settings)
     if plugin and not has_client_half(type(defense)):
         raise Refusal("the defence that its kit names has no client's half, and the run's has one")
-    return ClientHalf(defense, plugin)
+    return ClientHalf(defense, plugin, round_number)
 
 
 def pack_broadcast(model: Model, values: Mapping[str, ArrayLike]) -> ArrayRecord:

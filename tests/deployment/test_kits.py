@@ -38,6 +38,7 @@ from fedmeta.deployment.runs import compose_submission
 from fedmeta.experiment import simulation
 from fedmeta.extend import Defense
 from fedmeta.federation import messages
+from fedmeta.federation.defenses.base import DEFENSES
 from fedmeta.federation.flower_internals.grids import begin_run, set_message_id
 from fedmeta.federation.flower_internals.supernode import PinnedConnection
 from fedmeta.learning.state import ReptileConfig
@@ -185,17 +186,20 @@ def test_a_kit_of_format_1_opens_and_its_bundle_finds_the_apps():
         ('algorithm = ["maml"]', "algorithm=reptile", "algorithm=reptile is outside"),
         ("", "algorithm=maml algorithm.steps=10", None),
         ("", "algorithm=maml algorithm.steps=11", "algorithm.steps=11 is outside its limits"),
+        ("defense_mu = [0, 1]", "defense=fedprox defense.mu=1", None),
+        ("defense_mu = [0, 1]", "defense=fedprox defense.mu=2", "defense.mu=2.0 is outside"),
+        ('defense = ["fedprox"]', "defense=median", "defense=none is outside its limits, fedprox"),
         ("algorithm_rate = [0.5, 1]", "algorithm=maml algorithm.rate=0.1", "rate=0.1 is outside"),
     ],
 )
 def test_a_kits_limits_on_components_hold_as_released_kits_wrote_them(fed, limit, asked, refusal):
     edit(fed / "client-0", "[limits]", f"[limits]\n{limit}")
     site = client_app.KitSite(kits.open_client_kit(fed / "client-0"), RecordDict())
-    config = compose_submission(asked.split(), 2)
+    config = compose_submission(asked.split(), 3)
     model = create_model(config.model.name, 5)
     task, arrays = messages.Task(model, 1, 0, config.algorithm), np.zeros(model.parameters, "f")
     content = messages.train_request(
-        task, messages.pack(model, arrays), ReptileConfig(), 1, Defense()
+        task, messages.pack(model, arrays), ReptileConfig(), 1, DEFENSES.build(config.defense)
     )
     with pytest.raises(Refusal, match=refusal) if refusal else nullcontext():
         assert messages.read_train_request(content, site.limits, site.plugin).task.model == model
@@ -532,6 +536,28 @@ def test_a_client_runs_only_the_code_that_its_own_kit_names(fed, deploy, cli):
 
 
 @pytest.mark.slow
+def test_a_defences_client_half_runs_only_from_the_kit_and_keeps_the_bound(fed, deploy):
+    own = f"{BRIEF} defense={EXAMPLES}/my_client_defense.py:RandomMask +defense.share=0.25"
+    with pytest.raises(RunError, match=r"its own defense, and its kit names none under \[defense"):
+        deploy("lacking", own)
+    for kit in fed.glob("client-*"):
+        shutil.copy(EXAMPLES / "my_client_defense.py", kit)
+        with (kit / "client.toml").open("a") as file:
+            file.write('[defense]\n_target_ = "my_client_defense.py:RandomMask"\n')
+
+    def moved(name):
+        weights = load_checkpoint(deploy(name, own).checkpoint("global"), MODEL).weights
+        return weights - MODEL.start(stream(0, "initialize"))
+
+    honest = moved("masked")
+    assert np.mean(honest != 0) == pytest.approx(0.25, abs=0.02)
+    edit(fed / "client-1", 'role = "honest"', 'role = "attacker"')
+    edit(fed / "client-1", 'name = "boosted"', 'name = "sign_flip"')
+    edit(fed / "client-1", "in_rounds = [30]\nboost = 2.0", "in_rounds = [1]\nboost = 1000.0")
+    assert np.linalg.norm(moved("attacked")) < 3 * np.linalg.norm(honest)
+
+
+@pytest.mark.slow
 def test_kits_train_by_matching_and_the_server_adds_momentum(fed, deploy, images):
     kit = fed / "client-1"
     give_a_backdoor(kit, images)
@@ -650,7 +676,7 @@ def test_a_model_folder_names_the_run_and_stays_in_the_kit(fed, run, folder):
 
 
 @pytest.mark.slow
-def test_training_travels_in_parcels_and_no_message_expires(deploy, monkeypatch):
+def test_weights_travel_as_one_array_and_no_message_expires(deploy, monkeypatch):
     sent, dispatch = [], LocalGrid.dispatch
 
     def noting(grid, requests):
@@ -658,7 +684,7 @@ def test_training_travels_in_parcels_and_no_message_expires(deploy, monkeypatch)
         return dispatch(grid, requests)
 
     monkeypatch.setattr(LocalGrid, "dispatch", noting)
-    deploy("parcels", BRIEF)
+    deploy("run", BRIEF)
     trained = [each.content for each in sent if each.metadata.message_type == "train"]
     assert [sum(map(len, each.array_records.values())) for each in trained] == [1, 1]
     longest = max(high for _, high in limits_in(TimeoutConfig).values())

@@ -207,6 +207,13 @@ def test_a_killed_client_and_a_killed_server_cost_no_bit(fed, simulate):
     assert [line["clients"] for line in fed.run("killed").metrics()] == [[0, 1, 2]] * 12
 
 
+def test_fedprox_ends_with_the_simulations_weights(fed, simulate):
+    chosen = ["defense=fedprox", "defense.mu=5"]
+    expected = simulate(*chosen).weights_sha256
+    assert expected in fed.submit("proximal", *chosen).finish()
+    assert expected != simulate("defense=fedprox", "defense.mu=0").weights_sha256
+
+
 def test_secure_aggregation_gives_the_plain_average(fed, simulate):
     fed.submit("secure", "aggregation=secure", "pretrain.rounds=1").finish()
     secure = load_checkpoint(fed.run("secure").checkpoint("global"), Conv4(5)).weights

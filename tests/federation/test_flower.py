@@ -219,6 +219,31 @@ def test_with_no_defence_honest_clients_outvote_a_change_to_what_they_froze():
     ]
 
 
+class Halving(Defense):
+    def client_postprocess(self, change, current):
+        return change / 2
+
+
+def test_client_update_applies_a_defences_client_half():
+    def module():
+        torch.manual_seed(0)
+        return nn.Sequential(nn.Conv2d(1, 2, 4, 4), nn.Flatten(), nn.Linear(8, 4))
+
+    def moved(own=None, **options):
+        def train(message, client):
+            return client_update(message, module(), classes, batch_size=4, seed=0, defense=own)
+
+        found = federate(ReptileStrategy(**options), train, module().state_dict(), 1, 2)
+        return float((found["0.weight"] - module()[0].weight.detach()).norm()) if found else None
+
+    classes = list(torch.rand(3, 2, 1, 8, 8, generator=torch.Generator().manual_seed(0)))
+    plain = moved()
+    assert moved(defense="fedprox", defense_args={"mu": 0}) == pytest.approx(plain)
+    assert moved(defense="fedprox", defense_args={"mu": 1e4}) < plain / 2
+    assert moved(Halving(), defense=Halving()) == pytest.approx(plain / 2, rel=1e-4)
+    assert moved(defense=Halving()) is None  # the clients lack it, and so they all fail
+
+
 def most_loss(contents, key):
     return MetricRecord({"most": max(each["metrics"]["loss"] for each in contents)})
 

@@ -20,6 +20,7 @@ from fedmeta.storage.folder import RunFolder
 pytestmark = pytest.mark.slow
 pytest.importorskip("ray")
 
+EXAMPLES = Path(__file__).parents[2] / "examples"
 BRIEF = ["eval.episodes=1", "eval.every=0", "eval.adapters=[finetune]"]
 LEARNING = """
 from fedmeta.extend import Attack
@@ -102,6 +103,13 @@ def test_small_clients_and_their_sanitizers_give_the_local_results(on_ray, run, 
     small += ["eval.episodes=3", "eval.every=0"]
     on_ray(*small, "workers=2").finish()
     assert RunFolder(tmp_path / "ray").summary() == run(*small).summary
+
+
+@pytest.mark.usefixtures("no_report")
+@pytest.mark.parametrize("defense", ["fedprox", f"{EXAMPLES}/my_client_defense.py:RandomMask"])
+def test_a_defences_client_half_gives_the_local_results(on_ray, run, tmp_path, defense):
+    on_ray(*BRIEF, f"defense={defense}", "workers=2").finish()
+    assert RunFolder(tmp_path / "ray").summary() == run(f"defense={defense}").summary
 
 
 def test_what_cannot_run_fails_and_leaves_no_folder(on_ray, cluster, free_port, tmp_path):

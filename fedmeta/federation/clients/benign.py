@@ -1,6 +1,6 @@
 """The honest client."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 from fedmeta.core.arrays import Floats
@@ -9,6 +9,7 @@ from fedmeta.core.randomness import stream
 from fedmeta.core.workers import Workers
 from fedmeta.data.episodes import Sampler
 from fedmeta.data.split import ClientData
+from fedmeta.federation.defenses.client_half import ClientHalf
 from fedmeta.learning.algorithms.base import Algorithm, LocalTraining, Penalty
 from fedmeta.learning.algorithms.reptile import Reptile
 from fedmeta.learning.engine import Engine
@@ -28,7 +29,7 @@ class BenignClient:
     engine: Engine
     workers: Workers
     trainer: Algorithm = field(default_factory=Reptile)
-    penalty: Penalty | None = None  # a defence's term in each step's loss
+    defense: ClientHalf = field(default_factory=ClientHalf)
     advance: Advance = ignore  # told of inner steps as they are finished
 
     def train(self, weights: Floats, settings: ReptileConfig, round_number: int) -> Floats:
@@ -44,13 +45,16 @@ class BenignClient:
     def _change(
         self, weights: Floats, settings: ReptileConfig, sample: Sampler, address: Address
     ) -> Floats:
-        state = ReptileState.starting_from(weights, settings)
-        for episodes in self.trainer.train_round(state, self._local(settings, sample, address)):
-            self.advance(episodes * settings.episode_cost)
-        return state.weights - weights
+        def train(penalty: Penalty | None) -> Floats:
+            state = ReptileState.starting_from(weights, settings)
+            local = replace(self._local(settings, sample, address), penalty=penalty)
+            for episodes in self.trainer.train_round(state, local):
+                self.advance(episodes * settings.episode_cost)
+            return state.weights - weights
+
+        rng = partial(stream, self.seed, "defend", *address)
+        return self.defense.update(train, self.engine, weights, rng)
 
     def _local(self, settings: ReptileConfig, sample: Sampler, address: Address) -> LocalTraining:
         episode_rng = partial(stream, self.seed, *address)
-        return LocalTraining(
-            self.engine, self.workers, settings, sample, episode_rng, penalty=self.penalty
-        )
+        return LocalTraining(self.engine, self.workers, settings, sample, episode_rng)

@@ -2,6 +2,7 @@
 
 from collections import ChainMap
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDic
 from fedmeta.core.arrays import Rng
 from fedmeta.core.errors import ConfigError, DataError
 from fedmeta.core.lazy import Tensor, functional, torch
+from fedmeta.core.plugins import CUSTOM
 from fedmeta.core.randomness import stream
 from fedmeta.core.settings import value_problems
 from fedmeta.core.workers import Workers
@@ -17,7 +19,10 @@ from fedmeta.data.augmentation import Drawings, Photographs
 from fedmeta.data.episodes import CleanEpisodes, Sampler, mini_batches
 from fedmeta.data.split import ClientData
 from fedmeta.federation.clients.benign import BenignClient
-from fedmeta.federation.messages import EXAMPLES, FROZEN, ROUND
+from fedmeta.federation.defenses.base import Defense
+from fedmeta.federation.defenses.client_half import ClientHalf
+from fedmeta.federation.limits import ROUND, RequestReader
+from fedmeta.federation.messages import DEFENSE, EXAMPLES, FROZEN, read_defense
 from fedmeta.learning.algorithms.base import Algorithm, LocalTraining
 from fedmeta.learning.algorithms.reptile import Reptile
 from fedmeta.learning.algorithms.reptile_matching import ReptileMatching
@@ -47,6 +52,7 @@ def client_update(
     shots: int = 5,
     drawings: bool | None = None,
     seed: int | None = None,
+    defense: Defense | None = None,
 ) -> Message:
     """Load a message's weights into `module`, train it by Reptile, and return the reply.
 
@@ -61,6 +67,8 @@ def client_update(
         shots: The images of each class in an episode, under "cross_entropy".
         drawings: Whether the images are light strokes on black. None: judged from them.
         seed: Makes the round repeatable. Give each client its own.
+        defense: Your own, whose client's half is applied. By default, the built-in one that the
+            message names, if any.
 
     Raises:
         FedmetaError: A setting, the images or the message cannot be used.
@@ -103,6 +111,7 @@ def client_update(
             engine=engine,
             workers=workers,
             trainer=trainer,
+            defense=replace(_client_half(message, defense, number), seeded=True),
         )
         weights = model.start(rng)
         weights += client.train(weights, settings, number)
@@ -111,6 +120,15 @@ def client_update(
     content["metrics"] = MetricRecord({EXAMPLES: data.examples})
     content[FROZEN] = ConfigRecord({FROZEN: _frozen_names(module, records[key])})
     return Message(content, reply_to=message)
+
+
+def _client_half(message: Message, own: Defense | None, round_number: int) -> ClientHalf:
+    named = message.content.config_records.get(DEFENSE)
+    if own or not named:
+        return ClientHalf(own or Defense(), round_number=round_number)
+    if named.get("defense.name") == CUSTOM:
+        raise ConfigError("The strategy's defence has a client's half. Pass it as defense= here.")
+    return read_defense(RequestReader(named, {}, lambda kind: None), round_number)
 
 
 def _frozen_names(module: "nn.Module", sent: ArrayRecord) -> list[str]:

@@ -220,7 +220,9 @@ def test_a_resumed_run_pays_once_and_keeps_the_round_that_a_kill_cut_off(
 
 @pytest.mark.usefixtures("no_report", "quick_noise")
 def test_a_failed_attack_does_not_cost_a_run_its_released_rounds(run, monkeypatch, caplog):
-    monkeypatch.setattr("fedmeta.attacks.boosted.boosted", lambda update, _: update * np.nan)
+    monkeypatch.setattr(
+        "fedmeta.attacks.boosted.Boosted.update", lambda _, turn: turn.weights * np.nan
+    )
     result = run("dp=gaussian", "dp.noise_multiplier=3", "pretrain.rounds=1", "recover.rounds=0")
     assert list(RunFolder(result.folder).metrics()[-1]["rejected"]) == ["3"]
     assert "The attack failed" in caplog.text
@@ -231,7 +233,7 @@ def test_a_fault_of_the_gpu_releases_no_round_of_pure_noise(run, monkeypatch, tm
         raise RuntimeError("CUDA out of memory.")
 
     monkeypatch.setattr("fedmeta.runtime.local.warm_engine", lambda *k: (create_engine(*k), 0.001))
-    monkeypatch.setattr("fedmeta.learning.engines.batched.engine._batcher.call", full)
+    monkeypatch.setattr("fedmeta.learning.accel.batched.kernels._batcher.call", full)
     with pytest.raises(RunError, match=r"out of memory.*engine=cpu"):
         run("engine=batched", "dp=gaussian", "dp.noise_multiplier=3")
     assert not list(tmp_path.rglob("*.safetensors"))
