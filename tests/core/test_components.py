@@ -80,7 +80,7 @@ class Speckles(DataSource):
         pixels = np.random.default_rng(0).integers(256, size=(self.kinds, 12, 8, 8), dtype=np.uint8)
         return ImageSet(self.name, [f"kind{n}" for n in range(self.kinds)], pixels), None
 """,
-    "learning.models": """
+    "models": """
 from fedmeta.models.module import ModuleModel
 
 class Flat(ModuleModel):
@@ -126,7 +126,7 @@ class Loud(Attack):
         used["attack"] = self.volume
         return self.volume * turn.poisoned()
 """,
-    "server.aggregators": """
+    "federation.defenses": """
 from fedmeta.federation.defenses.base import Decision, Defense
 
 @dataclass

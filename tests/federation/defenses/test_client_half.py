@@ -10,6 +10,7 @@ import torch
 from torch.nn import functional
 
 import fedmeta
+from fedmeta.config.compose import restore
 from fedmeta.core.errors import ConfigError, RunError
 from fedmeta.core.progress import Progress
 from fedmeta.core.randomness import stream
@@ -30,7 +31,7 @@ ONE_EPISODE = ReptileConfig(1, 1, inner_steps=6, batch_size=10, inner_rate=0.001
 CLEAN = ["attack=none", "eval.models=null"]
 MINE = """
 import numpy as np
-from fedmeta.extend import Decision, Defense
+from fedmeta.extend import Adapter, Decision, Defense
 
 class Still(Defense):
     def client_postprocess(self, change, current):
@@ -50,8 +51,10 @@ class Counting(Defense):
     def client_postprocess(self, change, current):
         return np.full_like(change, current.received["step"])
 
+class Plain(Adapter): ...
+
 class Judged(Still):
-    adapter = "matching"
+    adapter = "mine.py:Plain"
 
 class Misspelt(Defense):
     def agregate(self, updates): ...
@@ -100,6 +103,7 @@ def flat(result, stage):
     ).detach()
 
 
+@pytest.mark.slow
 def test_fedprox_shortens_an_update_as_mu_grows_from_zero(update):
     plain, changes = update(), [update(mu) for mu in (0, 1, 10, 100)]
     assert np.linalg.norm(changes[0] - plain) < 0.02 * np.linalg.norm(plain)
@@ -107,6 +111,7 @@ def test_fedprox_shortens_an_update_as_mu_grows_from_zero(update):
     assert (lengths[1:] < 0.95 * lengths[:-1]).all(), lengths
 
 
+@pytest.mark.slow
 def test_fedprox_trains_as_a_plain_loop_with_the_proximal_term(update, split, engine, weights):
     def by_hand(mu):
         data, rng = split.clients[0], stream(0, "train", 1, 0, 0)
@@ -168,6 +173,7 @@ def test_a_clients_half_acts_from_round_1_and_shares_no_other_pretraining(run):
     "protection", [[], ["aggregation=secure"], ["dp=seeded", "dp.noise_multiplier=0"]]
 )
 def test_the_manuals_mask_reaches_the_clients_under_any_protection(run, mine, protection):
+    assert Path("my_client_defense.py").read_text() in (ROOT / "docs/extending.md").read_text()
     start = flat(run(*CLEAN, "pretrain.rounds=0"), "clean")
     masked = ["defense=my_client_defense.py:RandomMask", "+defense.share=0.25"]
     moved = flat(run(*CLEAN, "pretrain.rounds=1", *masked, *protection), "clean") - start
@@ -189,7 +195,8 @@ def test_an_attacker_ignores_the_clients_half_and_the_run_is_judged_by_the_adapt
     clean, poisoned, last = (flat(result, each) for each in ("clean", "poisoned", "recovered"))
     assert not torch.equal(clean, poisoned)
     assert torch.equal(poisoned, last)
-    assert {row["adapter"] for row in result.results} == {"finetune", "matching"}
+    assert {row["adapter"] for row in result.results} == {"finetune", "Plain"}
+    assert restore(RunFolder(result.folder).manifest().config).adapter == "Plain"
     assert not any("screened" in line for line in RunFolder(result.folder).metrics())
 
 
