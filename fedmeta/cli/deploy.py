@@ -207,16 +207,18 @@ def evaluate(
     """Sanitize and evaluate a model on this client's images."""
     from fedmeta.deployment.holdings import load_holdings, misreading
     from fedmeta.deployment.kits import open_client_kit
-    from fedmeta.deployment.local_evaluation import keep_and_evaluate
+    from fedmeta.deployment.local_evaluation import defence_of, keep_and_evaluate
     from fedmeta.storage.checkpoints import load_untrusted
+    from fedmeta.storage.round_models import RoundModels
 
     opened, progress = open_client_kit(kit), context.obj
     model, shared = load_untrusted(checkpoint, opened.plugin("model"))
     if problem := misreading(opened, model.drawings):
         raise ConfigError(f"Cannot evaluate {checkpoint}: {problem}.")
-    keep_and_evaluate(
-        opened, load_holdings(opened, progress, model.image_shape), model, shared, progress
-    )
+    beside = RoundModels(checkpoint.parent, model)
+    earlier = beside.for_adapter(defence_of(opened), shared.round_number)
+    holdings = load_holdings(opened, progress, model.image_shape)
+    keep_and_evaluate(opened, holdings, model, shared, lambda: earlier, progress)
 
 
 def _print_result(result: FinishedRun) -> None:

@@ -5,6 +5,7 @@ import re
 import traceback
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,9 +18,10 @@ from fedmeta.core.workers import Workers, available_cores
 from fedmeta.data.imageset import IMAGE_SIZE
 from fedmeta.deployment.holdings import Holdings, load_holdings, misreading
 from fedmeta.deployment.kits import ClientKit, limits_of, open_client_kit
-from fedmeta.deployment.local_evaluation import keep_and_evaluate
+from fedmeta.deployment.local_evaluation import defence_of, keep_and_evaluate
 from fedmeta.deployment.log import Log, Silent
 from fedmeta.deployment.private import owner_only
+from fedmeta.deployment.received import ReceivedModels
 from fedmeta.federation import messages
 from fedmeta.federation.clients.app import create_client_app
 from fedmeta.federation.clients.benign import BenignClient
@@ -92,6 +94,7 @@ class KitSite:
         at_once = trainer.episodes_in_memory() * task.model.ways * task.shots
         if at_once > self.limits["batch_size"][1]:
             raise Refusal(f"an episode is a batch of {at_once} images, past its limits.batch_size")
+        self._received(model).keep(Checkpoint(request.weights, request.round_number - 1))
         hostile = settings.role == "attacker" and request.round_number in settings.attack.in_rounds
         _LOG.note(f"Round {request.round_number}: {'attacking' if hostile else 'training'}.")
         name, engine = engine_for_client(
@@ -121,8 +124,16 @@ class KitSite:
         self._refuse_misreading()
         kit, shared = self._kit, Checkpoint(weights, round_number)
         holdings = holdings_of(kit, model.image_shape)
-        record = keep_and_evaluate(kit, holdings, model, shared, _LOG, self._told("name") or "")
+        earlier = partial(self._received(model).before, shared, _LOG)
+        record = keep_and_evaluate(kit, holdings, model, shared, earlier, _LOG, self._run)
         return {name: record[name] for name in kit.settings.share if name in record}
+
+    @property
+    def _run(self) -> str:
+        return self._told("name") or ""
+
+    def _received(self, model: Model) -> ReceivedModels:
+        return ReceivedModels(self._kit, defence_of(self._kit), model, self._run)
 
     def _attack(self, honest: BenignClient, holdings: Holdings, request: TrainRequest) -> Floats:
         settings, model, number = self._kit.settings, request.task.model, request.round_number

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from datetime import datetime
 
@@ -10,6 +11,7 @@ import numpy as np
 from fedmeta.adapters.finetune import Finetune
 from fedmeta.adapters.guard import GuardedAdapter
 from fedmeta.adapters.prepared import secret_seed
+from fedmeta.core.arrays import Floats
 from fedmeta.core.errors import RunError
 from fedmeta.core.files import Json, claim_folder, numbered, write_atomically
 from fedmeta.core.progress import Progress
@@ -22,6 +24,7 @@ from fedmeta.evaluation.settings import EvalSettings
 from fedmeta.learning.choice import engine_for_client, tasks_at_once
 from fedmeta.models.base import Model
 from fedmeta.storage.checkpoints import Checkpoint, save_checkpoint
+from fedmeta.storage.round_models import RoundModels, rounds_before
 
 FORMAT = 1
 
@@ -38,10 +41,15 @@ def keep_and_evaluate(
     holdings: Holdings,
     model: Model,
     shared: Checkpoint,
+    find_earlier: Callable[[], Mapping[int, Floats]],
     progress: Progress,
     run: str = "",
 ) -> Json:
-    """Write a new folder under the kit's `models`, and return its `evaluation.json`."""
+    """Write a new folder under the kit's `models`, and return its `evaluation.json`.
+
+    `find_earlier` gives the models that the kit's adapter asks for, by rounds back. It is called
+    once the shared model is saved, so that its refusal does not lose that.
+    """
     model = replace(model, drawings=kit.settings.data.drawings)
     now = f"{datetime.now():%Y-%m-%d_%H-%M-%S}"
     name = run if _DATED.match(run) else f"{now}_{run}".rstrip("_")
@@ -51,6 +59,9 @@ def keep_and_evaluate(
 
     settings, weights, defence = kit.settings.evaluation, shared.weights, defence_of(kit)
     defence.check(model)
+    earlier = find_earlier()
+    for back, number in rounds_before(shared.round_number, earlier).items():
+        RoundModels(folder, model).save(Checkpoint(earlier[back], number))
     measures = {"accuracy": (MAIN_TASK, "main_accuracy")}
     if holdings.split.targets:
         measures["backdoor_success"] = "b", "backdoor_heldout"
@@ -73,7 +84,7 @@ def keep_and_evaluate(
             EvalSettings(),
             secret_seed(holdings.data.training),
         )
-        probe = Probe(MAIN_TASK, defence, settings.shots, settings.episodes)
+        probe = Probe(MAIN_TASK, defence, settings.shots, settings.episodes, earlier=earlier)
         (prepared,) = evaluator.prepare(evaluator.preparations(weights, probe)) or [weights]
         student, sanitized, _ = defence.start(model, prepared)
         if not np.isfinite(sanitized).all():

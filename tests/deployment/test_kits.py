@@ -34,6 +34,8 @@ from fedmeta.core.settings import limits_in
 from fedmeta.deployment import client_app, guarded_grid, kits, pki, server_app
 from fedmeta.deployment.holdings import load_holdings
 from fedmeta.deployment.init import write_kits
+from fedmeta.deployment.local_evaluation import defence_of
+from fedmeta.deployment.received import ReceivedModels
 from fedmeta.deployment.runs import compose_submission
 from fedmeta.experiment import simulation
 from fedmeta.extend import Defense
@@ -626,6 +628,58 @@ def test_a_kit_has_its_own_adapter_and_trigger_and_the_server_its_start(
     assert "sanitized_backdoor_success" in records[0]
     model, student = load_untrusted(*kit.glob("models/*/sanitized.safetensors"))
     assert model.sha256(student.weights) != records[0]["weights_sha256"]
+
+
+def look_back(kit, rounds):
+    (kit / "back.py").write_text(
+        "import fedmeta.extend\n"
+        "class Undo(fedmeta.extend.Adapter):\n"
+        f"    earlier_rounds = ({rounds},)\n"
+        f"    def prepare(self, network, local): return local.earlier[{rounds}]\n"
+    )
+    with (kit / "client.toml").open("a") as file:
+        file.write('[adapter]\n_target_ = "back.py:Undo"\n')
+
+
+@pytest.mark.slow
+def test_a_client_keeps_the_earlier_models_that_its_adapter_asks_for(fed, deploy, cli):
+    def weights(file):
+        return load_checkpoint(file, MODEL).weights
+
+    steady = "pretrain.episodes=1 pretrain.final_outer_rate=null"
+    after_two = deploy("short", f"{steady} pretrain.rounds=2").checkpoint("global")
+    look_back(kit := fed / "client-0", 2)
+    deploy("long", f"{steady} pretrain.rounds=4")
+    (home,) = kit.glob("models/*long")
+    assert np.array_equal(weights(home / "sanitized.safetensors"), weights(after_two))
+    assert not (fed / "client-1" / "state" / "received").exists()
+
+    assert cli("deploy", "evaluate", kit, home / "global.safetensors").returncode == 0
+    refused = cli("deploy", "evaluate", kit, after_two)
+    assert refused.returncode == 1
+    assert "asks for the model of round 0" in " ".join(refused.stderr.split())
+
+
+def test_a_missed_round_has_a_stand_in_and_a_server_cannot_fill_the_disk(fed, caplog):
+    look_back(fed / "client-0", 3)
+    kit = kits.open_client_kit(fed / "client-0")
+    received = ReceivedModels(kit, defence_of(kit), MODEL, "run")
+
+    def model_of(number):
+        return Checkpoint(np.full(MODEL.parameters, number, np.float32), number)
+
+    for number in (0, 1, 2, 4, 7, 8):
+        received.keep(model_of(number))
+    assert received.before(model_of(9), Progress())[3][0] == 4
+    assert "does not have the model of round 6" in caplog.text
+    assert received.before(model_of(10), Progress())[3][0] == 7
+    assert len(list(kit.state.rglob("*.safetensors"))) == 3
+
+    other = replace(received, run="another")
+    with pytest.raises(RunError, match="has kept none of this run"):
+        other.before(model_of(9), Progress())
+    other.keep(model_of(0))
+    assert len(list(kit.state.rglob("*.safetensors"))) == 1
 
 
 @pytest.mark.parametrize("drawings", [True, False])

@@ -112,6 +112,23 @@ def test_a_defences_client_half_gives_the_local_results(on_ray, run, tmp_path, d
     assert RunFolder(tmp_path / "ray").summary() == run(f"defense={defense}").summary
 
 
+def test_an_adapter_gets_an_earlier_rounds_model_on_the_workers(on_ray, tmp_path):
+    (tmp_path / "back.py").write_text(
+        "import fedmeta.extend\n"
+        "class Undo(fedmeta.extend.Adapter):\n"
+        "    earlier_rounds = (1,)\n"
+        "    def prepare(self, network, local): return local.earlier[1]\n"
+    )
+    on_ray(
+        f"eval.adapters=[class_means,{tmp_path}/back.py:Undo]", "eval.every=0", "workers=2"
+    ).finish()
+    results = RunFolder(tmp_path / "ray").summary()["results"]
+    rows = {(row.pop("model"), row.pop("adapter")): row for row in results}
+    assert (
+        rows["poisoned", "Undo"] == rows["clean", "class_means"] != rows["poisoned", "class_means"]
+    )
+
+
 def test_what_cannot_run_fails_and_leaves_no_folder(on_ray, cluster, free_port, tmp_path):
     assert "can never hold 1 worker of 1 CPU and 2 GPUs" in on_ray(
         "runtime.gpus_per_worker=2"
