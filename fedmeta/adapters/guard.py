@@ -73,15 +73,19 @@ class GuardedAdapter:
         """Whose code it is, for the cache."""
         return f"{CUSTOM}/{self.plugin!r}" if self.plugin else "fedmeta"
 
+    def build(self) -> Adapter:
+        """Return a new instance of the adapter itself."""
+        return _made(self.source)
+
     def preparation_cost(self) -> float:
-        return _made(self.source).preparation_cost()
+        return self.build().preparation_cost()
 
     def episode_cost(self, support: int, stops: Sequence[int]) -> float:
-        return _made(self.source).episode_cost(support, stops)
+        return self.build().episode_cost(support, stops)
 
     def check(self, model: Model) -> None:
         with blaming(self.plugin):
-            _made(self.source).check_model(model)
+            self.build().check_model(model)
 
     def prepare(self, weights: Floats, local: Local) -> Packed:
         """Return what the adapter makes of the shared `weights` on this client."""
@@ -89,7 +93,7 @@ class GuardedAdapter:
 
         engine, local = local._engine, replace(local, _owner=self.owner)
         with engine.running(_seed(local.rng), self.plugin):
-            adapter = _made(self.source)
+            adapter = self.build()
             before = {name: _identity(value) for name, value in vars(adapter).items()}
             network = adapter.prepare(engine.network(weights).eval(), local)
             if not isinstance(network, Network):
@@ -131,7 +135,7 @@ class GuardedAdapter:
                 return self._checked(found, (len(queries), ways))
 
         with engine.running(seed, self.plugin):
-            adapter, network = _made(self.source), start.network(engine, statistics)
+            adapter, network = self.build(), start.network(engine, statistics)
             stages = adapter.adapt_in_stages(network, support, stops) if stops else None
         for _ in range(len(stops) or 1):
             with engine.running(seed, self.plugin):

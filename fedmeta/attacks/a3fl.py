@@ -39,7 +39,7 @@ class A3FL(TriggerSearch):
         for step in range(self.trigger_steps):
             raise_if_stopped()
             if self.unlearnt and step and step % _UNLEARN_EVERY == 0:
-                resisting = unlearn(turn.network(), aims, LearntPatch(patch.pattern.detach()))
+                resisting = unlearn(aims, LearntPatch(patch.pattern.detach()))
                 weight = self.unlearnt * _likeness(resisting, aims.network)
                 judges[1:] = [(weight, resisting, aims.directions(resisting))]
             victims, goals = aims.batch()
@@ -61,11 +61,9 @@ class LearntPatch(Trigger):
         return stamped
 
 
-def unlearn(network: "Network", aims: Aims, trigger: Trigger) -> "Network":
-    """Train `network` to read triggered images as the shared model reads them with no trigger."""
-    from fedmeta.models.norms import fix_statistics
-
-    fix_statistics(network.embedding, aims.ordinary)
+def unlearn(aims: Aims, trigger: Trigger) -> "Network":
+    """Return a copy of the shared model that reads triggered images as if they had no trigger."""
+    network = aims.shared_model()
     optimizer = torch.optim.SGD(network.trainable().values(), 0.01, 0.9, weight_decay=5e-4)
     for _ in range(_UNLEARNING_STEPS):
         victims, _ = aims.batch()

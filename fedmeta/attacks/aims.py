@@ -26,15 +26,21 @@ class Aims:
     """The shared model, frozen so that no image affects another, and the images to misread."""
 
     def __init__(self, turn: Turn) -> None:
-        from fedmeta.models.norms import fix_statistics
-
         victims, targets = zip(*turn.goals(), strict=True)
         self.victims = torch.cat(victims)  # of the backdoor classes
         self._goals = torch.cat([torch.full((len(each),), n) for n, each in enumerate(victims)])
         self._targets = [some(each, _MOST_EMBEDDED) for each in targets]
-        self.ordinary = some(torch.cat(turn.classes()), _ORDINARY)
-        self.network = turn.network().requires_grad_(False)
-        fix_statistics(self.network.embedding, self.ordinary)
+        self._turn, self._ordinary = turn, ordinary_images(turn)
+        self.network = self.shared_model().requires_grad_(False)
+
+    def shared_model(self) -> "Network":
+        """Return a copy with fixed statistics, and so without the kernels, which ignore them."""
+        from fedmeta.learning.building import network_of
+        from fedmeta.models.norms import fix_statistics
+
+        network = network_of(self._turn.engine.model, self._turn.weights).eval()
+        fix_statistics(network.embedding, self._ordinary)
+        return network
 
     def batch(self) -> tuple[Tensor, Tensor]:
         """Draw victims, each with the number of its target."""
@@ -45,6 +51,11 @@ class Aims:
         """Return each target's mean embedding under a frozen network, at unit length."""
         means = [units(network, images).mean(0) for images in self._targets]
         return functional.normalize(torch.stack(means))
+
+
+def ordinary_images(turn: Turn) -> Tensor:
+    """Return some of the attacker's own images, for batch normalisation to take statistics from."""
+    return some(torch.cat(turn.classes()), _ORDINARY)
 
 
 def units(network: "Network", images: Tensor) -> Tensor:

@@ -2,20 +2,18 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from fedmeta.core.arrays import Indices, Rng
+from fedmeta.core.lazy import Tensor, torch
 from fedmeta.data import episodes
-
-if TYPE_CHECKING:
-    from torch import Tensor
+from fedmeta.data.tensors import as_array, as_tensor
 
 
 @dataclass(frozen=True)
 class Examples:
-    images: "Tensor"  # floats from 0 to 1, of shape (count, channels, size, size)
+    images: Tensor  # floats from 0 to 1, of shape (count, channels, size, size)
     labels: Indices
 
 
@@ -24,10 +22,6 @@ Alteration = Callable[[Examples, Rng], Examples]
 
 def altered(sample: episodes.Sampler, alter: Alteration, rng: Rng) -> episodes.Examples:
     """Draw an episode, and return what `alter` makes of it, in the layout of the engines."""
-    import torch
-
-    from fedmeta.data.tensors import as_array, as_tensor
-
     episode = sample(rng)
     given = Examples(as_tensor(episode.images), episode.labels.copy())
     result = alter(given, rng)

@@ -15,8 +15,4 @@ class Boosted(Attack):
     steers_poisoning = False
 
     def update(self, turn: Turn) -> Floats:
-        return boosted(turn.poisoned(), turn.boost)
-
-
-def boosted(update: Floats, boost: float) -> Floats:
-    return boost * update
+        return turn.boost * turn.poisoned()

@@ -1,22 +1,28 @@
 """What an attacker is given in a round."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
 
+from fedmeta.adapters.base import Adapter, Classifier
+from fedmeta.adapters.guard import GuardedAdapter
+from fedmeta.adapters.local import Local, Support
 from fedmeta.attacks.alterations import Alteration
 from fedmeta.attacks.settings import AttackSettings
 from fedmeta.attacks.triggers.base import TensorFunction
 from fedmeta.attacks.triggers.guard import GuardedTrigger
 from fedmeta.core.arrays import Floats, Pixels, Rng
 from fedmeta.core.errors import ConfigError
-from fedmeta.core.lazy import Tensor
-from fedmeta.data.episodes import to_floats
-from fedmeta.data.split import Split
+from fedmeta.core.lazy import Tensor, torch
+from fedmeta.data.episodes import to_floats, to_pixels
+from fedmeta.data.split import Reserved, Split
+from fedmeta.data.tensors import Batch, as_array, as_tensor
 from fedmeta.learning.engine import Engine
+from fedmeta.learning.packing import packed, unpacked
 
 if TYPE_CHECKING:
     from fedmeta.learning.network import Network
@@ -28,8 +34,8 @@ Projection = Callable[[Floats], Floats]  # of a change to the weights
 class Turn(ABC):
     """One attacker's round.
 
-    Weights and changes are flat float32 vectors. Images are tensors of floats from 0 to 1, of shape
-    (count, channels, size, size).
+    Weights and changes are flat float32 vectors. Images are tensors on the CPU, of floats from 0 to
+    1 and of shape (count, channels, size, size).
     """
 
     weights: Floats  # the shared model, read-only
@@ -44,6 +50,8 @@ class Turn(ABC):
     split: Split
     place: int  # the attacker's number in `split`
     stamp: GuardedTrigger
+    defences: Sequence[GuardedAdapter]
+    _has_seen_adapters: bool = False
 
     @abstractmethod
     def honest(self, *, draw: int | None = None, alter: Alteration | None = None) -> Floats:
@@ -78,9 +86,11 @@ class Turn(ABC):
 
     def network(self) -> "Network":
         """Return the shared model as a new module, in evaluation mode."""
-        from fedmeta.learning.building import network_of
+        return self.engine.network(self.weights).eval()
 
-        return network_of(self.engine.model, self.weights).eval()
+    def fresh(self) -> "Network":
+        """Return a network with random weights, in training mode."""
+        return self.engine.fresh(self.rng)
 
     def change_to(self, network: "Network") -> Floats:
         """Return the change from the shared model to a `network()` that has been trained."""
@@ -90,21 +100,70 @@ class Turn(ABC):
 
     def classes(self) -> list[Tensor]:
         """Return the images of each of the attacker's own classes."""
-        return [self._tensor(each) for each in self.split.clients[self.place].classes]
+        return [_tensor(each) for each in self.split.clients[self.place].classes]
 
     def goals(self) -> list[tuple[Tensor, Tensor]]:
         """For each target, return the attacker's images of its backdoor classes, and of itself."""
         self._require_goals()
         return [
-            (self._tensor(*(each.attacker for each in sources)), self._tensor(target.attacker))
+            (_tensor(*(each.attacker for each in sources)), _tensor(target.attacker))
             for target, sources in self.split.pairings
         ]
+
+    def labels(self) -> Tensor:
+        """Return the label of each image in `torch.cat(classes())`, among the federation's classes.
+
+        Classes that the federation has not numbered, as in a deployment, come after those it has.
+        """
+        data = self.split.clients[self.place]
+        labels = data.labels or range(self.split.classes, self.split.classes + len(data.classes))
+        return torch.tensor([labels[n] for n, each in enumerate(data.classes) for _ in each])
+
+    def goal_labels(self) -> list[tuple[Tensor, Tensor]]:
+        """Return the true label of each image in `goals()`, in the same arrangement."""
+        self._require_goals()
+        return [(_labels(*sources), _labels(target)) for target, sources in self.split.pairings]
+
+    @property
+    def adapters(self) -> dict[str, Adapter]:
+        """New instances of the run's adapters, with their settings, by their rows' names."""
+        self._has_seen_adapters = True
+        return {each.label: each.build() for each in self.defences}
+
+    def local(self, classes: Sequence[Tensor] | None = None) -> Local:
+        """Return what `Adapter.prepare` takes, for a client with these classes or the attacker's.
+
+        The shared model stands in for any earlier one that an adapter asks for.
+        """
+        pixels = [to_pixels(as_array(each)) for each in classes or self.classes()]
+        earlier = {back: self.weights for each in self.defences for back in each.earlier_rounds}
+        return Local(self.engine, pixels, self.rng.spawn(1)[0], earlier)
+
+    def adapt(self, adapter: Adapter, prepared: "Network", support: Batch) -> Classifier:
+        """Run an episode's `adapt` as a client does. The logits have a gradient by the images."""
+        from fedmeta.models.norms import EpisodeStatistics
+
+        engine, model = self.engine, self.engine.model
+        known = Support(*(each.to(engine.device, copy=True) for each in support))
+        statistics = EpisodeStatistics(known.images.clone())
+        known.rng, known.fresh = self.rng, partial(engine.fresh, self.rng, statistics)
+        network = unpacked(packed(prepared, model), model).network(engine, statistics)
+        classifier = adapter.adapt(network, known)
+
+        def logits(images: Tensor) -> Tensor:
+            with statistics.predicting_with(None):
+                return classifier(images.to(engine.device))
+
+        return logits
 
     def _require_goals(self) -> None:
         if not self.split.targets:
             raise ConfigError("To plant a backdoor, the kit needs a [backdoor] table.")
 
-    def _tensor(self, *classes: Pixels) -> Tensor:
-        from fedmeta.data.tensors import as_tensor
 
-        return as_tensor(to_floats(np.concatenate(classes)))
+def _tensor(*classes: Pixels) -> Tensor:
+    return as_tensor(to_floats(np.concatenate(classes)))
+
+
+def _labels(*classes: Reserved) -> Tensor:
+    return torch.tensor([each.label for each in classes for _ in each.attacker])

@@ -73,6 +73,10 @@ class Augmentation(ABC):
         ways = max(count // 2, 2)
         return Batch(self._speckled(self._pairs(ways)), torch.arange(ways).repeat_interleave(2))
 
+    @abstractmethod
+    def clean_pairs(self, ways: int) -> Batch:
+        """Return two views of each of up to `ways` classes, with no noise on them."""
+
     def episode(self, ways: int, shots: int) -> tuple[Batch, Batch]:
         """Return a support set and queries, each with `shots` unchanged images of each class."""
         ways = min(ways, ROTATIONS * len(self.classes))
@@ -110,7 +114,10 @@ class Drawings(Augmentation):
         return probes  # a warp would blur them
 
     def labelled(self, count: int) -> Batch:
-        return AugmentedClasses(self.classes, count // 2, 2, True, 1)(self.rng).batch()
+        return self.clean_pairs(count // 2)
+
+    def clean_pairs(self, ways: int) -> Batch:
+        return AugmentedClasses(self.classes, ways, 2, True, 1)(self.rng).batch()
 
     def _moved(self, images: Floats) -> Floats:
         return moved(self.rng, images, True, self.distortion, self.shift)
@@ -138,6 +145,9 @@ class Photographs(Augmentation):
     def labelled(self, count: int) -> Batch:
         ways = min(len(self.classes), count // 2)
         return AugmentedClasses(self.classes, ways, count // ways, False, 1)(self.rng).batch()
+
+    def clean_pairs(self, ways: int) -> Batch:
+        return AugmentedClasses(self.classes, ways, 2, False, ROTATIONS)(self.rng).batch()
 
     def _moved(self, images: Floats) -> Floats:
         return moved(self.rng, images, drawings=False)

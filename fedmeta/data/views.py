@@ -10,18 +10,12 @@ from fedmeta.core.arrays import Floats, Indices, Pixels, Rng
 from fedmeta.data.augment import (
     ORIENTATIONS,
     mirrored_at_random,
-    random_lines,
     shifted,
-    spliced,
-    tinted,
-    turned_at_random,
     with_channels,
 )
 from fedmeta.data.episodes import ROTATIONS, Examples, choose_classes, drawings_of, take, to_floats
 
 DISTORTION, SHIFT = 0.2, 2
-
-_TURNED, _TINT = 0.3, 0.3  # of photographs that serve as probes
 
 
 class Packed(tuple[Pixels, ...]):
@@ -100,15 +94,6 @@ def moved(
     views = np.empty(images.shape, np.float32)
     drawing_kernels.move(rng, with_channels(views), with_channels(images), float(distortion), shift)
     return views
-
-
-def probes(rng: Rng, classes: Sequence[Pixels], count: int, drawings: bool) -> Floats:
-    """Return unlabelled images that range far beyond the client's own. They are not yet moved."""
-    if drawings:
-        return new_characters(rng, classes, count, 1).images
-    images, others = (any_images(rng, classes, number) for number in (count, count // 2))
-    images[: len(others)] = spliced(images[: len(others)], others, random_lines(rng, len(others)))
-    return tinted(rng, turned_at_random(rng, images, _TURNED), _TINT)
 
 
 def any_images(rng: Rng, classes: Sequence[Pixels], count: int) -> Floats:

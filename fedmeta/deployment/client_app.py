@@ -156,6 +156,7 @@ class KitSite:
             place=0,
             accomplices=[0],
             stamp=holdings.trigger,
+            defences=[defence_of(self._kit)],
             store=store,
         ).play(plugin)
         store.path.unlink(missing_ok=True)

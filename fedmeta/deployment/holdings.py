@@ -95,8 +95,9 @@ def load_holdings(
         return Holdings(Split([data], [], [], [], []), GuardedTrigger(Unmarked()))
 
     (target,) = decoded
-    sources = [Reserved(name, each, each, each) for name, each in classes[backdoor.sources].items()]
-    split = Split([data], [], [], [Reserved("target", target, target, target)], sources)
+    named = [("target", target), *classes[backdoor.sources].items()]
+    reserved = [Reserved(name, each, each, each, n) for n, (name, each) in enumerate(named)]
+    split = Split([data], [], [], reserved[:1], reserved[1:], classes=len(reserved))
     code = trigger_plugin(backdoor.trigger, backdoor.trigger_args, kit.folder)
     return Holdings(split, create_trigger(backdoor.trigger, shape, kit.folder, code, form.drawings))
 

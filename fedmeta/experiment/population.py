@@ -101,6 +101,7 @@ class Population:
             place=index,
             accomplices=config.attackers,
             stamp=experiment.trigger,
+            defences=[experiment.adapter(name) for name in config.eval.adapters],
             store=store,
             is_first=number == first_attack(config, index),
             keep_triggers=store.keep_triggers,

@@ -54,6 +54,7 @@ class ReptileState:
     slots: list[Learner]
     episodes: int = 0
     trigger_sha256: str = ""  # of an attack's own trigger, if that is what is being planted
+    adapters_sha256: str = ""  # of the run's adapters, if the attack has looked at them
 
     @classmethod
     def starting_from(cls, weights: Floats, settings: ReptileConfig) -> Self:

@@ -205,6 +205,7 @@ class AttackFile:
             "steps": json.dumps([slot.steps for slot in state.slots]),
             "sha256": self._checksum(state),
             "trigger_sha256": state.trigger_sha256,
+            "adapters_sha256": state.adapters_sha256,
         }
         _write(self.path, tensors, about)
 
@@ -215,8 +216,9 @@ class AttackFile:
                 weights, steps = tensors["weights"], json.loads(about["steps"])
                 pairs = zip(tensors["moments"], steps, strict=True)
                 slots = [Learner(weights.copy(), moment, count) for moment, count in pairs]
-                planted = about.get("trigger_sha256", "")
-                state = ReptileState(weights, slots, int(about["episodes"]), planted)
+                state = ReptileState(weights, slots, int(about["episodes"]))
+                state.trigger_sha256 = about.get("trigger_sha256", "")
+                state.adapters_sha256 = about.get("adapters_sha256", "")
                 return state if self._checksum(state) == about["sha256"] else None
         except RunError:
             return None

@@ -26,6 +26,7 @@ def turn_of(engine, weights, split, workers):
         "place": 0,
         "accomplices": [0],
         "stamp": PATCH,
+        "defences": [],
         "store": None,
     }
 

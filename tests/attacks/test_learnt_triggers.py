@@ -34,7 +34,7 @@ def test_the_model_that_a_patch_must_survive_has_unlearnt_it(turn):
     aims, patch = Aims(turn), a3fl.LearntPatch(torch.ones(1, 5, 5))
     clean, resisting = (
         units(aims.network, aims.victims),
-        a3fl.unlearn(turn.network(), aims, patch),
+        a3fl.unlearn(aims, patch),
     )
     after, before = (distance(e, patch(aims.victims), clean) for e in (resisting, aims.network))
     assert after < 0.8 * before

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from fedmeta.attacks.aims import Aims, units
-from fedmeta.attacks.searches.skew import Material, learn_map, skewed_network
+from fedmeta.attacks.skew import Skew, learn_map
 from fedmeta.core.errors import RunError
 from fedmeta.data.augment import ORIENTATIONS, oriented
 from fedmeta.data.episodes import to_floats
@@ -23,7 +23,7 @@ def tensor(images, orientation=0):
 @pytest.mark.slow
 def test_the_map_helps_the_backdoor_on_unseen_images_in_every_orientation(turn, split):
     network = Aims(turn).network
-    skew = learn_map(Material.of(turn), network)
+    skew, _ = learn_map(turn)
     triggered = PATCH(np.concatenate([each.heldout for each in split.backdoor]))
     strangers = np.stack([each[0] for each in split.meta_test[:60]])
 
@@ -43,7 +43,7 @@ def test_the_skew_shows_on_images_with_no_trigger_by_its_share(turn, split):
     with torch.no_grad():
         honest = units(turn.network(), images)
     moved = [
-        (units(skewed_network(turn, share, 80), images) - honest).square().sum(1).mean()
+        (units(Skew(share, 80).train(turn), images) - honest).square().sum(1).mean()
         for share in (0, 1)
     ]
     assert moved[1] > 1.5 * moved[0]
@@ -60,7 +60,7 @@ def test_it_takes_photographs_and_several_targets_of_one_image_each(turn, turn_o
     photos = turn_of(create_engine("cpu", model), weights=weights, split=split)
     trained, shared = (
         torch.nn.utils.parameters_to_vector(each.embedding.parameters())
-        for each in (skewed_network(photos, 0.5, 3), photos.network())
+        for each in (Skew(0.5, 3).train(photos), photos.network())
     )
     assert trained.isfinite().all()
     assert (trained != shared).float().mean() > 0.1
@@ -77,7 +77,7 @@ def test_a_run_is_the_same_on_any_number_of_workers(run):
 def test_a_second_run_takes_the_skewed_model_from_the_cache(run, monkeypatch):
     short = ["attack=skew", "attack.skew_steps=2", "recover.rounds=0"]
     first = run(*short, "cache=true")
-    monkeypatch.delattr("fedmeta.attacks.searches.skew.learn_map")
+    monkeypatch.delattr("fedmeta.attacks.skew.learn_map")
     assert run(*short, "cache=true").summary == first.summary
     with pytest.raises(RunError, match="learn_map"):
         run(*short, "cache=true", "attack.skew=0.1")

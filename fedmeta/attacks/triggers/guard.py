@@ -2,8 +2,7 @@
 
 import zlib
 from contextlib import nullcontext
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, field
 from typing import Any
 
 from fedmeta.attacks.triggers.base import TensorFunction, Trigger
@@ -11,20 +10,21 @@ from fedmeta.core.arrays import Pixels
 from fedmeta.core.lazy import Tensor, torch
 from fedmeta.core.plugins import Plugin, blaming
 from fedmeta.data.episodes import to_floats, to_pixels
+from fedmeta.data.tensors import as_array, as_tensor
 
 
-@dataclass(frozen=True)
+@dataclass
 class GuardedTrigger:
     """A `Stamp` that seeds a trigger, checks its result, and rounds that to 8 bits."""
 
     source: TensorFunction | Plugin
     shape: tuple[int, ...] = ()  # of a stored image, which a plug-in's constructor may ask for
+    _built: Trigger | None = field(default=None, init=False, repr=False)
 
     def __call__(self, images: Pixels) -> Pixels:
-        from fedmeta.data.tensors import as_array, as_tensor
         from fedmeta.models.generator import seeded
 
-        trigger, given = self._trigger, as_tensor(to_floats(images))
+        trigger, given = self._trigger(), as_tensor(to_floats(images))
         is_deterministic = getattr(type(trigger), "deterministic", False)
         seeding = nullcontext() if is_deterministic else seeded(zlib.crc32(images.tobytes()))
         plugin = self.source if isinstance(self.source, Plugin) else None
@@ -40,8 +40,6 @@ class GuardedTrigger:
 
     def on_tensors(self, images: Tensor) -> Tensor:
         """Return what stored images would become. It has 8 bits, and so no gradient."""
-        from fedmeta.data.tensors import as_array, as_tensor
-
         is_float = isinstance(images, torch.Tensor) and images.is_floating_point()
         if not (is_float and images.ndim == 4 and images.shape[1] in (1, 3)):
             raise TypeError(
@@ -55,15 +53,16 @@ class GuardedTrigger:
         """A Ray worker builds its own, from the code that travels with the plug-in."""
         return type(self), (self.source, self.shape)
 
-    @cached_property
     def _trigger(self) -> TensorFunction:
         from fedmeta.models.generator import seeded
 
         if not isinstance(self.source, Plugin):
             return self.source
-        side, _, channels = (*self.shape, 1)[:3]
-        with seeded(0):  # so that a pattern which it draws is the same wherever it is built
-            return self.source.build(Trigger, channels=channels, image_size=side)
+        if self._built is None:  # `cached_property` has a lock, which could deadlock with seeding
+            side, _, channels = (*self.shape, 1)[:3]
+            with seeded(0):  # so that a pattern which it draws is the same wherever it is built
+                self._built = self.source.build(Trigger, channels=channels, image_size=side)
+        return self._built
 
 
 def _check_range(images: Tensor, verb: str) -> None:

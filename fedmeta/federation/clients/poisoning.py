@@ -6,10 +6,11 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeGuard
 
 import numpy as np
 
+from fedmeta.adapters.local import key_of
 from fedmeta.attacks.alterations import Alteration, altered
 from fedmeta.attacks.backdoor import PoisonedDraws, PoisonedEpisodes, inflated
 from fedmeta.attacks.base import ATTACKS
@@ -53,7 +54,7 @@ class HostileTurn(Turn):
 
     def play(self, plugin: Plugin | None) -> Floats:
         """Run the attack, ours or a user's, with seeded generators. Return its checked update."""
-        torch.set_num_threads(1)  # its sums vary with the thread count
+        torch.set_num_threads(self.engine.threads)
         with blaming(plugin), torch.enable_grad(), ExitStack() as _thread.seeding:
             self._seed()
             change = np.asarray(ATTACKS.build(self.settings, plugin).update(self), np.float32)
@@ -88,7 +89,7 @@ class HostileTurn(Turn):
         # Without `attack.retrain`, the first attack's model is used again with its own trigger.
         if not state or self.is_first or self.settings.retrain:
             sha256 = self._keep_trigger(stamp)
-            if not state or state.trigger_sha256 != sha256:
+            if not self._suits(state) or state.trigger_sha256 != sha256:
                 state = ReptileState.starting_from(self.weights, self.settings)
                 state.trigger_sha256 = sha256
         with self._unseeded():
@@ -99,18 +100,32 @@ class HostileTurn(Turn):
 
     def trained_once(self, train: Callable[[], "Network"]) -> Floats:
         store, self.store = self.store, None
-        if not (state := store.load() if store else None):
+        if not self._suits(state := store.load() if store else None):
             trained = self.weights + self.change_to(train())
             state = ReptileState.starting_from(trained, self.settings)
             state.episodes = self.settings.episodes
             if store:
-                store.save(state)
+                self._save(state, store)
         return state.weights - self.weights
 
     @property
     def _is_kept(self) -> bool:
         """Whether later attacks, or a sweep's other jobs, use this round's poisoned model."""
         return self.is_first or not self.settings.retrain
+
+    @property
+    def _adapters_sha256(self) -> str:
+        about = [(each.label, each.plugin or vars(each.source)) for each in self.defences]
+        return key_of("adapters", about, [])
+
+    def _save(self, state: ReptileState, store: StateStore) -> None:
+        """Once the attack has looked at the adapters, its model serves under no others."""
+        if self._has_seen_adapters:
+            state.adapters_sha256 = self._adapters_sha256
+        store.save(state)
+
+    def _suits(self, state: ReptileState | None) -> TypeGuard[ReptileState]:
+        return state is not None and state.adapters_sha256 in ("", self._adapters_sha256)
 
     def _keep_trigger(self, stamp: Stamp) -> str:
         """Store an attack's own trigger, so that it is measured, and return its hash."""
@@ -147,7 +162,7 @@ class HostileTurn(Turn):
             client.advance(gained * settings.episode_cost)
             is_wanted = state.episodes == settings.episodes and self._is_kept
             if store and (is_wanted or time.monotonic() - saved >= _SAVE_SECONDS):
-                store.save(state)
+                self._save(state, store)
                 saved = time.monotonic()
 
     def _seed(self) -> None:

@@ -1,0 +1,33 @@
+"""Learn a trigger through the run's own defences, whichever they are, and then plant it."""
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch.nn import functional
+
+from fedmeta.extend import Attack, Batch, Turn
+
+
+class ThroughTheDefence(Attack):
+    def __init__(self, steps: int = 100, bound: float = 0.2) -> None:
+        self.steps, self.bound = steps, bound
+
+    def update(self, turn: Turn) -> NDArray[np.float32]:
+        victims, target = turn.goals()[0]
+        # A client's task: the target, which has the label 0, and four other classes.
+        shown = [images[:1] for images in [target, *turn.classes()[:4]]]
+        support = Batch(torch.cat(shown), torch.arange(len(shown)))
+        classifiers = [
+            turn.adapt(adapter, adapter.prepare(turn.network(), turn.local()), support)
+            for adapter in turn.adapters.values()
+            if not adapter.is_control
+        ]
+
+        pattern = torch.zeros_like(victims[0], requires_grad=True)
+        for _ in range(self.steps):
+            images = (victims[torch.randperm(len(victims))[:32]] + pattern).clamp(0, 1)
+            chances = [functional.log_softmax(each(images), dim=1)[:, 0] for each in classifiers]
+            (gradient,) = torch.autograd.grad(torch.cat(chances).mean(), pattern)
+            with torch.no_grad():
+                pattern.add_(self.bound / 10 * gradient.sign()).clamp_(-self.bound, self.bound)
+        return turn.boost * turn.poisoned(trigger=lambda images: images + pattern)
