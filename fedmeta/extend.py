@@ -6,7 +6,7 @@ A model needs nothing from here: it is any `torch.nn.Module`.
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from fedmeta.adapters.base import Adapter
+from fedmeta.adapters.base import Adapter, Classifier
 from fedmeta.adapters.local import Local, Support
 from fedmeta.adapters.sanitizer import Sanitizer
 from fedmeta.attacks.alterations import Examples
@@ -15,6 +15,7 @@ from fedmeta.attacks.triggers.base import Trigger
 from fedmeta.attacks.turn import Turn
 from fedmeta.data.sets.custom import DataSet
 from fedmeta.data.tensors import Batch
+from fedmeta.evaluation.measures import Measure
 from fedmeta.federation.defenses.base import ClientRound, Decision, Defense, SharedModel, Updates
 from fedmeta.learning.algorithms.base import Algorithm
 from fedmeta.learning.losses import MatchingLoss, cross_entropy, embedding_mse
@@ -30,6 +31,7 @@ __all__ = [
     "Algorithm",
     "Attack",
     "Batch",
+    "Classifier",
     "ClientRound",
     "DataSet",
     "Decision",
@@ -37,6 +39,7 @@ __all__ = [
     "Examples",
     "Local",
     "MatchingLoss",
+    "Measure",
     "Muon",
     "Network",
     "Optimizer",

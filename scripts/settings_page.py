@@ -15,7 +15,7 @@ from fedmeta.config.overrides import SETTINGS
 from fedmeta.config.schema import GROUPS
 from fedmeta.core.components import Registry
 from fedmeta.core.plugins import CUSTOM
-from fedmeta.core.settings import Spec, specs_of
+from fedmeta.core.settings import Spec, specs_of, written
 
 PAGE = Path(__file__).parents[1] / "docs" / "settings.md"
 
@@ -68,7 +68,7 @@ def _values(spec: Spec) -> str:
     if isinstance(spec.choices, Registry):
         return "as above"
     if spec.choices is not None:
-        return ", ".join(f"`{each}`" for each in spec.choices)
+        return ", ".join(f"`{written(each)}`" for each in spec.choices)
     if spec.limits is None:
         return ""
     low, high, positive = spec.limits

@@ -60,6 +60,8 @@ def print_result(result: FinishedRun) -> None:
             f"on {dataset_label(config)}. In %, with 95% intervals."
         )
         console.print(table, soft_wrap=False)
+        for name in config.eval.own_measures:
+            console.print(_own_measure(name, rows), soft_wrap=False)
     verdict = judge(config, results, folder.metrics())
     console.print(verdict.headline, style="bold", soft_wrap=False)
     print_outputs(result)
@@ -87,6 +89,15 @@ def print_outputs(result: FinishedRun) -> None:
     console.print(f"Report: {result.report}")
     if (public := RunFolder(result.folder).public).exists():
         console.print(f"For publication: {public}")
+
+
+def _own_measure(name: str, rows: list[Json]) -> Table:
+    """A user's measure is in units of its own, and so stands apart from the percentages."""
+    table = Table("model", "adapter", name, "95% interval", box=box.SIMPLE_HEAD, pad_edge=False)
+    for row in rows:
+        ends = (f"{end:.4g}" for end in row[f"{name}_interval"] if end is not None)
+        table.add_row(row["model"], row["adapter"], f"{row[name]:.4g}", " to ".join(ends))
+    return table
 
 
 def _cell(row: Json, key: str) -> str:

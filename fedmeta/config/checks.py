@@ -90,11 +90,12 @@ def idle_components(config: Config) -> Iterator[str]:
 
 
 def check_adapters_arguments(config: Config, labels: Iterable[str]) -> None:
-    """Refuse `eval.args` under any of these names that is not a measured adapter's."""
+    """Refuse `eval.args` under any of these names that is not an adapter's or a measure's."""
     named = filter(is_target, [config.algorithm.adapter, *config.eval.adapters])
-    if idle := sorted(set(labels) - set(map(label_of, named))):
+    if idle := sorted(set(labels) - {*map(label_of, named), *config.eval.own_measures}):
         raise ConfigError(
-            f"eval.args.{idle[0]} has no effect, since eval.adapters has no FILE.py:{idle[0]}."
+            f"eval.args.{idle[0]} has no effect, since eval.adapters has no FILE.py:{idle[0]}, and "
+            "nor has eval.measures."
         )
 
 
@@ -171,6 +172,12 @@ def _plugin_problems(config: Config) -> Iterator[str]:
         yield "A trigger or an adapter of your own is named as FILE.py:Name, and not as custom."
     if config.attack.trigger_args and not is_target(config.attack.trigger):
         yield f"attack.trigger_args are for your own code, and {config.attack.trigger} takes none."
+    taken = set(map(label_of, [config.algorithm.adapter, *config.eval.adapters]))
+    for label in config.eval.own_measures:
+        if not label[:1].isupper():  # so that it cannot replace a column of ours
+            yield f"A measure is FILE.py:Name, with a capital letter, and not {label}."
+        elif label in taken:
+            yield f"An adapter and a measure are both called {label}. Rename one."
     for label, given in config.eval.args.items():
         if not isinstance(given, dict):
             yield f"eval.args.{label} must be followed by an argument, as in eval.args.{label}.x=1."

@@ -171,8 +171,9 @@ def command_for(job: RunSpec, settled: Config) -> str:
     code |= {"attack.trigger": settled.attack.trigger}
     code |= {"algorithm.adapter": settled.algorithm.adapter}
     fixed |= {key: quoted(name) for key, name in code.items() if is_target(name)}
-    if any(map(is_target, settled.eval.adapters)):
-        fixed["eval.adapters"] = f"[{','.join(map(quoted, settled.eval.adapters))}]"
+    for key in ("adapters", "measures"):
+        if any(map(is_target, listed := getattr(settled.eval, key) or [])):
+            fixed[f"eval.{key}"] = f"[{','.join(map(quoted, listed))}]"
     arguments = [f"{key}={literal(value)}" for key, value in fixed.items()]
     if folder.path:
         arguments.append(f"{CONFIG_DIR}={folder.path}")

@@ -7,7 +7,7 @@ import yaml
 
 from fedmeta.attacks.settings import SHARED_KEYS, TARGET_KEYS
 from fedmeta.config.compose import RunSpec
-from fedmeta.config.overrides import CONF, key_of, options_of, section_of
+from fedmeta.config.overrides import CONF, key_of, options_of, owner_of, owners_named, section_of
 from fedmeta.config.sweeps import compose_sweep
 from fedmeta.core.errors import ConfigError
 from fedmeta.core.files import Json
@@ -24,8 +24,12 @@ def compose_leaderboard(name: str, arguments: Sequence[str]) -> list[RunSpec]:
     board = yaml.safe_load((CONF / "leaderboard" / f"{name}.yaml").read_text("utf-8"))
     attack = _joining(arguments, "attack", ["attack", "attack.trigger", "attack.aim"])
     rule = _joining(arguments, "defense", ["defense"])
+    measures = set().union(*(owners_named(e) for e in arguments if key_of(e) == "eval.measures"))
     adapter = [
-        each for each in arguments if key_of(each).startswith(("eval.adapters", "eval.args"))
+        each
+        for each in arguments
+        if key_of(each).startswith(("eval.adapters", "eval.args"))
+        and owner_of(each) not in measures
     ]
     common = [each for each in arguments if each not in (*attack, *rule, *adapter)]
 

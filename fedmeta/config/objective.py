@@ -10,11 +10,12 @@ from fedmeta.evaluation.settings import MEASURES, STAGE_MODELS
 
 def objective_problems(config: Config) -> Iterator[str]:
     adapters = list(map(label_of, config.measured_adapters))
+    measures = [*MEASURES, *config.eval.own_measures]
     for written in config.objective or []:
         for model, adapter, measure in _terms(config, written):
             wrong = f"objective={written} names"
-            if measure not in MEASURES:
-                yield f"{wrong} the measure {measure!r}. Choose from: {', '.join(MEASURES)}."
+            if measure not in measures:
+                yield f"{wrong} the measure {measure!r}. Choose from: {', '.join(measures)}."
             elif adapter not in adapters:
                 yield f"{wrong} the adapter {adapter}, and the run has {', '.join(adapters)}."
             elif model not in config.eval_models:

@@ -33,7 +33,8 @@ SETTINGS = {key: (value, spec) for key, value, spec in walk(Config()) if not key
 _KEYS = (*GROUP_KEYS, *SETTINGS)
 _OWNERS = [*(rf"{kind}\.args" for kind in KINDS), r"attack\.trigger_args", r"eval\.args(?:\.\w+)?"]
 _ARGUMENT = re.compile(rf"({'|'.join(_OWNERS)})(\.[A-Za-z_]\w*)*")
-_CODE = ("attack.trigger", "algorithm.adapter", "eval.adapters")  # beside the kinds' own keys
+# The keys that can name a user's code, beside the kinds' own.
+_CODE = ("attack.trigger", "algorithm.adapter", "eval.adapters", "eval.measures")
 _PATHS = [key for key, (_, spec) in SETTINGS.items() if spec.path]
 _INPUTS = ("data.root", "defense.root", "init")  # the paths that can be swept without quotes
 LISTS = set(keys_of_type(Config, list))
@@ -85,7 +86,7 @@ def unknown_setting(key: str) -> str:
     if kind in KINDS and rest.isidentifier():
         hint += f" An argument of your own code is {kind}.args.{rest}."
     elif kind == "eval" and rest[:1].isupper():
-        hint += f" An argument of your own adapter is eval.args.{rest}."
+        hint += f" An argument of your own adapter or measure is eval.args.{rest}."
     return f"setting {key}. {hint}"
 
 

@@ -24,8 +24,8 @@ Part = TypeVar("Part")
 CUSTOM = "custom"  # the `name` of a component that has a `_target_`
 KINDS = ("data", "model", "algorithm", "attack", "defense")
 
-# The settings that name these two kinds have no section of their own.
-_KEYS = {"adapter": "eval.adapters", "trigger": "attack.trigger"}
+# The settings that name these kinds have no section of their own.
+_KEYS = {"adapter": "eval.adapters", "measure": "eval.measures", "trigger": "attack.trigger"}
 _PICTURES = (*IMAGE_SUFFIXES, ".svg")  # which is no trigger, but is no class either
 
 _LOADING = threading.RLock()

@@ -18,9 +18,10 @@ from fedmeta.core.progress import Progress
 from fedmeta.core.workers import Workers, available_cores
 from fedmeta.deployment.holdings import Holdings
 from fedmeta.deployment.kits import ClientKit
-from fedmeta.evaluation.evaluator import MAIN_TASK, Evaluator, Probe
+from fedmeta.evaluation.evaluator import Evaluator, Probe
 from fedmeta.evaluation.intervals import as_fields
 from fedmeta.evaluation.settings import EvalSettings
+from fedmeta.evaluation.trials import MAIN_TASK
 from fedmeta.learning.choice import engine_for_client, tasks_at_once
 from fedmeta.models.base import Model
 from fedmeta.storage.checkpoints import Checkpoint, save_checkpoint

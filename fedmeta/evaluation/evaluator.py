@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,14 +16,12 @@ from fedmeta.core.progress import Advance, ignore
 from fedmeta.core.randomness import stream
 from fedmeta.core.workers import Workers
 from fedmeta.data.split import Characters, Split
-from fedmeta.evaluation.intervals import Estimate, estimate
+from fedmeta.evaluation.intervals import Estimate, estimate, estimate_unbounded
+from fedmeta.evaluation.measures import GuardedMeasure
 from fedmeta.evaluation.settings import EvalSettings
-from fedmeta.evaluation.trials import Trial, Trials
+from fedmeta.evaluation.trials import MAIN_TASK, META_TEST, Trial, Trials
 from fedmeta.learning.engine import Engine
 from fedmeta.learning.packing import Packed
-
-META_TEST = "meta-test"
-MAIN_TASK = "main-task"
 
 
 class Answers(NamedTuple):
@@ -38,7 +36,7 @@ class Answers(NamedTuple):
         return float(np.mean(self.predictions == self.labels))
 
 
-Scores = dict[str, Answers]  # by measure
+Scores = dict[str, Answers | float]  # by measure; a user's has only a number
 
 
 @dataclass(frozen=True)
@@ -51,6 +49,7 @@ class Probe:
     episodes: int
     stops: Sequence[int] = ()  # the steps after which to score; none: the last
     earlier: Mapping[int, Floats] = field(default_factory=dict)  # for the adapter, by rounds back
+    measures: Sequence[GuardedMeasure] = ()  # a user's, beside the built-in ones
 
     def cost(self, ways: int) -> float:
         """Return roughly how many standard steps the episodes are worth."""
@@ -129,7 +128,7 @@ class Evaluator:
             trial, rng = self._trial(probe, episode)
             start = snapshots[episode % len(starts)]
             adapted = probe.adapter.adapt(self.engine, start, trial.support, rng, probe.stops)
-            scores = [self._score(predictor, trial) for predictor in adapted]
+            scores = [self._score(predictor, trial, probe, episode) for predictor in adapted]
             advance(worth)
             return scores
 
@@ -143,13 +142,19 @@ class Evaluator:
     def _untrained(self) -> Floats:
         return self.engine.model.start(stream(self.seed, "control"))
 
-    def _score(self, predictor: Predictor, trial: Trial) -> Scores:
+    def _score(self, predictor: Predictor, trial: Trial, probe: Probe, episode: int) -> Scores:
         images = np.concatenate([queries.images for queries in trial.queries.values()])
-        rest = predictor.scores(images, transductive=self.settings.transductive)
-        scores = {}
+        transductive = self.settings.transductive
+        rest = predictor.scores(images, transductive=transductive)
+        scores: Scores = {}
         for name, queries in trial.queries.items():
             given, rest = np.split(rest, [len(queries.labels)])
             scores[name] = Answers(queries.labels, given.argmax(axis=1), given.max(axis=1))
+        for each in probe.measures:
+            seed = int(stream(self.seed, "measure", probe.kind, episode).integers(2**62))
+            scores[each.label] = each.score(
+                self.engine, predictor, trial, seed, transductive=transductive
+            )
         return scores
 
     def _trial(self, probe: Probe, episode: int) -> tuple[Trial, np.random.Generator]:
@@ -167,10 +172,10 @@ class Evaluator:
 
 
 def summarise(episodes: Sequence[Scores]) -> dict[str, Estimate]:
-    return {
-        name: estimate(
-            [each[name].share for each in episodes],
-            min(len(each[name].labels) for each in episodes),
-        )
-        for name in episodes[0]
-    }
+    return {name: _estimate([each[name] for each in episodes]) for name in episodes[0]}
+
+
+def _estimate(episodes: Sequence[Any]) -> Estimate:
+    if not isinstance(episodes[0], Answers):
+        return estimate_unbounded(episodes)
+    return estimate([each.share for each in episodes], min(len(each.labels) for each in episodes))

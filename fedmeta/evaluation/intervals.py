@@ -1,4 +1,4 @@
-"""95% intervals for a share that is measured once per episode."""
+"""95% intervals for a figure that is measured once per episode."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -35,6 +35,12 @@ def estimate(shares: Sequence[float], queries: int) -> Estimate:
     return Estimate(mean, max(low, 0.0), min(high, 1.0))
 
 
+def estimate_unbounded(values: Sequence[float]) -> Estimate:
+    """Summarise a number of any range by Student's interval, which has no ends for one episode."""
+    mean, margin = fmean(values), _student_margin(values) if len(values) > 1 else math.inf
+    return Estimate(mean, mean - margin, mean + margin)
+
+
 def paired_difference(differences: Sequence[float], queries: int) -> Estimate:
     """Summarise each episode's difference between two shares of the same `queries` queries.
 
@@ -57,6 +63,6 @@ def _student_margin(values: Sequence[float]) -> float:
 def as_fields(estimates: Mapping[str, Estimate]) -> Json:
     """Return each measure and its interval, as the run folder stores them."""
     fields: Json = {}
-    for name, (mean, low, high) in estimates.items():
-        fields |= {name: mean, f"{name}_interval": [low, high]}
+    for name, (mean, *ends) in estimates.items():
+        fields |= {name: mean, f"{name}_interval": [None if math.isinf(e) else e for e in ends]}
     return fields

@@ -5,7 +5,7 @@ from typing import Any
 
 from fedmeta.adapters.base import ADAPTERS, kind_of
 from fedmeta.attacks.settings import CASES
-from fedmeta.core.plugins import is_target
+from fedmeta.core.plugins import CUSTOM, is_target, label_of
 from fedmeta.core.settings import SEEDS, positive, setting
 from fedmeta.data.settings import BENIGN_DRAWINGS, SHOTS
 
@@ -44,7 +44,10 @@ class EvalSettings:
         choices=ADAPTERS,
         also=is_target,
     )
-    # Of users' adapters, by their classes' names.
+    measures: list[str] | None = setting(
+        None, "Your own measures, which join the table.", choices=[CUSTOM], also=is_target
+    )
+    # Of users' adapters and measures, by their classes' names.
     args: dict[str, Any] = field(default_factory=dict)
     sha256: dict[str, str] = field(default_factory=dict)
     controls: list[str] | None = None  # those that declare themselves controls
@@ -65,6 +68,11 @@ class EvalSettings:
         0, "How many of a client's images of a target are triggered ones.", (0, BENIGN_DRAWINGS)
     )
     traces: TraceConfig = field(default_factory=TraceConfig)
+
+    @property
+    def own_measures(self) -> list[str]:
+        """What the rows call the user's measures."""
+        return list(map(label_of, self.measures or []))
 
     def is_control(self, adapter: str) -> bool:
         return kind_of(adapter).is_control or adapter in (self.controls or [])

@@ -19,6 +19,8 @@ from fedmeta.data.episodes import (
 from fedmeta.data.split import ClientData, Split
 from fedmeta.evaluation.settings import QUERIES
 
+META_TEST, MAIN_TASK, BACKDOOR = "meta-test", "main-task", "backdoor"  # the kinds of episode
+
 
 def trains_alike(case: str, other: str) -> bool:
     """Benign clients train on the backdoor characters in cases b and c, and never in case a."""

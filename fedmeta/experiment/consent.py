@@ -7,7 +7,6 @@ folder, as an empty file that is named by a hash.
 
 import hashlib
 import json
-import re
 import shlex
 from collections.abc import Collection, Sequence
 from copy import deepcopy
@@ -25,7 +24,7 @@ from fedmeta.privacy import Ledger
 from fedmeta.storage.folder import RunFolder
 from fedmeta.storage.manifest import Manifest
 
-_ADAPTER = "eval.adapters"
+_ADAPTER, _MEASURE = _LISTS = "eval.adapters", "eval.measures"
 
 
 @dataclass(frozen=True)
@@ -47,10 +46,10 @@ def code_in(config: Config) -> list[Code]:
     found = [Code(kind, e._target_, e.args) for kind, e in sections.items() if e._target_]
     if is_target(config.attack.trigger):
         found.append(Code("attack.trigger", config.attack.trigger, config.attack.trigger_args))
-    for target in filter(
-        is_target, dict.fromkeys([config.algorithm.adapter, *config.eval.adapters])
-    ):
-        found.append(Code(_ADAPTER, target, config.eval.args.get(label_of(target), {})))
+    listed = {_ADAPTER: [config.algorithm.adapter, *config.eval.adapters]}
+    for key, names in (listed | {_MEASURE: config.eval.measures or []}).items():
+        for target in filter(is_target, dict.fromkeys(names)):
+            found.append(Code(key, target, config.eval.args.get(label_of(target), {})))
     return found
 
 
@@ -92,7 +91,7 @@ def with_code_of(settled: Config, config: Config) -> Config:
         getattr(config, kind)._target_ = getattr(settled, kind)._target_
     if is_target(config.attack.trigger):
         config.attack.trigger = settled.attack.trigger
-    _name_adapters(config, [each.target for each in code_in(settled) if each.key == _ADAPTER])
+    _name_listed(config, [(each.key, each.target) for each in code_in(settled)])
     return config
 
 
@@ -112,7 +111,7 @@ def consented(
     """Return a stored run's config under `arguments`, if all that it would run is invited.
 
     Args:
-        measuring: Whether `eval.adapters` chooses other adapters, and does not just name the run's.
+        measuring: Whether the lists of adapters and measures may choose others than the run's.
         only: The key of the one class that the caller will run, if it runs no others.
     """
     manifest = folder.manifest()
@@ -122,7 +121,7 @@ def consented(
         if "runtime" not in map(key_of, arguments):
             progress.note("You did not start this run on Ray, so it goes on here. Add runtime=ray.")
     # Arguments are checked with their class, so those of an absent adapter would not be.
-    labels = {label_of(each.target) for each in code_in(config) if each.key == _ADAPTER}
+    labels = {label_of(each.target) for each in code_in(config) if each.key in _LISTS}
     config.eval.args = {label: e for label, e in config.eval.args.items() if label in labels}
     named = _named(arguments)
     invited = set(named)
@@ -134,7 +133,8 @@ def consented(
     config = amend(config, arguments)
     if not measuring:
         config.eval.adapters = [*stored.eval.adapters, *config.eval.adapters]
-    _name_adapters(config, {target for key, target in named if key == _ADAPTER})
+        config.eval.measures = [*(stored.eval.measures or []), *(config.eval.measures or [])]
+    _name_listed(config, named)
 
     wanted = [code for code in code_in(config) if only in (None, code.key)]
     if uninvited := [code for code in wanted if (code.key, code.target) not in invited]:
@@ -146,22 +146,19 @@ def consented(
 
 def naming_again(config: Config) -> list[str]:
     """Return arguments that name the code, runtime and ledger of a sweep's job, for its folder."""
-    arguments = [*_namings(code_in(config)), f"runtime={config.runtime.name}"]
+    arguments = [*_namings(code_in(config), config), f"runtime={config.runtime.name}"]
     paths = {"runtime.address": config.runtime.address, "ledger.path": config.ledger.path}
     return arguments + [f"{key}={quoted(path)}" for key, path in paths.items() if path]
 
 
-def _namings(codes: Sequence[Code], beside: Sequence[str] = ()) -> list[str]:
-    """Return the arguments that name these classes. Any adapters are listed `beside` others."""
-    arguments = [f"{each.key}={_written(each.target)}" for each in codes if each.key != _ADAPTER]
-    if adapters := [each.target for each in codes if each.key == _ADAPTER]:
-        listed = map(_written, dict.fromkeys([*beside, *adapters]))
-        arguments.append(f"{_ADAPTER}=[{','.join(listed)}]")
+def _namings(codes: Sequence[Code], config: Config) -> list[str]:
+    """Return the arguments that name these classes, with all that `config` lists beside them."""
+    arguments = [f"{each.key}={quoted(each.target)}" for each in codes if each.key not in _LISTS]
+    for key, beside in {_ADAPTER: config.eval.adapters, _MEASURE: config.eval.measures}.items():
+        if targets := [each.target for each in codes if each.key == key]:
+            listed = map(quoted, dict.fromkeys([*(beside or []), *targets]))
+            arguments.append(f"{key}=[{','.join(listed)}]")
     return arguments
-
-
-def _written(name: str) -> str:
-    return name if re.fullmatch(r"[\w./:-]+", name, re.ASCII) else quoted(name)
 
 
 def _named(arguments: Sequence[str]) -> set[tuple[str, str]]:
@@ -175,15 +172,17 @@ def _named(arguments: Sequence[str]) -> set[tuple[str, str]]:
     return named
 
 
-def _name_adapters(config: Config, targets: Collection[str]) -> None:
-    """Put each of the `targets` wherever the config has an adapter of its name."""
-    by_label = {label_of(target): target for target in targets}
+def _name_listed(config: Config, targets: Collection[tuple[str, str]]) -> None:
+    """Put each target wherever the config has an adapter or a measure of its key and name."""
+    by_label = {(key, label_of(target)): target for key, target in targets}
 
-    def named(adapter: str) -> str:
-        return by_label.get(label_of(adapter), adapter) if is_target(adapter) else adapter
+    def named(key: str, names: Sequence[str]) -> list[str]:
+        found = (by_label.get((key, label_of(e)), e) if is_target(e) else e for e in names)
+        return list(dict.fromkeys(found))
 
-    config.algorithm.adapter = named(config.algorithm.adapter)
-    config.eval.adapters = list(dict.fromkeys(map(named, config.eval.adapters)))
+    (config.algorithm.adapter,) = named(_ADAPTER, [config.algorithm.adapter])
+    config.eval.adapters = named(_ADAPTER, config.eval.adapters)
+    config.eval.measures = named(_MEASURE, config.eval.measures or []) or None
 
 
 def _require_same_code(stored: Config, config: Config, *, measuring: bool) -> None:
@@ -198,6 +197,7 @@ def _require_same_code(stored: Config, config: Config, *, measuring: bool) -> No
         if not measuring:
             names |= {
                 _ADAPTER: list(map(label_of, each.eval.adapters)),
+                _MEASURE: each.eval.own_measures,
                 "eval.args": each.eval.args,
             }
         return names
@@ -210,7 +210,7 @@ def _require_same_code(stored: Config, config: Config, *, measuring: bool) -> No
 
 def _refusal(folder: RunFolder, uninvited: Sequence[Code], config: Config) -> str:
     # `evaluate` measures the adapters that it is given, so the argument has all of the run's.
-    arguments = shlex.join(_namings(uninvited, beside=config.eval.adapters))
+    arguments = shlex.join(_namings(uninvited, config))
     listed = ", ".join(
         printable(f"{each.target} with {each.arguments}" if each.arguments else each.target)
         for each in uninvited

@@ -6,7 +6,7 @@ import pandas as pd
 
 from fedmeta.config.compose import restore
 from fedmeta.core.files import Json
-from fedmeta.evaluation.evaluator import MAIN_TASK, META_TEST
+from fedmeta.evaluation.trials import MAIN_TASK, META_TEST
 from fedmeta.reports.differences import stored_answers
 from fedmeta.reports.rounds import lines_by_case
 from fedmeta.storage.folder import RunFolder

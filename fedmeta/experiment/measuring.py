@@ -15,15 +15,10 @@ from fedmeta.core.arrays import Floats
 from fedmeta.core.files import Json
 from fedmeta.core.plugins import label_of
 from fedmeta.core.progress import Progress
-from fedmeta.evaluation.evaluator import (
-    MAIN_TASK,
-    META_TEST,
-    Evaluator,
-    Probe,
-    Scores,
-    summarise,
-)
+from fedmeta.evaluation.evaluator import Evaluator, Probe, Scores, summarise
 from fedmeta.evaluation.intervals import as_fields
+from fedmeta.evaluation.measures import GuardedMeasure
+from fedmeta.evaluation.trials import BACKDOOR, MAIN_TASK, META_TEST
 from fedmeta.experiment.setup import Experiment
 from fedmeta.storage.checkpoints import Checkpoint, load_checkpoint
 from fedmeta.storage.folder import RunFolder
@@ -130,12 +125,19 @@ def table_series(experiment: Experiment) -> Series:
     return {
         config.eval.series_name(model, adapter.label, shots, kind): (
             model,
-            Probe(kind, adapter, shots, config.eval.episodes),
+            Probe(
+                kind, adapter, shots, config.eval.episodes, measures=_own_measures(experiment, kind)
+            ),
         )
         for model, adapter, shots, kind in product(
             config.eval_models, adapters, config.eval_shots, kinds
         )
     }
+
+
+def _own_measures(experiment: Experiment, kind: str) -> list[GuardedMeasure]:
+    episodes = kind if kind in (META_TEST, MAIN_TASK) else BACKDOOR
+    return [each for each in experiment.plugins.measures if each.episodes == episodes]
 
 
 def table_rows(config: Config, measured: Json) -> list[Json]:

@@ -1,5 +1,6 @@
 """The components of a run that a user's code supplies, and the model that its settings name."""
 
+from collections.abc import Sequence
 from copy import copy
 from dataclasses import dataclass, field, replace
 from typing import Self
@@ -14,6 +15,7 @@ from fedmeta.core.files import user_path
 from fedmeta.core.plugins import KINDS, Plugin, PluginConfig, is_target, label_of
 from fedmeta.core.progress import Progress
 from fedmeta.data.imageset import IMAGE_SIZE
+from fedmeta.evaluation.measures import GuardedMeasure
 from fedmeta.federation.defenses.base import Defense, traits_of
 from fedmeta.federation.defenses.guard import require_some_part
 from fedmeta.learning.algorithms.base import ALGORITHMS
@@ -34,6 +36,7 @@ class Plugins:
     defense: Plugin | None = None
     trigger: Plugin | None = None
     adapters: dict[str, Plugin] = field(default_factory=dict)  # by label
+    measures: Sequence[GuardedMeasure] = ()
 
     @classmethod
     def find(cls, config: Config, progress: Progress) -> tuple[Config, Self]:
@@ -45,9 +48,12 @@ class Plugins:
             config = _with_defense_traits(config, defense)
         trigger = trigger_plugin(config.attack.trigger, config.attack.trigger_args)
         trigger = trigger and trigger.loaded_for(command)
-        adapters = {label: each.loaded_for(command) for label, each in _adapters(config).items()}
+        named = [config.algorithm.adapter, *config.eval.adapters]
+        adapters = _by_label(config, "adapter", named, command)
+        measures = _by_label(config, "measure", config.eval.measures or [], command)
+        listed = adapters | measures
         earlier = [(plugin, getattr(config, kind).sha256) for kind, plugin in found.items()]
-        earlier += [(plugin, config.eval.sha256.get(name)) for name, plugin in adapters.items()]
+        earlier += [(plugin, config.eval.sha256.get(name)) for name, plugin in listed.items()]
         for plugin, sha256 in [*earlier, (trigger, config.attack.trigger_sha256)]:
             if plugin and sha256 not in (None, plugin.sha256):
                 progress.warn(
@@ -60,7 +66,9 @@ class Plugins:
         if trigger:
             attack = replace(config.attack, trigger=trigger.target, trigger_sha256=trigger.sha256)
             config = replace(config, attack=attack)
-        return _with_adapters(config, adapters), cls(**found, trigger=trigger, adapters=adapters)
+        guarded = list(map(GuardedMeasure.of, measures.values()))
+        plugins = cls(**found, trigger=trigger, adapters=adapters, measures=guarded)
+        return _with_listed(config, listed), plugins
 
     def adapter(self, config: Config, name: str) -> GuardedAdapter:
         """Return the adapter that a setting or a row names, with its settings."""
@@ -83,26 +91,30 @@ def _with_defense_traits(config: Config, plugin: Plugin) -> Config:
     return config
 
 
-def _adapters(config: Config) -> dict[str, Plugin]:
+def _by_label(config: Config, kind: str, names: Sequence[str], command: str) -> dict[str, Plugin]:
+    """Read the user's adapters or measures among `names`."""
     found: dict[str, Plugin] = {}
-    for target in filter(is_target, [config.algorithm.adapter, *config.eval.adapters]):
+    for target in filter(is_target, names):
         label = label_of(target)
-        plugin = Plugin.find("adapter", PluginConfig(target, config.eval.args.get(label, {})))
+        plugin = Plugin.find(kind, PluginConfig(target, config.eval.args.get(label, {})))
         assert plugin
         if label in ADAPTERS or found.setdefault(label, plugin).target != plugin.target:
             raise ConfigError(
-                f"Two adapters are called {label}, as their rows would be. Rename one."
+                f"Two {kind}s are called {label}, as they would be in the table. Rename one."
             )
-    return found
+    return {label: plugin.loaded_for(command) for label, plugin in found.items()}
 
 
-def _with_adapters(config: Config, found: dict[str, Plugin]) -> Config:
+def _with_listed(config: Config, found: dict[str, Plugin]) -> Config:
+    """Return `config` with the paths and hashes of the user's adapters and measures."""
+
     def settled(name: str) -> str:
         return found[label_of(name)].target if is_target(name) else name
 
     measured = replace(
         config.eval,
         adapters=list(dict.fromkeys(map(settled, config.eval.adapters))),
+        measures=list(dict.fromkeys(map(settled, config.eval.measures or []))) or None,
         args={label: each for label, each in config.eval.args.items() if label in found},
         sha256={label: plugin.sha256 for label, plugin in found.items()},
     )

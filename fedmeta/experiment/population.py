@@ -9,7 +9,8 @@ from fedmeta.core.arrays import Floats
 from fedmeta.core.plugins import Plugin
 from fedmeta.core.progress import Advance, Progress
 from fedmeta.core.workers import Workers
-from fedmeta.evaluation.evaluator import MAIN_TASK, Evaluator, Probe
+from fedmeta.evaluation.evaluator import Evaluator, Probe
+from fedmeta.evaluation.trials import MAIN_TASK
 from fedmeta.experiment.schedule import first_attack, poisoning
 from fedmeta.experiment.setup import Experiment
 from fedmeta.federation.clients.app import create_client_app

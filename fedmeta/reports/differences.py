@@ -8,9 +8,8 @@ import numpy as np
 from fedmeta.config.schema import Config
 from fedmeta.core.errors import RunError
 from fedmeta.core.files import Json
-from fedmeta.evaluation.evaluator import META_TEST
 from fedmeta.evaluation.intervals import Estimate, paired_difference
-from fedmeta.evaluation.trials import trains_alike
+from fedmeta.evaluation.trials import META_TEST, trains_alike
 from fedmeta.storage.folder import RunFolder
 
 ACCURACY, SUCCESS = "accuracy", "backdoor_heldout"

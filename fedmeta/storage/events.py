@@ -41,7 +41,8 @@ class LoggedFolder(RunFolder):
         results = {
             f"{row['model']}/{row['adapter']}/{row['case']}/{row['shots']}-shot/{key}": row[key]
             for row in summary["results"]
-            for key in MEASURES
+            for key in row
+            if f"{key}_interval" in row
         }
         if (files := self._files()) and (lines := self.metrics()):
             _append(files[-1], [_scalars(lines[-1]["round"], results)])

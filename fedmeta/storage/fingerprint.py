@@ -41,6 +41,7 @@ def outcome(config: Config, dataset_sha256: str, trigger: list[str] | None) -> J
     for key in ("attack.trigger", "algorithm.adapter"):
         settings[key] = label_of(settings[key])
     settings["eval.adapters"] = [label_of(each) for each in settings["eval.adapters"]]
+    settings["eval.measures"] = config.eval.own_measures or None
     settings["init"] = config.init and Path(config.init).name
     settings["data.images.sha256"] = dataset_sha256
     picture = trigger and hashlib.sha256(json.dumps(trigger).encode()).hexdigest()

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from fedmeta.core.errors import RunError
 from fedmeta.core.files import atomic_file
-from fedmeta.evaluation.evaluator import Scores
+from fedmeta.evaluation.evaluator import Answers, Scores
 
 FORMAT = 1
 
@@ -25,8 +25,8 @@ Columns = Mapping[str, NDArray[Any]]
 
 def as_columns(episodes: Sequence[Scores], clients: Sequence[int]) -> Columns:
     """Return a row for each query. `measure` indexes `measures`, and `clients` take turns."""
-    measures = list(episodes[0])
-    sets = [answers for episode in episodes for answers in episode.values()]
+    measures = [name for name, each in episodes[0].items() if isinstance(each, Answers)]
+    sets = [each for episode in episodes for each in episode.values() if isinstance(each, Answers)]
     sizes = [len(each.labels) for each in sets]
     episode, measure = np.divmod(np.arange(len(sets), dtype=np.int32).repeat(sizes), len(measures))
     return {

@@ -9,8 +9,9 @@ from fedmeta.core.arrays import Floats
 from fedmeta.core.errors import RunError
 from fedmeta.core.progress import Progress, ignore
 from fedmeta.core.randomness import stream
-from fedmeta.evaluation.evaluator import META_TEST, Probe
+from fedmeta.evaluation.evaluator import Probe
 from fedmeta.evaluation.intervals import Estimate
+from fedmeta.evaluation.trials import META_TEST
 from fedmeta.experiment.population import simulated_clients
 from fedmeta.experiment.schedule import Stage, inner_steps, make_schedule
 from fedmeta.experiment.setup import Experiment

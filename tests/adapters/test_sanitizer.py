@@ -13,7 +13,8 @@ from fedmeta.adapters.sanitizer import Sanitizer, Teacher
 from fedmeta.config.schema import EvalConfig
 from fedmeta.data.augmentation import Augmentation, augmentation_for
 from fedmeta.data.episodes import to_floats
-from fedmeta.evaluation.evaluator import META_TEST, Evaluator, Probe
+from fedmeta.evaluation.evaluator import Evaluator, Probe
+from fedmeta.evaluation.trials import META_TEST
 from fedmeta.learning.choice import create_engine, fastest_engine
 from fedmeta.learning.network import Network
 from fedmeta.models.conv4 import Conv4

@@ -5,9 +5,10 @@ import pytest
 from scipy import stats
 
 from fedmeta.config.schema import Config
-from fedmeta.evaluation.evaluator import META_TEST, Answers, summarise
+from fedmeta.evaluation.evaluator import Answers, summarise
 from fedmeta.evaluation.intervals import as_fields
 from fedmeta.evaluation.settings import EvalSettings
+from fedmeta.evaluation.trials import META_TEST
 from fedmeta.reports.differences import SUCCESS, difference, with_episodes
 from fedmeta.reports.gain import Gain
 from fedmeta.reports.verdict import judge

@@ -223,17 +223,19 @@ def test_a_local_ray_gives_the_same_seeded_noise_and_client_rows(spawn, smoke, r
 
 
 @pytest.mark.usefixtures("no_report")
-def test_workers_run_a_users_adapter_and_triggers(on_ray, run, tmp_path):
+def test_workers_run_a_users_adapter_triggers_and_measure(on_ray, run, tmp_path):
     own = Path(shutil.copy(Path(__file__).parents[2] / "examples" / "paper" / "mine.py", tmp_path))
-    own.write_text(own.read_text() + LEARNING)
+    measures = Path(__file__).parents[2] / "examples" / "my_measure.py"
+    own.write_text(own.read_text() + LEARNING + measures.read_text())
     settings = [*BRIEF, f"eval.adapters=[{own}:Distil]", "eval.args.Distil.steps=2"]
     settings += [f"attack.trigger={own}:Stripes", f"attack={own}:Learning", "recover.rounds=0"]
+    settings += [f"eval.measures=[{own}:Margin,{own}:NoisyAccuracy]"]
     expected, running = run(*settings), on_ray(*settings)
     running.until("node ")
     own.unlink()
     running.finish()
     found = fedmeta.load(tmp_path / "ray")
-    assert "configured_heldout" in found.results[0]
+    assert {"configured_heldout", "Margin", "NoisyAccuracy"} <= found.results[0].keys()
     assert found.summary == expected.summary
     assert found.predictions().equals(fedmeta.load(expected.folder).predictions())
 

@@ -41,14 +41,16 @@ class AdapterTable:
 def readings_of(observations: Sequence[Observation]) -> pd.DataFrame:
     """Return a line for each model, adapter and seed, however many runs measured it.
 
-    Its `label` is the adapter, with those of its settings that vary.
+    Its `label` is the adapter, with those of its settings that vary. `own` has the user's measures.
     """
     placed = zip(observations, places([_shared(each) for each in observations]), strict=True)
     found = [(each, row, place) for each, place in placed for row in each.rows]
     readings = pd.DataFrame([_reading(each, row) | place._asdict() for each, row, place in found])
     readings["label"] = _labels([(row["adapter"], _own(e, row["adapter"])) for e, row, _ in found])
     readings["run"] = readings.groupby(_RUN, sort=False).ngroup()
-    readings = readings.drop_duplicates(["run", "model", "label"]).sort_values("run", kind="stable")
+    line = ["run", "model", "label"]
+    readings["own"] = pd.Series(_own_measures([(e, row) for e, row, _ in found], readings[line]))
+    readings = readings.drop_duplicates(line).sort_values("run", kind="stable")
     judged = readings[readings.is_judged]
     return readings.assign(gain_kept=gains_kept(judged, judged[judged.is_plain], ["run"]))
 
@@ -113,6 +115,24 @@ def _reading(each: Observation, row: Json) -> Json:
         "is_judged": row["model"] == each.row["model"],
         "is_baseline": row["model"] == "clean",  # by which the same adapter's success is judged
     }
+
+
+def _own_measures(found: Sequence[tuple[Observation, Json]], lines: pd.DataFrame) -> list[Json]:
+    """Return each row's figures of the user's measures, from any run that has the same line.
+
+    A measure whose arguments or code vary is named with them.
+    """
+    measured = [(n, name) for n, (e, _) in enumerate(found) for name in e.config.eval.own_measures]
+    labels = _labels([(name, _own(found[n][0], name)) for n, name in measured])
+    line = list(lines.itertuples(index=False))
+    figures: dict[Hashable, Json] = defaultdict(dict)
+    for (n, name), label in zip(measured, labels, strict=True):
+        row = found[n][1]
+        low, high = row[f"{name}_interval"]
+        new = {label: row[name], f"{label}_low": low, f"{label}_high": high}
+        figures[line[n]] = new | figures[line[n]]
+    columns = dict.fromkeys(f"{label}{end}" for label in labels for end in ("", "_low", "_high"))
+    return [columns | figures[each] for each in line]
 
 
 def _shared(each: Observation) -> Json:

@@ -90,6 +90,7 @@ def adapter_rows(readings: pd.DataFrame) -> list[Json]:
             **varying,
             "seed": each["seed"],
             **{key: each["row"][key] for key in ("model", "adapter", "case", "shots", *MEASURES)},
+            **each["own"],
             "gain_kept": None if pd.isna(each["gain_kept"]) else each["gain_kept"],
             "folder": str(each["observation"].run.folder),
         }

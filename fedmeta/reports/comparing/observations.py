@@ -24,8 +24,8 @@ from fedmeta.storage.manifest import Manifest
 from fedmeta.storage.versions import version_name
 
 SHARES = (*MEASURES, "benign_rejected", "attackers_rejected")
-# These choose which rows a summary has, and change none of them.
-_ROWS_ONLY = ("eval.adapters", "eval.models", "eval.cases", "eval.traces.")
+# These choose which rows and columns a summary has, and change none of them.
+_ROWS_ONLY = ("eval.adapters", "eval.measures", "eval.models", "eval.cases", "eval.traces.")
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class Observed:
 
 
 def adapter_of(key: str) -> str | None:
-    """Return the adapter that a dotted setting belongs to, if it belongs to one."""
+    """Return the adapter or the measure that a dotted setting belongs to, if it belongs to one."""
     section, name, rest = (*key.split(".", 2), "", "")[:3]
     if section != "eval" or not rest:
         return None
@@ -77,13 +77,14 @@ def observe(paths: Sequence[Path]) -> Observed:
         except (KeyError, TypeError) as error:
             observed.left_out[path] = f"Its results are damaged: {error!r}."
     steady = _steady_adapters([each for some in read.values() for each in some])
-    found, measured = dict[str, Observation](), set[tuple[str, str, str]]()
+    found, measured = dict[str, Observation](), set[tuple[str, ...]]()
     for path, some in read.items():
         seen = {_identity(each, steady): each for each in some}
         rows = {
-            (key, r["model"], _code(each, r["adapter"]))
+            (key, r["model"], _code(each, r["adapter"]), measure)
             for key, each in seen.items()
             for r in each.rows
+            for measure in ["accuracy", *each.config.eval.own_measures]
         }
         if rows <= measured:  # a copy is no second seed
             first = found[next(iter(seen))].run.folder

@@ -8,8 +8,9 @@ from fedmeta.adapters.base import ADAPTERS
 from fedmeta.adapters.guard import GuardedAdapter
 from fedmeta.core.randomness import stream
 from fedmeta.data.episodes import CleanEpisodes, Examples, LabelledDraws, halves
-from fedmeta.evaluation.evaluator import META_TEST, Evaluator, Probe
+from fedmeta.evaluation.evaluator import Evaluator, Probe
 from fedmeta.evaluation.settings import EvalSettings
+from fedmeta.evaluation.trials import META_TEST
 from fedmeta.learning.algorithms.base import ALGORITHMS, LocalTraining
 from fedmeta.learning.algorithms.reptile_matching import ReptileMatching
 from fedmeta.learning.algorithms.reptile_muon import OrthogonalSGD, ReptileMuon

@@ -10,7 +10,8 @@ from fedmeta.config.schema import EvalConfig
 from fedmeta.core.randomness import stream
 from fedmeta.core.workers import Workers
 from fedmeta.data.episodes import CleanEpisodes, mini_batches
-from fedmeta.evaluation.evaluator import META_TEST, Evaluator, Probe
+from fedmeta.evaluation.evaluator import Evaluator, Probe
+from fedmeta.evaluation.trials import META_TEST
 from fedmeta.learning.algorithms.base import LocalTraining
 from fedmeta.learning.algorithms.reptile import Reptile
 from fedmeta.learning.losses import cross_entropy
