@@ -95,14 +95,6 @@ def erased(rng: Rng, images: Floats, share: float) -> Floats:
     return covered
 
 
-def warped(rng: Rng, images: Floats, distortion: float, shift: float) -> Floats:
-    """Give each image an affine map: the identity +- `distortion`, and a move of +- `shift`."""
-    count = len(images)
-    linear = np.eye(2) + rng.uniform(-distortion, distortion, (count, 2, 2))
-    moves = rng.uniform(-shift, shift, (count, 2, 1))
-    return resampled(images, linear.astype(np.float32), moves.astype(np.float32))
-
-
 def resampled(images: Floats, linear: Floats, moves: Floats) -> Floats:
     """Read each image bilinearly at `linear @ place + move`, with places taken from its centre.
 

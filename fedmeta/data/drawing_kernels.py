@@ -94,7 +94,7 @@ def new_characters(
 
 @kernel
 def move(rng: Rng, out: Floats, images: Floats, distortion: float, most: int) -> None:
-    """Give each image the view of `augment.shifted`, or else that of `augment.warped`."""
+    """Move each image by up to `most` pixels, and warp most by the identity +- `distortion`."""
     count, side = images.shape[:2]
     corners, is_sharp = np.empty((2, count), np.int64), np.empty(count, np.bool_)
     for i in range(2 * count):

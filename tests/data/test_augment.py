@@ -19,7 +19,6 @@ from fedmeta.data.augment import (
     spliced,
     tinted,
     turned_at_random,
-    warped,
 )
 from fedmeta.data.episodes import take, to_floats
 from fedmeta.data.views import new_characters
@@ -64,7 +63,7 @@ def test_a_splice_is_about_half_of_each_and_the_same_for_a_pair(seed):
     "change",
     [
         lambda images: shifted(rng(1), images, 2),
-        lambda images: warped(rng(1), images, 0.2, 2),
+        lambda images: resampled(images, *(rng(1).random((4, 2, n), np.float32) for n in (2, 1))),
         lambda images: spliced(images, 1 - images, random_lines(rng(1), 4)),
     ],
 )

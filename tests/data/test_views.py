@@ -3,9 +3,17 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fedmeta.data.augment import shifted, warped
+from fedmeta.data.augment import resampled, shifted
 from fedmeta.data.drawing_kernels import choose
 from fedmeta.data.views import AugmentedClasses, moved, new_characters
+
+
+def warped(rng, images, distortion, shift):
+    """Give each image an affine map: the identity +- `distortion`, and a move of +- `shift`."""
+    count = len(images)
+    linear = np.eye(2) + rng.uniform(-distortion, distortion, (count, 2, 2))
+    moves = rng.uniform(-shift, shift, (count, 2, 1))
+    return resampled(images, linear.astype(np.float32), moves.astype(np.float32))
 
 
 def test_about_a_third_of_the_views_of_a_drawing_stay_sharp():

@@ -120,13 +120,7 @@ class BatchedKernels(Kernels):
         learner.steps += len(targets.images)
 
     def embed_each(self, weights: Floats, batches: Floats) -> Floats:
-        check_shapes(self.model, batches[0], weights)
-        count, parts = batches.shape[1], []
-        for start in range(0, len(batches), most := room(self.model, self.device, count)):
-            some = batches[start : start + most]
-            job = _Embed(weights, some, count)
-            parts.append(self._call(self._embed_each, job, count, count, lanes=len(some)))
-        return np.concatenate(parts)
+        return self._embed_in_lanes(weights, batches, batches.shape[1])
 
     def gradient(self, weights: Floats, images: Floats, by_features: Floats) -> Floats:
         """The forward pass runs again, so that the device holds nothing while a loss is taken."""
@@ -136,11 +130,17 @@ class BatchedKernels(Kernels):
         return self._call(self._gradient, job, len(images), len(images))
 
     def embed(self, weights: Floats, images: Floats, support: int) -> Floats:
-        check_shapes(self.model, images, weights)
-        if support not in range(1, len(images) + 1):
-            raise ValueError(f"{len(images)} images have no support set of {support}")
-        job = _Embed(weights, images, support)
-        return self._call(self._embed, job, (len(images), support), len(images))
+        return np.asarray(self._embed_in_lanes(weights, images[None], support)[0])
+
+    def _embed_in_lanes(self, weights: Floats, batches: Floats, support: int) -> Floats:
+        check_shapes(self.model, batches[0], weights)
+        count, parts = batches.shape[1], []
+        if not 0 < support <= count:
+            raise ValueError(f"{count} images have no support set of {support}")
+        for start in range(0, len(batches), most := room(self.model, self.device, count)):
+            job = _Embed(weights, batches[start : start + most], support)
+            parts.append(self._call(self._embed, job, (count, support), count, len(job.images)))
+        return np.concatenate(parts)
 
     def _call(
         self, serve: Serve[Item, Value], job: Item, shape: Hashable, images: int, lanes: int = 1
@@ -177,7 +177,7 @@ class BatchedKernels(Kernels):
         stack_for(kind, self.model, self.device, len(jobs), count).train(learners, targets, proceed)
         return _trained(learners)
 
-    def _embed_each(self, jobs: list[_Embed], proceed: Proceed) -> list[Floats]:
+    def _embed(self, jobs: list[_Embed], proceed: Proceed) -> list[Floats]:
         weights, images, (support, *_) = zip(*jobs, strict=True)
         sizes, held = list(map(len, images)), stacked(weights, self.device)
         lanes = torch.cat([row.expand(size, -1) for row, size in zip(held, sizes, strict=True)])
@@ -191,12 +191,6 @@ class BatchedKernels(Kernels):
         features = network.embed(self.model, parts, x, x.shape[1])
         (by_weights,) = torch.autograd.grad(features, weights, gradients)
         return [lane.copy() for lane in by_weights.numpy(force=True)]
-
-    def _embed(self, jobs: list[_Embed], proceed: Proceed) -> list[Floats]:
-        weights, images, supports = zip(*jobs, strict=True)
-        parts = network.parts_of(self.model, stacked(weights, self.device))
-        features = network.embed(self.model, parts, stacked(images, self.device), supports[0])
-        return [np.array(lane, order="C") for lane in features.numpy(force=True)]
 
 
 def _trained(learners: Learners) -> list[Trained]:
