@@ -140,6 +140,8 @@ class GeneralSettings:
         None, "What a sweeper such as Optuna optimises: `[MODEL.][ADAPTER.]MEASURE`."
     )
     tensorboard: bool = setting(False, "Also writes the metrics for TensorBoard.")
+    # The settings that shaped a stored run and that fedmeta no longer has, by their dotted keys.
+    removed: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass
@@ -160,8 +162,6 @@ class Config(GeneralSettings):
     attack: AttackConfig = field(default_factory=AttackConfig)
     recover: RecoverConfig = field(default_factory=RecoverConfig)
     eval: EvalConfig = field(default_factory=EvalConfig)
-    # The settings that shaped a stored run and that fedmeta no longer has, by their dotted keys.
-    removed: dict[str, Any] = field(default_factory=dict)
 
     @property
     def attacked(self) -> bool:

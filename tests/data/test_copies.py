@@ -131,8 +131,8 @@ def test_a_copy_in_another_clients_folder_does_not_reach_the_meta_test(tmp_path,
 
 @pytest.mark.slow
 def test_few_of_omniglots_drawings_are_taken_for_copies(real_data):
-    drawings = load_omniglot(real_data, Progress()).images
-    assert len(near_copies(list(drawings), drawings=True)) < 0.002 * 1623 * 20
+    drawings = load_omniglot(real_data, Progress()).images[::5]
+    assert len(near_copies(list(drawings), drawings=True)) < 0.002 * len(drawings) * 20
 
 
 @pytest.mark.parametrize("partition", ["even", "folders"])

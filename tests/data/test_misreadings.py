@@ -4,7 +4,6 @@ import shutil
 
 import numpy as np
 import pytest
-from fedmeta.learning.algorithms.episodic import halves
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
@@ -13,7 +12,7 @@ import fedmeta
 from fedmeta.config.sweeps import compose_sweep
 from fedmeta.core.errors import ConfigError, DataError
 from fedmeta.core.progress import Progress
-from fedmeta.data.episodes import CleanEpisodes
+from fedmeta.data.episodes import CleanEpisodes, halves
 from fedmeta.data.layouts import arrange
 from fedmeta.deployment.holdings import load_holdings
 from fedmeta.deployment.kits import ClientSettings, Kit, KitData
