@@ -102,8 +102,13 @@ class Terms:
         return kind(epsilon=self.epsilon, sensitivity=reach * moved)
 
     def risk(self, outputs: int) -> dict[str, Any]:
-        """Return the answer's field `at_risk`, which only Laplace noise has."""
-        return {"at_risk": _at_risk(self.epsilon, outputs)} if self.mechanism == "laplace" else {}
+        """Return the answer's field `at_risk`, at the level that is cheapest to promise."""
+        if self.mechanism != "laplace":
+            return {}
+        # The compensation does not affect that level.
+        price = at_risk.cheapest(epsilon0=self.epsilon, compensation=1, people=1, outputs=outputs)
+        risk = at_risk.from_noise(epsilon=price.epsilon, epsilon0=self.epsilon, outputs=outputs)
+        return {"at_risk": asdict(risk)}
 
     def on_integers(
         self,
@@ -154,9 +159,3 @@ def _part(epsilon: float, parts: int) -> float:
     if not (part := math.nextafter(epsilon / parts, 0)):
         raise PrivacyError(f"An epsilon of {epsilon} is too small to split. Use another mechanism.")
     return part
-
-
-def _at_risk(epsilon0: float, outputs: int) -> dict[str, float]:
-    """Return the risk at the cheapest level to promise. The compensation does not affect it."""
-    level = at_risk.cheapest(epsilon0=epsilon0, compensation=1, people=1, outputs=outputs).epsilon
-    return asdict(at_risk.from_noise(epsilon=level, epsilon0=epsilon0, outputs=outputs))

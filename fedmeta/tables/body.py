@@ -18,6 +18,7 @@ from fedmeta.tables.grid import Grid, Indices, Mask
 from fedmeta.tables.header import Header, is_value
 
 REMARK = re.compile(r"#\s|(sources?|notes?) ?:|\([0-9]+ rows?\b.*\)$", re.IGNORECASE)
+_A_SUMMARY = "looks like a summary, not data"
 _MOST_FOOTNOTES = 20
 _SHORT_BLOCK = 10
 _SAMPLE_ROWS = 200
@@ -43,9 +44,8 @@ def find_body(grid: Grid, header: Header, notes: list[str]) -> Grid:
         notes.append(body[-count:].note("Skipped as a footnote"))
         body = body[:-count]
     elif single and (count := _count_footnotes(body, lambda signs: signs[1])):
-        raise TableError(
-            f"Row {body.rows[-count]} could be a footnote or data: {body.show(-count)}. "
-            "Delete it, or move it up if it is data."
+        body[-count:].refuse(
+            "could be a footnote or data", "Delete it, or move it up if it is data."
         )
     if not len(body):
         raise TableError(
@@ -60,11 +60,7 @@ def find_body(grid: Grid, header: Header, notes: list[str]) -> Grid:
     gaps = np.flatnonzero(steps > steps.min(initial=body.rows[-1]))
     if len(gaps) and len(block := body[gaps[0] + 1 :]) <= min(_SHORT_BLOCK, len(body) // 2):
         statistics = block[block.where(first_cells(block), lambda t: bool(_STATISTIC.fullmatch(t)))]
-        if len(statistics):
-            raise TableError(
-                f"Row {statistics.rows[0]} looks like a summary, not data: {statistics.show(0)}. "
-                "Delete it. If it is data, delete the blank row above it."
-            )
+        statistics.refuse(_A_SUMMARY, "Delete it. If it is data, delete the blank row above it.")
         notes.append(block.note("Read as data, though set apart by a blank row"))
     if len(header.names) > 2 and (lone := np.count_nonzero(body.codes, axis=1) == 1).any():
         notes.append(body[lone].note("Read as data, though only one cell is filled"))
@@ -125,10 +121,8 @@ def _refuse_ragged(body: Grid, header: Header) -> None:
             if short[index]
             else "Put quotes round a cell that holds the delimiter, or name every column."
         )
-        raise TableError(
-            f"Row {body.rows[index]} has {width} cell{'s' * (width != 1)}, not {expected}: "
-            f"{body.show(index)}. {remedy}"
-        )
+        cells = "1 cell" if width == 1 else f"{width} cells"
+        body[wrong].refuse(f"has {cells}, not {expected}", remedy)
 
 
 def _refuse_units(body: Grid) -> None:
@@ -142,10 +136,8 @@ def _refuse_units(body: Grid) -> None:
         cells = [cell for cell in below.texts[below.codes[:, position]] if not is_missing(cell)]
         units += len(cells) > 1 and all(map(numbers.is_number, cells))
     if units > 1 or units == len(filled) == 1:
-        raise TableError(
-            f"Row {body.rows[0]} looks like units or a second header, not data: {body.show(0)}. "
-            "Delete it. If it is data, move it down."
-        )
+        remedy = "Delete it. If it is data, move it down."
+        body.refuse("looks like units or a second header, not data", remedy)
 
 
 def _settle_blanks(grid: Grid, header: Header, body: Grid, notes: list[str]) -> Grid:
@@ -189,11 +181,8 @@ def _without_totals(body: Grid, notes: list[str]) -> Grid:
         gaps = (body.codes[-1] == 0) & body.codes[:-1].all(axis=0)
         suspect[-1] = addends >= _BEYOND_CHANCE or (bare and gaps.any())
         notes.append(body[-1:].note("Read as data, though it holds the sums of the rows above"))
-    if len(refused := body[suspect]):
-        raise TableError(
-            f"Row {refused.rows[0]} looks like a summary, not data: {refused.show(0)}. "
-            "Delete it. If it is data, move it up and put ? in its empty cells."
-        )
+    remedy = "Delete it. If it is data, move it up and put ? in its empty cells."
+    body[suspect].refuse(_A_SUMMARY, remedy)
     if labelled.any():
         notes.append(body[labelled].note("Read as data, though labelled as a summary"))
     return body

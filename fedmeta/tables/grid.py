@@ -71,6 +71,11 @@ class Grid:
         more = f", and {len(self) - 1:,} more" if len(self) > 1 else ""
         return f"{what}: row {self.rows[0]} ({self.show(0)}){more}."
 
+    def refuse(self, fault: str, remedy: str) -> None:
+        """Raise an error that shows the first of these rows, if there is one."""
+        if len(self):
+            raise TableError(f"Row {self.rows[0]} {fault}: {self.show(0)}. {remedy}")
+
 
 def gather(rows: Iterable[Sequence[Cell]], *, workbook: bool = False) -> Grid:
     """Build a grid from all rows of a file. Blank rows are needed to number the others."""

@@ -36,11 +36,8 @@ def check_layout(grid: Grid, header: Header, body: Grid, *, named: bool, workboo
 
 
 def _refuse(rows: Grid, doubt: str, remedy: str) -> None:
-    if len(rows):
-        raise TableError(
-            f"Row {rows.rows[0]} could be {doubt}: {rows.show(0)}. A private answer cannot let "
-            f"other rows decide that. {remedy}"
-        )
+    rule = "A private answer cannot let other rows decide that."
+    rows.refuse(f"could be {doubt}", f"{rule} {remedy}")
 
 
 def _check_titles(grid: Grid, header: Header, named: bool) -> None:
