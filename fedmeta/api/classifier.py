@@ -23,7 +23,7 @@ from fedmeta.core.progress import Progress
 from fedmeta.core.randomness import stream
 from fedmeta.core.result import Prediction
 from fedmeta.data.augment import MIRRORED, ORIENTATIONS, oriented
-from fedmeta.data.depths import on_one_scale
+from fedmeta.data.decoding import on_one_scale
 from fedmeta.data.episodes import Examples, to_floats, to_pixels
 from fedmeta.data.folders import blank_among, list_classes, list_images, read_groups, read_labelled
 from fedmeta.data.forms import PHOTO_SIZE, Form

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import lru_cache
 
 import numpy as np
@@ -37,22 +37,16 @@ class Seen:
         return {name: images for name, images in kept.items() if len(images)}
 
 
-@dataclass(frozen=True)
-class Distinct:
-    images: ImageSet
-    copies: int  # that were left out
-
-
 @lru_cache(2)
-def distinct(images: ImageSet) -> Distinct:
+def distinct(images: ImageSet) -> ImageSet:
     """Leave out exact copies."""
     return _filtered(images, _without_exact)
 
 
 def without_near_copies(images: ImageSet) -> ImageSet:
     """Leave out all copies. If they are all exact, return `images`, whose hash runs have stored."""
-    found = _filtered(distinct(images).images, lambda some: _without_near(some, images.drawings))
-    return found.images if found.copies else images
+    kept = _filtered(distinct(images), lambda some: _without_near(some, images.drawings))
+    return images if kept is distinct(images) else kept
 
 
 def has_exact_copies(images: ImageSet) -> bool:
@@ -67,7 +61,7 @@ def copies_across_classes(images: ImageSet) -> int:
     def in_each_class(classes: Classes) -> Classes:
         return {name: _without_exact({name: each})[name] for name, each in classes.items()}
 
-    return distinct(images).copies - _filtered(images, in_each_class).copies
+    return sum(_filtered(images, in_each_class).counts) - sum(distinct(images).counts)
 
 
 def require_different(name: str, count: int, least: int) -> None:
@@ -85,7 +79,7 @@ def told(copies: int, where: object) -> str:
     )
 
 
-def _filtered(images: ImageSet, keep: Callable[[Classes], Classes]) -> Distinct:
+def _filtered(images: ImageSet, keep: Callable[[Classes], Classes]) -> ImageSet:
     """Filter each client's folder by itself, and the other classes with the meta-test's first."""
     test = set(images.test)
     classes = dict(zip(images.characters, images.images, strict=True))
@@ -96,9 +90,9 @@ def _filtered(images: ImageSet, keep: Callable[[Classes], Classes]) -> Distinct:
     for name, clients in images.owners.items():
         classes[name] = np.concatenate([folders[client][name] for client in clients])
         owners[name] = {client: len(folders[client][name]) for client in clients}
-    copies = sum(images.counts) - _count(classes)
-    kept = replace(images, images=list(classes.values()), owners=owners) if copies else images
-    return Distinct(kept, copies)
+    if _count(classes) == sum(images.counts):
+        return images
+    return replace(images, images=list(classes.values()), owners=owners)
 
 
 def _without_exact(classes: Classes, known: Sequence[Pixels] = ()) -> Classes:

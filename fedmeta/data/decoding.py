@@ -1,7 +1,7 @@
 """Opening a user's picture, in whatever way it was saved."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +13,7 @@ from PIL import ExifTags, Image, ImageOps, TiffImagePlugin, UnidentifiedImageErr
 
 from fedmeta.core.errors import DataError
 from fedmeta.core.files import IMAGE_SUFFIXES
+from fedmeta.core.progress import Progress
 from fedmeta.data.deep import DeepFile, is_deep_colour
 
 MOST_PIXELS = 64_000_000
@@ -73,7 +74,7 @@ def opened(source: Source, least_side: int | None = None) -> Iterator[Image.Imag
         if isinstance(source, Ranged):
             black, white = source.black, source.white
         else:  # it is a set by itself
-            black, white = black_and_white(*_extremes(values)[1:])
+            black, white = _black_and_white(*_extremes(values)[1:])
         picture = _in_bytes(values, black, white)
         if opacity is not None:  # on the colours' scale, unless it goes beyond that
             picture.putalpha(_in_bytes(opacity, 0, _opaque(opacity, white)))
@@ -82,7 +83,29 @@ def opened(source: Source, least_side: int | None = None) -> Iterator[Image.Imag
         yield ImageOps.exif_transpose(picture)
 
 
-def extremes_of(source: Source) -> Extremes | None:
+def on_one_scale(groups: Sequence[Sequence[Source]], progress: Progress) -> list[list[Source]]:
+    """Give the set's deep integer images one black and one white, and its float images another.
+
+    Their files do not say which value is white.
+    """
+    found = [[_extremes_of(source) for source in sources] for sources in groups]
+    deep = [each for some in found for each in some if each]
+    ranges = {}
+    for kind in sorted({each.kind for each in deep}):
+        least = min(each.least for each in deep if each.kind == kind)
+        most = max(each.most for each in deep if each.kind == kind)
+        black, white = ranges[kind] = _black_and_white(least, most)
+        progress.note(
+            f"The images of {kind} run from {least:g} to {most:g}. In all of them, {black:g} is "
+            f"read as black and {white:g} as white."
+        )
+    return [
+        [Ranged(s, *ranges[e.kind]) if e else s for s, e in zip(sources, some, strict=True)]
+        for sources, some in zip(groups, found, strict=True)
+    ]
+
+
+def _extremes_of(source: Source) -> Extremes | None:
     """Return the values' range if the picture still needs a scale. No other is decoded."""
     if isinstance(source, Ranged):
         return None
@@ -90,7 +113,7 @@ def extremes_of(source: Source) -> Extremes | None:
         return _extremes(_values(file)[0]) if _is_deep(file) else None
 
 
-def black_and_white(least: float, most: float) -> tuple[float, float]:
+def _black_and_white(least: float, most: float) -> tuple[float, float]:
     """Return the usual scale that fits the values, or their own range if it would flatten them."""
     white = _usual_white(most)
     fits = least >= 0 and most >= white / 4 and most - least >= white / 16

@@ -13,8 +13,7 @@ from fedmeta.core.arrays import Pixels
 from fedmeta.core.errors import DataError
 from fedmeta.core.progress import Progress
 from fedmeta.data.copies import Seen
-from fedmeta.data.decoding import SUFFIXES, Source
-from fedmeta.data.depths import on_one_scale
+from fedmeta.data.decoding import SUFFIXES, Source, on_one_scale
 from fedmeta.data.forms import Form
 from fedmeta.version import __version__
 

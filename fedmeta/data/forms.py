@@ -11,8 +11,7 @@ from PIL import Image
 from fedmeta.core.arrays import Pixels
 from fedmeta.core.errors import DataError
 from fedmeta.core.progress import Progress
-from fedmeta.data.decoding import Source, opened
-from fedmeta.data.depths import on_one_scale
+from fedmeta.data.decoding import Source, on_one_scale, opened
 from fedmeta.data.imageset import IMAGE_SIZE, ImageSet, cached
 from fedmeta.data.pictures import on_paper, on_white, read_drawing, read_photo, scaled
 from fedmeta.data.settings import DataSettings
@@ -39,7 +38,8 @@ class Form:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return (self.side, self.side) + (self.channels,) * (self.channels > 1)
+        square = (self.side, self.side)
+        return (*square, self.channels) if self.channels > 1 else square
 
     def __str__(self) -> str:
         photos = "colour photographs" if self.channels > 1 else "grey photographs"

@@ -1,7 +1,6 @@
 """From labelled pictures to a data set."""
 
 import hashlib
-from collections.abc import Mapping, Sequence
 from itertools import islice
 from pathlib import Path
 
@@ -9,12 +8,11 @@ import PIL
 
 from fedmeta.core.errors import DataError
 from fedmeta.core.progress import Progress
-from fedmeta.data.decoding import Source
-from fedmeta.data.depths import Groups, on_one_scale
+from fedmeta.data.decoding import Source, on_one_scale
 from fedmeta.data.folders import checksum_of, read_labelled
 from fedmeta.data.forms import Form, choose_form
 from fedmeta.data.imageset import ImageSet, cached
-from fedmeta.data.layouts import Layout, arrange
+from fedmeta.data.layouts import Classes, Layout, arrange
 from fedmeta.data.settings import DataSettings
 
 _VERSION = 3  # part of the cache's stamp: raise it when decoding changes
@@ -22,7 +20,7 @@ _VERSION = 3  # part of the cache's stamp: raise it when decoding changes
 
 def load_labelled(
     name: str,
-    found: Mapping[str, Sequence[Source]],
+    found: Classes[Source],
     where: Path | str,
     data: DataSettings,
     progress: Progress,
@@ -35,9 +33,10 @@ def load_labelled(
     layout = arrange(found, str(where), data.partition == "folders", progress)
     sources = [source for each in layout.classes.values() for source in each]
     files = [source for source in sources if isinstance(source, Path)]
+    counts = {name: len(each) for name, each in layout.classes.items()}
     try:
         rules = _VERSION, PIL.__version__, data.isolated
-        stamp = checksum_of(files, rules, _outline(layout))
+        stamp = checksum_of(files, rules, [counts, layout.test, layout.owners])
     except OSError as error:
         raise DataError(
             f"Cannot read {error.filename}: {error.strerror}. Replace or remove it."
@@ -52,12 +51,9 @@ def load_labelled(
         )
 
     def build() -> ImageSet:
-        groups: Groups = list(layout.classes.values())
-        if data.isolated:
-            groups = _on_each_clients_scale(layout, progress)
-        images = read_labelled(groups, form, progress)
-        names = list(layout.classes)
-        return ImageSet(name, names, images, form.drawings, layout.test, layout.owners)
+        groups = _on_each_clients_scale(layout, progress) if data.isolated else layout.classes
+        images = read_labelled(list(groups.values()), form, progress)
+        return ImageSet(name, list(groups), images, form.drawings, layout.test, layout.owners)
 
     if len(files) < len(sources):
         return build()
@@ -66,7 +62,7 @@ def load_labelled(
     return cached(f"{name}-{hashlib.sha256(place.encode()).hexdigest()[:16]}", build, stamp)
 
 
-def _on_each_clients_scale(layout: Layout[Source], progress: Progress) -> Groups:
+def _on_each_clients_scale(layout: Layout[Source], progress: Progress) -> Classes[Source]:
     folders: dict[str | None, dict[str, list[Source]]] = {}  # the test folder is under None
     for name, sources in layout.classes.items():
         rest = iter(sources)
@@ -76,9 +72,4 @@ def _on_each_clients_scale(layout: Layout[Source], progress: Progress) -> Groups
     for folder in folders.values():
         folder.update(zip(folder, on_one_scale(list(folder.values()), progress), strict=True))
     owners = {name: [*layout.owners.get(name, {}), None] for name in layout.classes}
-    return [[source for each in owners[name] for source in folders[each][name]] for name in owners]
-
-
-def _outline(layout: Layout[Source]) -> list[object]:
-    counts = {name: len(sources) for name, sources in layout.classes.items()}
-    return [counts, layout.test, layout.owners]
+    return {name: [s for each in owners[name] for s in folders[each][name]] for name in owners}

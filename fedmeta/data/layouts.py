@@ -62,10 +62,6 @@ def _role(folder: str, names: Mapping[str, str] = _WORDS) -> str | None:
     return None
 
 
-def _plain(classes: Classes[Item]) -> Layout[Item]:
-    return Layout(dict(sorted(classes.items())))
-
-
 def _with_its_split(classes: Classes[Item], where: str, progress: Progress) -> Layout[Item]:
     cuts = {path: path.rpartition("/") for path in classes}
     lasts = {name and _role(last, _PLAIN) for name, _, last in cuts.values()}
@@ -76,7 +72,7 @@ def _with_its_split(classes: Classes[Item], where: str, progress: Progress) -> L
     trains = any(roles[top] == "train" and "" not in parts[top] for top in parts)
     is_plain = all(top.lower() in _PLAIN and "" not in parts[top] for top in parts)
     if not (is_plain or (trains and {"val", "test"} & set(roles.values()))):
-        return _plain(classes)
+        return Layout(dict(sorted(classes.items())))
     if strays := [top for top in parts if roles[top] is None]:
         progress.warn(
             f"Left out of {where}, as in no part of its split: {some_of(strays)}. To use a class, "

@@ -57,14 +57,6 @@ def on_paper(picture: Image.Image) -> Image.Image:
     return Image.composite(shade, Image.new("L", picture.size, paper), opacity)
 
 
-def squared(picture: Image.Image, side: int, margin: int) -> Image.Image:
-    """Pad a picture to a square with the shade `margin`, and scale it to `side`."""
-    longest = max(picture.size)
-    square = Image.new(picture.mode, (longest, longest), margin)
-    square.paste(picture, ((longest - picture.width) // 2, (longest - picture.height) // 2))
-    return square.resize((side, side), Image.Resampling.LANCZOS)
-
-
 def _dark_on_light(source: Source) -> Floats:
     with opened(source) as picture:
         grey = on_paper(picture)
@@ -76,9 +68,12 @@ def _dark_on_light(source: Source) -> Floats:
 
 
 def _shrunk(shades: Floats, side: int) -> Pixels:
-    """From shades with paper at 1 to Omniglot's form."""
-    whitened = Image.fromarray(np.rint(_WHITE * np.minimum(shades, 1)).astype(np.uint8))
-    return np.invert(np.asarray(squared(whitened, side, _WHITE), np.uint8))
+    """From shades with paper at 1 to Omniglot's form, padded to a square with paper."""
+    picture = Image.fromarray(np.rint(_WHITE * np.minimum(shades, 1)).astype(np.uint8))
+    longest = max(picture.size)
+    square = Image.new("L", (longest, longest), _WHITE)
+    square.paste(picture, ((longest - picture.width) // 2, (longest - picture.height) // 2))
+    return np.invert(scaled(square, (side, side)))
 
 
 def read_photo(source: Source, shape: tuple[int, ...]) -> Pixels:

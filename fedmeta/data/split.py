@@ -191,7 +191,7 @@ def make_split(
 
 def without_exact_copies(images: ImageSet) -> ImageSet:
     """Also refuse a class that copies of either kind have left too small."""
-    kept = distinct(images).images
+    kept = distinct(images)
     for name, count in zip(kept.characters, kept.counts, strict=True):
         require_different(name, min(kept.owners.get(name, {"": count}).values()), LEAST_IMAGES)
     return kept
@@ -273,9 +273,9 @@ def _meta_test(
 
 def _remedies(partition: str, rotations: int) -> str:
     remedy = {
-        "folders": "add classes to its folder",
+        "folders": "or add classes to its folder",
         "shards": "or raise data.shards",
         "dirichlet": "lower federation.clients, or raise data.alpha",
     }.get(partition, "lower federation.clients, or share classes with data.partition=dirichlet")
-    turns = " With data.rotations=true, each quarter turn is a class." * (rotations == 1)
+    turns = " With data.rotations=true, each quarter turn is a class." if rotations == 1 else ""
     return f"Lower task.ways, {remedy}.{turns}"

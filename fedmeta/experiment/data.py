@@ -213,7 +213,7 @@ def _without_copies(loaded: _Loaded, config: Config, progress: Progress) -> Imag
         return images
     with progress.task("Look for copies", 0):
         kept = images if config.data.keep_near_copies else without_near_copies(images)
-    lost = np.subtract(images.counts, distinct(kept).images.counts)
+    lost = np.subtract(images.counts, distinct(kept).counts)
     if lost.any():
         names = [name for name, count in zip(images.characters, lost, strict=True) if count]
         warning = f"{told(lost.sum(), where)} They are in {some_of(names)}."

@@ -24,6 +24,7 @@ class DataSource(Component, ABC):
     generated: ClassVar[bool] = False  # it can draw more characters on demand
     client_folders: ClassVar[bool] = False  # its layout may say which client holds what
     alias: ClassVar[bool] = False  # it loads one of the other sets, which a run then records
+    refuses_root: ClassVar[str | None] = None  # the message, if it has no use for `data.root`
     # The attack's classes. Without them, they are picked from the set.
     target: ClassVar[str | None] = None
     backdoor: ClassVar[Sequence[str]] = ()
@@ -45,6 +46,8 @@ class DataSource(Component, ABC):
     @classmethod
     def problems(cls, data: DataSettings) -> Iterator[str]:
         """Yield a message for each setting that does not suit this set."""
+        if data.root is not None and cls.refuses_root:
+            yield cls.refuses_root
         if data.characters and not cls.generated:
             yield "data.characters are generated, so they need data=glyphs."
         if data.drawings and cls.photographs:

@@ -3,7 +3,7 @@
 import os
 import unicodedata
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -48,6 +48,9 @@ class CustomData(DataSource):
     name = CUSTOM
     about = "takes the images that your `DataSet` returns"
     client_folders = True
+    refuses_root = (
+        "data.root does not reach your code. Give it the folder as data.args.NAME=FOLDER."
+    )
 
     plugin: Plugin
 
@@ -60,12 +63,6 @@ class CustomData(DataSource):
         sources = _sources(self.plugin)
         classes = read_labelled(list(sources.values()), form, Progress())
         return dict(zip(sources, classes, strict=True))
-
-    @classmethod
-    def problems(cls, data: DataSettings) -> Iterator[str]:
-        yield from super().problems(data)
-        if data.root is not None:
-            yield "data.root does not reach your code. Give it the folder as data.args.NAME=FOLDER."
 
 
 def _sources(plugin: Plugin) -> dict[str, list[Source]]:

@@ -4,8 +4,6 @@ A character is a few Bezier strokes. Characters of one alphabet draw their strok
 shared stock, so they resemble each other; each drawing bends, moves and slants them anew.
 """
 
-from collections.abc import Iterator
-
 import numpy as np
 from numpy.typing import NDArray
 
@@ -34,6 +32,7 @@ class Glyphs(DataSource):
     about = "generates characters, and needs no download"
     title = "generated glyphs, not Omniglot"
     like_omniglot = generated = True
+    refuses_root = "data.root has no meaning for data=glyphs, which are generated."
     target, backdoor = TARGET, BACKDOOR
 
     def load(self, data: DataSettings, progress: Progress) -> Loaded:
@@ -42,12 +41,6 @@ class Glyphs(DataSource):
     @classmethod
     def characters_each(cls, data: DataSettings, clients: int) -> int | None:
         return data.characters or (12 if clients > _MOST_SHARING else None)
-
-    @classmethod
-    def problems(cls, data: DataSettings) -> Iterator[str]:
-        yield from super().problems(data)
-        if data.root is not None:
-            yield "data.root has no meaning for data=glyphs, which are generated."
 
 
 def load_glyphs() -> ImageSet:

@@ -6,11 +6,10 @@ import re
 import zipfile
 import zlib
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 from PIL import Image, UnidentifiedImageError
@@ -23,6 +22,7 @@ from fedmeta.data.download import download
 from fedmeta.data.folders import checksum_of
 from fedmeta.data.forms import Form, reformed
 from fedmeta.data.imageset import CHARACTERS, DRAWINGS, IMAGE_SIZE, ImageSet, cached
+from fedmeta.data.pictures import scaled
 from fedmeta.data.sets.base import DataSource, Loaded, local_copy
 from fedmeta.data.sets.glyphs import Glyphs
 from fedmeta.data.settings import DataSettings
@@ -53,10 +53,7 @@ _DRAWING = re.compile(r"(?:^|/)([^/.][^/]*/character\d+)/([^/.][^/]*\.png)$", re
 # zipfile raises RuntimeError for a password or an unknown compression method.
 _UNREADABLE = (OSError, EOFError, RuntimeError, SyntaxError, zipfile.BadZipFile, zlib.error)
 
-
-class _File(NamedTuple):
-    path: str
-    read: Callable[[], bytes]
+_File = Path | zipfile.Path
 
 
 class Omniglot(DataSource):
@@ -101,9 +98,9 @@ def load_omniglot(root: Path | None, progress: Progress, side: int = IMAGE_SIZE)
         )
     Form(side).require_room(CHARACTERS * DRAWINGS)
     files = [part for part in parts if part.is_file()]
-    files += sorted(Path(path) for part in parts for path in _files_in(part))
+    files += sorted(path for part in parts for path in _files_in(part))
     stamp = checksum_of(path.absolute() for path in files if path.is_file())
-    key = f"omniglot-{_VERSION}-{stamp[:16]}" + f"-{side}" * (side != IMAGE_SIZE)
+    key = f"omniglot-{_VERSION}-{stamp[:16]}" + ("" if side == IMAGE_SIZE else f"-{side}")
     return cached(key, partial(_decode, parts, side, progress), stamp)
 
 
@@ -126,19 +123,19 @@ def locate(root: Path) -> list[Path]:
     return [root] if any(root.glob("*/character01")) else []
 
 
-def _files_in(folder: Path) -> Iterator[str]:
+def _files_in(folder: Path) -> Iterator[Path]:
     for parent, _, names in os.walk(folder, followlinks=True):
-        yield from (os.path.join(parent, name) for name in names if not name.startswith("."))
+        yield from (Path(parent, name) for name in names if not name.startswith("."))
 
 
 def _list(part: Path, stack: ExitStack) -> list[_File]:
     if part.is_dir():
-        return [_File(path.as_posix(), path.read_bytes) for path in map(Path, _files_in(part))]
+        return list(_files_in(part))
     try:
         archive = stack.enter_context(zipfile.ZipFile(part))
     except (zipfile.BadZipFile, NotImplementedError) as error:
         raise DataError(f"{part} is damaged or not a zip file. Replace it.") from error
-    return [_File(f"{part}/{name}", partial(archive.read, name)) for name in archive.namelist()]
+    return [zipfile.Path(archive, name) for name in archive.namelist()]
 
 
 def _decode(parts: list[Path], side: int, progress: Progress) -> ImageSet:
@@ -146,7 +143,7 @@ def _decode(parts: list[Path], side: int, progress: Progress) -> ImageSet:
         files: dict[str, dict[str, _File]] = defaultdict(dict)
         for part in parts:
             for file in _list(part, stack):
-                if match := _DRAWING.search(file.path):
+                if match := _DRAWING.search(str(file).replace(os.sep, "/")):
                     files[match[1]][match[2]] = file
         characters = sorted(files)
         where = " and ".join(map(str, parts))
@@ -171,11 +168,10 @@ def _decode(parts: list[Path], side: int, progress: Progress) -> ImageSet:
 
 def _drawing(file: _File, side: int) -> Pixels:
     try:
-        with Image.open(io.BytesIO(file.read())) as scan:
+        with Image.open(io.BytesIO(file.read_bytes())) as scan:
             if scan.size != _SCAN_SIZE:
                 raise OSError(f"its size is {scan.size}, not {_SCAN_SIZE}")
-            small = scan.convert("L").resize((side, side), Image.Resampling.LANCZOS)
+            return np.invert(scaled(scan, (side, side)))
     except _UNREADABLE as error:
         reason = "it is not an image" if isinstance(error, UnidentifiedImageError) else error
-        raise DataError(f"Cannot read the drawing {file.path}: {reason}. Replace it.") from error
-    return np.invert(np.asarray(small, np.uint8))
+        raise DataError(f"Cannot read the drawing {file}: {reason}. Replace it.") from error
