@@ -611,6 +611,32 @@ def test_a_deployed_server_defends_by_its_own_images(fed, deploy, images, tmp_pa
 
 
 @pytest.mark.slow
+def test_a_deployed_attacker_has_its_own_kits_adapter_and_labels(fed, deploy, images):
+    kit = fed / "client-1"
+    shutil.copy(EXAMPLES / "paper" / "mine.py", kit)
+    (kit / "spy.py").write_text(
+        "import json, pathlib\n"
+        "from fedmeta.extend import Attack\n"
+        "class Spy(Attack):\n"
+        "    def update(self, turn):\n"
+        "        steps = {name: each.steps for name, each in turn.adapters.items()}\n"
+        "        parts = [turn.labels(), *turn.goal_labels()[0]]\n"
+        "        seen = [steps, [each.unique().tolist() for each in parts], len(turn.classes())]\n"
+        "        pathlib.Path(__file__).with_suffix('.json').write_text(json.dumps(seen))\n"
+        "        return turn.honest()\n"
+    )
+    give_a_backdoor(kit, images)
+    edit(kit, 'role = "honest"', 'role = "attacker"')
+    edit(kit, "in_rounds = [30]", 'in_rounds = [1]\n_target_ = "spy.py:Spy"')
+    with (kit / "client.toml").open("a") as file:
+        file.write('[adapter]\n_target_ = "mine.py:Distil"\nargs = { steps = 3 }\n')
+    deploy("run", BRIEF)
+    steps, (own, victims, target), classes = json.loads((kit / "spy.json").read_text())
+    assert steps == {"Distil": 3}
+    assert len({*own, *victims, *target}) == classes + 2
+
+
+@pytest.mark.slow
 def test_a_kit_has_its_own_adapter_and_trigger_and_the_server_its_start(
     fed, deploy, images, finished
 ):
