@@ -123,3 +123,9 @@ def test_an_svm_takes_text_labels_and_scikit_learns_cross_validation(dtype):
     assert svm.set_params(frequencies=32).fit(X, y).score(X, y) > 0.8
     scores = cross_val_predict(svm, X, y, cv=2, method="decision_function")
     assert np.mean((scores > 0) == (y == "young")) > 0.8
+
+
+@pytest.mark.parametrize("dtype", [object, "string", "category"])
+def test_blank_and_missing_labels_are_one_value_in_a_series_too(dtype):
+    diseases = pd.Series(["flu", "", None, " "], dtype=dtype)
+    assert transparency.measure_anonymity(diseases, groups=None).distinct_l == 2

@@ -120,9 +120,9 @@ def atr(
     records = reading.read_records(source, layout, _note)
 
     def spelled(option: str | None) -> list[str] | None:
-        return (
-            None if option is None else [source.column(n).name for n in table_options.names(option)]
-        )
+        if option is None:
+            return None
+        return [source.column(name).name for name in table_options.names(option)]
 
     folder = out or new_report_folder()
     audit = audit or audit_beside(folder)
@@ -139,21 +139,18 @@ def atr(
             given=spelled(given),
             min_people=min_people,
         )
-    except BaseException:
+    finally:
         if out is None:
-            with suppress(OSError):
+            with suppress(OSError):  # a folder with a report in it stays
                 folder.rmdir()
-        raise
     document = b"null\n"
     if report.published:
         document = (folder / "report.json").read_bytes()
         write_atomically(folder / publish.RULE_FILE, publish.rule_csv(json.loads(document)))
-    elif out is None:
-        folder.rmdir()
 
     if as_json:
         typer.echo(document, nl=False)
-    lines = [str(report.audit.best_attack), *([] if as_json else _summary(report))]
+    lines = [report.audit.headline(), *([] if as_json else _summary(report))]
     if report.published:
         for warning in report.warnings:
             _note(f"Warning: {warning}")

@@ -100,9 +100,8 @@ def publish(plan: "Plan", cells: Cells, ledger_path: Path, out: Path, key: str |
         exact = plan.unprotected()  # the slow part, before the ledger is locked
         model = plan.charge(ledger, key)
         withheld = bool(pages.objections(model))
-        write, prefix = (output.keep_private, "WITHHELD-") if withheld else (output.publish, "")
-        saved = write(f"{prefix}model.json", model.text())
-        page = write(f"{prefix}{PAGE}", pages.public_page(model))
+        saved = output.publish("model.json", model.text(), withheld=withheld)
+        page = output.publish(PAGE, pages.public_page(model), withheld=withheld)
         audit = output.keep_private(AUDIT_PAGE, pages.audit_page(model, exact, cells.X, cells.y))
     if any(pages.clipped_cells(model, cells.X, cells.y)):
         typer.echo(
@@ -156,7 +155,6 @@ def regression(
     name, bounds = bounded("--target", target)
     table = table_options.read(path, **format)
     cells = Cells(table, "--feature", features, name)
-    settings: dict[str, Any] = {"method": method, "penalty": penalty, "l1_ratio": l1_ratio}
     plan = plan_regression(
         cells.X,
         cells.y,
@@ -164,7 +162,9 @@ def regression(
         epsilon=epsilon,
         bounds_X=cells.bounds,
         bounds_y=bounds,
-        **settings,
+        method=method,
+        penalty=penalty,
+        l1_ratio=l1_ratio,
     )
     publish(plan, cells, ledger, out, key)
 

@@ -165,9 +165,11 @@ def trips(
 
 
 def _announce(report: "Report", output: "Output", as_json: bool) -> None:
+    from fedmeta.release.synthetic.notice import STAMP
+
     for warning in report.warnings:
         typer.echo(printable(f"Warning: {warning}", 1000), err=True)
-    typer.echo(f"{report.notice}.", err=as_json)
+    typer.echo(f"{STAMP}.", err=as_json)
     typer.echo(report.audit_json() if as_json else report.text(), nl=not as_json)
     if report.verdict.publishable:
         typer.echo(printable(f"To publish:   {output.path / 'public'}", 5000), err=as_json)

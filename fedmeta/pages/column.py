@@ -7,7 +7,6 @@ from typing import Any
 from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
-from matplotlib.text import Text
 
 COLUMN = 3.0  # inches: it fits the usual two-column styles without being scaled down
 _MOST_HEIGHT, _LEAST_PANEL = 8.0, 1.15
@@ -45,14 +44,10 @@ def fit_to_column(figure: Figure, across: int = 1) -> None:
     for hidden in [axes for axes in figure.axes if axes not in panels]:
         hidden.remove()
     for text in figure.texts:
-        _hide(text)
+        text.set(visible=False, in_layout=False)
     height = rows * (panel + 0.3) + 0.11 * _join_legends(figure)
     figure.set_size_inches(COLUMN, min(height, _MOST_HEIGHT))
     figure.set_layout_engine("constrained", w_pad=0.02, h_pad=0.02)
-
-
-def _hide(text: Text) -> None:
-    text.set(visible=False, in_layout=False)
 
 
 def _join_legends(figure: Figure) -> int:

@@ -1,6 +1,7 @@
 """The look that all figures share."""
 
 import io
+import math
 import re
 import threading
 import warnings
@@ -39,6 +40,13 @@ def drawing() -> Iterator[None]:
     with DRAWING, rc_context({"text.parse_math": False}), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing from")
         yield
+
+
+def panels(height: float, count: int = 1, across: int = 1) -> tuple[Figure, list[Axes]]:
+    """Return a figure as wide as the page, and its panels. `height` is a row's, in inches."""
+    down, across = math.ceil(count / across), min(count, across)
+    figure = Figure((WIDTH, height * down), layout="constrained")
+    return figure, [figure.add_subplot(down, across, place + 1) for place in range(count)]
 
 
 def tidy(axes: Axes, title: str) -> None:

@@ -18,8 +18,10 @@ class Output:
 
     path: Path
 
-    def publish(self, name: str, content: bytes | str) -> Path:
-        """Write into `public`, which is what the user hands out."""
+    def publish(self, name: str, content: bytes | str, *, withheld: bool = False) -> Path:
+        """Write into `public`, which the user hands out. What is `withheld` is kept private."""
+        if withheld:
+            return self.keep_private(f"WITHHELD-{name}", content)
         write_atomically(file := self.path / "public" / name, content)
         return file
 

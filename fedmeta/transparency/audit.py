@@ -35,18 +35,6 @@ ATTACKS = {
 }
 
 
-@dataclass(frozen=True)
-class BestAttack:
-    name: str
-    recovered: float  # the share of people whose true rate it recovers
-
-    def __str__(self) -> str:
-        return (
-            f"The best attack recovers the true rate of {self.recovered:.1%} of people. "
-            f"Attack: {ATTACKS[self.name]}."
-        )
-
-
 @dataclass(frozen=True, eq=False)
 class Audit:
     true: Records
@@ -56,10 +44,20 @@ class Audit:
     def announced(self) -> Reals:
         return self.announcement.records.rule
 
-    @cached_property
-    def best_attack(self) -> BestAttack:
-        name = max(self._after, key=lambda each: round(self._after[each].recovered, 12))
-        return BestAttack(name, round(self._after[name].recovered, 12))
+    @property
+    def best_attack(self) -> str:
+        return next(iter(self._after))
+
+    @property
+    def recovered(self) -> float:
+        """The share of people whose true rate the best attack recovers."""
+        return round(self._after[self.best_attack].recovered, 12)
+
+    def headline(self) -> str:
+        return (
+            f"The best attack recovers the true rate of {self.recovered:.1%} of people. "
+            f"Attack: {ATTACKS[self.best_attack]}."
+        )
 
     @cached_property
     def head(self) -> dict[str, Any]:
@@ -71,7 +69,7 @@ class Audit:
         if len(true.private) > 1:
             subjects.append(true.private)
         return {
-            "best_attack": asdict(self.best_attack),
+            "best_attack": {"name": self.best_attack, "recovered": self.recovered},
             **shown.terms(),
             "beta": tidy(self._beliefs.max()),
             "unprotected_beta": tidy(confidences(true.mass, true.rule, true.groups).max()),
@@ -117,7 +115,9 @@ class Audit:
 
     @cached_property
     def _after(self) -> dict[str, attacks.Inference]:
-        return self._attack(self.announced, self.announcement.fidelity)
+        """Each attack's success on the announced rule, best first."""
+        found = self._attack(self.announced, self.announcement.fidelity)
+        return dict(sorted(found.items(), key=lambda each: -round(each[1].recovered, 12)))
 
     @cached_property
     def _sides(self) -> Attribute | None:
@@ -162,10 +162,10 @@ class Audit:
 
     def _attacks(self) -> dict[str, Any]:
         """Return each attack's success on the true rule and on the announced one, best first."""
-        before, after = self._attack(self.true.rule, 1), self._after
+        before = self._attack(self.true.rule, 1)
         results: dict[str, Any] = {
-            name: {"before": _plain(before[name]), "after": _plain(after[name])}
-            for name in sorted(after, key=lambda each: -round(after[each].recovered, 12))
+            name: {"before": _plain(before[name]), "after": _plain(after)}
+            for name, after in self._after.items()
         }
         if self._sides:
             results["fairness"]["attribute"] = self._sides.name

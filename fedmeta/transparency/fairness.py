@@ -6,12 +6,13 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from fedmeta.core import series
-from fedmeta.transparency.fidelity import Metric, check_metric
+from fedmeta.transparency.fidelity import Metric
 from fedmeta.transparency.inputs import (
     Groups,
     Reals,
     TransparencyError,
     by_outcome,
+    check_choice,
     checked_mass,
     checked_numbers,
     checked_rule,
@@ -93,7 +94,7 @@ def individual_bias(
         metric: `total_variation`, or `log_ratio`: the largest |ln ratio| over the outcomes,
             which is infinite when only one of two records can have some outcome.
     """
-    check_metric(metric)
+    check_choice(metric, "metric", Metric)
     rates, apart = by_outcome(checked_rule(rule)), checked_numbers(distance, "distance")
     if apart.shape != (len(rates),) * 2:
         raise TransparencyError(

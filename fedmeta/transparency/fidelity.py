@@ -6,23 +6,10 @@ from typing import Literal
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fedmeta.core.errors import printable
-from fedmeta.transparency.inputs import Reals, TransparencyError, checked_rule, checked_share, ratio
+from fedmeta.transparency.inputs import Reals, check_choice, checked_rule, checked_share, ratio
 
 Kind = Literal["delta", "alpha"]
 Metric = Literal["total_variation", "log_ratio"]
-
-
-def check_kind(kind: Kind) -> None:
-    if kind not in ("delta", "alpha"):
-        raise TransparencyError(f"kind must be 'delta' or 'alpha', not {printable(kind)!r}.")
-
-
-def check_metric(metric: Metric) -> None:
-    if metric not in ("total_variation", "log_ratio"):
-        raise TransparencyError(
-            f"metric must be 'total_variation' or 'log_ratio', not {printable(metric)!r}."
-        )
 
 
 def fidelity_bounds(
@@ -38,7 +25,7 @@ def fidelity_bounds(
         kind: `delta` bounds each rate's change by 1 - fidelity. `alpha` bounds every
             outcome's ratio by fidelity and its inverse, so it pins rates of 0 and 1.
     """
-    check_kind(kind)
+    check_choice(kind, "kind", Kind)
     return bounds(checked_rule(rule), checked_share(fidelity, "fidelity"), kind)
 
 
@@ -63,8 +50,8 @@ def bias_bound(
     Parity and conditional parity are total variations. The logarithm of the p% ratio is a log
     ratio, on which `delta` puts no bound. Individual bias may be either.
     """
-    check_kind(kind)
-    check_metric(metric)
+    check_choice(kind, "kind", Kind)
+    check_choice(metric, "metric", Metric)
     level = checked_share(fidelity, "fidelity")
     if metric == "total_variation":
         change = 1 - level if kind == "delta" else (1 - level) / (1 + level)

@@ -14,14 +14,11 @@ def audit_figure(audit: Audit) -> bytes:
     It shows no text of the user's.
     """
     # Matplotlib is slow to load, and importing the package must not pay for it.
-    from matplotlib.figure import Figure
-
     from fedmeta.pages import style
     from fedmeta.pages.style import BLUE, GREY, VERMILION
 
     head, shown = audit.head, audit.announcement
-    figure = Figure(figsize=(style.WIDTH, 3.9), layout="constrained")
-    left, right = figure.subplots(1, 2)
+    figure, (left, right) = style.panels(3.9, 2, across=2)
 
     curve = head["trade_off"]
     partial = curve["omits_single_record_groups"]

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from numbers import Real
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -100,7 +100,8 @@ def _numbered(labels: Any) -> Any:
     if series.is_categorical(labels) and not labels.dtype.ordered:
         labels = labels.astype(object)
     codes, distinct = pd.factorize(labels, sort=True)
-    return np.where(codes < 0, len(distinct), codes)
+    blank = np.array([*map(is_blank, distinct), True])  # a missing label has the code -1
+    return np.where(blank[codes], len(distinct), codes)
 
 
 def ratio(top: Reals, bottom: Reals, otherwise: float = 0.0) -> Reals:
@@ -114,6 +115,12 @@ def ratio(top: Reals, bottom: Reals, otherwise: float = 0.0) -> Reals:
 def by_outcome(rule: Reals) -> Reals:
     """Return a rule as (records, outcomes). A binary rule's positive outcome comes first."""
     return np.column_stack([rule, 1 - rule]) if rule.ndim == 1 else rule
+
+
+def check_choice(value: str, name: str, literal: Any) -> None:
+    if value not in (choices := get_args(literal)):
+        wanted = " or ".join(map(repr, choices))
+        raise TransparencyError(f"{name} must be {wanted}, not {printable(value)!r}.")
 
 
 def checked_share(value: float, name: str) -> float:

@@ -13,13 +13,14 @@ from numpy.typing import ArrayLike
 
 from fedmeta.transparency import multiclass
 from fedmeta.transparency.confidence import group_confidences, group_priors
-from fedmeta.transparency.fidelity import Kind, bounds, check_kind
+from fedmeta.transparency.fidelity import Kind, bounds
 from fedmeta.transparency.inputs import (
     Groups,
     Mask,
     Reals,
     TransparencyError,
     by_outcome,
+    check_choice,
     checked_records,
     checked_share,
     ratio,
@@ -105,7 +106,7 @@ class _Problem:
     def __init__(
         self, mass: ArrayLike, rule: ArrayLike, groups: ArrayLike | None, kind: Kind
     ) -> None:
-        check_kind(kind)
+        check_choice(kind, "kind", Kind)
         self.kind = kind
         self.mass, self.given, self.groups = checked_records(mass, rule, groups)
         self.rule = self.given[:, 0] if self.given.shape[1:] == (2,) else self.given

@@ -24,13 +24,13 @@ FORMAT = 2
 PAGE_ROWS = 200
 PUBLIC_FILES = ("report.html", "report.json")
 RULE_FILE = "rule.csv"
-AUDIT_FILES = ("PRIVATE-audit.html", "PRIVATE-audit.json")
-POOLED_AUDIT_FILES = ("PRIVATE-pooled-audit.html", "PRIVATE-pooled-audit.json")
+AUDIT, POOLED_AUDIT = "PRIVATE-audit", "PRIVATE-pooled-audit"
+AUDIT_FILES = [f"{stem}.{suffix}" for stem in (AUDIT, POOLED_AUDIT) for suffix in ("html", "json")]
 
 _DOMINATED = "So are records in which one row has most of the weight. "
 _UNPOOLED = (
     "This audit is of every record, with the rule that would be announced without pooling. "
-    f"{POOLED_AUDIT_FILES[0]} is of the report that was judged."
+    f"{POOLED_AUDIT}.html is of the report that was judged."
 )
 # Every file opens with its format and its name, so that a later call can recognise it.
 _OPENING = re.compile(rb'"format": (\d{1,9}),\s+"document": "fedmeta transparency ')
@@ -94,7 +94,6 @@ def write_report(
     if not isinstance(min_people, Integral) or min_people < LEAST_MIN_PEOPLE:
         raise TransparencyError(f"min_people must be a whole number, {LEAST_MIN_PEOPLE} or more.")
     terms = Terms(fidelity, beta, kind, title, tuple(notes), protected, given, int(min_people))
-    check_folders(Path(public), Path(audit))
     records.named([*(protected or ()), *(given or ())])
     refuse_near_unique(records, terms.min_people)
     listed = pooled(records, terms.min_people)
@@ -105,17 +104,16 @@ def write_files(
     records: Records, listed: Records | None, terms: Terms, public: Path, audit: Path
 ) -> Report:
     """Audit `listed`, which are the `records` once pooled, and publish them if they pass."""
-    check_folders(public, audit)
+    _check_folders(public, audit)
     verdict = judge(records, listed, terms)
     review, shown = verdict.review, verdict.review.announcement
     warnings = list(verdict.faults)
     if listed is None or listed is records:
-        private = dict(zip(AUDIT_FILES, _audit_files(review, verdict), strict=True))
+        private = _audit_files(AUDIT, review, verdict)
     else:
         notes = (_UNPOOLED, *terms.notes)
         whole = replace(terms, fidelity=shown.fidelity, beta=None, notes=notes).review(records)
-        contents = [*_audit_files(whole, verdict), *_audit_files(review, verdict)]
-        private = dict(zip((*AUDIT_FILES, *POOLED_AUDIT_FILES), contents, strict=True))
+        private = _audit_files(AUDIT, whole, verdict) | _audit_files(POOLED_AUDIT, review, verdict)
         warnings.append(
             f"Records of fewer than {terms.min_people:,} people, and groups that would give a "
             f"private value away, are pooled. {_DOMINATED if records.weighted else ''}That leaves "
@@ -126,8 +124,8 @@ def write_files(
     had_rule_file = _has_our_rule_file(public)
     if verdict.passed:
         head, rows = shown.head(), shown.rows(slice(None))
-        contents = [_page("report", head, rows=rows[:PAGE_ROWS]), _json("report", head, rows)]
-        published = dict(zip(PUBLIC_FILES, contents, strict=True))
+        published["report.html"] = _page("report", head, rows=rows[:PAGE_ROWS])
+        published["report.json"] = _json("report", head, rows)
         if had_rule_file:
             published[RULE_FILE] = rule_csv(head | {"rule": rows})
 
@@ -138,8 +136,7 @@ def write_files(
     for name, content in published.items():
         write_atomically(public / name, content)
     found = (*warnings, *verdict.remedies, *shown.warnings())
-    recovered = review.best_attack.recovered
-    return Report(shown.beta, shown.fidelity, found, review, verdict.passed, recovered)
+    return Report(shown.beta, shown.fidelity, found, review, verdict.passed, review.recovered)
 
 
 def rule_csv(report: Json) -> bytes:
@@ -158,10 +155,10 @@ def _has_our_rule_file(public: Path) -> bool:
         return False
 
 
-def _audit_files(review: Audit, verdict: Verdict) -> list[bytes]:
+def _audit_files(stem: str, review: Audit, verdict: Verdict) -> dict[str, bytes]:
     judged = {
         "published": verdict.passed,
-        "best_attack": str(verdict.review.best_attack),
+        "best_attack": verdict.review.headline(),
         "faults": verdict.faults,
         "remedies": verdict.remedies,
     }
@@ -174,22 +171,22 @@ def _audit_files(review: Audit, verdict: Verdict) -> list[bytes]:
         report=review.announcement.head(),
         figure=audit_figure(review),
     )
-    return [page, _json("audit", head, review.rows(slice(None)))]
+    return {f"{stem}.html": page, f"{stem}.json": _json("audit", head, review.rows(slice(None)))}
 
 
-def check_folders(public: Path, audit: Path) -> None:
+def _check_folders(public: Path, audit: Path) -> None:
     if audit.resolve().is_relative_to(public.resolve()):
         raise TransparencyError(
             f"The audit's folder {audit} is inside {public}, and would be published with it. "
             "Choose a folder outside."
         )
-    for folder, names in ((public, PUBLIC_FILES), (audit, (*AUDIT_FILES, *POOLED_AUDIT_FILES))):
+    for folder, names in ((public, PUBLIC_FILES), (audit, AUDIT_FILES)):
         if folder.exists() and not folder.is_dir():
             raise TransparencyError(f"{folder} is a file. Choose a folder.")
         for path in (folder / name for name in names):
             if path.exists():
                 _check_replaceable(path)
-    for path in (public / name for name in (*AUDIT_FILES, *POOLED_AUDIT_FILES)):
+    for path in (public / name for name in AUDIT_FILES):
         if path.exists():
             raise TransparencyError(f"{path} would be published with the report. Move it away.")
 
@@ -211,7 +208,7 @@ def _check_replaceable(path: Path) -> None:
 def _write_private(folder: Path, contents: Mapping[str, bytes]) -> None:
     """Replace an earlier audit with files that only their owner can read."""
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    for name in (*AUDIT_FILES, *POOLED_AUDIT_FILES):
+    for name in AUDIT_FILES:
         (folder / name).unlink(missing_ok=True)
     # A folder that holds the user's own files keeps its mode.
     if {path.name for path in folder.iterdir()} <= {".gitignore"}:

@@ -1,7 +1,7 @@
 """Reading a user's table into records, with numbers and dates put in bins."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -36,14 +36,14 @@ class Layout:
     public: Sequence[str]
     private: Sequence[str]
     decision: str
-    count: str | None = None  # each row's weight
-    people: str | None = None  # the number of people in each row
-    positive: str | None = None
-    all_outcomes: bool = False
-    default_bins: int | None = DEFAULT_BINS
-    few_values: int = FEW_VALUES
-    bins: Mapping[str, Bins] = field(default_factory=dict)
-    dates: str | None = None  # whether the day or the month comes first
+    count: str | None  # each row's weight
+    people: str | None  # the number of people in each row
+    positive: str | None
+    all_outcomes: bool
+    default_bins: int | None
+    few_values: int
+    bins: Mapping[str, Bins]
+    dates: str | None  # whether the day or the month comes first
 
 
 def read_records(table: Table, layout: Layout, note: Note) -> Records:

@@ -111,14 +111,8 @@ class Records:
         *columns, decision, mass, people = series.aligned(*values, decision, mass, people)
         attributes = list(map(Attribute.from_labels, [name for name, _ in given], columns))
         split = len(list(public))
-        return cls.merge(
-            attributes[:split],
-            attributes[split:],
-            decision,
-            mass,
-            people,
-            (outcome,) if isinstance(outcome, str) else tuple(outcome),
-        )
+        outcomes = (outcome,) if isinstance(outcome, str) else tuple(outcome)
+        return cls.merge(attributes[:split], attributes[split:], decision, mass, people, outcomes)
 
     @classmethod
     def merge(

@@ -9,8 +9,8 @@ from fedmeta.core.errors import printable
 from fedmeta.transparency.announcement import Announcement, stated_beta
 from fedmeta.transparency.audit import Audit
 from fedmeta.transparency.confidence import confidences, group_priors
-from fedmeta.transparency.fidelity import Kind, check_kind
-from fedmeta.transparency.inputs import TransparencyError, checked_share
+from fedmeta.transparency.fidelity import Kind
+from fedmeta.transparency.inputs import TransparencyError, check_choice, checked_share
 from fedmeta.transparency.optimizer import greatest_fidelity
 from fedmeta.transparency.pooling import MIN_PEOPLE, given_away, pooled, refuse_near_unique
 from fedmeta.transparency.records import Records, partition
@@ -39,7 +39,7 @@ class Terms:
     min_people: int = MIN_PEOPLE
 
     def __post_init__(self) -> None:
-        check_kind(self.kind)
+        check_choice(self.kind, "kind", Kind)
         if (self.fidelity is None) == (self.beta is None):
             raise TransparencyError(
                 "Give either a fidelity to keep or a beta to reach, and not both."
@@ -137,7 +137,7 @@ def judge(records: Records, listed: Records | None, terms: Terms) -> Verdict:
 
 def _faults(review: Audit) -> list[str]:
     found = []
-    if review.best_attack.recovered > MOST_RECOVERED:
+    if review.recovered > MOST_RECOVERED:
         found.append("The best attack undoes the protection for most people.")
     shown = review.announcement.records
     large = shown.people >= review.announcement.min_people

@@ -1,6 +1,8 @@
 """The private models as scikit-learn estimators. A fitted one holds no training row."""
 
 import os
+import warnings
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
@@ -9,11 +11,12 @@ from numpy.typing import ArrayLike, NDArray
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
 from sklearn.utils.validation import check_is_fitted
 
+from fedmeta.core import series
+from fedmeta.core.errors import printable
 from fedmeta.privacy import Ledger, PrivacyError, checks
 from fedmeta.privacy.values import Floats, array_of, column, flat
 from fedmeta.release.models.densities import plan_density, plan_histogram
 from fedmeta.release.models.features import MOST_FREQUENCIES
-from fedmeta.release.models.frames import in_order_of, warn_of_doubts
 from fedmeta.release.models.inputs import matrix, names_in
 from fedmeta.release.models.kernels import plan_gaussian_process, plan_svm
 from fedmeta.release.models.model import ReleasedModel
@@ -40,10 +43,10 @@ class _Private(BaseEstimator):  # type: ignore[misc]
         if y is None and isinstance(self, RegressorMixin | ClassifierMixin):
             raise PrivacyError("This model needs a target. Call fit(X, y).")
         cells = matrix(X)
-        warn_of_doubts(X, y)
+        _warn_of_doubts(X, y)
         if getattr(y, "shape", ())[1:] == (1,):  # a data frame of one column
             y = array_of("y", y).ravel()
-        plan = self._plan(cells, y, in_order_of(X, settings)).named(names_in(X))
+        plan = self._plan(cells, y, _in_order_of(X, settings)).named(names_in(X))
         self.model_ = plan.charge(ledger) if ledger else plan.draw()
         self.n_features_in_ = len(self.model_.bounds_X[0])
         return self
@@ -198,10 +201,8 @@ class PrivateSVM(ClassifierMixin, _Kernel):  # type: ignore[misc]
         return self._fitted().values(X)
 
     def _plan(self, X: Floats, y: Any, settings: dict[str, Any]) -> Plan:
-        given, labels = (
-            array_of("classes", self.classes, object),
-            flat("y", array_of("y", y, object)),
-        )
+        given = array_of("classes", self.classes, object)
+        labels = flat("y", array_of("y", y, object))
         pair = [each.item() if isinstance(each, np.generic) else each for each in given.flat]
         is_plain = any(all(isinstance(each, kind) for each in pair) for kind in (str, int | float))
         if given.shape != (2,) or not is_plain or pair[0] == pair[1]:
@@ -216,6 +217,52 @@ class PrivateSVM(ClassifierMixin, _Kernel):  # type: ignore[misc]
                 f"y must hold only {sorted(pair)}. Name its two labels with classes=, and drop the "
                 "rows that have none."
             )
-        classes = [first, second]
-        settings = settings | {"classes": classes}
+        settings = settings | {"classes": [first, second]}
         return plan_svm(X, np.where(labels == second, 1, -1), **settings)
+
+
+def _in_order_of(X: Any, settings: dict[str, Any]) -> dict[str, Any]:
+    """Return the settings, with those that are given by column name put in the order of `X`."""
+    bounds, ordered = settings["bounds_X"], dict(settings)
+    names = list(X.columns) if hasattr(X, "columns") else None
+    if series.is_pandas(bounds) and bounds.ndim == 2:  # a row of lower bounds, and one of upper
+        by_row = names is not None and set(names) <= set(bounds.index)
+        bounds = [row for _, row in (bounds.T if by_row else bounds).iterrows()]
+    if isinstance(bounds, tuple | list):
+        ends = bounds if names else series.aligned(*bounds)
+        ordered["bounds_X"] = tuple(_by_name("bounds_X", end, names) for end in ends)
+    if "bandwidth" in settings:
+        ordered["bandwidth"] = _by_name("bandwidth", settings["bandwidth"], names)
+    return ordered
+
+
+def _by_name(setting: str, value: Any, names: list[Any] | None) -> Any:
+    if names is None or not (series.has_index(value) or isinstance(value, Mapping)):
+        return value
+    if not (absent := [name for name in names if name not in value]):
+        return [value[name] for name in names]
+    if list(value.keys()) == list(range(len(value))):  # it has no names
+        return value
+    raise PrivacyError(
+        f"{setting} has nothing for the column {printable(repr(absent[0]))} of X. Name each "
+        "column in it, or give a plain list in their order."
+    )
+
+
+def _warn_of_doubts(X: Any, y: Any) -> None:
+    """Name the two ways in which scikit-learn's conventions depart from pandas'."""
+    if series.is_reordered(X, y):
+        warnings.warn(
+            "X and y have their index in different orders, and their rows are paired by position. "
+            "To pair them by index, pass y.loc[X.index].",
+            stacklevel=3,
+        )
+    columns = X.items() if series.is_pandas(X) and X.ndim == 2 else [("X", X)]
+    if coded := [
+        n for n, each in columns if series.is_categorical(each) and not each.dtype.ordered
+    ]:
+        warnings.warn(
+            f"The categories of {printable(coded)} are taken as amounts. If they are codes, "
+            "encode them with pandas.get_dummies.",
+            stacklevel=3,
+        )

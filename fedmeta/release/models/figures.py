@@ -4,9 +4,8 @@ import math
 
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.figure import Figure
 
-from fedmeta.pages.style import BLUE, GREY, VERMILION, WIDTH, stamped_png, tidy
+from fedmeta.pages.style import BLUE, GREY, VERMILION, panels, stamped_png, tidy
 from fedmeta.privacy.values import Floats
 from fedmeta.release.models.model import DENSITIES, LINEAR, ReleasedModel
 
@@ -53,30 +52,25 @@ def model_figure(model: ReleasedModel) -> bytes:
     count = len(model.bounds_X[0])
     if model.kind in LINEAR:
         effects = (model.line()[0] * model.box.width)[:MOST_BARS]
-        figure = Figure(figsize=(WIDTH, 1.3 + 0.25 * len(effects)), layout="constrained")
-        axes = figure.subplots()
+        figure, (axes,) = panels(1.3 + 0.25 * len(effects))
         axes.barh(range(len(effects)), effects, color=BLUE)
         axes.set_yticks(range(len(effects)), [_label(model, each) for each in range(len(effects))])
         axes.invert_yaxis()
         tidy(axes, "Change of the prediction from a column's lower bound to its upper")
     elif model.kind == "density" and count == 2:
-        figure = Figure(figsize=(WIDTH, 4.5), layout="constrained")
-        axes = figure.subplots()
+        figure, (axes,) = panels(4.5)
         x, y = np.meshgrid(*np.linspace(model.box.lower, model.box.upper, 80).T)
         heights = model.values(np.column_stack([x.ravel(), y.ravel()])).reshape(x.shape)
         figure.colorbar(axes.pcolormesh(x, y, heights, cmap="Blues"), label="density")
         axes.set(xlabel=_label(model, 0), ylabel=_label(model, 1))
     else:
-        panels = min(count, MOST_PANELS)
-        down, across = math.ceil(panels / 3), min(panels, 3)
-        figure = Figure(figsize=(WIDTH, 0.8 + 2.4 * down), layout="constrained")
-        for index in range(panels):
-            axes = figure.add_subplot(
-                down, across, index + 1, sharey=figure.axes[0] if index else None
-            )
+        figure, grid = panels(3, min(count, MOST_PANELS), across=3)
+        for index, axes in enumerate(grid):
+            if index:
+                axes.sharey(grid[0])
             draw_curve(axes, model, index)
             tidy(axes, "")
-            axes.set_ylabel("" if index % across else _output(model))
+            axes.set_ylabel("" if index % 3 else _output(model))
     return stamped_png(figure, _stamp(model))
 
 
@@ -88,8 +82,8 @@ def most_found(false_alarms: Floats, epsilon: float, delta: float) -> Floats:
 
 
 def risk_figure(model: ReleasedModel) -> bytes:
-    figure = Figure(figsize=(WIDTH, 3.2), layout="constrained")
-    axes, rates = figure.subplots(), np.linspace(0, 1, 1001)
+    figure, (axes,) = panels(3.2)
+    rates = np.linspace(0, 1, 1001)
     found = most_found(rates, model.epsilon, model.delta)
     axes.fill_between(rates, rates, found, color=VERMILION, alpha=0.15, linewidth=0)
     axes.plot(rates, found, color=VERMILION, label="the best possible attack, at most")
@@ -102,8 +96,7 @@ def risk_figure(model: ReleasedModel) -> bytes:
 
 def audit_figure(model: ReleasedModel, exact: ReleasedModel, X: Floats) -> bytes:
     """Draw the release against the same fit without privacy."""
-    figure = Figure(figsize=(WIDTH, 3.8), layout="constrained")
-    axes = figure.subplots()
+    figure, (axes,) = panels(3.8)
     if X.shape[1] == 1:
         draw_curve(axes, model)
         axes.plot(*_along(exact, 0), color=VERMILION, linestyle="--", label="without privacy")

@@ -105,7 +105,7 @@ def _caption(model: ReleasedModel) -> str:
         some = f" The first {figures.MOST_BARS} are shown." if count > figures.MOST_BARS else ""
         return f"Each has noise, which is largest where a column fills little of its bounds.{some}"
     caption = f"At any one point, the noise is within ±{shown(model.margin)} with 95% confidence."
-    if count > 1 + (model.kind == "density"):
+    if count > (2 if model.kind == "density" else 1):
         caption += " Each panel holds the other columns at the middle of their bounds."
     if count > figures.MOST_PANELS:
         caption += f" The first {figures.MOST_PANELS} columns are shown."

@@ -3,10 +3,9 @@
 from collections.abc import Mapping, Sequence
 
 import numpy as np
-from matplotlib.figure import Figure
 
 from fedmeta.core.errors import printable
-from fedmeta.pages.style import BLUE, GREY, WIDTH, drawing, tidy
+from fedmeta.pages.style import BLUE, GREY, drawing, panels, tidy
 from fedmeta.release.page import Listing, Plot
 from fedmeta.release.synthetic.notice import NOTICE
 from fedmeta.release.synthetic.report import Report, png
@@ -119,10 +118,9 @@ def _about(made: SyntheticTable, replaced: int, framed: bool) -> list[tuple[str,
 def _distributions_figure(scores: Mapping[str, Utility]) -> bytes:
     worst = sorted(scores, key=lambda name: scores[name].kl_score)[:_PANELS]
     names = [name for name in scores if name in worst]
-    columns, rows = min(len(names), 2), (len(names) + 1) // 2
-    figure = Figure((WIDTH, 3.2 * rows + 0.3), layout="constrained")
-    for index, name in enumerate(names):
-        axes, score = figure.add_subplot(rows, columns, index + 1), scores[name]
+    figure, grid = panels(3.4, len(names), across=2)
+    for axes, name in zip(grid, names, strict=True):
+        score = scores[name]
         places = np.arange(len(score.bins))
         axes.bar(places - 0.2, score.real_shares, 0.4, color=GREY, label="real")
         axes.bar(places + 0.2, score.synthetic_shares, 0.4, color=BLUE, label="synthetic")
@@ -130,14 +128,14 @@ def _distributions_figure(scores: Mapping[str, Utility]) -> bytes:
         axes.set_xticks(places, labels, rotation=45, ha="right", rotation_mode="anchor", size=8)
         axes.yaxis.set_major_formatter("{x:.0%}")
         tidy(axes, printable(name, 40))
-    handles = figure.axes[0].get_legend_handles_labels()
+    handles = grid[0].get_legend_handles_labels()
     figure.legend(*handles, loc="outside upper right", ncols=2, frameon=False)
     return png(figure)
 
 
 def _risks_figure(measures: Sequence[tuple[str, float | None, float | None]]) -> bytes:
-    figure = Figure((WIDTH, 3.2), layout="constrained")
-    axes, (names, synthetic, unaltered) = figure.add_subplot(), zip(*measures, strict=True)
+    figure, (axes,) = panels(3.2)
+    names, synthetic, unaltered = zip(*measures, strict=True)
     places = np.arange(len(names))
     series = ((-0.2, unaltered, GREY, "unaltered"), (0.2, synthetic, BLUE, "synthetic"))
     for shift, shares, colour, label in series:

@@ -4,6 +4,7 @@ Each takes the real columns together with their copies, and yields a message if 
 """
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from itertools import chain, islice
 
 import numpy as np
@@ -11,11 +12,28 @@ import numpy as np
 from fedmeta.release.synthetic.inference import Inference
 from fedmeta.release.synthetic.smoothing import is_mostly_kept
 from fedmeta.release.synthetic.variables import Mask, Variable, group_codes, real_matches, row_codes
-from fedmeta.release.verdict import Verdict
 from fedmeta.tables.errors import listed, quoted
 from fedmeta.transparency.pooling import MIN_PEOPLE
 
 _CHANCE = 1 / MIN_PEOPLE  # the chance of picking one person from the smallest group allowed
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """What the attacks on a synthetic release found. Passing them is no formal guarantee.
+
+    Attributes:
+        disclosures: A message for each attack that succeeded, which says what would stop it.
+    """
+
+    disclosures: list[str]
+
+    @property
+    def publishable(self) -> bool:
+        return not self.disclosures
+
+    def __bool__(self) -> bool:
+        return self.publishable
 
 
 def judge(

@@ -11,8 +11,8 @@ from fedmeta.core.errors import printable
 from fedmeta.pages.style import VERMILION, stamped_png
 from fedmeta.release.output import AUDIT_PAGE, PAGE, Output
 from fedmeta.release.page import Listing, Page, Plot, shown
+from fedmeta.release.synthetic.disclosure import Verdict
 from fedmeta.release.synthetic.notice import STAMP, SyntheticColumns
-from fedmeta.release.verdict import Verdict
 
 FORMAT = 2
 BANNER = (
@@ -40,7 +40,6 @@ class Report:
     plots: list[Plot] = field(repr=False)
     warnings: Sequence[str]
     verdict: Verdict
-    notice: str = STAMP
 
     def audit_json(self) -> str:
         verdict = {"publishable": self.verdict.publishable, "disclosures": self.verdict.disclosures}
@@ -63,17 +62,14 @@ class Report:
         audit = Page(title, BANNER, parts, private=True, warnings=warnings, notes=notes).html()
         output.keep_private(AUDIT_PAGE, audit)
         output.keep_private("audit.json", self.audit_json())
-        if not self.verdict.publishable:
-            for name, columns in data.items():
-                output.keep_private(f"WITHHELD-{name}", columns.to_csv())
-            return
         for name, columns in data.items():
-            output.publish(name, columns.to_csv())
-        output.publish(PAGE, Page(title, BANNER, [about], notes=notes).html())
-        output.publish("synthetic.json", self._json({"credit": credit or None}))
+            output.publish(name, columns.to_csv(), withheld=not self.verdict.publishable)
+        if self.verdict.publishable:
+            output.publish(PAGE, Page(title, BANNER, [about], notes=notes).html())
+            output.publish("synthetic.json", self._json({"credit": credit or None}))
 
     def _json(self, more: dict[str, Any]) -> str:
-        head = {"format": FORMAT, "notice": self.notice, "differentially_private": False}
+        head = {"format": FORMAT, "notice": STAMP, "differentially_private": False}
         content = head | {"kind": self.kind} | self.settings | more
         return json.dumps(content, indent=1, allow_nan=False, default=asdict) + "\n"
 

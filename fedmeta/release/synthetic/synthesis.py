@@ -12,7 +12,7 @@ from fedmeta.core.errors import DataError, FedmetaError
 from fedmeta.core.extras import require
 from fedmeta.privacy.checks import whole
 from fedmeta.release.synthetic.combining import Estimate, combine
-from fedmeta.release.synthetic.disclosure import judge
+from fedmeta.release.synthetic.disclosure import Verdict, judge
 from fedmeta.release.synthetic.methods import LEAF, METHODS, Method
 from fedmeta.release.synthetic.notice import Marked, SyntheticColumns
 from fedmeta.release.synthetic.smoothing import rounded, smoothed
@@ -25,7 +25,6 @@ from fedmeta.release.synthetic.variables import (
     encode,
     generator,
 )
-from fedmeta.release.verdict import Verdict
 from fedmeta.tables import limits
 from fedmeta.tables.errors import listed, quoted
 
@@ -97,7 +96,7 @@ def synthesize(
     """
     sensitive, identifying = as_names(sensitive), as_names(identifying)
     categorical, keys = as_names(categorical), as_names(keys)
-    _check_roles(sensitive, identifying, categorical, keys)
+    _check_roles(sensitive, identifying, categorical + keys)
     if method not in METHODS:
         raise FedmetaError(f"There is no method {quoted(method)}. Choose {listed(list(METHODS))}.")
     if full and where is not None:
@@ -159,9 +158,7 @@ def synthesize(
     return SyntheticTable(method, bool(full), identifying, sensitive, count, verdict, made, coded)
 
 
-def _check_roles(
-    sensitive: list[str], identifying: list[str], categorical: list[str], keys: list[str]
-) -> None:
+def _check_roles(sensitive: list[str], identifying: list[str], mentioned: list[str]) -> None:
     names = [*identifying, *sensitive]
     if not sensitive:
         raise FedmetaError("Name at least one sensitive column, or nothing would be synthetic.")
@@ -172,17 +169,11 @@ def _check_roles(
             raise FedmetaError(
                 f"Column {quoted(name)} is named twice. Make it either identifying or sensitive."
             )
-    for name in categorical:
+    for name in mentioned:
         if name not in names:
             raise FedmetaError(
-                f"Column {quoted(name)} is categorical, but is not released. "
-                "Make it identifying or sensitive."
-            )
-    for name in keys:
-        if name not in names:
-            raise FedmetaError(
-                f"The key {quoted(name)} is not released, so nothing can match it. "
-                "Make it identifying, or take it out of the keys."
+                f"Column {quoted(name)} is a key or categorical, but is not released. Make it "
+                "identifying or sensitive, or leave it out there."
             )
 
 

@@ -100,7 +100,8 @@ def _binned(variable: Variable) -> tuple[list[str], list[Indices]]:
         labels = [variable.labels[index] for index in order[:_COMMONEST]]
         names = ["(missing)" if label is None else str(label) for label in labels]
         places = order.argsort().clip(max=_COMMONEST)
-        names += ["(others)"] * (len(order) > _COMMONEST)
+        if len(order) > _COMMONEST:
+            names.append("(others)")
         return names, [places[each.astype(np.intp)] for each in parts]
     present = variable.real[~np.isnan(variable.real)]
     if not len(present):
@@ -110,4 +111,5 @@ def _binned(variable: Variable) -> tuple[list[str], list[Indices]]:
         edges = np.unique([*edges[:-1], present[present < edges[-1]].max(initial=present.min())])
     names = [f"≤ {edge:.6g}" for edge in edges] + [f"> {edges[-1]:.6g}"]
     codes = [np.where(np.isnan(each), len(names), edges.searchsorted(each)) for each in parts]
-    return names + ["(missing)"] * any(np.isnan(each).any() for each in parts), codes
+    has_gaps = any(np.isnan(each).any() for each in parts)
+    return [*names, "(missing)"] if has_gaps else names, codes

@@ -12,7 +12,6 @@ from fedmeta.core import series
 from fedmeta.core.arrays import Rng
 from fedmeta.core.errors import DataError
 from fedmeta.privacy.checks import whole
-from fedmeta.release.synthetic.clock import Clock
 from fedmeta.tables.errors import quoted
 
 Reals = NDArray[np.float64]
@@ -21,6 +20,7 @@ Mask = NDArray[np.bool_]
 
 LARGEST = 1e100  # squares must not overflow
 _EXACT = 2**53  # larger whole numbers lose digits as floats, and are codes in practice
+_TIME_STEPS = ("1D", "1h", "1min", "1s", "1ms", "1us")
 
 
 class Columns(Protocol):
@@ -29,6 +29,48 @@ class Columns(Protocol):
     def __getitem__(self, name: str, /) -> Any: ...
 
     def __contains__(self, name: object, /) -> bool: ...
+
+
+class Clock:
+    """Converts a pandas column of times or durations to days, and back.
+
+    Drawn times are rounded as coarsely as the real ones, and are in their time zone.
+    """
+
+    def __init__(self, column: Any) -> None:
+        import pandas as pd
+
+        self._kind: Any = pd.to_datetime if column.dtype.kind == "M" else pd.to_timedelta
+        self._real: Any = self._kind(series.objects(column)).dropna().unique()
+        self._zero, self._day = self._real.min(), pd.Timedelta(days=1)
+        self._zone = getattr(self._real, "tz", None)
+        real: Any = self._real
+        local = real.tz_localize(None) if self._zone else real
+        self._step = next((each for each in _TIME_STEPS if local.equals(local.round(each))), "1ns")
+        self._spans: Any = pd.to_timedelta
+
+    @classmethod
+    def of(cls, column: Any) -> Self | None:
+        is_timed = series.is_pandas(column) and column.dtype.kind in "Mm"
+        return cls(column) if is_timed and not column.isna().all() else None
+
+    def days(self, name: str, values: NDArray[Any]) -> Reals:
+        try:
+            return np.asarray((self._kind(values) - self._zero) / self._day, np.float64)
+        except (TypeError, ValueError):
+            raise DataError(
+                f"Column {quoted(name)} holds times in the real table, and something else in "
+                "another. Give it the same type in both."
+            ) from None
+
+    def times(self, days: Reals) -> NDArray[Any]:
+        # Where the clocks change, an hour occurs twice or not at all.
+        changes = {"ambiguous": np.ones(len(days), bool), "nonexistent": "shift_forward"}
+        exact = self._zero + self._spans(days, unit="D")
+        drawn = series.objects(exact.round(self._step, **(changes if self._zone else {})))
+        # A float is too coarse for nanoseconds, and a real value must come back as it was.
+        real = dict(zip((self._real - self._zero) / self._day, self._real, strict=True))
+        return np.fromiter(map(real.get, days.tolist(), drawn), object, len(days))
 
 
 @dataclass(frozen=True)
@@ -104,7 +146,7 @@ def factorize(arrays: Sequence[NDArray[Any]]) -> tuple[list[Any], list[Indices]]
     labels = sorted((value for value in distinct if not series.is_missing(value)), key=_order)
     index = dict.fromkeys(distinct, len(labels)) | {label: i for i, label in enumerate(labels)}
     codes = [np.fromiter(map(index.__getitem__, each), np.intp, len(each)) for each in lists]
-    return labels + [None] * (len(labels) < len(distinct)), codes
+    return [*labels, None] if len(labels) < len(distinct) else labels, codes
 
 
 def row_codes(columns: Iterable[Reals | Indices]) -> Indices:

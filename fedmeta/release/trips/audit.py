@@ -1,11 +1,8 @@
 """The report on synthetic trips."""
 
-from collections.abc import Iterator
-
 import numpy as np
-from matplotlib.figure import Figure
 
-from fedmeta.pages.style import BLUE, GREY, WIDTH, tidy
+from fedmeta.pages.style import BLUE, GREY, panels, tidy
 from fedmeta.release.page import Listing, Plot
 from fedmeta.release.synthetic.notice import NOTICE
 from fedmeta.release.synthetic.report import Report, png
@@ -38,7 +35,7 @@ def audit(made: SyntheticTrips, min_ids: int) -> Report:
         f"with the other real ids. Up to {CHECKED:,} walkers and members are checked in each.",
     )
     shown = made.communities[:_PANELS]
-    largest = f" These are the {_PANELS} largest communities." * (count > _PANELS)
+    largest = f" These are the {_PANELS} largest communities." if count > _PANELS else ""
     figures = [
         Plot(
             "Utility: visits to stations",
@@ -61,22 +58,17 @@ def audit(made: SyntheticTrips, min_ids: int) -> Report:
     ]
     settings = {"model": made.model, "walkers": walkers, "trips": trips, "min_ids": min_ids}
     scores = {"communities": rows, "incomplete_trips": made.incomplete, "rare_ids": made.rare_ids}
-    warnings = list(_warnings(made))
+    left_out = {
+        "Trips left out for a missing value": made.incomplete,
+        f"Ids left out for having fewer than {FEWEST_TRIPS} trips": made.rare_ids,
+    }
+    warnings = [f"{what}: {number:,}." for what, number in left_out.items() if number]
     return Report("trips", settings, about, scores, [listing], figures, warnings, made.verdict)
 
 
-def _warnings(made: SyntheticTrips) -> Iterator[str]:
-    if made.incomplete:
-        yield f"Trips left out for a missing value: {made.incomplete:,}."
-    if made.rare_ids:
-        yield f"Ids left out for having fewer than {FEWEST_TRIPS} trips: {made.rare_ids:,}."
-
-
 def _figure(communities: list[Community], *, risk: bool) -> bytes:
-    columns, rows = min(len(communities), 3), (len(communities) + 2) // 3
-    figure = Figure((WIDTH, 3 * rows + 0.4), layout="constrained")
-    for number, each in enumerate(communities, 1):
-        axes = figure.add_subplot(rows, columns, number)
+    figure, grid = panels(3.3, len(communities), across=3)
+    for number, (axes, each) in enumerate(zip(grid, communities, strict=True), 1):
         if risk:
             series = (
                 (each.real_similarities, GREY, "members"),

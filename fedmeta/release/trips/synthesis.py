@@ -10,12 +10,12 @@ from scipy import sparse
 from fedmeta.core.arrays import Rng
 from fedmeta.core.errors import DataError, FedmetaError
 from fedmeta.privacy.checks import whole
+from fedmeta.release.synthetic.disclosure import Verdict
 from fedmeta.release.synthetic.notice import Marked, SyntheticColumns
 from fedmeta.release.synthetic.smoothing import smoothed
 from fedmeta.release.synthetic.variables import Indices, Reals, generator
 from fedmeta.release.trips import lda
 from fedmeta.release.trips.records import SLOTS, Records
-from fedmeta.release.verdict import Verdict
 from fedmeta.tables import limits
 from fedmeta.tables.errors import listed, quoted
 from fedmeta.transparency.pooling import MIN_PEOPLE
