@@ -92,7 +92,8 @@ def test_the_learning_code_loads_no_framework_even_indirectly():
 
 def test_finding_the_components_loads_nothing_heavy():
     heavy = {"flwr", "ray", "torch", "numba", "scipy", "matplotlib"}
-    assert not loaded_by(["fedmeta.config.compose", "fedmeta.extend"]) & heavy
+    code = "import sys, fedmeta.extend; from fedmeta.config.compose import compose_run"
+    assert not set(python("-c", f"{code}; compose_run([]); print(*sys.modules)").split()) & heavy
 
 
 def test_the_libraries_stand_alone_and_load_when_first_named():

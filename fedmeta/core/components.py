@@ -10,7 +10,7 @@ have an attribute of that name.
 """
 
 import pkgutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import Field, fields, is_dataclass
 from importlib import import_module
 from typing import Any, ClassVar, TypeVar, dataclass_transform
@@ -35,8 +35,9 @@ class Registry(Mapping[str, type[Kind]]):
     Every command imports those modules, so they take PyTorch from `fedmeta.core.lazy`.
     """
 
-    def __init__(self, base: Any) -> None:
-        self._base = base
+    def __init__(self, base: Any, skipped: Collection[str] = ()) -> None:
+        """`skipped` are modules beside the base that have no component, and load PyTorch."""
+        self._base, self._skipped = base, skipped
         self._custom = type(base)("Custom", (base,), {"name": CUSTOM, "about": "is your own code"})
         self._found: dict[str, type[Kind]] = {}
         self.removed: dict[str, type[Kind]] = {}  # these can be looked up, and are not listed
@@ -84,8 +85,9 @@ class Registry(Mapping[str, type[Kind]]):
         if not self._found:
             package = import_module(self._base.__module__.rpartition(".")[0])
             found: dict[str, type[Kind]] = {}
-            for module in pkgutil.iter_modules(package.__path__, f"{package.__name__}."):
-                for each in vars(import_module(module.name)).values():
+            names = [module.name for module in pkgutil.iter_modules(package.__path__)]
+            for name in (name for name in names if name not in self._skipped):
+                for each in vars(import_module(f"{package.__name__}.{name}")).values():
                     is_kind = isinstance(each, type) and self._base in each.__mro__
                     is_named = is_kind and "name" in vars(each)
                     if is_named and found.setdefault(each.name, each) is not each:

@@ -178,7 +178,9 @@ class Model(Component, ABC):
         return part.reshape(part.shape[:-1] + shape)
 
 
-MODELS: Registry[Model] = Registry(Model)
+MODELS: Registry[Model] = Registry(
+    Model, skipped=("embeddings", "generator", "layout", "norms", "redrawing")
+)
 
 
 def create_model(name: str, ways: int, plugin: Plugin | None = None, **sizes: Any) -> Model:
