@@ -3,6 +3,7 @@
 It holds users' images and models trained on them, so only its owner may read it.
 """
 
+import math
 import os
 import re
 import time
@@ -24,21 +25,34 @@ _OURS = re.compile(
     r"\.safetensors|kernels/[0-9a-f]{16}/.*\.nb[ci]"
 )
 
+_SLACK = 0.01  # of the bound: what a process writes between two looks at the whole cache
+
+_room: dict[tuple[Path, float], float] = {}  # by folder and bound: the bytes until the next look
+
 
 @contextmanager
-def storing() -> Iterator[None]:
-    """Write to the cache in this context, and do nothing else in it."""
-    most = bound()
+def storing(file: Path | None = None) -> Iterator[None]:
+    """Write to the cache in this context, and do nothing else in it.
+
+    If the one `file` that is written is named, the whole cache need not be looked at each time.
+    """
+    most, written = bound(), math.inf
     try:
         for part in (cache_folder() / name for name in _PARTS):
             with suppress(OSError):  # the write itself will say so, if it needs this part
                 part.mkdir(mode=0o700, parents=True, exist_ok=True)
             make_private(part)
         yield
+        if file:
+            make_private(file)
+            with suppress(OSError):  # another process has pruned it
+                written = file.stat().st_size
     except OSError as error:
         _warn(cache_folder(), error.strerror or str(error))
     # Also after a failure, since a cache that is over its bound may be what filled the disk.
-    _tidy(most)
+    key = cache_folder(), most
+    room = _room.get(key, 0) - written
+    _room[key] = room if room >= 0 else min(most - _tidy(most), _SLACK * most)
 
 
 def used(path: Path) -> None:
@@ -65,8 +79,8 @@ def _warn(folder: Path, reason: str) -> None:
     )
 
 
-def _tidy(most: float) -> None:
-    """Make our files private, and delete the longest unused until the rest take `most` bytes."""
+def _tidy(most: float) -> int:
+    """Make our files private, and delete the longest unused. Return the size of the rest."""
     folder, found = cache_folder(), []
     for part in _PARTS:
         for parent, _, names in os.walk(folder / part):
@@ -77,9 +91,11 @@ def _tidy(most: float) -> None:
                         about = path.stat()
                         found.append((max(about.st_atime, about.st_mtime), about.st_size, path))
     held = sum(size for _, size, _ in found)
+    aim = most if held <= most else (1 - _SLACK) * most  # so that a full cache gains some room
     for _, size, path in sorted(found):
-        if held <= most:
-            return
+        if held <= aim:
+            break
         with suppress(OSError):
             path.unlink()
             held -= size
+    return held

@@ -70,11 +70,14 @@ class PretrainCache:
         return nullcontext()
 
     def store(self, checkpoint: Checkpoint) -> None:
-        with storing():
-            save_checkpoint(self._path(checkpoint.round_number), self._model, checkpoint)
+        with storing(path := self._path(checkpoint.round_number)):
+            save_checkpoint(path, self._model, checkpoint)
 
     def load(self, round_number: int) -> Checkpoint | None:
-        return _load(self._path(round_number), self._model)
+        used(path := self._path(round_number))
+        with suppress(OSError, RunError):  # it is absent or damaged
+            return load_checkpoint(path, self._model)
+        return None
 
     def _path(self, round_number: int) -> Path:
         return self._folder / f"{round_number}.safetensors"
@@ -142,7 +145,7 @@ class CachedAttack:
         self.file.save(state)
         is_complete = state.episodes == self.config.attack.episodes
         if self.may_store and is_complete and (shared := self._shared()):
-            with storing():
+            with storing(shared.path):
                 shared.save(state)
 
     def _shared(self) -> AttackFile | None:
@@ -193,7 +196,7 @@ class PreparedCache:
     def __setitem__(self, key: str, weights: Floats, /) -> None:
         self._held[key] = weights
         if path := self._path(key):
-            with storing():
+            with storing(path):
                 save_tensors(path, Tensors({"prepared": weights}))
 
     def _path(self, key: str) -> Path | None:
@@ -201,12 +204,3 @@ class PreparedCache:
         if scope is None:
             return None
         return cache_folder() / "prepared" / f"{digest([scope, self._context, key])}.safetensors"
-
-
-def _load(path: Path, model: Model) -> Checkpoint | None:
-    """Return None for a file that is absent or damaged."""
-    used(path)
-    try:
-        return load_checkpoint(path, model)
-    except (OSError, RunError):
-        return None

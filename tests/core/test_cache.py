@@ -47,6 +47,19 @@ def test_what_was_used_longest_ago_goes_first_and_no_strangers_file_ever(left, t
     assert left(0) == OTHERS
 
 
+def test_named_files_keep_to_the_bound_without_a_look_at_each_write(left, tmp_path, monkeypatch):
+    left(20)
+    walk, looks = os.walk, []
+    monkeypatch.setattr(os, "walk", lambda top: looks.append(top) or walk(top))
+    for number in range(150):
+        with storing(file := tmp_path / "prepared" / f"{number:024x}.safetensors"):
+            file.write_bytes(bytes(60 if number < 100 else 600))
+        assert not file.stat().st_mode & 0o077
+    held = sum(each.stat().st_size for each in tmp_path.glob("prepared/*.safetensors"))
+    assert 19 * 1024 < held <= 20 * 1024
+    assert looks.count(tmp_path / "prepared") < 100
+
+
 def test_only_its_owner_can_read_what_the_cache_holds(left, tmp_path):
     for name in OURS:
         (tmp_path / name).chmod(0o644)
