@@ -1,7 +1,7 @@
 """A client's own use: sanitize a shared model, then classify new images by a few examples."""
 
 import uuid
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from os import PathLike, fspath
@@ -90,26 +90,15 @@ def _plugin(kind: str, target: str | None, arguments: Mapping[str, Any]) -> Plug
     return plugin and plugin.loaded_for(uuid.uuid4().hex)
 
 
-@dataclass(frozen=True)
-class Labeller:
-    predictors: list[Predictor]  # one for each of `views`
-    labels: list[str]
-    drawings: bool
-
-    def predict(self, paths: Sequence[Path], drawings: Pixels) -> list[Prediction]:
-        predictions, at_once = [], _at_most(_QUERIES_AT_ONCE, drawings.shape[1])
-        for start in range(0, len(paths), at_once):
-            some = slice(start, start + at_once)
-            shares = softmax(self._scores(to_floats(drawings[some])), axis=1)
-            for path, row in zip(paths[some], shares.tolist(), strict=True):
-                predictions.append(Prediction(path, dict(zip(self.labels, row, strict=True))))
-        return predictions
-
-    def _scores(self, images: Floats) -> Floats:
-        shown = views(images, self.drawings)
-        scores = [each.scores(view) for each, view in zip(self.predictors, shown, strict=True)]
-        mean: Floats = np.mean(scores, axis=0)
-        return mean
+def _probabilities(
+    predictors: Sequence[Predictor], images: Pixels, drawings: bool
+) -> Iterator[list[float]]:
+    """Yield each image's probabilities, by the mean scores of a predictor for each of `views`."""
+    at_once = _at_most(_QUERIES_AT_ONCE, images.shape[1])
+    for start in range(0, len(images), at_once):
+        shown = views(to_floats(images[start : start + at_once]), drawings)
+        scores = [each.scores(view) for each, view in zip(predictors, shown, strict=True)]
+        yield from softmax(np.mean(scores, axis=0), axis=1).tolist()
 
 
 def views(images: Floats, drawings: bool) -> list[Floats]:
@@ -182,7 +171,8 @@ def classify(
             next(sanitizer.adapt(engine, start, Examples(view, known.labels), rng))
             for view in views(known.images, model.drawings)
         ]
-        return Labeller(predictors, list(classes), model.drawings).predict(paths, queries)
+        rows = zip(paths, _probabilities(predictors, queries, model.drawings), strict=True)
+        return [Prediction(path, dict(zip(classes, row, strict=True))) for path, row in rows]
 
 
 def _at_most(count: int, side: int) -> int:

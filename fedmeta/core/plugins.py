@@ -62,9 +62,6 @@ class ComponentConfig(PluginConfig):
         return label_of(self._target_ or self.name)
 
 
-Settings = TypeVar("Settings", bound=PluginConfig)
-
-
 @dataclass(frozen=True)
 class Plugin:
     """A user's class. Its files' text travels with it, so a Ray worker needs no copy of them."""
@@ -102,10 +99,6 @@ class Plugin:
     def loaded_for(self, command: str) -> Self:
         """Return it with nothing kept from other commands, since files that it read may change."""
         return replace(self, command=command)
-
-    def settle(self, settings: Settings) -> Settings:
-        """Return `settings` with the code's absolute path and its hash, for a run to store."""
-        return replace(settings, _target_=self.target, sha256=self.sha256)
 
     def build(self, base: Callable[..., Part], **offered: Any) -> Part:
         """Call the target with its arguments, and with each of `offered` that it has a name for."""

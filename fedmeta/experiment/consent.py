@@ -91,7 +91,7 @@ def with_code_of(settled: Config, config: Config) -> Config:
         getattr(config, kind)._target_ = getattr(settled, kind)._target_
     if is_target(config.attack.trigger):
         config.attack.trigger = settled.attack.trigger
-    _name_listed(config, [(each.key, each.target) for each in code_in(settled)])
+    name_listed(config, [(each.key, each.target) for each in code_in(settled)])
     return config
 
 
@@ -134,7 +134,7 @@ def consented(
     if not measuring:
         config.eval.adapters = [*stored.eval.adapters, *config.eval.adapters]
         config.eval.measures = [*(stored.eval.measures or []), *(config.eval.measures or [])]
-    _name_listed(config, named)
+    name_listed(config, named)
 
     wanted = [code for code in code_in(config) if only in (None, code.key)]
     if uninvited := [code for code in wanted if (code.key, code.target) not in invited]:
@@ -172,7 +172,7 @@ def _named(arguments: Sequence[str]) -> set[tuple[str, str]]:
     return named
 
 
-def _name_listed(config: Config, targets: Collection[tuple[str, str]]) -> None:
+def name_listed(config: Config, targets: Collection[tuple[str, str]]) -> None:
     """Put each target wherever the config has an adapter or a measure of its key and name."""
     by_label = {(key, label_of(target)): target for key, target in targets}
 

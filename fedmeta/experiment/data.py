@@ -44,16 +44,16 @@ class RunData:
 
 
 @dataclass
-class _Loaded:
+class Loaded:
     keys: list[object]
-    images: ImageSet
-    root: str | None
+    images: ImageSet  # with any copies
+    root: str | None  # the folder in which they were found
     without_copies: ImageSet | None = None
 
 
 # The latest set of each command, which has one `Progress`. A sweep so looks at its files once,
 # and a later call in the same process sees what has changed.
-_LOADED: WeakKeyDictionary[Progress, _Loaded] = WeakKeyDictionary()
+_LOADED: WeakKeyDictionary[Progress, Loaded] = WeakKeyDictionary()
 
 
 def new_data(config: Config, plugin: Plugin | None, progress: Progress) -> tuple[Config, RunData]:
@@ -66,7 +66,7 @@ def split_by_rules(
     config: Config, plugin: Plugin | None, progress: Progress, cases: Sequence[str]
 ) -> tuple[Config, RunData]:
     """Make the split of each training that `attack.case` and these other `cases` need."""
-    loaded = _load(config, plugin, progress)
+    loaded = read_images(config, plugin, progress)
     if (images := loaded.without_copies) is None:
         images = loaded.without_copies = _without_copies(loaded, config, progress)
     config = _with_a_client_for_each_folder(_settled(config, images, loaded.root), images, progress)
@@ -80,14 +80,6 @@ def split_by_rules(
     return config, data
 
 
-def read_images(
-    config: Config, plugin: Plugin | None, progress: Progress
-) -> tuple[ImageSet, str | None]:
-    """Return the images with any copies, and the folder in which they were found."""
-    loaded = _load(config, plugin, progress)
-    return loaded.images, loaded.root
-
-
 def check_split(config: Config, split: Split, progress: Progress) -> None:
     """Refuse a split that does not suit the settings."""
     require_isolation(config, split, progress)
@@ -96,11 +88,11 @@ def check_split(config: Config, split: Split, progress: Progress) -> None:
         _warn_of_repeats(config, split, progress)
 
 
-def _load(config: Config, plugin: Plugin | None, progress: Progress) -> _Loaded:
+def read_images(config: Config, plugin: Plugin | None, progress: Progress) -> Loaded:
     key = _key(config, plugin)
     if progress not in _LOADED or key not in _LOADED[progress].keys:
         images, root = DATA_SETS.build(config.data, plugin).load(config.data, progress)
-        _LOADED[progress] = _Loaded([key], images, str(root.resolve()) if root else None)
+        _LOADED[progress] = Loaded([key], images, str(root.resolve()) if root else None)
     return _LOADED[progress]
 
 
@@ -207,7 +199,7 @@ def _require_room_for_episodes(config: Config, split: Split) -> None:
             )
 
 
-def _without_copies(loaded: _Loaded, config: Config, progress: Progress) -> ImageSet:
+def _without_copies(loaded: Loaded, config: Config, progress: Progress) -> ImageSet:
     images, where = loaded.images, loaded.root or config.data.label
     if DATA_SETS[config.data.name].like_omniglot:  # those have none
         return images

@@ -5,9 +5,9 @@ and compared at the end.
 """
 
 import copy
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, cast
 
@@ -28,12 +28,18 @@ from fedmeta.core.files import make_private
 from fedmeta.core.progress import Progress
 from fedmeta.core.result import ComparedRuns, FinishedRun
 from fedmeta.experiment.planning import Planned, home_of, plan_jobs
-from fedmeta.experiment.sweep import Ends, Show, conclude, run_job, run_jobs, run_sweep, unfinished
+from fedmeta.experiment.sweep import (
+    Ends,
+    Runner,
+    Show,
+    SweepRun,
+    homes_of,
+    run_job,
+    run_jobs,
+    unfinished,
+)
 from fedmeta.storage.folder import RunFolder
-from fedmeta.storage.links import require_no_links
-from fedmeta.storage.places import holding
-
-Runner = Callable[[Sequence[Planned], Progress], Ends]
+from fedmeta.storage.places import holding, require_no_links
 
 # What the plug-ins write into a sweep's folder.
 _HYDRA, _SUBMITIT, _BEST_TRIAL = ".hydra", ".submitit", "optimization_results.yaml"
@@ -67,7 +73,12 @@ def _run_listed(
     plan = plan_jobs(jobs, progress, scope)
     home = plan[0].folder.path.parent
     _tell_how_to_go_on(command, home, progress)
-    return run_sweep(plan, progress, show, _runner(asked, home, scope))
+    running = SweepRun(_runner(asked, home, scope), progress, show)
+    with ExitStack() as stack:
+        for each in homes_of(plan):  # a second sweep would take the same free numbers
+            stack.enter_context(holding(each))
+        running.run(plan)
+        return running.conclude()
 
 
 def _runner(asked: Sweep, home: Path, scope: str) -> Runner:
@@ -93,8 +104,8 @@ def _search(asked: Sweep, arguments: Sequence[str], progress: Progress, show: Sh
     home, scope = home_of(config), progress.command_id
     _tell_how_to_go_on(["run", "-m", *arguments], home, progress)
     setup = _setup(asked, home, scope)
-    trials = _Trials(asked, home, _runner(asked, home, scope), progress, show)
-    with _loading(), _launching_by(trials):
+    running = SweepRun(_runner(asked, home, scope), progress, show)
+    with _loading(), _launching_by(_Trials(asked, home, running)):
         sweeper = Plugins.instance().instantiate_sweeper(**setup)
     said = f" hydra.sweeper.direction is {getattr(direction, 'name', direction)}."
     progress.note(f"The objective is {', '.join(config.objective)}.{said if direction else ''}")
@@ -103,12 +114,12 @@ def _search(asked: Sweep, arguments: Sequence[str], progress: Progress, show: Sh
         try:
             sweeper.sweep([str(each.input_line) for each in overrides if each.is_sweep_override()])
         except Exception as error:
-            if not trials.plan and isinstance(error, FedmetaError):
+            if running.plan:
+                running.conclude()
+            elif isinstance(error, FedmetaError):
                 raise
-            if trials.plan:
-                conclude(trials.plan, trials.failed, progress, show)
             raise RunError(f"The sweeper stopped: {printable(error, 1000)}") from error
-        return conclude(trials.plan, trials.failed, progress, show)
+        return running.conclude()
 
 
 @dataclass
@@ -117,11 +128,7 @@ class _Trials:
 
     asked: Sweep
     home: Path
-    runner: Runner
-    progress: Progress
-    show: Show
-    plan: list[Planned] = field(default_factory=list)
-    failed: dict[Path, str] = field(default_factory=dict)
+    running: SweepRun
 
     def launch(
         self, job_overrides: Sequence[Sequence[str]], initial_job_idx: int
@@ -130,24 +137,19 @@ class _Trials:
         jobs = [self.asked.trial(each) for each in distinct]
         for job in jobs:
             job.config.out = str(self.home)
-        batch = plan_jobs(jobs, self.progress, self.progress.command_id)
-        self.plan += batch
-        for planned, end in self.runner(batch, self.progress):
-            if isinstance(end, FedmetaError):
-                self.progress.warn(f"The job in {planned.folder.path} failed. {end}")
-                self.failed[planned.folder.path] = str(end)
-            else:
-                self.show(end)
+        batch = plan_jobs(jobs, self.running.progress, self.running.progress.command_id)
+        self.running.run(batch)
         return [self._answer(each, batch[distinct.index(tuple(each))]) for each in job_overrides]
 
     def _answer(self, overrides: Sequence[str], planned: Planned) -> JobReturn:
         answer = JobReturn(overrides=list(overrides), status=JobStatus.COMPLETED)
-        if why := self.failed.get(planned.folder.path):
+        if why := self.running.failed.get(planned.folder.path):
             answer.status, answer.return_value = JobStatus.FAILED, RunError(why)
             return answer
         values = objective_values(planned.job.config, planned.folder.summary()["results"])
         shown = ", ".join(f"{value:.4f}" for value in values)
-        self.progress.note(f"Objective {shown} for {' '.join(overrides)}, in {planned.folder.path}")
+        said = f"Objective {shown} for {' '.join(overrides)}, in {planned.folder.path}"
+        self.running.progress.note(said)
         answer.return_value = values if len(values) > 1 else values[0]
         return answer
 

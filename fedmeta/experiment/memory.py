@@ -88,20 +88,13 @@ def _training(experiment: Experiment) -> Iterator[_Pass]:
 
 def _measuring(experiment: Experiment) -> Iterator[_Pass]:
     config, settings = experiment.config, experiment.config.eval
-    shots, fewest = (
-        max(settings.shots or [config.task.shots]),
-        min(map(len, experiment.split.meta_test)),
-    )
+    shots, fewest = max(config.eval_shots), min(map(len, experiment.split.meta_test))
     images = config.eval_ways * (shots + min(settings.queries, max(fewest - shots, 1)))
     keys = f"{'eval' if settings.ways else 'task'}.ways, the shots, eval.queries"
     yield _Pass("An episode", keys, images, settings.episodes, trains=False)
     if Sanitizer.name in settings.adapters:
-        yield _Pass(
-            "The sanitizer's batch",
-            "eval.sanitize.batch_size",
-            Sanitizer.configured(settings).batch_size,
-            1,
-        )
+        batch = Sanitizer.configured(settings).batch_size
+        yield _Pass("The sanitizer's batch", "eval.sanitize.batch_size", batch, 1)
 
 
 def _image_bytes(model: Model, engine: str, trains: bool, precision: str = FLOAT32) -> int:

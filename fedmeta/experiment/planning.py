@@ -33,13 +33,6 @@ class Planned:
     sweep: str | None = None  # the scope in which the jobs share the cache
 
 
-@dataclass(frozen=True)
-class _Settled:
-    config: Config
-    dataset_sha256: str
-    trigger: list[str] | None
-
-
 def plan_jobs(
     jobs: Sequence[RunSpec], progress: Progress, sweep: str | None = None
 ) -> list[Planned]:
@@ -53,16 +46,18 @@ def plan_jobs(
             advance(1)
     default = None if jobs[0].config.out else home_of(jobs[0].config)
     homes: dict[Path, _SweepFolder] = {}
-    plan = []
-    for job, ready in zip(jobs, settled, strict=True):
+    plan, new = [], []
+    for job, (config, wanted) in zip(jobs, settled, strict=True):
         parent = default or user_path(str(job.config.out))
         if parent not in homes:
             homes[parent] = _SweepFolder(parent, progress)
-        folder = homes[parent].place(outcome(ready.config, ready.dataset_sha256, ready.trigger))
+        folder = homes[parent].place(wanted)
         job.config.out = str(folder.path)
         plan.append(Planned(job, folder, not folder.started, sweep))
+        if not folder.started:
+            new.append(config)
     _warn_of_other_versions([each.folder for each in plan if each.folder.finished], progress)
-    require_budget([ready.config for each, ready in zip(plan, settled, strict=True) if each.is_new])
+    require_budget(new)
     return plan
 
 
@@ -117,10 +112,13 @@ class _SweepFolder:
         return next(self._free)
 
 
-def _settle(configs: list[Config], progress: Progress) -> Iterator[_Settled]:
-    """Prepare each config once for all its seeds, fixing `data=auto` in place for all jobs."""
+def _settle(configs: list[Config], progress: Progress) -> Iterator[tuple[Config, Json]]:
+    """Yield each config as it is settled, and its `outcome`. One is prepared for all its seeds.
+
+    This fixes `data=auto` in place, to the same images for all jobs.
+    """
     sources: dict[str | None, tuple[str, str | None]] = {}
-    known: dict[str, _Settled] = {}
+    known: dict[str, tuple[Config, Json]] = {}
     for config in configs:
         key = repr(replace(config, seed=0))
         data, is_auto, asked = config.data, DATA_SETS[config.data.name].alias, config.data.root
@@ -128,11 +126,11 @@ def _settle(configs: list[Config], progress: Progress) -> Iterator[_Settled]:
             data.name, data.root = sources[asked]
         if key not in known:
             made = Experiment.prepare(config, progress)
-            known[key] = _Settled(made.config, made.data.sha256, made.trigger_rows)
-        ready = known[key]
+            known[key] = made.config, outcome(made.config, made.data.sha256, made.trigger_rows)
+        settled, wanted = known[key]
         if is_auto:
-            data.name, data.root = sources[asked] = ready.config.data.name, ready.config.data.root
-        yield replace(ready, config=replace(ready.config, seed=config.seed))
+            data.name, data.root = sources[asked] = settled.data.name, settled.data.root
+        yield settled, wanted | {"seed": config.seed}
 
 
 def _is_free(folder: RunFolder) -> bool:

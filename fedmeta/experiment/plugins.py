@@ -1,13 +1,12 @@
 """The components of a run that a user's code supplies, and the model that its settings name."""
 
 from collections.abc import Sequence
-from copy import copy
+from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from typing import Self
 
 from fedmeta.adapters.base import ADAPTERS
 from fedmeta.adapters.guard import GuardedAdapter
-from fedmeta.attacks.triggers.picture import trigger_plugin
 from fedmeta.config.checks import check
 from fedmeta.config.schema import Config
 from fedmeta.core.errors import ConfigError, FedmetaError, RunError
@@ -16,6 +15,7 @@ from fedmeta.core.plugins import KINDS, Plugin, PluginConfig, is_target, label_o
 from fedmeta.core.progress import Progress
 from fedmeta.data.imageset import IMAGE_SIZE
 from fedmeta.evaluation.measures import GuardedMeasure
+from fedmeta.experiment.consent import name_listed
 from fedmeta.federation.defenses.base import Defense, traits_of
 from fedmeta.federation.defenses.guard import require_some_part
 from fedmeta.learning.algorithms.base import ALGORITHMS
@@ -41,34 +41,25 @@ class Plugins:
     @classmethod
     def find(cls, config: Config, progress: Progress) -> tuple[Config, Self]:
         """Read the code that `config` names. Also return `config` with its paths and hashes."""
-        command = progress.command_id
-        found = {kind: Plugin.find(kind, getattr(config, kind)) for kind in KINDS}
-        found = {kind: plugin and plugin.loaded_for(command) for kind, plugin in found.items()}
+        config = deepcopy(config)
+        found = {kind: _settled(kind, getattr(config, kind), progress) for kind in KINDS}
         if defense := found["defense"]:
-            config = _with_defense_traits(config, defense)
-        trigger = trigger_plugin(config.attack.trigger, config.attack.trigger_args)
-        trigger = trigger and trigger.loaded_for(command)
+            _add_defense_traits(config, defense)
+        attack, trigger = config.attack, None
+        if is_target(attack.trigger):
+            settings = PluginConfig(attack.trigger, attack.trigger_args, attack.trigger_sha256)
+            trigger = _settled("trigger", settings, progress)
+            attack.trigger, attack.trigger_sha256 = str(settings._target_), settings.sha256
         named = [config.algorithm.adapter, *config.eval.adapters]
-        adapters = _by_label(config, "adapter", named, command)
-        measures = _by_label(config, "measure", config.eval.measures or [], command)
+        adapters = _by_label(config, "adapter", named, progress)
+        measures = _by_label(config, "measure", config.eval.measures or [], progress)
+        name_listed(config, [("eval.adapters", each.target) for each in adapters.values()])
+        name_listed(config, [("eval.measures", each.target) for each in measures.values()])
         listed = adapters | measures
-        earlier = [(plugin, getattr(config, kind).sha256) for kind, plugin in found.items()]
-        earlier += [(plugin, config.eval.sha256.get(name)) for name, plugin in listed.items()]
-        for plugin, sha256 in [*earlier, (trigger, config.attack.trigger_sha256)]:
-            if plugin and sha256 not in (None, plugin.sha256):
-                progress.warn(
-                    f"{plugin.target} has changed since this run began, so its results may differ "
-                    "from an unbroken run's."
-                )
-        for kind, plugin in found.items():
-            if plugin:
-                config = replace(config, **{kind: plugin.settle(getattr(config, kind))})
-        if trigger:
-            attack = replace(config.attack, trigger=trigger.target, trigger_sha256=trigger.sha256)
-            config = replace(config, attack=attack)
+        config.eval.args = {label: e for label, e in config.eval.args.items() if label in listed}
+        config.eval.sha256 = {label: plugin.sha256 for label, plugin in listed.items()}
         guarded = list(map(GuardedMeasure.of, measures.values()))
-        plugins = cls(**found, trigger=trigger, adapters=adapters, measures=guarded)
-        return _with_listed(config, listed), plugins
+        return config, cls(**found, trigger=trigger, adapters=adapters, measures=guarded)
 
     def adapter(self, config: Config, name: str) -> GuardedAdapter:
         """Return the adapter that a setting or a row names, with its settings."""
@@ -76,51 +67,46 @@ class Plugins:
         return GuardedAdapter.of(plugin or ADAPTERS[name].configured(config.eval))
 
 
-def _with_defense_traits(config: Config, plugin: Plugin) -> Config:
+def _settled(kind: str, settings: PluginConfig, progress: Progress) -> Plugin | None:
+    """Read the code that `settings` name, if any, and give them its absolute path and its hash."""
+    if not (plugin := Plugin.find(kind, settings)):
+        return None
+    if settings.sha256 not in (None, plugin.sha256):
+        progress.warn(
+            f"{plugin.target} has changed since this run began, so its results may differ from an "
+            "unbroken run's."
+        )
+    settings._target_, settings.sha256 = plugin.target, plugin.sha256
+    return plugin.loaded_for(progress.command_id)
+
+
+def _add_defense_traits(config: Config, plugin: Plugin) -> None:
     """Build a user's defence to learn which parts it has, and check the config against those."""
-    kind = type(plugin.build(Defense))
-    traits, adapters = traits_of(kind), config.eval.adapters
+    kind, adapters = type(plugin.build(Defense)), config.eval.adapters
+    config.defense.traits = traits = traits_of(kind)
     require_some_part(kind)
     if (adapter := traits["adapter"]) and label_of(adapter) not in map(label_of, adapters):
         if ":" in adapter and plugin.file:  # FILE.py:Name, from the folder of the defence's file
             adapter = str(plugin.file.parent / adapter)
-        adapters = [*adapters, adapter]
-    defense = replace(config.defense, traits=traits)
-    config = replace(config, defense=defense, eval=replace(config.eval, adapters=adapters))
+        adapters.append(adapter)
     check(config)
-    return config
 
 
-def _by_label(config: Config, kind: str, names: Sequence[str], command: str) -> dict[str, Plugin]:
+def _by_label(
+    config: Config, kind: str, names: Sequence[str], progress: Progress
+) -> dict[str, Plugin]:
     """Read the user's adapters or measures among `names`."""
     found: dict[str, Plugin] = {}
-    for target in filter(is_target, names):
-        label = label_of(target)
-        plugin = Plugin.find(kind, PluginConfig(target, config.eval.args.get(label, {})))
+    for target in filter(is_target, dict.fromkeys(names)):
+        label, given = label_of(target), config.eval
+        settings = PluginConfig(target, given.args.get(label, {}), given.sha256.get(label))
+        plugin = _settled(kind, settings, progress)
         assert plugin
         if label in ADAPTERS or found.setdefault(label, plugin).target != plugin.target:
             raise ConfigError(
                 f"Two {kind}s are called {label}, as they would be in the table. Rename one."
             )
-    return {label: plugin.loaded_for(command) for label, plugin in found.items()}
-
-
-def _with_listed(config: Config, found: dict[str, Plugin]) -> Config:
-    """Return `config` with the paths and hashes of the user's adapters and measures."""
-
-    def settled(name: str) -> str:
-        return found[label_of(name)].target if is_target(name) else name
-
-    measured = replace(
-        config.eval,
-        adapters=list(dict.fromkeys(map(settled, config.eval.adapters))),
-        measures=list(dict.fromkeys(map(settled, config.eval.measures or []))) or None,
-        args={label: each for label, each in config.eval.args.items() if label in found},
-        sha256={label: plugin.sha256 for label, plugin in found.items()},
-    )
-    algorithm = copy(config.algorithm)
-    algorithm.adapter = settled(algorithm.adapter)
-    return replace(config, eval=measured, algorithm=algorithm)
+    return found
 
 
 def model_of(

@@ -15,7 +15,7 @@ from fedmeta.experiment.schedule import Stage
 from fedmeta.federation.defenses.base import Memory
 from fedmeta.federation.server.rounds import Aggregate, Outcome
 from fedmeta.models.base import Model
-from fedmeta.storage.checkpoints import Checkpoint, DefenseMemory, save_checkpoint
+from fedmeta.storage.checkpoints import Checkpoint, save_checkpoint
 from fedmeta.storage.folder import RunFolder
 from fedmeta.storage.released_rounds import ReleasedRounds
 
@@ -42,7 +42,6 @@ class Recorder:
         earlier: EarlierModels | None = None,
     ) -> None:
         self._folder, self._config, self._model = folder, config, model
-        self._memories = DefenseMemory(folder.checkpoint("latest").parent)
         self._released, self._models = released, [folder.checkpoint(e.model) for e in stages]
         repeatable = repeatable and not released
         recovery = Recovery(folder, stages, config, model, progress, released, repeatable, earlier)
@@ -85,14 +84,14 @@ class Recorder:
             return
         (stage, checkpoint, memory), self._unsaved = self._unsaved, None
         self._folder.sync_metrics()
-        self._memories.save(number := checkpoint.round_number, memory)
+        self._folder.memories.save(number := checkpoint.round_number, memory)
         if number == stage.end:
             self._save(stage.model, checkpoint, memory)
         self._save("latest", checkpoint, memory)
         if self._released:
-            self._released.back_up(self._models, self._memories.path(number))
+            self._released.back_up(self._models, self._folder.memories.path(number))
         if self._saved >= stage.rounds[0].number:  # a run can also go back to a stage's end
-            self._memories.discard(self._saved)
+            self._folder.memories.discard(self._saved)
         if self._earlier:
             self._earlier.files.keep_only(self._earlier.needed_after(number))
         self._saved, self._saved_at = number, time.monotonic()

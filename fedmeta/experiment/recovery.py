@@ -19,13 +19,7 @@ from fedmeta.experiment.schedule import Stage
 from fedmeta.federation.defenses.base import Memory
 from fedmeta.models.base import Model
 from fedmeta.models.tensors import Tensors
-from fedmeta.storage.checkpoints import (
-    Checkpoint,
-    DefenseMemory,
-    load_checkpoint,
-    load_note,
-    require_whole,
-)
+from fedmeta.storage.checkpoints import Checkpoint, load_checkpoint, load_note, require_whole
 from fedmeta.storage.folder import RunFolder
 from fedmeta.storage.released_rounds import ReleasedRounds
 
@@ -104,15 +98,11 @@ class Recovery:
         last = max(recorded, default=-1)
         files = [self.folder.checkpoint(stage.model) for stage in self.stages if stage.end <= last]
         if not self.folder.finished:  # the last line may be ahead of the latest checkpoint
-            files += map(self._memories.path, recorded[-2:])
+            files += map(self.folder.memories.path, recorded[-2:])
         for file in filter(released.restore, files):
             self.progress.warn(
                 f"{file} was lost or damaged. It is restored from beside the ledger."
             )
-
-    @property
-    def _memories(self) -> DefenseMemory:
-        return DefenseMemory(self.folder.checkpoint("latest").parent)
 
     def _checkpoints(self) -> tuple[dict[Path, Checkpoint], list[str]]:
         """Return the sound checkpoints, the latest first, and what is wrong with the others."""
@@ -125,9 +115,8 @@ class Recovery:
             except RunError as error:
                 damaged.append(str(error))
         # The released round stands in for a lost checkpoint, but only of a folder that reached it.
-        recorded = {line["round"] for line in self.folder.metrics()}
-        for path in spare:
-            if path in sound and sound[path].round_number not in recorded:
+        for path in sound.keys() & spare:
+            if all(line["round"] != sound[path].round_number for line in self.folder.metrics()):
                 del sound[path]
         return sound, damaged
 
@@ -161,11 +150,11 @@ class Recovery:
     def _memory(self, reached: int, note: Json) -> Memory:
         if reached == self.stages[-1].end:
             return {}
-        memory = self._memories.load(reached)
+        memory = self.folder.memories.load(reached)
         found = Tensors(memory).sha256
         lacks_momentum = reached and self.config.aggregation.momentum and not memory
         if lacks_momentum or note.get("memory_sha256", found) != found:
-            raise RunError(f"The server's memory, {self._memories.path(reached)}, is lost.")
+            raise RunError(f"The server's memory, {self.folder.memories.path(reached)}, is lost.")
         return memory
 
     def _clear_after(self, state: State, sound: dict[Path, Checkpoint]) -> None:

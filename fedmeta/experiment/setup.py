@@ -185,16 +185,16 @@ class Experiment:
         """Return a client's node and example count."""
         return node_of(client), self.split.clients[client].examples
 
-    def federations(self) -> list["Experiment"]:
-        """Divide `eval.cases` by the training that they need, with `attack.case`'s first."""
-        config, groups = self.config, dict[bool, list[str]]()
-        for case in config.eval_cases:
-            groups.setdefault(trains_alike(case, config.attack.case), []).append(case)
-        federations = []
-        for alike, cases in sorted(groups.items(), reverse=True):
-            attack = config.attack if alike else replace(config.attack, case=cases[0])
-            part = replace(config, attack=attack, eval=replace(config.eval, cases=cases))
-            federations.append(replace(self, config=part))
+    def federations(self, folder: RunFolder) -> list[tuple[Self, RunFolder]]:
+        """Divide `eval.cases` by the training that they need, each with that training's folder."""
+        config, federations = self.config, []
+        alike = [case for case in config.eval_cases if trains_alike(case, config.attack.case)]
+        others = [case for case in config.eval_cases if case not in alike]
+        for home, cases in ((folder, alike), (folder.second_federation(), others)):
+            if cases:
+                attack = config.attack if home is folder else replace(config.attack, case=cases[0])
+                part = replace(config, attack=attack, eval=replace(config.eval, cases=cases))
+                federations.append((replace(self, config=part), home))
         return federations
 
     def evaluator(

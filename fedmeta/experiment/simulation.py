@@ -8,6 +8,7 @@ from dataclasses import asdict, dataclass, replace
 from functools import partial
 from itertools import count
 from pathlib import Path
+from typing import Any
 
 from fedmeta.config.compose import RunSpec, amend, command_for, restore
 from fedmeta.config.overrides import is_among, key_of, require_keys
@@ -17,7 +18,6 @@ from fedmeta.core.errors import ConfigError, RunError
 from fedmeta.core.files import Json, claim_folder, user_path
 from fedmeta.core.progress import Progress, duration
 from fedmeta.core.result import FinishedRun
-from fedmeta.evaluation.trials import trains_alike
 from fedmeta.experiment.budget import require_budget, with_ledger
 from fedmeta.experiment.charged import require_true_epsilon
 from fedmeta.experiment.consent import remember, require_own_ledger, with_code_of
@@ -37,9 +37,8 @@ from fedmeta.runtime.launch import cluster_for, open_machine
 from fedmeta.runtime.machine import Cluster, Machine
 from fedmeta.storage.checkpoints import load_checkpoint
 from fedmeta.storage.folder import RunFolder
-from fedmeta.storage.links import require_no_links
 from fedmeta.storage.manifest import Manifest
-from fedmeta.storage.places import dated_folder
+from fedmeta.storage.places import dated_folder, require_no_links
 from fedmeta.storage.predictions import Columns
 from fedmeta.storage.versions import installed_versions
 
@@ -74,13 +73,10 @@ def start(
         stack.enter_context(folder.writing())
         folder.require_unused()
         stack.enter_context(folder.kept_private(experiment.config.is_private))
-        manifest = replace(
-            _manifest(experiment, command), split_sha256=experiment.data.record.sha256
-        )
+        manifest = _manifest(experiment, command, split_sha256=experiment.data.record.sha256)
         remember(manifest, experiment.config, progress)
         folder.write_manifest(manifest)
         experiment.data.record.save(folder.split)
-        folder.write_initial(experiment.config, experiment.model)
         return _Run(experiment, with_events(folder, job.config), progress, drawn).finish(cluster)
 
 
@@ -119,7 +115,6 @@ def _resumed(
         progress.warn(f"{file} is damaged.")
     if folder.has_lost_its_split():
         experiment.data.record.save(folder.split)
-    folder.write_initial(experiment.config, experiment.model)
     folder.failure.unlink(missing_ok=True)
     return _Run(experiment, with_events(folder, experiment.config), progress, drawn)
 
@@ -155,11 +150,11 @@ def evaluate(path: Path, arguments: Sequence[str], progress: Progress) -> Finish
         require_no_links([source.evaluations])
     require_memory(experiment, trains=False)
     chosen = chosen_folder(experiment.config)
-    federations = _federations(experiment, source)
+    federations, models = experiment.federations(source), []
     for federation, home in federations:
+        models.append(Models.of(federation, home))
         require_triggers(home, home.checkpoint(federation.config.models[-1]))
     federations = [(each.with_triggers_of(home), home) for each, home in federations]
-    models = [Models.of(federation, home) for federation, home in federations]
     final = _final_weights(experiment, source)
     metrics, second_metrics = source.metrics(), source.second_federation().metrics()
 
@@ -169,19 +164,21 @@ def evaluate(path: Path, arguments: Sequence[str], progress: Progress) -> Finish
         _announce(experiment.config, machine, steps / machine.cores, progress)
         measured, answers = [], [dict[str, Columns]() for _ in federations]
         for (federation, _), weights, held in zip(federations, models, answers, strict=True):
-            given = federation, machine.evaluator(federation), weights, progress
-            series = measure_all(*given, {}, lambda _: None, held.__setitem__)
+            evaluator = machine.evaluator(federation)
+            series = measure_all(
+                federation, evaluator, weights, progress, {}, lambda _: None, held.__setitem__
+            )
             measured.append((federation.config, series))
 
     kept = [argument for argument in arguments if key_of(argument) != "out"]
     command = f"{manifest.command} out=RUN\n{shlex.join(['fedmeta', 'evaluate', 'RUN', *kept])}"
-    record = replace(_manifest(experiment, command), evaluation=True)
-    record = replace(record, source=os.path.relpath(path.resolve(), folder.path.resolve()))
+    origin = os.path.relpath(path.resolve(), folder.path.resolve())
+    record = _manifest(experiment, command, evaluation=True, source=origin)
     with folder.writing(), ExitStack() as stack:
         folder.require_unused()
         stack.enter_context(folder.kept_private(experiment.config.is_private))
         remember(record, experiment.config, progress)
-        for (_, home), held in zip(_federations(experiment, folder), answers, strict=True):
+        for (_, home), held in zip(experiment.federations(folder), answers, strict=True):
             for name, columns in held.items():
                 home.predictions.save(name, columns)
         folder.write_metrics(metrics)
@@ -205,15 +202,6 @@ def chosen_folder(config: Config) -> RunFolder | None:
     return folder
 
 
-def _federations(experiment: Experiment, folder: RunFolder) -> list[tuple[Experiment, RunFolder]]:
-    """Return each federation that the run's cases need, with the folder of its training."""
-    case, second = experiment.config.attack.case, folder.second_federation()
-    return [
-        (each, folder if trains_alike(each.config.attack.case, case) else second)
-        for each in experiment.federations()
-    ]
-
-
 @dataclass(frozen=True)
 class _Run:
     experiment: Experiment
@@ -224,8 +212,9 @@ class _Run:
     def finish(self, cluster: Cluster | None) -> FinishedRun:
         """Train and measure whatever the folder lacks."""
         experiment, progress, config = self.experiment, self.progress, self.experiment.config
+        self.folder.write_initial(config, experiment.model)
         progress.opened(self.folder.path)
-        federations, measured = _federations(experiment, self.folder), []
+        federations, measured = experiment.federations(self.folder), []
         with open_machine(experiment, progress, cluster) as machine:
             privacy = RunPrivacy(config, self.folder, progress)
             trainings = [Training(*each, machine, progress, privacy) for each in federations]
@@ -233,7 +222,8 @@ class _Run:
             if trainings[0].latest.round_number:
                 progress.note(f"Resuming after round {trainings[0].latest.round_number}.")
             code = experiment.code_sha256
-            steps = sum(steps_left(each, home.measured.load(code)) for each, home in federations)
+            known = {home: home.measured.load(code) for _, home in federations}
+            steps = sum(steps_left(each, known[home]) for each, home in federations)
             steps += survey_steps(experiment) if config.reported else 0
             per_core = steps / machine.cores + sum(each.steps_per_core() for each in trainings)
             _announce(config, machine, per_core, progress)
@@ -248,7 +238,7 @@ class _Run:
                     evaluator,
                     Models.of(federation, home),
                     progress,
-                    measured=home.measured.load(code),
+                    measured=known[home],
                     save=partial(home.measured.save, code=code),
                     keep=home.predictions.save,
                 )
@@ -284,7 +274,8 @@ class _Run:
 
 
 def _announce(config: Config, machine: Machine, steps_per_core: float, progress: Progress) -> None:
-    engine = f"{config.engine} engine" + f" in {config.precision}" * (config.precision != FLOAT32)
+    precision = "" if config.precision == FLOAT32 else f" in {config.precision}"
+    engine = f"{config.engine} engine{precision}"
     progress.note(
         f"{config.preset} on {config.data.name}, {engine}, workers={machine.workers}."
         f" Estimated time: {duration(machine.step_seconds * steps_per_core)}."
@@ -296,10 +287,10 @@ def _final_weights(experiment: Experiment, folder: RunFolder) -> Floats:
     return load_checkpoint(path, experiment.model).weights
 
 
-def _manifest(experiment: Experiment, command: str) -> Manifest:
+def _manifest(experiment: Experiment, command: str, **more: Any) -> Manifest:
     manifest = Manifest.new(experiment.config, command, experiment.data.sha256)
     effect = experiment.trigger_sha256 if experiment.plugins.trigger else None
-    return replace(manifest, trigger=experiment.trigger_rows, trigger_sha256=effect)
+    return replace(manifest, trigger=experiment.trigger_rows, trigger_sha256=effect, **more)
 
 
 def _unaliased(argument: str) -> str:

@@ -23,12 +23,12 @@ def stored_data(
     manifest = folder.manifest()
     if not (record := SplitRecord.load(folder.split, manifest.split_sha256)):
         return _rebuilt(folder, config, plugin, progress)
-    images, root = read_images(config, plugin, progress)
+    loaded = read_images(config, plugin, progress)
     with reading(folder.split):
-        if not record.is_of(images):
+        if not record.is_of(loaded.images):
             raise DataError(_other_copy(config))
-        data = RunData(images, manifest.dataset_sha256, record.splits(images))
-    config = replace(config, data=replace(config.data, root=root))
+        data = RunData(loaded.images, manifest.dataset_sha256, record.splits(loaded.images))
+    config = replace(config, data=replace(config.data, root=loaded.root))
     check_split(config, data.split_for(config), progress)
     return config, data
 

@@ -1,8 +1,9 @@
 """Running a sweep's jobs. Started again on the same folder, a sweep goes on."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from contextlib import ExitStack, suppress
+from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from fedmeta.config.overrides import is_among, is_argument, key_of
@@ -17,57 +18,52 @@ from fedmeta.reports.comparing.observations import runs_in
 from fedmeta.reports.comparing.page import compare
 from fedmeta.runtime.launch import cluster_for
 from fedmeta.runtime.machine import Cluster
-from fedmeta.storage.places import holding
 
 _MOST_AT_ONCE = 64  # each job holds its data, some 50 MB
 _FREE_KEYS = (*MACHINE_KEYS, "timeout.*", "tensorboard")
 
 End = tuple[Planned, FinishedRun | FedmetaError]
 Ends = Iterator[End]
+Runner = Callable[[Sequence[Planned], Progress], Ends]
 Show = Callable[[FinishedRun | ComparedRuns], None]
 
 
-def run_sweep(
-    plan: Sequence[Planned],
-    progress: Progress,
-    show: Show,
-    runner: Callable[[Sequence[Planned], Progress], Ends],
-) -> ComparedRuns:
-    """Finish the jobs, and compare all runs in the sweep's folder. `show` gets each as it ends.
+@dataclass
+class SweepRun:
+    """The jobs that a sweep has run so far, in one batch or in several."""
 
-    Raises:
-        RunError: A job failed. The others have run, and are compared.
-    """
-    failed, numbers = {}, _numbers(plan)
-    with ExitStack() as stack:
-        for home in _homes(plan):  # a second sweep would take the same free numbers
-            stack.enter_context(holding(home))
-        for planned, end in runner(plan, progress):
+    runner: Runner
+    progress: Progress
+    show: Show  # gets each job as it ends, and then the comparison
+    plan: list[Planned] = field(default_factory=list)
+    failed: dict[Path, str] = field(default_factory=dict)  # why, by the job's folder
+
+    def run(self, batch: Sequence[Planned]) -> None:
+        self.plan += batch
+        for planned, end in self.runner(batch, self.progress):
             if isinstance(end, FedmetaError):
-                progress.warn(f"Job {numbers[planned.folder.path]} failed. {end}")
-                failed[planned.folder.path] = str(end)
+                self.progress.warn(f"The job in {planned.folder.path} failed. {end}")
+                self.failed[planned.folder.path] = str(end)
             else:
-                show(end)
-        return conclude(plan, failed, progress, show)
+                self.show(end)
 
-
-def conclude(
-    plan: Sequence[Planned], failed: Mapping[Path, str], progress: Progress, show: Show
-) -> ComparedRuns:
-    """Compare the runs. Then raise `RunError` if any job has `failed`."""
-    homes = _homes(plan)
-    try:
-        comparison = compare(list(filter(runs_in, homes)), homes[0], progress, failed)
-    except RunError as error:  # no job has a row to judge by; their own reports stand
-        if any(map(runs_in, homes)):
-            progress.warn(str(error))
-        runs = [FinishedRun(e.folder.path, e.folder.summary()) for e in plan if e.folder.finished]
-        comparison = ComparedRuns(homes[0], runs, [], [], {r.folder: str(error) for r in runs})
-    else:
-        show(comparison)
-    if failed:
-        raise RunError(f"{len(failed)} of {len(plan)} jobs failed: {', '.join(map(str, failed))}.")
-    return comparison
+    def conclude(self) -> ComparedRuns:
+        """Compare all runs in the sweep's folder. Then raise `RunError` if any job has failed."""
+        homes, folders = homes_of(self.plan), [each.folder for each in self.plan]
+        used = list(filter(runs_in, homes))
+        try:
+            comparison = compare(used, homes[0], self.progress, self.failed)
+        except RunError as error:  # no job has a row to judge by; their own reports stand
+            if used:
+                self.progress.warn(str(error))
+            runs = [FinishedRun(each.path, each.summary()) for each in folders if each.finished]
+            comparison = ComparedRuns(homes[0], runs, [], [], {r.folder: str(error) for r in runs})
+        else:
+            self.show(comparison)
+        if self.failed:
+            which = ", ".join(map(str, self.failed))
+            raise RunError(f"{len(self.failed)} of {len(folders)} jobs failed: {which}.")
+        return comparison
 
 
 def unfinished(plan: Sequence[Planned], progress: Progress) -> list[Planned]:
@@ -79,7 +75,8 @@ def unfinished(plan: Sequence[Planned], progress: Progress) -> list[Planned]:
 
 def run_jobs(plan: Sequence[Planned], progress: Progress) -> Ends:
     """Yield each unfinished job as it ends. Jobs that share a cluster run at once."""
-    common, numbers = set.intersection(*(set(each.job.overrides) for each in plan)), _numbers(plan)
+    common = set.intersection(*(set(each.job.overrides) for each in plan))
+    numbers = {each.folder.path: number for number, each in enumerate(plan, 1)}
 
     def run(planned: Planned, cluster: Cluster | None) -> End:
         number = numbers[planned.folder.path]
@@ -124,9 +121,5 @@ def run_job(planned: Planned, progress: Progress, cluster: Cluster | None) -> Fi
         raise
 
 
-def _homes(plan: Sequence[Planned]) -> list[Path]:
+def homes_of(plan: Sequence[Planned]) -> list[Path]:
     return list(dict.fromkeys(each.folder.path.parent for each in plan))
-
-
-def _numbers(plan: Sequence[Planned]) -> dict[Path, int]:
-    return {each.folder.path: number for number, each in enumerate(plan, 1)}

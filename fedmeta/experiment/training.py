@@ -63,7 +63,7 @@ class Training:
         self._evaluator: Evaluator | None = None
         self.stages = experiment.stages
         # Nothing vouches for what a folder already holds, so none of it may enter the cache.
-        self._may_store = not folder.checkpoint("latest").parent.exists()
+        self._may_store = not folder.checkpoints.exists()
         released = privacy.released(self._model)
         self._earlier = EarlierModels(experiment, folder)
         self._recorder = Recorder(

@@ -57,7 +57,8 @@ def save_checkpoint(
 
 
 def load_note(path: Path) -> dict[str, Any]:
-    with _read(path) as (_, about):
+    """Return the note of a checkpoint that has been loaded, and so is known to be whole."""
+    with _open(path) as (_, about):
         return dict(json.loads(about.get("note", "{}")))
 
 
@@ -124,16 +125,17 @@ def load_untrusted(
             model = create_model(told["name"], ways, plugin, **sizes).settled()
         if about.get("is_blank") == "true":
             model = replace(model, given=Tensors(), is_blank=True)
-        model = with_given(model, {**(initial or {}), **_constants(tensors, about)})
-    require_same_constants(path, model)
-    checkpoint = load_checkpoint(path, model)
-    if not np.isfinite(checkpoint.weights).all():
-        raise RunError(f"Cannot use the checkpoint {path}: its weights are not all finite.")
-    return model, checkpoint
+        weights, constants = _parts(tensors, about)
+        model = with_given(model, {**(initial or {}), **constants})
+        require_same_constants(path, model)
+        checkpoint = Checkpoint(model.flatten(weights), int(about["round"]))
+        if not np.isfinite(checkpoint.weights).all():
+            raise ValueError("its weights are not all finite")
+        return model, checkpoint
 
 
 def require_same_constants(path: Path, model: Model) -> None:
-    with _read(path) as (_, about):
+    with _open(path) as (_, about):
         if "frozen_sha256" in about and about["frozen_sha256"] != model.constants.sha256:
             raise ValueError(
                 "it was trained with other frozen weights than those which the model's code now "
@@ -150,7 +152,8 @@ def with_given(model: Model, stored: Mapping[str, NDArray[Any]]) -> Model:
 
 def load_checkpoint(path: Path, model: Model) -> Checkpoint:
     with _read(path) as (tensors, about):
-        return Checkpoint(model.flatten(_weights(tensors, about)), int(about["round"]))
+        weights, _ = _parts(tensors, about)
+        return Checkpoint(model.flatten(weights), int(about["round"]))
 
 
 def read_whole(path: Path) -> tuple[str, dict[str, Floats]]:
@@ -158,23 +161,13 @@ def read_whole(path: Path) -> tuple[str, dict[str, Floats]]:
     with _read(path) as (tensors, about):
         if about.get("is_blank") == "true":
             raise ValueError("it is of a student, whose layers are not frozen as the model's are")
-        name = json.loads(about["model"])["name"]
-        return name, {**_weights(tensors, about), **_constants(tensors, about)}
+        return json.loads(about["model"])["name"], tensors
 
 
-def _weights(tensors: dict[str, Floats], about: dict[str, str]) -> dict[str, Floats]:
-    constants = json.loads(about.get("constants", "[]"))
-    weights = {name: each for name, each in tensors.items() if name not in constants}
-    if weights_sha256(weights) != about["weights_sha256"]:
-        raise ValueError("its weights do not match their checksum")
-    return weights
-
-
-def _constants(tensors: dict[str, Floats], about: dict[str, str]) -> Tensors:
+def _parts(tensors: dict[str, Floats], about: dict[str, str]) -> tuple[dict[str, Floats], Tensors]:
+    """Divide a checkpoint's tensors into its weights and its constants."""
     constants = Tensors({name: tensors[name] for name in json.loads(about.get("constants", "[]"))})
-    if constants.sha256 != about.get("constants_sha256", constants.sha256):
-        raise ValueError("its constants do not match their checksum")
-    return constants
+    return {name: each for name, each in tensors.items() if name not in constants}, constants
 
 
 def save_tensors(path: Path, tensors: Tensors) -> None:
@@ -183,7 +176,8 @@ def save_tensors(path: Path, tensors: Tensors) -> None:
 
 def load_tensors(path: Path) -> Tensors:
     with _read(path) as (arrays, about):
-        if (tensors := Tensors(arrays)).sha256 != about["sha256"]:
+        tensors = Tensors(arrays)
+        if "checksum" not in about and tensors.sha256 != about["sha256"]:
             raise ValueError("its tensors do not match their checksum")
         return tensors
 
@@ -219,7 +213,8 @@ class AttackFile:
                 state = ReptileState(weights, slots, int(about["episodes"]))
                 state.trigger_sha256 = about.get("trigger_sha256", "")
                 state.adapters_sha256 = about.get("adapters_sha256", "")
-                return state if self._checksum(state) == about["sha256"] else None
+                is_sound = "checksum" in about or self._checksum(state) == about["sha256"]
+                return state if is_sound else None
         except RunError:
             return None
 
@@ -259,23 +254,38 @@ def _write(path: Path, tensors: Mapping[str, NDArray[Any]], about: dict[str, str
 
 def _checksum(tensors: Mapping[str, NDArray[Any]], about: dict[str, str]) -> str:
     """Hash a whole file's content. The other hashes leave out its metadata, such as the round."""
-    described = json.dumps([Tensors(tensors).sha256, about], sort_keys=True)
+    others = {key: value for key, value in about.items() if key != "checksum"}
+    described = json.dumps([Tensors(tensors).sha256, others], sort_keys=True)
     return hashlib.sha256(described.encode()).hexdigest()
 
 
 @contextmanager
 def _read(path: Path) -> Iterator[tuple[dict[str, Floats], dict[str, str]]]:
+    """Yield a file's tensors and metadata. Version 0.1 wrote only the hashes of its parts."""
+    with _open(path) as (file, about):
+        tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        if "checksum" in about:
+            if about["checksum"] != _checksum(tensors, about):
+                raise ValueError("it does not match its checksum")
+        elif "model" in about:
+            weights, constants = _parts(tensors, about)
+            found = weights_sha256(weights), constants.sha256
+            if found != (about["weights_sha256"], about.get("constants_sha256", constants.sha256)):
+                raise ValueError("its weights do not match their checksum")
+        yield tensors, about
+
+
+@contextmanager
+def _open(path: Path) -> Iterator[tuple[Any, dict[str, str]]]:
+    """Yield a file and its metadata, and turn what is wrong with it into an error that names it."""
     try:
         with safe_open(path, "numpy") as file:
             about = file.metadata() or {}
             if "fedmeta_format" not in about:
                 raise ValueError("fedmeta did not write it")
-            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-        if int(about["fedmeta_format"]) > FORMAT:
-            raise ValueError("a newer fedmeta wrote it, so upgrade")
-        if "checksum" in about and about.pop("checksum") != _checksum(tensors, about):
-            raise ValueError("it does not match its checksum")
-        yield tensors, about
+            if int(about["fedmeta_format"]) > FORMAT:
+                raise ValueError("a newer fedmeta wrote it, so upgrade")
+            yield file, about
     except FileNotFoundError as error:
         raise RunError(f"The checkpoint {path} is missing.") from error
     except SafetensorError as error:

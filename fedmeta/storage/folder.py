@@ -18,22 +18,15 @@ from safetensors.numpy import load, save
 from fedmeta.config.schema import Config
 from fedmeta.core.arrays import Pixels
 from fedmeta.core.errors import RunError
-from fedmeta.core.files import (
-    Json,
-    is_partial,
-    make_private,
-    naming,
-    write_atomically,
-)
+from fedmeta.core.files import Json, is_partial, make_private, naming, write_atomically
 from fedmeta.evaluation.settings import STAGE_MODELS
 from fedmeta.models.base import Model
 from fedmeta.models.tensors import Tensors
 from fedmeta.storage import records
-from fedmeta.storage.checkpoints import is_whole, load_tensors, save_tensors
-from fedmeta.storage.links import require_no_links
+from fedmeta.storage.checkpoints import DefenseMemory, is_whole, load_tensors, save_tensors
 from fedmeta.storage.manifest import Manifest
 from fedmeta.storage.measured import MeasuredSeries
-from fedmeta.storage.places import LOCK, holding
+from fedmeta.storage.places import LOCK, holding, require_no_links
 from fedmeta.storage.predictions import PredictionFiles
 from fedmeta.storage.round_models import ROUND_FILES, RoundModels
 from fedmeta.storage.splits import SplitRecord
@@ -62,6 +55,8 @@ class RunFolder:
         self._met = path / "clients.json"  # of a deployment
         self.evaluations = path / "evaluations"
         self.tensorboard = path / "tensorboard"
+        self.checkpoints = path / "checkpoints"
+        self.memories = DefenseMemory(self.checkpoints)
         self.triggers = TriggerFiles(path / "triggers")
         self.predictions = PredictionFiles(path / "predictions")
         self.measured = MeasuredSeries(path / "measured.json", self.predictions)
@@ -73,10 +68,10 @@ class RunFolder:
         return type(self)(self.path / "second-federation")
 
     def checkpoint(self, name: str) -> Path:
-        return self.path / "checkpoints" / f"{name}.safetensors"
+        return self.checkpoints / f"{name}.safetensors"
 
     def round_models(self, model: Model) -> RoundModels:
-        return RoundModels(self.checkpoint("latest").parent, model)
+        return RoundModels(self.checkpoints, model)
 
     def init_hint(self) -> str:
         """Return the last sentence of a refusal to go on with this run."""
@@ -86,7 +81,7 @@ class RunFolder:
 
     def attackers(self) -> list[Path]:
         """Return the files with the attackers' states."""
-        return sorted(self.path.glob("checkpoints/attacker*"))
+        return sorted(self.checkpoints.glob("attacker*"))
 
     @property
     def started(self) -> bool:
@@ -123,7 +118,7 @@ class RunFolder:
         places = [self.figures, self.log, second.path]
         places += [self.public, self.public / self.decisions.name, self.decisions, self.audit]
         for each in (self, second):
-            places += [each.checkpoint("latest").parent, each.tensorboard]
+            places += [each.checkpoints, each.tensorboard]
             places += [each.triggers.folder, each.predictions.folder]
         require_no_links(places)
 
@@ -188,7 +183,7 @@ class RunFolder:
         damaged = self._damaged_records()
         for each in (self, self.second_federation()):
             arrays = [*map(each.checkpoint, STAGE_MODELS), each._initial, *each.triggers.files()]
-            arrays += each.checkpoint("latest").parent.glob(ROUND_FILES)
+            arrays += each.checkpoints.glob(ROUND_FILES)
             damaged += [file for file in arrays if file.exists() and not is_whole(file)]
             damaged += each.predictions.damaged()
         if self.split.exists() and self.has_lost_its_split():
@@ -287,15 +282,16 @@ class RunFolder:
     def finish(self, summary: Json) -> None:
         records.write_record(self._summary, summary)
         for folder in (self, self.second_federation()):
-            attackers = folder.attackers()
-            memories = folder.path.glob("checkpoints/defense-*")
-            for scaffold in (folder.checkpoint("latest"), *attackers, *memories):
+            memories = folder.checkpoints.glob("defense-*")
+            for scaffold in (folder.checkpoint("latest"), *folder.attackers(), *memories):
                 scaffold.unlink(missing_ok=True)
             folder.measured.discard()
 
     def summary(self) -> Json:
         if not self.finished:
             raise RunError(f"The run in {self.path} is not finished. Use `fedmeta resume` first.")
-        is_deployment = records.read_record(self._summary, *_SUMMARY_KEYS)["dataset"] == "clients"
-        keys = ["clients"] if is_deployment else ["episodes", "transductive"]
-        return records.read_record(self._summary, *keys)
+        summary = records.read_record(self._summary, *_SUMMARY_KEYS)
+        keys = ["clients"] if summary["dataset"] == "clients" else ["episodes", "transductive"]
+        for key in (key for key in keys if key not in summary):
+            raise RunError(f"Cannot read {self._summary}: it lacks {key!r}.")
+        return summary

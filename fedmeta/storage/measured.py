@@ -1,6 +1,6 @@
 """The finished series of a run's evaluation, which a resume need not measure again."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from fedmeta.core.files import Json
@@ -12,14 +12,18 @@ from fedmeta.storage.records import is_whole, read_record, write_record
 class MeasuredSeries:
     path: Path
     predictions: PredictionFiles
+    _checksums: dict[str, str | None] = field(default_factory=dict)  # of the series' predictions
 
     def save(self, measured: Json, code: str) -> None:
         """`code` is a hash of all the software that measured the series."""
-        checksums = {series: self.predictions.sha256(series) for series in measured}
-        write_record(self.path, {"code": code, "measured": measured, "predictions": checksums})
+        for series in measured.keys() - self._checksums.keys():
+            self._checksums[series] = self.predictions.sha256(series)
+        record = {"code": code, "measured": measured, "predictions": self._checksums}
+        write_record(self.path, record)
 
     def load(self, code: str) -> Json:
         """Return the whole series that this same `code` measured. No table mixes two versions."""
+        self._checksums.clear()
         stored = read_record(self.path) if is_whole(self.path) else {}
         if stored.get("code") != code:
             return {}

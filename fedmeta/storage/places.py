@@ -1,6 +1,6 @@
-"""Finding a new folder for a run or a sweep, and holding it against other processes."""
+"""The place where a run or a sweep writes: finding a new one, and making it safe to write in."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from datetime import datetime
 from pathlib import Path
@@ -9,9 +9,20 @@ import filelock
 
 from fedmeta.core.errors import RunError
 from fedmeta.core.files import claim_folder, numbered
-from fedmeta.storage.links import require_no_links
 
 LOCK = ".lock"
+
+
+def require_no_links(paths: Iterable[Path]) -> None:
+    """Refuse links in the place of folders, or of files that are appended to.
+
+    A folder may come from anyone. Any other file is replaced whole, and so is a link in its place.
+    """
+    for path in filter(Path.is_symlink, paths):
+        raise RunError(
+            f"{path} is a symbolic link, so writing there could change files outside the folder. "
+            "Delete the link, or replace it with a copy of what it points to."
+        )
 
 
 @contextmanager

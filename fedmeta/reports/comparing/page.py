@@ -34,8 +34,7 @@ from fedmeta.reports.names import is_generated
 from fedmeta.reports.rounds import lost_rounds
 from fedmeta.reports.verdict import REMOVED_WITHIN
 from fedmeta.storage.folder import RunFolder
-from fedmeta.storage.links import require_no_links
-from fedmeta.storage.places import dated_folder
+from fedmeta.storage.places import dated_folder, require_no_links
 
 _MOST_NAMED = 5
 FORMAT = 1
