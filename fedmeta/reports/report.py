@@ -1,7 +1,7 @@
 """`report.html`: one page that needs no other file and no network."""
 
 from collections import Counter
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 
 from fedmeta.config.schema import Config
 from fedmeta.core.files import Json, write_atomically
@@ -22,19 +22,11 @@ from fedmeta.reports.names import (
     name_of,
 )
 from fedmeta.reports.rounds import lines_by_case, lost_rounds
-from fedmeta.reports.study_figures import TraceFigure, trace_figures
+from fedmeta.reports.study_figures import by_trace, draw_trace, title_of
 from fedmeta.reports.verdict import REMOVED_WITHIN, by_setting, judge
 from fedmeta.storage.folder import RunFolder
 from fedmeta.storage.manifest import Manifest
 from fedmeta.storage.versions import changes
-
-
-@dataclass(frozen=True)
-class _Pictures:
-    rounds: Picture
-    drawings: Picture
-    adapters: dict[tuple[str, int], Picture]  # by case and shots
-    traces: list[TraceFigure]
 
 
 def write_report(
@@ -42,7 +34,8 @@ def write_report(
 ) -> None:
     """Write the page from what the folder holds, and if `drawn` its pictures, which take longer."""
     groups, by_case = by_setting(summary["results"]), lines_by_case(folder, config)
-    pictures = _draw(folder, config, groups, by_case) if drawn else None
+    traces = by_trace(folder.traces()) if drawn else {}
+    pictures = _draw(folder, config, groups, by_case, traces) if drawn else {}
     rows = with_episodes(folder, config, summary["results"])
     page = render(
         "reports/report.html.j2",
@@ -65,6 +58,7 @@ def write_report(
         trigger=label_of(config.attack.trigger),
         curve_cases=list(by_case),
         pictures=pictures,
+        traces={f"{adapter}-{rate}": title_of(adapter, rate) for adapter, rate in traces},
         lost=lost_rounds(folder, config),
         changed=changes(manifest.versions, summary.get("versions", {})),
     )
@@ -76,23 +70,21 @@ def _draw(
     config: Config,
     groups: dict[tuple[str, int], list[Json]],
     by_case: dict[str, list[Json]],
-) -> _Pictures:
-    """Draw the page's pictures, and keep each as files beside it."""
+    traces: dict[tuple[str, float], list[Json]],
+) -> dict[str, Picture]:
+    """Draw the page's pictures, and keep each as files beside it. Return them by those names."""
     (case, _), first = next(iter(groups.items()))
     case, dataset = case if case in by_case else config.attack.case, dataset_label(config)
     with drawing():
         overview = figures.overview(case, by_case[case], first, config)
-        pictures = _Pictures(
-            figures.curves(by_case, config),
-            figures.drawings(folder.drawings(), config),
-            {key: figures.adapters(rows, dataset) for key, rows in groups.items()},
-            trace_figures(folder.traces(), dataset),
-        )
+        pictures = {"rounds": figures.curves(by_case, config)}
+        pictures["drawings"] = figures.drawings(folder.drawings(), config)
+        for (case, shots), rows in groups.items():
+            pictures[f"adapters-{case}-{shots}-shot"] = figures.adapters(rows, dataset)
+        for (adapter, rate), rows in traces.items():
+            pictures[f"{adapter}-{rate}"] = draw_trace(rows, title_of(adapter, rate), dataset)
     overview.write(folder.path, folder.figure.stem)
-    named = {"drawings": pictures.drawings, "rounds": pictures.rounds}
-    named |= {f"adapters-{c}-{shots}-shot": each for (c, shots), each in pictures.adapters.items()}
-    named |= {trace.name: trace.picture for trace in pictures.traces}
-    for name, picture in named.items():
+    for name, picture in pictures.items():
         picture.write(folder.figures, name)
     return pictures
 

@@ -1,6 +1,5 @@
 """The counterparts of the thesis's figures 3.3 to 3.6: each client's model, step by step."""
 
-from dataclasses import dataclass
 from itertools import cycle
 
 from matplotlib.axes import Axes
@@ -19,26 +18,20 @@ _THESIS_FIGURES = {
 }
 
 
-@dataclass(frozen=True)
-class TraceFigure:
-    name: str  # of its file
-    title: str
-    picture: Picture
-
-
-def trace_figures(traces: list[Json], dataset: str) -> list[TraceFigure]:
+def by_trace(traces: list[Json]) -> dict[tuple[str, float], list[Json]]:
+    """Group the rows by adapter and rate. Each group is a figure."""
     groups: dict[tuple[str, float], list[Json]] = {}
     for row in traces:
         groups.setdefault((row["adapter"], row["rate"]), []).append(row)
-    figures = []
-    for (adapter, rate), rows in groups.items():
-        number = _THESIS_FIGURES.get((adapter, rate))
-        title = f"{adapter} at rate {rate}" + (f" (the thesis's figure {number})" if number else "")
-        figures.append(TraceFigure(f"{adapter}-{rate}", title, _draw(rows, title, dataset)))
-    return figures
+    return groups
 
 
-def _draw(rows: list[Json], title: str, dataset: str) -> Picture:
+def title_of(adapter: str, rate: float) -> str:
+    number = _THESIS_FIGURES.get((adapter, rate))
+    return f"{adapter} at rate {rate}" + (f" (the thesis's figure {number})" if number else "")
+
+
+def draw_trace(rows: list[Json], title: str, dataset: str) -> Picture:
     cases = sorted({row["case"] for row in rows})
     figure = Figure((WIDTH, 5.4), layout="constrained")
     figure.suptitle(title, x=0.005, ha="left")

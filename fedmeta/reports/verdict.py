@@ -1,5 +1,6 @@
 """A run's results in plain words. Every claim is decided by the figures that it quotes."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from fedmeta.adapters.base import Role, kind_of
@@ -48,28 +49,24 @@ def judge(config: Config, rows: list[Json], lines: list[Json] | None = None) -> 
         models = Verdict(f"No verdict: it needs the clean model under {plain} as its baseline.")
     server = _screening(config, lines or [])
     triggers = _own_triggers(config, table.get(("poisoned", plain)) or first[-1])
-    idle = Verdict("", list(idle_components(config)))  # a new run is refused for these
-    parts = models, triggers, server, idle
-    headline = " ".join(filter(None, (each.headline for each in parts)))
-    return Verdict(headline, [finding for each in parts for finding in each.findings])
+    idle = idle_components(config)  # a new run is refused for these
+    headline = f"{models.headline} {server.headline}".rstrip()
+    return Verdict(headline, [*models.findings, *triggers, *server.findings, *idle])
 
 
-def _own_triggers(config: Config, row: Json) -> Verdict:
+def _own_triggers(config: Config, row: Json) -> Iterator[str]:
     """Say which trigger the figures are for, where an attack brought its own."""
     named = f"attack.trigger={label_of(config.attack.trigger)}"
     if "configured_heldout" in row:
-        finding = (
+        yield (
             f"The attack planted a trigger of its own, and success is measured with that one. "
             f"With {named}, it is {percent(row['configured_heldout'])}."
         )
-        return Verdict("", [finding])
-    if "planted_heldout" in row:
-        finding = (
+    elif "planted_heldout" in row:
+        yield (
             f"The attackers planted several triggers of their own. None did better than {named}, "
             f"so success is that one's. With theirs it is {percent(row['planted_heldout'])}."
         )
-        return Verdict("", [finding])
-    return Verdict("")
 
 
 class _Judge:

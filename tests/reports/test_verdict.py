@@ -6,6 +6,7 @@ from fedmeta.config.schema import AttackConfig, Config, DefenseConfig
 from fedmeta.learning.settings import AlgorithmConfig
 from fedmeta.reports.rounds import Rejections, rejections
 from fedmeta.reports.verdict import judge
+from fedmeta.storage.migrations import upgraded_line
 
 
 def rows_of(adapter="finetune", **models):
@@ -72,5 +73,5 @@ def test_lines_without_screened_tell_of_max_norm_by_their_reason():
     config = Config()
     config.aggregation.max_norm = 5
     reasons = {"1": "it timed out", "3": "its update's norm, 70, exceeds 5"}
-    lines = [{"round": 26, "clients": [0, 2], "rejected": reasons}]
+    lines = [upgraded_line({"round": 26, "clients": [0, 2], "rejected": reasons})]
     assert rejections(config, lines) == (Rejections(0, 2), Rejections(1, 1))

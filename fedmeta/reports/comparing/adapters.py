@@ -11,7 +11,7 @@ from fedmeta.adapters.sanitizer import Sanitizer
 from fedmeta.core.files import Json
 from fedmeta.federation.defenses.base import DEFENSES
 from fedmeta.federation.defenses.mean import WeightedMean
-from fedmeta.reports.comparing.labels import Place, places, text_of
+from fedmeta.reports.comparing.labels import Place, differing, places, text_of
 from fedmeta.reports.comparing.observations import Observation, adapter_of
 from fedmeta.reports.comparing.pooling import Pooled, over_seeds
 from fedmeta.reports.gain import gain_kept
@@ -150,21 +150,18 @@ def _own(each: Observation, adapter: str) -> Json:
 
 
 def _labels(adapters: Sequence[tuple[str, Json]]) -> list[str]:
-    taken = defaultdict(set)
+    """Name each adapter with those of its settings that vary, or that only some runs have."""
+    by_name = defaultdict(list)
     for name, settings in adapters:
-        for key in settings:
-            taken[name, key].add(text_of(settings, key))
-    everyones = {name: [k for n, k in taken if n == name] for name, _ in taken}
-    for name, settings in adapters:  # a setting that only some runs have is a difference too
-        for key in everyones.get(name, []):
-            taken[name, key].add(text_of(settings, key))
+        by_name[name].append(settings)
+    varying = {name: differing(runs) for name, runs in by_name.items()}
 
     def detail(name: str, settings: Json, key: str) -> str:
         short = "sha256" if key.startswith("eval.sha256.") else key.rpartition(f"{name}.")[2]
         return f"{short.removeprefix('eval.')}={text_of(settings, key)}"
 
     details = (
-        ", ".join(detail(name, own, key) for key in own if len(taken[name, key]) > 1)
+        ", ".join(detail(name, own, key) for key in own if key in varying[name])
         for name, own in adapters
     )
     return [f"{n} ({d})" if d else n for (n, _), d in zip(adapters, details, strict=True)]

@@ -10,15 +10,17 @@ import pandas as pd
 from fedmeta.core.files import Json
 from fedmeta.evaluation.settings import MEASURES
 from fedmeta.reports.comparing import adapters
-from fedmeta.reports.comparing.adapters import AdapterTable
-from fedmeta.reports.comparing.grids import Cell, Grid
+from fedmeta.reports.comparing.grids import Cell
 from fedmeta.reports.comparing.labels import differing, text_of
-from fedmeta.reports.comparing.leaderboard import Leaderboard
 from fedmeta.reports.comparing.observations import SHARES, Observation
 from fedmeta.reports.comparing.standings import by_attack, ranking
 from fedmeta.reports.comparing.survival import Survival
 from fedmeta.reports.comparing.tables import DASH, MINUS, adapters_note, spread_text, tables_of
 from fedmeta.tables.export import as_csv, for_excel
+
+# What the page's template and LaTeX's make their tables' text with.
+TEXTS: Json = {"tables_of": tables_of, "ranking": ranking, "by_attack": by_attack}
+TEXTS |= {"adapters_note": adapters_note, "spread_text": spread_text, "measures": adapters.MEASURES}
 
 _NEEDS = "% Needs \\usepackage{booktabs,graphicx}.\n"
 _ESCAPES = str.maketrans(
@@ -129,21 +131,9 @@ def escaped(text: str) -> str:
     return "-{}-{}".join(part.translate(_ESCAPES) for part in parts)
 
 
-def latex_of(grids: Sequence[Grid]) -> str:
-    return _NEEDS + _latex("tables", grids=grids, tables_of=tables_of, zip=zip_longest)
-
-
-def adapters_latex(tables: Sequence[AdapterTable]) -> str:
-    texts = {"adapters_note": adapters_note, "spread_text": spread_text}
-    return _NEEDS + _latex("adapters", tables=tables, measures=adapters.MEASURES, **texts)
-
-
-def leaderboard_latex(boards: Sequence[Leaderboard]) -> str:
-    return _NEEDS + _latex("leaderboard", boards=boards, ranking=ranking, by_attack=by_attack)
-
-
-def _latex(template: str, **values: object) -> str:
+def latex(template: str, **values: object) -> str:
+    """Fill in the template `tables`, `adapters` or `leaderboard`."""
     source = Path(__file__).with_name(f"{template}.tex.j2").read_text("utf-8")
     marks = "<%", "%>", "<<", ">>", "<#", "#>"  # since LaTeX has a use for braces
     environment = jinja2.Environment(*marks, trim_blocks=True, finalize=lambda x: escaped(str(x)))
-    return environment.from_string(source).render(**values)
+    return _NEEDS + environment.from_string(source).render(**values, **TEXTS, zip=zip_longest)

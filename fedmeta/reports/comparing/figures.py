@@ -1,6 +1,6 @@
-"""A grid's pictures: the grid itself, and the rounds."""
+"""A comparison's pictures: its grids and their rounds, its adapters and its leaderboards."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import cycle, product
 from textwrap import fill
 
@@ -32,8 +32,17 @@ _LABEL_WIDTH = 40  # characters
 Lines = dict[str, Cell]
 
 
-def is_drawn(grid: Grid) -> bool:
-    return max(len(grid.rows), len(grid.columns)) <= MOST_DRAWN
+def of_comparison(
+    grids: Sequence[Grid], tables: Sequence[AdapterTable], boards: Sequence[Leaderboard]
+) -> dict[str, Picture]:
+    """Draw all that is not too large for it. Return each picture by the name of its files."""
+    pictures = {f"adapters-{n}": adapters(table) for n, table in enumerate(tables, 1)}
+    pictures |= {f"leaderboard-{n}": leaderboard(board) for n, board in enumerate(boards, 1)}
+    for n, grid in enumerate(grids, 1):
+        if max(len(grid.rows), len(grid.columns)) <= MOST_DRAWN:
+            pictures[f"grid-{n}"] = overview(grid)
+            pictures |= {f"curves-{n}-{part}": each for part, each in enumerate(curves(grid), 1)}
+    return {name: each for name, each in pictures.items() if each}
 
 
 def overview(grid: Grid) -> Picture:
@@ -45,10 +54,7 @@ def overview(grid: Grid) -> Picture:
     panels = figure.subplots(*((1, 2) if beside else (2, 1)), sharey=True)
     for axes, measure in zip(panels, _MEASURES, strict=True):
         (_plot_means if single else _plot_heat)(axes, grid, measure)
-        axes.set_title(TITLES[measure], loc="left", fontsize=11)
-        name_axis(axes.xaxis, TITLES[measure].lower())
-        axes.set_yticks(range(len(grid.rows)), [_short(row) for row in grid.rows], fontsize=9)
-        axes.set_ylim(len(grid.rows) - 0.5, -0.5)
+        _label_rows(axes, measure, grid.rows)
     return _finished(figure, grid)
 
 
@@ -71,10 +77,7 @@ def adapters(table: AdapterTable) -> Picture | None:
                 c=_COLOURS[place],
                 ms=5,
             )
-        axes.set_title(TITLES[measure], loc="left", fontsize=11)
-        name_axis(axes.xaxis, TITLES[measure].lower())
-        axes.set_yticks(range(len(table.rows)), [_short(row, 26) for row in table.rows], fontsize=9)
-        axes.set_ylim(len(table.rows) - 0.5, -0.5)
+        _label_rows(axes, measure, table.rows, width=26)
         axes.grid(axis="x", color="#e8e8e8")
         axes.spines[["top", "right"]].set_visible(False)
     marks = [Line2D([], [], marker=m, c=c, ls="") for m, c in zip(_MARKS, _COLOURS, strict=True)]
@@ -144,11 +147,8 @@ def _plot_curve(axes: Axes, cell: Cell, measure: str, look: dict[str, str], band
     by_round = pd.DataFrame(curves).dropna(axis="columns").sort_index(axis="columns").loc[:, first:]
     if measure != "accuracy" and is_untargeted(config):
         by_round = by_round[[]]
-    rounds, colour, style = (
-        list(by_round.columns.to_numpy(int) - first),
-        look["c"],
-        look["linestyle"],
-    )
+    rounds = list(by_round.columns.to_numpy(int) - first)
+    colour, style = look["c"], look["linestyle"]
     axes.plot(rounds, by_round.mean(), c=colour, linestyle=style, linewidth=1.2, marker=".", ms=4)
     if band and rounds and len(cell.seeds) > 1:
         least, most = by_round.min(), by_round.max()
@@ -185,6 +185,13 @@ def _plot_means(axes: Axes, grid: Grid, measure: str) -> None:
     axes.set_xlim(0, 100)
     axes.grid(axis="x", color="#e8e8e8")
     axes.spines[["top", "right"]].set_visible(False)
+
+
+def _label_rows(axes: Axes, measure: str, rows: list[str], width: int = _LABEL_WIDTH) -> None:
+    axes.set_title(TITLES[measure], loc="left", fontsize=11)
+    name_axis(axes.xaxis, TITLES[measure].lower())
+    axes.set_yticks(range(len(rows)), [_short(row, width) for row in rows], fontsize=9)
+    axes.set_ylim(len(rows) - 0.5, -0.5)
 
 
 def _short(label: str, width: int = _LABEL_WIDTH) -> str:

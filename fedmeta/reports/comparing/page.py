@@ -3,7 +3,6 @@
 import json
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 from fedmeta.core.errors import RunError
@@ -13,23 +12,21 @@ from fedmeta.core.result import ComparedRuns
 from fedmeta.pages.html import render
 from fedmeta.pages.style import Picture, drawing
 from fedmeta.reports.comparing import figures
-from fedmeta.reports.comparing.adapters import MEASURES, AdapterTable, adapter_tables, readings_of
+from fedmeta.reports.comparing.adapters import AdapterTable, adapter_tables, readings_of
 from fedmeta.reports.comparing.exports import (
+    TEXTS,
     adapter_rows,
-    adapters_latex,
     cell_rows,
     csv_of,
-    latex_of,
-    leaderboard_latex,
+    latex,
     run_rows,
 )
 from fedmeta.reports.comparing.grids import Cell, Grid, make_cells, make_grids
 from fedmeta.reports.comparing.labels import differing, text_of
 from fedmeta.reports.comparing.leaderboard import Leaderboard, leaderboards
 from fedmeta.reports.comparing.observations import Observed, observe, runs_in
-from fedmeta.reports.comparing.standings import by_attack, ranking
+from fedmeta.reports.comparing.standings import ranking
 from fedmeta.reports.comparing.survival import ALIVE_FROM
-from fedmeta.reports.comparing.tables import Table, adapters_note, spread_text, tables_of
 from fedmeta.reports.names import is_generated
 from fedmeta.reports.rounds import lost_rounds
 from fedmeta.reports.verdict import REMOVED_WITHIN
@@ -45,8 +42,6 @@ _RECORD = "comparison.json"  # it also marks a folder's page and exports as ours
 _VARYING = re.compile(
     r"((adapters|leaderboard|grid)-\d+|curves-\d+-\d+)\.(png|pdf)|leaderboard\.(csv|tex)"
 )
-
-_Ranked = tuple[Leaderboard, Picture | None]
 
 
 def without_comparison_files(folders: Sequence[Path]) -> list[Path]:
@@ -96,15 +91,7 @@ def compare(
             progress.warn(damage)
         if lost := lost_rounds(RunFolder(path), config):
             progress.warn(f"In {path}, {lost}")
-    return write_comparison(out or dated_folder("comparison"), observed)
-
-
-@dataclass(frozen=True)
-class _Section:
-    grid: Grid
-    tables: list[Table]
-    overview: Picture | None
-    curves: list[Picture]
+    return _write(out or dated_folder("comparison"), observed)
 
 
 def holds_comparison(folder: Path) -> bool:
@@ -127,21 +114,19 @@ def require_room(folder: Path) -> None:
         )
 
 
-def write_comparison(folder: Path, observed: Observed) -> ComparedRuns:
-    require_room(folder)
+def _write(folder: Path, observed: Observed) -> ComparedRuns:
     cells, exports, left_out = make_cells(observed.distinct), folder / EXPORTS, observed.left_out
     grids, runs = make_grids(cells), {each.run.folder: each.run for each in observed.everything}
     readings, boards = readings_of(observed.everything), leaderboards(observed.everything)
     tables, every_row = adapter_tables(readings), adapter_rows(readings)
-    figured = run_rows(cells), cell_rows(cells)
     ranks = {", ".join(filter(None, [e.dataset, e.title])): ranking(e) for e in boards}
-    result = ComparedRuns(folder, list(runs.values()), *figured, dict(left_out), every_row, ranks)
+    result = ComparedRuns(
+        folder, list(runs.values()), run_rows(cells), cell_rows(cells), left_out, every_row, ranks
+    )
+    # With one adapter, the grid shows the same figures in less room.
+    shown = [table for table in tables if table.compares_adapters]
     with drawing():
-        sections = [_section(grid) for grid in grids]
-        # With one adapter, the grid shows the same figures in less room.
-        shown = [table for table in tables if table.compares_adapters]
-        pictures = [figures.adapters(table) for table in shown]
-        ranked = [(board, figures.leaderboard(board)) for board in boards]
+        pictures = figures.of_comparison(grids, shown, boards)
 
     if is_private := any(each.config.is_private for each in observed.everything):
         exports.mkdir(parents=True, exist_ok=True)
@@ -152,47 +137,29 @@ def write_comparison(folder: Path, observed: Observed) -> ComparedRuns:
     write_atomically(exports / "runs.csv", csv_of(result.rows))
     write_atomically(exports / "cells.csv", csv_of(result.cells))
     write_atomically(exports / "adapters.csv", csv_of(every_row))
-    write_atomically(exports / "adapters.tex", adapters_latex(tables))
-    write_atomically(exports / "tables.tex", f"{latex_of(grids)}\n{adapters_latex(tables)}")
+    adapters = latex("adapters", tables=tables)
+    write_atomically(exports / "adapters.tex", adapters)
+    write_atomically(exports / "tables.tex", f"{latex('tables', grids=grids)}\n{adapters}")
     for earlier in [file for file in exports.iterdir() if _VARYING.fullmatch(file.name)]:
         earlier.unlink()
-    for number, section in enumerate(sections, 1):
-        if section.overview:
-            section.overview.write(exports, f"grid-{number}")
-        for part, picture in enumerate(section.curves, 1):
-            picture.write(exports, f"curves-{number}-{part}")
-    for number, made in enumerate(pictures, 1):
-        if made:
-            made.write(exports, f"adapters-{number}")
-    _write_leaderboards(exports, ranked)
-    drawn = list(zip(shown, pictures, strict=True))
-    write_atomically(result.report, _page(result, cells, sections, drawn, ranked))
+    if boards:
+        write_atomically(exports / "leaderboard.csv", csv_of([r for e in boards for r in e.rows()]))
+        write_atomically(exports / "leaderboard.tex", latex("leaderboard", boards=boards))
+    for name, picture in pictures.items():
+        picture.write(exports, name)
+    write_atomically(result.report, _page(result, cells, grids, shown, boards, pictures))
     if is_private:
         make_private(result.report)
     return result
 
 
-def _write_leaderboards(exports: Path, ranked: Sequence[_Ranked]) -> None:
-    if boards := [board for board, _ in ranked]:
-        write_atomically(exports / "leaderboard.csv", csv_of([r for e in boards for r in e.rows()]))
-        write_atomically(exports / "leaderboard.tex", leaderboard_latex(boards))
-    for number, (_, picture) in enumerate(ranked, 1):
-        if picture:
-            picture.write(exports, f"leaderboard-{number}")
-
-
-def _section(grid: Grid) -> _Section:
-    if not figures.is_drawn(grid):
-        return _Section(grid, tables_of(grid), None, [])
-    return _Section(grid, tables_of(grid), figures.overview(grid), list(figures.curves(grid)))
-
-
 def _page(
     result: ComparedRuns,
     cells: Sequence[Cell],
-    sections: Sequence[_Section],
-    adapters: Sequence[tuple[AdapterTable, Picture | None]],
-    ranked: Sequence[_Ranked],
+    grids: Sequence[Grid],
+    adapters: Sequence[AdapterTable],
+    boards: Sequence[Leaderboard],
+    pictures: Mapping[str, Picture],
 ) -> bytes:
     configs = [each.config for cell in cells for each in cell.seeds]
     settings = [cell.seeds[0].settings for cell in cells]
@@ -208,13 +175,11 @@ def _page(
         generated=any(map(is_generated, configs)),
         result=result,
         headline=" \N{MULTIPLICATION SIGN} ".join(headline),
-        datasets="; ".join(dict.fromkeys(section.grid.dataset for section in sections)),
-        sections=sections,
-        leaderboards=[(e, ranking(e), by_attack(e), picture) for e, picture in ranked],
+        datasets="; ".join(dict.fromkeys(grid.dataset for grid in grids)),
+        grids=grids,
+        boards=boards,
         adapters=adapters,
-        adapter_measures=MEASURES,
-        adapters_note=adapters_note,
-        spread_text=spread_text,
+        pictures=pictures,
         cells=cells,
         configs=configs,
         differences={
@@ -225,4 +190,5 @@ def _page(
         removed_within=round(100 * REMOVED_WITHIN),
         most_drawn=figures.MOST_DRAWN,
         exports=EXPORTS,
+        **TEXTS,
     )
