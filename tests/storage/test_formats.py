@@ -14,6 +14,7 @@ from fedmeta.config.compose import restore
 from fedmeta.core.progress import Progress
 from fedmeta.experiment import simulation
 from fedmeta.reports.public.page import write_public
+from fedmeta.storage.checkpoints import is_whole
 from fedmeta.storage.folder import RunFolder
 from fedmeta.storage.migrations import upgraded
 
@@ -105,3 +106,10 @@ def test_an_older_run_of_alie_keeps_the_shift_that_it_had(given, expected):
     stored["config"]["federation"] |= {"clients": 11, "per_round": None}
     z = restore(upgraded(stored)["config"]).attack.z
     assert z == pytest.approx(expected, abs=1e-4)  # with 4 of all 11 clients further out
+
+
+def test_a_checkpoint_without_a_checksum_is_checked_by_its_weights_hash(tmp_path):
+    stored = Path(__file__).parent / "format4" / "checkpoints" / "clean.safetensors"
+    (damaged := tmp_path / stored.name).write_bytes(stored.read_bytes()[:-4] + b"oops")
+    assert is_whole(stored)
+    assert not is_whole(damaged)
