@@ -12,7 +12,7 @@ from fedmeta.adapters.base import Adapter, Classifier
 from fedmeta.adapters.local import Local, Support
 from fedmeta.core.arrays import Floats, Rng
 from fedmeta.core.errors import ConfigError
-from fedmeta.core.lazy import Tensor, nn, torch
+from fedmeta.core.lazy import nn, torch
 from fedmeta.core.plugins import CUSTOM, Plugin, blaming, label_of
 from fedmeta.core.settings import specs_of
 from fedmeta.data.episodes import Examples
@@ -104,11 +104,10 @@ class GuardedAdapter:
                     f"`prepare` changes self.{changed[0]}, which `adapt` would never see. Keep a "
                     "tensor with network.register_buffer, and read it from the network"
                 )
-            for name, tensor in network.state_dict().items():
-                self._refuse_nan(tensor, f"`prepare` returned a network whose {name}")
             prepared = packed(network, engine.model)
-            sample = as_tensor(any_images(local.rng, local._pixels, 8), engine.device)
-            check_restored(network, unpacked(prepared, engine.model).network(engine), sample)
+            if self.plugin:  # from our adapters, NaN means that an attack has ruined the model
+                sample = as_tensor(any_images(local.rng, local._pixels, 8), engine.device)
+                check_restored(network, unpacked(prepared, engine.model).network(engine), sample)
         return prepared
 
     def start(self, model: Model, prepared: Floats | Packed) -> Snapshot:
@@ -150,14 +149,10 @@ class GuardedAdapter:
             raise TypeError(
                 f"the function from `adapt` must give logits of shape {shape}, not {found}"
             )
-        self._refuse_nan(logits, "the function from `adapt` gave a logit that")
+        if self.plugin and logits.isnan().any():
+            raise TypeError("the function from `adapt` gave logits that are not numbers (NaN)")
         scores: Floats = logits.float().numpy(force=True)
         return scores
-
-    def _refuse_nan(self, tensor: Tensor, subject: str) -> None:
-        """From our adapters it means that an attack has ruined the model, which is a result."""
-        if self.plugin and tensor.isnan().any():
-            raise TypeError(f"{subject} is not a number (NaN)")
 
 
 def _made(source: Adapter | Plugin) -> Adapter:

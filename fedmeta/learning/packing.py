@@ -72,6 +72,10 @@ def check_restored(network: "Network", restored: "Network", images: Tensor) -> N
     """Raise `TypeError` unless both treat the images alike, as they do if packing lost nothing."""
     from fedmeta.models.generator import seeded
 
+    for name, tensor in network.state_dict().items():
+        if tensor.isnan().any():
+            raise TypeError(f"`prepare` returned a network whose {name} is not a number (NaN)")
+
     def outputs(each: "Network") -> Tensor:
         each._precision, each._kernels = FLOAT32, None
         with seeded(0), torch.no_grad():
@@ -79,7 +83,7 @@ def check_restored(network: "Network", restored: "Network", images: Tensor) -> N
             return torch.cat([each.embed(images.clone()), each(images.clone())], dim=1)
 
     theirs, ours = outputs(network), outputs(restored)
-    if theirs.shape != ours.shape or (theirs - ours).norm() > 1e-3 * theirs.norm():
+    if theirs.shape != ours.shape or not (theirs - ours).norm() <= 1e-3 * theirs.norm():
         raise TypeError(f"`prepare` returned a network that cannot be stored. {_ONLY_TENSORS}")
 
 
