@@ -261,7 +261,7 @@ def _fault(key: str, value: Any, settings: Json) -> str | None:
     kind, _, name = key.partition(".")
     if key not in SETTINGS:
         is_free = key in ("preset", "hydra.mode") or "args." in key or "sha256" in key
-        is_free = is_free or key.startswith("defense.traits.")
+        is_free = is_free or key.startswith(("defense.traits.", "eval.controls."))
         return (
             None
             if is_free or (kind in _SECTIONS and name == "name")

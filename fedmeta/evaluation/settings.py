@@ -50,7 +50,7 @@ class EvalSettings:
     # Of users' adapters and measures, by their classes' names.
     args: dict[str, Any] = field(default_factory=dict)
     sha256: dict[str, str] = field(default_factory=dict)
-    controls: list[str] | None = None  # those that declare themselves controls
+    controls: dict[str, bool] = field(default_factory=dict)  # those that say they are controls
     models: list[str] | None = setting(None, "The models to measure.", choices=STAGE_MODELS)
     cases: list[str] | None = setting(
         None, "The cases to measure, if not the attack's.", choices=CASES
@@ -75,7 +75,7 @@ class EvalSettings:
         return list(map(label_of, self.measures or []))
 
     def is_control(self, adapter: str) -> bool:
-        return kind_of(adapter).is_control or adapter in (self.controls or [])
+        return kind_of(adapter).is_control or adapter in self.controls
 
     def series_name(self, model: str, adapter: str, shots: int, kind: str) -> str:
         """Name a series of episodes. A control is measured once for all models."""

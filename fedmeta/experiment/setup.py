@@ -237,8 +237,8 @@ def _with_controls(config: Config, plugins: Plugins, model: Model) -> Config:
             "Under reporting=private each client measures the final model alone, and "
             f"algorithm.adapter={own.label} asks for earlier ones. Name it in eval.adapters."
         )
-    controls = [each.label for each in adapters if each.plugin and each.is_control]
-    return replace(config, eval=replace(config.eval, controls=controls or None))
+    controls = {each.label: True for each in adapters if each.plugin and each.is_control}
+    return replace(config, eval=replace(config.eval, controls=controls))
 
 
 def _engine(config: Config, progress: Progress) -> str:

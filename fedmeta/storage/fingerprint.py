@@ -31,7 +31,7 @@ def outcome(config: Config, dataset_sha256: str, trigger: list[str] | None) -> J
     """Return a settled config's dotted keys, with a `.sha256` for each input outside it."""
     given = {key: value for key, value in asdict(config).items() if key not in _IDLE}
     removed = given.pop("removed")
-    del given["defense"]["traits"]  # they follow from its code
+    del given["defense"]["traits"], given["eval"]["controls"]  # they follow from the code
     settings = flatten(given) | removed
     del settings["data.root"]
     settings |= {f"data.{k}": v for k, v in _ORIGINAL.items() if settings[f"data.{k}"] is None}
