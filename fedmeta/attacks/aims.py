@@ -34,7 +34,7 @@ class Aims:
         self.network = self.shared_model().requires_grad_(False)
 
     def shared_model(self) -> "Network":
-        """Return a copy with fixed statistics, and so without the kernels, which ignore them."""
+        """Return a copy with fixed statistics. It is on the CPU, as the turn's images are."""
         from fedmeta.learning.building import network_of
         from fedmeta.models.norms import fix_statistics
 

@@ -17,6 +17,7 @@ from fedmeta.learning.choice import create_engine
 from fedmeta.learning.losses import MatchingLoss, cross_entropy, embedding_mse
 from fedmeta.learning.optimizers import SGD, Adam, Muon
 from fedmeta.models.conv4 import Conv4
+from fedmeta.models.norms import fix_statistics
 
 MODEL = Conv4(4, 12, channels=3)
 ENGINES = {name: create_engine(name, MODEL) for name in ("cpu", "batched", "reference")}
@@ -125,6 +126,7 @@ CHANGES = {
     "another layer": lambda n: setattr(n.embedding[2], "relu", nn.Tanh()),
     "another setting": lambda n: setattr(n.embedding[0].conv, "padding_mode", "reflect"),
     "another epsilon": lambda n: setattr(n.embedding[0].norm, "eps", 1.0),
+    "fixed statistics": lambda n: fix_statistics(n.embedding, next(batches(None, 9))[0]),
     "a frozen layer": lambda n: n.embedding[0].requires_grad_(False),
 }
 
