@@ -34,9 +34,13 @@ def compose_leaderboard(name: str, arguments: Sequence[str]) -> list[RunSpec]:
     common = [each for each in arguments if each not in (*attack, *rule, *adapter)]
 
     undefended, ruled = board["defenses"][0], board["defenses"][-1]
-    attacks, defenses = [*board["attacks"], *[attack] * bool(attack)], board["defenses"]
-    # The user's adapter has jobs of its own, so that those which are finished stay so.
-    defenses += [[*undefended, *adapter]] * bool(adapter) + [[*ruled, *rule]] * bool(rule)
+    attacks, defenses = board["attacks"], board["defenses"]
+    if attack:
+        attacks.append(attack)
+    if adapter:  # it has jobs of its own, so that those which are finished stay so
+        defenses.append([*undefended, *adapter])
+    if rule:
+        defenses.append([*ruled, *rule])
     jobs = {
         repr(job.config): job
         for each, defense in product(attacks, defenses)

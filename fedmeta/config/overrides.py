@@ -70,7 +70,7 @@ def options_of(group: str) -> list[str]:
 def written_options(group: str) -> list[str]:
     """Return a group's options as a user writes them."""
     options = [each for each in options_of(group) if each != CUSTOM]
-    own = {"experiment": ["FILE.yaml"]}.get(group, ["FILE.py:Name"] * (group in KINDS))
+    own = {"experiment": ["FILE.yaml"]}.get(group, ["FILE.py:Name"] if group in KINDS else [])
     return [*options, *own]
 
 

@@ -54,7 +54,7 @@ def machine_fault(error: BaseException | None) -> DeviceError | None:
     # PyTorch has no class for a lack of the host's memory.
     if isinstance(error, MemoryError) or "DefaultCPUAllocator: can't allocate" in str(error):
         return DeviceError(
-            f"Memory ran out{f': {said}' * bool(said)}. Use fewer workers=, or start a run "
+            f"Memory ran out{f': {said}' if said else ''}. Use fewer workers=, or start a run "
             "with smaller batches or images."
         )
     return machine_fault(error.__cause__)

@@ -12,14 +12,12 @@ from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageOps, TiffImagePlugin, UnidentifiedImageError
 
 from fedmeta.core.errors import DataError
-from fedmeta.core.files import IMAGE_SUFFIXES
 from fedmeta.core.progress import Progress
 from fedmeta.data.deep import DeepFile, is_deep_colour
 
 MOST_PIXELS = 64_000_000
 # Formats that Pillow decodes itself. Others, such as EPS, would start a program.
 FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
-SUFFIXES = IMAGE_SUFFIXES
 
 _USUAL_WHITES = (1, *(2**bits - 1 for bits in (8, 10, 12, 14, 16)))
 _MOST_ASPECT = 50  # squaring a longer strip would take much memory and leave nothing to see

@@ -11,9 +11,10 @@ import numpy as np
 
 from fedmeta.core.arrays import Pixels
 from fedmeta.core.errors import DataError
+from fedmeta.core.files import IMAGE_SUFFIXES
 from fedmeta.core.progress import Progress
 from fedmeta.data.copies import Seen
-from fedmeta.data.decoding import SUFFIXES, Source, on_one_scale
+from fedmeta.data.decoding import Source, on_one_scale
 from fedmeta.data.forms import Form
 from fedmeta.version import __version__
 
@@ -29,7 +30,7 @@ def list_images(folder: Path, most: int, progress: Progress) -> list[Path]:
     files = list(islice(_walk(folder, frozenset()), most + 1))
     if len(files) > most:
         raise DataError(f"{folder} holds more than {most:,} files. Use fewer at a time.")
-    images = [path for path in files if path.suffix.lower() in SUFFIXES]
+    images = [path for path in files if path.suffix.lower() in IMAGE_SUFFIXES]
     if others := sorted(set(files) - set(images)):
         progress.warn(
             f"Skipped, as not named like an image that fedmeta reads: {_first_of(others)}."

@@ -13,8 +13,7 @@ from numpy.typing import NDArray
 
 from fedmeta.config.schema import Config
 from fedmeta.core.errors import ConfigError, RunError
-from fedmeta.core.files import data_folder, make_private, write_atomically
-from fedmeta.data.decoding import SUFFIXES
+from fedmeta.core.files import IMAGE_SUFFIXES, data_folder, make_private, write_atomically
 from fedmeta.data.imageset import ImageSet
 from fedmeta.privacy import Ledger
 from fedmeta.storage.folder import RunFolder
@@ -93,7 +92,9 @@ def _hashes(images: ImageSet, root: str | None, code: str | None) -> Hashes:
     def contents() -> Iterator[bytes]:
         yield from (image.tobytes() for each in images.images for image in each)
         if root:
-            files = (file for file in Path(root).rglob("*") if file.suffix.lower() in SUFFIXES)
+            files = (
+                file for file in Path(root).rglob("*") if file.suffix.lower() in IMAGE_SUFFIXES
+            )
             yield from (file.read_bytes() for file in files if file.is_file())
         if code:  # a user's own data set has no files that we know of
             yield code.encode()

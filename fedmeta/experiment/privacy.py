@@ -40,7 +40,9 @@ class RunPrivacy:
         self.training = self._charge_training() if config.noised else None
         if config.charged:
             left = Ledger(self._path).balance().remaining_epsilon
-            progress.note(f"The {'new ' * is_new}ledger {self._path} has ε = {left:g} left.")
+            progress.note(
+                f"The {'new ' if is_new else ''}ledger {self._path} has ε = {left:g} left."
+            )
 
     @property
     def summary(self) -> Json:

@@ -40,8 +40,8 @@ class Preview:
     @property
     def description(self) -> str:
         data, images = self.config.data, self.images
-        detail = f", alpha {data.alpha:g}" * (data.partition == "dirichlet")
-        detail += f", imbalance {data.imbalance:g}" * bool(data.imbalance)
+        detail = f", alpha {data.alpha:g}" if data.partition == "dirichlet" else ""
+        detail += f", imbalance {data.imbalance:g}" if data.imbalance else ""
         partition = "unequal" if data.imbalance else data.partition
         if self.config.generated_characters:
             detail += ", each client's glyphs generated for it"
@@ -100,7 +100,7 @@ class Preview:
         for pick in picks:
             index, turns = divmod(pick.class_, ROTATIONS)
             name = self.split.names[client.labels[index]] if client.labels else f"glyph {index}"
-            names.append(name + f", {90 * turns}°" * bool(turns))
+            names.append(f"{name}, {90 * turns}°" if turns else name)
         self._draw_rows(axes, [pick.images(classes) for pick in picks], names)
         title = f"An episode of the first client: {task.ways} ways, {task.shots} shots"
         axes.set_title(title, loc="left")

@@ -45,7 +45,7 @@ class Table:
             is_spaced = folded(name) in words and len(words) > len(self.names)
             raise TableError(
                 f"The table has no column {quoted(name)}. Its columns are {listed(self.names, 40)}."
-                + " If spaces separate them, give --delimiter space." * is_spaced
+                + (" If spaces separate them, give --delimiter space." if is_spaced else "")
             )
         codes = self._body.codes
         if unlike := [i for i in found[1:] if (codes[:, i] != codes[:, found[0]]).any()]:

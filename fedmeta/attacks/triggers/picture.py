@@ -14,11 +14,11 @@ from fedmeta.attacks.triggers.guard import GuardedTrigger
 from fedmeta.attacks.triggers.marks import Mark
 from fedmeta.core.arrays import Pixels
 from fedmeta.core.errors import ConfigError
-from fedmeta.core.files import Json, user_path
+from fedmeta.core.files import IMAGE_SUFFIXES, Json, user_path
 from fedmeta.core.lazy import Tensor, torch
 from fedmeta.core.plugins import Plugin, PluginConfig, is_target
 from fedmeta.core.progress import Progress
-from fedmeta.data.decoding import SUFFIXES, opened
+from fedmeta.data.decoding import opened
 from fedmeta.data.imageset import IMAGE_SIZE
 from fedmeta.data.pictures import read_mark
 
@@ -119,7 +119,7 @@ def _in_the_corner(patch: Pixels, side: int) -> Pixels:
 
 def is_picture(trigger: str) -> bool:
     """Tell whether a value of `attack.trigger` names a file."""
-    return trigger.lower().endswith(tuple(SUFFIXES))
+    return trigger.lower().endswith(tuple(IMAGE_SUFFIXES))
 
 
 def is_file(trigger: str) -> bool:

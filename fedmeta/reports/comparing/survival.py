@@ -24,7 +24,9 @@ class Survival:
     def __str__(self) -> str:
         if self.censored:
             return f"≥{self.least:g}"
-        return f"{self.least:g}" + f"\N{EN DASH}{self.most:g}" * (self.most > self.least)
+        if self.most > self.least:
+            return f"{self.least:g}\N{EN DASH}{self.most:g}"
+        return f"{self.least:g}"
 
 
 def survival(success: Mapping[int, float], attack_end: int, baseline: float) -> Survival | None:
