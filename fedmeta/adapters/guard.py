@@ -13,7 +13,8 @@ from fedmeta.adapters.local import Local, Support
 from fedmeta.core.arrays import Floats, Rng
 from fedmeta.core.errors import ConfigError
 from fedmeta.core.lazy import nn, torch
-from fedmeta.core.plugins import CUSTOM, Plugin, blaming, label_of
+from fedmeta.core.plugins import Plugin, blaming, label_of
+from fedmeta.core.randomness import seed_from
 from fedmeta.core.settings import specs_of
 from fedmeta.data.episodes import Examples
 from fedmeta.data.tensors import as_tensor
@@ -68,11 +69,6 @@ class GuardedAdapter:
     def plugin(self) -> Plugin | None:
         return self.source if isinstance(self.source, Plugin) else None
 
-    @property
-    def owner(self) -> str:
-        """Whose code it is, for the cache."""
-        return f"{CUSTOM}/{self.plugin!r}" if self.plugin else "fedmeta"
-
     def build(self) -> Adapter:
         """Return a new instance of the adapter itself."""
         return _made(self.source)
@@ -91,8 +87,8 @@ class GuardedAdapter:
         """Return what the adapter makes of the shared `weights` on this client."""
         from fedmeta.learning.network import Network
 
-        engine, local = local._engine, replace(local, _owner=self.owner)
-        with engine.running(_seed(local.rng), self.plugin):
+        engine, local = local._engine, replace(local, _plugin=self.plugin)
+        with engine.running(seed_from(local.rng), self.plugin):
             adapter = self.build()
             before = {name: _identity(value) for name, value in vars(adapter).items()}
             network = adapter.prepare(engine.network(weights).eval(), local)
@@ -120,7 +116,7 @@ class GuardedAdapter:
         """Yield the adapted model, or one after each of `stops` steps that lasts until the next."""
         from fedmeta.models.norms import EpisodeStatistics
 
-        seed, ways = _seed(rng), int(known.labels.max()) + 1
+        seed, ways = seed_from(rng), int(known.labels.max()) + 1
         images, labels = known.batch(engine.device)
         statistics, support = EpisodeStatistics(images), Support(images.clone(), labels)
         support.rng, support.classes = rng, known.classes
@@ -176,8 +172,3 @@ def _identity(value: object) -> object:
     if isinstance(value, torch.Tensor | np.ndarray):
         return id(value), value._version if isinstance(value, torch.Tensor) else value.tobytes()
     return repr(value) if isinstance(value, str | int | float) else id(value)
-
-
-def _seed(rng: Rng) -> int:
-    """Return a seed for the global generators, and leave the adapter's own draws as they are."""
-    return int(rng.spawn(1)[0].integers(2**62))

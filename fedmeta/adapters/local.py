@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 
 from fedmeta.core.arrays import Floats, Rng
 from fedmeta.core.lazy import Tensor
-from fedmeta.core.randomness import address_of, stream
+from fedmeta.core.plugins import CUSTOM, Plugin
+from fedmeta.core.randomness import address_of, seed_from, stream
 from fedmeta.data.augmentation import Augmentation, augmentation_for
 from fedmeta.data.episodes import to_floats
 from fedmeta.data.split import Characters
@@ -31,13 +32,13 @@ class NetworkCache(Protocol):
     def __setitem__(self, key: str, network: Packed, /) -> None: ...
 
 
-def key_of(owner: str, about: object, arrays: Iterable[NDArray[Any]]) -> str:
-    """Return `owner`, and a hash of the settings and arrays that determine a network."""
-    digest = hashlib.sha256(repr(about).encode())
+def key_of(plugin: Plugin | None, about: object, arrays: Iterable[NDArray[Any]]) -> str:
+    """Hash the code, settings and arrays that determine a network. Users' code marks the key."""
+    digest = hashlib.sha256(repr((plugin, about)).encode())
     for array in arrays:
         digest.update(repr(array.shape).encode())
         digest.update(np.ascontiguousarray(array).data)
-    return f"{owner}/{digest.hexdigest()}"
+    return f"{CUSTOM}/{digest.hexdigest()}" if plugin else digest.hexdigest()
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -49,7 +50,7 @@ class Local:
     rng: Rng
     _earlier: Mapping[int, Floats] = field(default_factory=dict)
     _cache: NetworkCache = field(default_factory=dict[str, Packed])
-    _owner: str = "fedmeta"  # whose code fills the cache
+    _plugin: Plugin | None = None  # the user's code that it is given to
 
     @cached_property
     def classes(self) -> list[Tensor]:
@@ -82,14 +83,15 @@ class Local:
     def once(self, train: Callable[[Self], "Network"], settings: object) -> "Network":
         """Return `train(local)`, which uses no shared model and so is kept for all of them.
 
-        `repr(settings)` must name all that it depends on but the client. It draws from a generator
+        `repr(settings)` must name all that it depends on but the client. It draws from generators
         of its own, so that later draws are the same whether or not it was kept.
         """
         address, model = address_of(self.rng), self._engine.model
-        key = key_of(self._owner, (settings, address), self._pixels)
+        key = key_of(self._plugin, (settings, address), self._pixels)
         if (kept := self._cache.get(key)) is None:
             alone = replace(self, rng=stream(address[0], *address[1:], "once"), _earlier={})
-            self._cache[key] = kept = packed(train(alone), model)
+            with self._engine.running(seed_from(alone.rng), self._plugin):
+                self._cache[key] = kept = packed(train(alone), model)
         return unpacked(kept, model).network(self._engine)
 
 

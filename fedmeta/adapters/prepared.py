@@ -30,7 +30,7 @@ class Preparation:
         """A hash of all that determines the result but the engine."""
         about = self.adapter, self.seed, self.address, [*self.earlier]
         arrays: list[Packed] = [self.weights, *self.earlier.values(), *self.classes]
-        return key_of(self.adapter.owner, about, arrays)
+        return key_of(self.adapter.plugin, about, arrays)
 
     def run(self, engine: Engine, cache: NetworkCache) -> Packed:
         """Return the prepared network, from `cache` if it has it."""

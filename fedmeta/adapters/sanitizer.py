@@ -4,16 +4,17 @@ A backdoor is behaviour on inputs that the client does not have. The student tak
 shared weights, and asks the shared model only about probes made from the client's own images.
 """
 
+import copy
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Self
 
 from fedmeta.adapters.base import FORWARD_COST, Adapter, Role
 from fedmeta.adapters.local import Local
 from fedmeta.core.errors import ConfigError
 from fedmeta.core.lazy import Tensor, functional, torch
 from fedmeta.core.settings import positive, setting
-from fedmeta.data.augmentation import Augmentation, Drawings, Photographs
+from fedmeta.data.augmentation import Augmentation, Drawings
 from fedmeta.learning.batches import BATCHES_AT_ONCE, Pair, chunks
 from fedmeta.learning.losses import Loss, MatchingLoss, embedding_mse, mixed_loss
 from fedmeta.learning.optimizers import Muon, warm_up_and_decay
@@ -26,8 +27,6 @@ if TYPE_CHECKING:
 
 _MUON_RATE = 50  # times `rate`, which is on the scale of Adam's
 _TEST_STEPS, _TEST_MARGIN = 0.2, 0.02  # a local baseline's share of the steps, and its needed lead
-# Steps and rate, as shares, without a teacher. Its time buys steps, but photographs would overfit.
-_ALONE = {Drawings: (1 + FORWARD_COST, 1.0), Photographs: (0.5, 0.5)}
 
 
 @dataclass
@@ -72,7 +71,7 @@ class Sanitizer(Adapter):
         order, count = local.rng.permutation(len(local)), max(len(local) // 3, 2)
         if len(local) <= count:  # it has no class to spare, and little to learn from alone
             return True
-        brief = replace(self, steps=int(_TEST_STEPS * self.steps))
+        brief = self._scaled(_TEST_STEPS, 1)
         baseline, held_out = brief.train_alone(local.subset(order[count:])), order[:count]
         augment = local.subset(held_out).augment
         images, labels = zip(*(augment.labelled(40) for _ in range(30)), strict=True)
@@ -86,8 +85,9 @@ class Sanitizer(Adapter):
 
         def train(local: Local) -> "Network":
             augment = self.augmentation(local)
-            longer, faster = _ALONE[type(augment)]
-            recipe = replace(self, steps=round(longer * self.steps), rate=faster * self.rate)
+            # On drawings the teacher's time buys more steps. Photographs are overfitted by then.
+            longer, faster = (1 + FORWARD_COST, 1) if isinstance(augment, Drawings) else (0.5, 0.5)
+            recipe = self._scaled(longer, faster)
             student = local.fresh(pretrained=self.start == "pretrained")
             batches = (augment.pairs(self.batch_size) for _ in range(recipe.steps))
             return recipe.train_student(student, batches, self.matching_loss(local))
@@ -114,6 +114,11 @@ class Sanitizer(Adapter):
                 "The sanitizer's start=pretrained needs pretrained weights. Give them with init=, "
                 "or load them in the model's constructor."
             )
+
+    def _scaled(self, longer: float, faster: float) -> Self:
+        scaled = copy.copy(self)  # a subclass's constructor may take other arguments
+        scaled.steps, scaled.rate = round(longer * self.steps), faster * self.rate
+        return scaled
 
 
 class Teacher:

@@ -16,3 +16,8 @@ def address_of(rng: np.random.Generator) -> tuple[int, ...]:
     """Return the arguments of `stream` that gave this generator, whatever it has drawn since."""
     sequence: Any = rng.bit_generator.seed_seq
     return sequence.entropy, *sequence.spawn_key
+
+
+def seed_from(rng: np.random.Generator) -> int:
+    """Return a seed for the global generators, and leave the draws of `rng` as they are."""
+    return int(rng.spawn(1)[0].integers(2**62))

@@ -135,12 +135,12 @@ class Evaluator:
         return list(self.workers.map(run, episodes))
 
     def _shown(self, weights: Floats, adapter: GuardedAdapter) -> Floats:
-        """A control is given a model from before any training, and so cannot use the shared one."""
+        """A control is given random weights, and so cannot use the shared model."""
         return self._untrained if adapter.is_control else weights
 
     @cached_property
     def _untrained(self) -> Floats:
-        return self.engine.model.start(stream(self.seed, "control"))
+        return self.engine.model.initialize(stream(self.seed, "control"))
 
     def _score(self, predictor: Predictor, trial: Trial, probe: Probe, episode: int) -> Scores:
         images = np.concatenate([queries.images for queries in trial.queries.values()])

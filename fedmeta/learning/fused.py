@@ -26,6 +26,12 @@ def matching_parameters(module: nn.Module, shapes: Shapes) -> dict[str, Tensor] 
     return found if forms == {n: (shape, torch.float32) for n, shape in shapes.items()} else None
 
 
+def is_plainly_trained(parameter: Tensor) -> bool:
+    """A hook on a parameter, such as a pruning mask, needs autograd to call it."""
+    has_hooks = parameter._backward_hooks or parameter._post_accumulate_grad_hooks
+    return parameter.requires_grad and not has_hooks
+
+
 def flat(model: Model, tensors: Mapping[str, Tensor]) -> Floats:
     """Return the model's flat vector, with zeros for any tensor that is not given."""
     arrays = {name: each.numpy(force=True) for name, each in tensors.items()}
@@ -54,7 +60,7 @@ class _Pass(torch.autograd.Function):
 
     @staticmethod
     def forward(context: Any, kernels: Kernels, images: Tensor, *parameters: Tensor) -> Tensor:
-        model, stored = kernels.model, as_array(images)
+        model, stored = kernels.model, as_array(images).copy()  # a loss may change its images
         weights = flat(model, dict(zip(model.embedding_shapes, parameters, strict=True)))
         context.given = kernels, weights, stored
         return torch.tensor(kernels.embed(weights, stored, len(stored)), device=images.device)

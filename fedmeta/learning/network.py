@@ -10,11 +10,17 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fedmeta.data.tensors import as_array, channels_first
+from fedmeta.data.tensors import Batch, as_array, channels_first
 from fedmeta.learning.accel.base import Kernels
 from fedmeta.learning.batches import BATCHES_AT_ONCE, Pair, chunks
 from fedmeta.learning.descent import Descent
-from fedmeta.learning.fused import FusedDescent, flat, fused_features, matching_parameters
+from fedmeta.learning.fused import (
+    FusedDescent,
+    flat,
+    fused_features,
+    is_plainly_trained,
+    matching_parameters,
+)
 from fedmeta.learning.losses import Loss, cross_entropy
 from fedmeta.learning.optimizers import Optimizer, Schedule
 from fedmeta.learning.precision import FLOAT32
@@ -110,12 +116,17 @@ class Network(nn.Module):
         schedule: Schedule | None = None,
     ) -> Iterator[Self]:
         """Train as `fit` does, and yield the network after each of `stops` steps."""
+        if not isinstance(optimizer, Optimizer):
+            raise TypeError("`fit` takes an optimizer from fedmeta.extend, such as Adam(rate)")
+        if min(stops) < 0:
+            raise ValueError(f"`fit` cannot take {min(stops)} steps")
         shares = [schedule(step, stops[-1]) if schedule else 1 for step in range(stops[-1])]
-        rates, batches, done = [optimizer.rate * share for share in shares], iter(batches), 0
-        descent = self._descent(loss, optimizer)
+        rates, pairs, done = [optimizer.rate * each for each in shares], map(_pair, batches), 0
+        descent = None
         for stop in stops:
             with self._training():
-                for chunk in chunks(islice(batches, stop - done), BATCHES_AT_ONCE):
+                for chunk in chunks(islice(pairs, stop - done), BATCHES_AT_ONCE):
+                    descent = descent or self._descent(loss, optimizer, chunk[0])
                     descent.take(chunk, rates[done : done + len(chunk)])
                     done += len(chunk)
             if done < stop:
@@ -142,16 +153,19 @@ class Network(nn.Module):
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_kernels": None}
 
-    def _descent(self, loss: Loss, optimizer: Optimizer) -> Descent | FusedDescent:
+    def _descent(self, loss: Loss, optimizer: Optimizer, first: Batch) -> Descent | FusedDescent:
         """Choose whole fused steps if they would do just what autograd does."""
         kernels, is_predicting = self._kernels, self._episode and self._episode.predicting
-        if kernels and kernels.fuses(loss, optimizer) and self._is_intact() and not is_predicting:
-            model, uses_head = kernels.model, loss is cross_entropy
-            own = matching_parameters(self, model.shapes if uses_head else model.embedding_shapes)
+        if not (kernels and kernels.fuses(loss, optimizer) and self._is_intact()) or is_predicting:
+            return Descent(self, loss, optimizer)
+        own = self._fusable(first.images)
+        if own and loss is cross_entropy:
             has_plain_head = type(self.head) is nn.Linear and not hooks(self) + hooks(self.head)
-            is_trainable = own and all(each.requires_grad for each in own.values())
-            if own and is_trainable and (has_plain_head or not uses_head):
-                return FusedDescent(kernels, own, loss, optimizer)
+            has_classes = first.labels.dtype == torch.int64 and bool((first.labels >= 0).all())
+            shapes = kernels.model.shapes
+            own = matching_parameters(self, shapes) if has_plain_head and has_classes else None
+        if own and all(map(is_plainly_trained, own.values())):
+            return FusedDescent(kernels, own, loss, optimizer)
         return Descent(self, loss, optimizer)
 
     @contextmanager
@@ -171,6 +185,7 @@ class Network(nn.Module):
         assert self._kernels
         model = self._kernels.model
         suits = images.shape[1:] == (model.channels, model.image_size, model.image_size)
+        suits = suits and images.dtype == torch.float32
         is_real = len(images) and torch.func.debug_unwrap(images) is images  # not under `vmap`
         return matching_parameters(self, model.embedding_shapes) if suits and is_real else None
 
@@ -186,3 +201,9 @@ class Network(nn.Module):
             )
         arranged = arranged.to(next(self.parameters()).device)
         return arranged.contiguous() if self._is_contiguous else arranged
+
+
+def _pair(batch: Pair) -> Batch:
+    if not isinstance(batch, tuple | list) or len(batch) != 2:
+        raise TypeError("each of the `batches` must be a pair of images and targets")
+    return Batch(channels_first(torch.as_tensor(batch[0])), torch.as_tensor(batch[1]))

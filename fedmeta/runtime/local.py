@@ -67,8 +67,10 @@ class LocalMachine(Machine):
 
 @contextmanager
 def open_local(experiment: Workload, progress: Progress) -> Iterator[Machine]:
+    from fedmeta.models.generator import keeping_threads
+
     config = experiment.config
-    with progress.task(f"Load the {config.engine} engine", 0):
+    with keeping_threads(), progress.task(f"Load the {config.engine} engine", 0):
         is_only = choice.engines_for(config.model.name, config.algorithm.name) == (config.engine,)
         gpu = config.engine == "batched" or is_only
         device = choice.device_for(config.engine, gpu=gpu, progress=progress)
@@ -80,5 +82,5 @@ def open_local(experiment: Workload, progress: Progress) -> Iterator[Machine]:
     if config.engine == "batched" and device == "cpu":
         progress.warn("There is no GPU to use. On a CPU, engine=cpu is faster than batched.")
     tasks = choice.tasks_at_once(config.engine, config.workers or available_cores(), engine.threads)
-    with Workers(tasks) as threads:
+    with keeping_threads(), Workers(tasks) as threads:
         yield LocalMachine(config, engine, device, threads, step_seconds)

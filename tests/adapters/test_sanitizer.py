@@ -18,6 +18,7 @@ from fedmeta.evaluation.trials import META_TEST
 from fedmeta.learning.choice import create_engine, fastest_engine
 from fedmeta.learning.network import Network
 from fedmeta.models.conv4 import Conv4
+from fedmeta.models.module import HandedModel
 from fedmeta.storage.caches import PreparedCache
 
 
@@ -92,6 +93,35 @@ def test_a_strong_model_is_copied_alike_whether_or_not_the_baseline_was_cached(
     first, second = (prepare(Sanitizer(steps=15), strong, cache=cache) for _ in range(2))
     assert steps == [4, 15, 15]
     assert np.array_equal(first, second)
+
+
+def test_dropout_draws_alike_whether_or_not_the_baseline_was_cached(prepare, few):
+    layers = torch.nn.Flatten(), torch.nn.Dropout(), torch.nn.Linear(28 * 28, 8)
+    model = HandedModel(2, module=torch.nn.Sequential(*layers)).settled()
+
+    class Testing(Sanitizer):
+        def is_worth_copying(self, shared, local):
+            return super().is_worth_copying(shared, local) or True
+
+    given = Testing(steps=5), model.initialize(rng()), few, create_engine("reference", model)
+    cache = {}
+    assert np.array_equal(prepare(*given, cache=cache), prepare(*given, cache=cache))
+
+
+def test_a_subclass_keeps_the_arguments_of_its_own_constructor(prepare, weights):
+    seen = []
+
+    class Mine(Sanitizer):
+        def __init__(self, tag):
+            super().__init__(steps=5)
+            self.tag = tag
+
+        def train_student(self, student, batches, loss):
+            seen.append(self.tag)
+            return super().train_student(student, batches, loss)
+
+    prepare(Mine(7), weights)
+    assert seen == [7, 7]
 
 
 def test_the_local_baseline_never_sees_the_classes_that_judge_it(engine, weights, few, monkeypatch):

@@ -1,8 +1,12 @@
 """A large model divides its passes among the cores, and still repeats."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
+import torch
 
 from fedmeta.learning import choice
+from fedmeta.models.generator import keeping_threads
 from fedmeta.storage.folder import RunFolder
 
 SOURCE = """
@@ -42,3 +46,11 @@ def test_the_threads_follow_the_model_and_not_the_workers(
     assert one.summary == two.summary
     assert RunFolder(one.folder).manifest().config["threads"] == threads
     assert set((tmp_path / "log").read_text().split()) == {str(threads)}
+
+
+@pytest.mark.slow
+def test_a_callers_later_threads_get_pytorchs_threads_as_they_were(run, no_report):
+    with keeping_threads(), ThreadPoolExecutor(1) as later:
+        torch.set_num_threads(3)
+        run("attack=none")
+        assert later.submit(torch.get_num_threads).result() == 3

@@ -127,6 +127,7 @@ CHANGES = {
     "another setting": lambda n: setattr(n.embedding[0].conv, "padding_mode", "reflect"),
     "another epsilon": lambda n: setattr(n.embedding[0].norm, "eps", 1.0),
     "fixed statistics": lambda n: fix_statistics(n.embedding, next(batches(None, 9))[0]),
+    "a pruning mask": lambda n: n.embedding[1].conv.weight.register_hook(torch.zeros_like),
     "a frozen layer": lambda n: n.embedding[0].requires_grad_(False),
 }
 
@@ -152,15 +153,39 @@ def test_outside_fit_a_network_has_all_of_autograd():
     assert (found[0] - found[1]).norm() < 1e-3 * found[1].norm()
 
 
-def test_a_loss_may_embed_twice_before_its_gradient_is_taken():
+@pytest.mark.parametrize("channels", [1, 3])
+def test_a_loss_may_change_its_images_and_embed_them_again(channels):
     def twice(network, images, labels):
-        return network.embed(images).sin().sum() + network.embed(images.flip(3)[:5]).cos().sum()
+        clean = network.embed(images).sin().sum()
+        images[:, :, :4] = 1
+        return clean + network.embed(images).cos().sum()
 
+    model = Conv4(4, 12, channels=channels)
+    start, changes = model.initialize(stream(0)), []
+    for name in ("cpu", "reference"):
+        given = [(images[:, :channels].contiguous(), labels) for images, labels in batches(twice)]
+        network = create_engine(name, model).network(start).fit(given, twice, SGD(1e-5), 2)
+        changes.append(weights_of(model, network) - start)
+    assert np.linalg.norm(changes[0] - changes[1]) < 0.01 * np.linalg.norm(changes[1])
+
+
+FORMS = {
+    "soft labels": lambda x, y: (x, 0.8 * functional.one_hot(y) + 0.05),
+    "ignored labels": lambda x, y: (x, y.masked_fill(y == 3, -100)),
+    "labels in a list": lambda x, y: (x, y.tolist()),
+    "the stored layout": lambda x, y: (x.permute(0, 2, 3, 1), y),
+    "larger images": lambda x, y: (functional.pad(x, [1] * 4), y),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_every_engine_takes_what_pytorch_does(form):
+    given = [FORMS[form](*batch) for batch in batches(cross_entropy)]
     ours, theirs = (
-        ENGINES[name].network(START).fit(batches(twice), twice, SGD(1e-5), 2)
+        ENGINES[name].network(START).fit(given, cross_entropy, Adam(1e-4), 3)
         for name in ("cpu", "reference")
     )
-    assert apart(ours, theirs) < 0.01
+    assert apart(ours, theirs) < 0.02
 
 
 def test_large_batches_are_held_few_at_a_time_and_give_the_same_network(monkeypatch, fused):
@@ -192,13 +217,21 @@ def test_a_copy_is_as_fast_and_a_saved_network_needs_no_kernels(fused):
     assert b"Kernels" not in file.getvalue()
 
 
+GOOD = next(batches(cross_entropy))
+
+
 @pytest.mark.parametrize(
-    ("given", "cause"),
+    ("changes", "cause"),
     [
-        (lambda: batches(embedding_mse, count=2), "asked for 3 steps, and given 2 batches"),
-        (lambda: batches(cross_entropy), r"targets must have shape \(8, 64\), not \(8,\)"),
+        ({"batches": [GOOD]}, "asked for 2 steps, and given 1 batches"),
+        ({"loss": embedding_mse}, r"targets must have shape \(8, 64\), not \(8,\)"),
+        ({"batches": [GOOD, (GOOD[0], LABELS + 0.7)]}, "labels must be integers"),
+        ({"batches": GOOD}, "must be a pair of images and targets"),
+        ({"optimizer": torch.optim.Adam}, "an optimizer from fedmeta.extend"),
+        ({"steps": -1}, "cannot take -1 steps"),
     ],
 )
-def test_a_mistake_is_named(given, cause):
-    with pytest.raises(ValueError, match=cause):
-        ENGINES["cpu"].network(START).fit(given(), embedding_mse, Adam(0.1), 3)
+def test_a_mistake_is_named(changes, cause):
+    given = {"batches": [GOOD, GOOD], "loss": cross_entropy, "optimizer": Adam(0.1), "steps": 2}
+    with pytest.raises((TypeError, ValueError), match=cause):
+        ENGINES["cpu"].network(START).fit(**given | changes)

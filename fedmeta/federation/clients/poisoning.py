@@ -23,7 +23,7 @@ from fedmeta.core.arrays import Floats
 from fedmeta.core.lazy import torch
 from fedmeta.core.plugins import Plugin, blaming
 from fedmeta.core.progress import ignore
-from fedmeta.core.randomness import stream
+from fedmeta.core.randomness import seed_from, stream
 from fedmeta.data.views import Packed
 from fedmeta.federation.clients.benign import BenignClient
 from fedmeta.learning.state import ReptileConfig, ReptileState, StateStore
@@ -116,7 +116,7 @@ class HostileTurn(Turn):
     @property
     def _adapters_sha256(self) -> str:
         about = [(each.label, each.plugin or vars(each.source)) for each in self.defences]
-        return key_of("adapters", about, [])
+        return key_of(None, about, [])
 
     def _save(self, state: ReptileState, store: StateStore) -> None:
         """Once the attack has looked at the adapters, its model serves under no others."""
@@ -168,7 +168,7 @@ class HostileTurn(Turn):
     def _seed(self) -> None:
         from fedmeta.models.generator import seeded
 
-        _thread.seeding.enter_context(seeded(int(self.rng.spawn(1)[0].integers(2**62))))
+        _thread.seeding.enter_context(seeded(seed_from(self.rng)))
 
     @contextmanager
     def _unseeded(self) -> Iterator[None]:

@@ -52,6 +52,8 @@ class Kernels(ABC):
         width = (self.model.features,) if loss is embedding_mse else ()
         if targets.shape[1:] != (wanted := (images.shape[1], *width)):
             raise ValueError(f"a batch's targets must have shape {wanted}, not {targets.shape[1:]}")
+        if loss is cross_entropy and targets.dtype.kind not in "iu":
+            raise ValueError(f"labels must be integers, not {targets.dtype}")
         if loss is not cross_entropy:
             chunk = Targets.of(self.model, images, targets, loss, rates)
             self.fit_embedding(learner, chunk, muon=isinstance(optimizer, Muon))
