@@ -34,6 +34,12 @@ class RunData:
     images: ImageSet  # as they were read, with any copies
     sha256: str  # of the images that were split, by which runs are compared
     splits: dict[str, Split]  # for each training: "a" for case a, and "b" for cases b and c
+    stored_split: str = ""  # the hash of the file that gave the splits, if the rules did not
+
+    @property
+    def cache_key(self) -> str:
+        """Settings determine a split only under today's rules, so a stored one is told apart."""
+        return self.images.sha256 + self.stored_split
 
     def split_for(self, config: Config) -> Split:
         return self.splits[_training_of(config.attack.case)]

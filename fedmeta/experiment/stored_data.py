@@ -27,7 +27,8 @@ def stored_data(
     with reading(folder.split):
         if not record.is_of(loaded.images):
             raise DataError(_other_copy(config))
-        data = RunData(loaded.images, manifest.dataset_sha256, record.splits(loaded.images))
+        splits = record.splits(loaded.images)
+    data = RunData(loaded.images, manifest.dataset_sha256, splits, record.sha256)
     config = replace(config, data=replace(config.data, root=loaded.root))
     check_split(config, data.split_for(config), progress)
     return config, data

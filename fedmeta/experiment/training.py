@@ -80,7 +80,7 @@ class Training:
         users_code = bool(experiment.plugins.algorithm or users_defense)
         scope = experiment.cache_scope(users_code=users_code)
         self._cache = (
-            PretrainCache(config, experiment.images.sha256, self._model, machine.device, scope)
+            PretrainCache(config, experiment.data.cache_key, self._model, machine.device, scope)
             if usable and scope is not None
             else None
         )
@@ -172,7 +172,7 @@ class Training:
         follows_defense = config.has_client_half and ATTACKS[config.attack.name].steers_poisoning
         if scope is None or follows_defense or round_number != first_attack(config, client):
             return file
-        data = [experiment.images.sha256, experiment.trigger_sha256]
+        data = [experiment.data.cache_key, experiment.trigger_sha256]
         data.append(config.attack.trigger_sha256 or "".join(experiment.trigger_rows or []))
         data.append(repr((label_of(config.attack.trigger), config.attack.trigger_args)))
         return CachedAttack(

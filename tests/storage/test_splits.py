@@ -3,6 +3,7 @@
 import json
 import shutil
 import stat
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -137,6 +138,24 @@ def test_other_rules_change_no_stored_runs_results(run, own, tmp_path, monkeypat
     (first.folder / "summary.json").unlink()
     shutil.rmtree(first.folder / "checkpoints")
     assert simulation.resume(first.folder, [], Progress()).summary == first.summary
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("no_report", "own_cache")
+@pytest.mark.parametrize("stored_first", [True, False])
+def test_the_cache_keeps_a_stored_split_apart_from_todays(run, own, monkeypatch, stored_first):
+    with monkeypatch.context() as patch:
+        change_the_rules(patch)
+        other = run(*own, "cache=false")
+    folder = RunFolder(other.folder)
+    manifest = folder.manifest()
+    folder.write_manifest(replace(manifest, config=manifest.config | {"cache": True}))
+    (folder.path / "summary.json").unlink()
+    (folder.path / "metrics.jsonl").unlink()
+    shutil.rmtree(folder.checkpoints)
+    expected = run(*own, f"cache={not stored_first}").weights_sha256
+    assert simulation.resume(folder.path, [], Progress()).summary == other.summary
+    assert run(*own, "cache=true").weights_sha256 == expected != other.weights_sha256
 
 
 @pytest.mark.slow
