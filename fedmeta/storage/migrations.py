@@ -14,6 +14,8 @@ _USERS_IMAGES = ("folder", "custom", "mini_imagenet", "cifar100")
 
 def upgraded(content: Json) -> Json:
     """Return the content of any of a run folder's JSON files in the current format."""
+    if content["format"] == 3 and "config" in content and not content.get("deployment"):
+        content["config"]["eval"]["sanitize"]["warp_teacher"] = True  # it was not yet a setting
     if content["format"] == 1:
         content = _from_format_1(content)
     if content["format"] == 2:

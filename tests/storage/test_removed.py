@@ -52,6 +52,7 @@ def test_evaluating_a_removed_adapter_is_refused_with_an_argument_that_works(tmp
     ("name", "settings", "cause"),
     [
         ("format2", {}, "defense=attention_distil"),
+        ("format3", {}, "eval.sanitize.warp_teacher"),  # which it did without a setting
         ("format4", {"attack.name": "adaptive"}, "attack=adaptive"),
         ("format4", {"attack.name": "skew", "attack.skew_whiten": 0.5}, "attack.skew_whiten=0.5"),
         ("format4", {"eval.sanitize.whiten": 0.25}, "eval.sanitize.whiten=0.25"),
