@@ -16,6 +16,7 @@ from flwr.serverapp import Grid, ServerApp
 from fedmeta.config.schema import Config
 from fedmeta.core.errors import ConfigError, FedmetaError, RunError
 from fedmeta.core.files import Json, write_atomically
+from fedmeta.core.plugins import CUSTOM
 from fedmeta.core.progress import duration
 from fedmeta.deployment import runs
 from fedmeta.deployment.guarded_grid import GuardedGrid
@@ -102,10 +103,10 @@ def _run(grid: Grid, config: Config, folder: RunFolder, log: Log) -> None:
     exchange.connect = partial(
         Roster, connect_seconds=config.timeout.connect, progress=log, door=door
     )
-    if config.has_client_half and not (
-        config.has_robust_rule or config.noised or config.aggregation.secure
-    ):
-        exchange.rule = Bound()  # a hostile client ignores that half, so the default rule stays
+    acts_on_clients = config.has_client_half or config.defense.name == CUSTOM
+    has_own_limit = config.has_robust_rule or config.noised or config.aggregation.secure
+    if acts_on_clients and not has_own_limit:
+        exchange.rule = Bound()  # a hostile client ignores such a defence
     server = Server(exchange, after_round, log, released.release if released else None)
     while True:
         revoked, reached = door.revoked(), recorder.latest.round_number

@@ -284,7 +284,10 @@ def test_updates_are_bounded_unless_something_else_is_chosen(settings, defense):
 
 
 @pytest.mark.slow
-def test_one_boosted_update_in_the_first_round_is_bounded(fed, deploy):
+def test_one_boosted_update_in_the_first_round_is_bounded(fed, deploy, tmp_path):
+    source = "from fedmeta.extend import Defense\nclass Late(Defense):\n    adapter = 'sanitize'\n"
+    (tmp_path / "late.py").write_text(source)
+
     def step(name, settings=""):
         (line,) = (run := deploy(name, f"{BRIEF} {settings}")).metrics()
         assert line["clients"] == [0, 1]
@@ -296,6 +299,8 @@ def test_one_boosted_update_in_the_first_round_is_bounded(fed, deploy):
     edit(fed / "client-1", 'name = "boosted"', 'name = "sign_flip"')
     edit(fed / "client-1", "in_rounds = [30]\nboost = 2.0", "in_rounds = [1]\nboost = 1000.0")
     assert np.linalg.norm(step("bounded")) < 2 * np.linalg.norm(honest)
+    without_a_rule = step("late", f"defense={tmp_path / 'late.py'}:Late")
+    assert np.linalg.norm(without_a_rule) < 2 * np.linalg.norm(honest)
     assert np.linalg.norm(step("plain", "defense=none")) > 100 * np.linalg.norm(honest)
 
 
