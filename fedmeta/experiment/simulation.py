@@ -45,7 +45,7 @@ from fedmeta.storage.versions import installed_versions
 MACHINE_KEYS = ("workers", "data.root", "runtime", "runtime.*")
 # What a run that ended for want of replies, or has moved, may need.
 RECOVERY_KEYS = ("timeout.*", "federation.min_replies", "aggregation.range", "ledger.path")
-_EVALUATE_KEYS = (*MACHINE_KEYS, "engine", "precision", "out")
+_EVALUATE_KEYS = (*MACHINE_KEYS, "engine", "precision", "threads", "out")
 # What a user may type for the same thing, since these are a run's keys.
 _EVALUATE_ALIASES = {"task.shots": "eval.shots", "attack.case": "eval.cases", "seed": "eval.seed"}
 _CURVE_KEYS = ("eval.every", "eval.curve_episodes")

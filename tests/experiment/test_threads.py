@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
+import fedmeta
 from fedmeta.learning import choice
 from fedmeta.models.generator import keeping_threads
 from fedmeta.storage.folder import RunFolder
@@ -46,6 +47,9 @@ def test_the_threads_follow_the_model_and_not_the_workers(
     assert one.summary == two.summary
     assert RunFolder(one.folder).manifest().config["threads"] == threads
     assert set((tmp_path / "log").read_text().split()) == {str(threads)}
+    (tmp_path / "log").unlink()
+    fedmeta.evaluate(one.folder, ["threads=1"], quiet=True)
+    assert set((tmp_path / "log").read_text().split()) == {"1"}
 
 
 @pytest.mark.slow
