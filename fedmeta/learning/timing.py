@@ -11,8 +11,7 @@ import numpy as np
 from fedmeta.core.arrays import Floats, Indices
 from fedmeta.core.lazy import torch
 from fedmeta.core.randomness import stream
-from fedmeta.data.episodes import CleanEpisodes, Examples, mini_batches
-from fedmeta.data.sets.glyphs import draw_character
+from fedmeta.data.episodes import Examples, mini_batches
 from fedmeta.learning.choice import create_engine
 from fedmeta.learning.engine import Engine
 from fedmeta.learning.losses import cross_entropy
@@ -28,10 +27,10 @@ Loop = Callable[[Indices], None]
 
 
 def _episode(model: Model, steps: int) -> tuple[Examples, Indices]:
-    rng, ways = stream(0, "timing"), model.ways
-    support = CleanEpisodes([draw_character(0, n) for n in range(ways)], ways, _SHOTS)(rng)
-    images = np.resize(support.images, (len(support.labels), *model.image_shape))
-    return Examples(images, support.labels), mini_batches(rng, len(images), steps, _BATCH)
+    """The images are noise, which costs a step what any others do."""
+    rng, labels = stream(0, "timing"), np.arange(model.ways).repeat(_SHOTS)
+    images = rng.random((len(labels), *model.image_shape), dtype=np.float32)
+    return Examples(images, labels), mini_batches(rng, len(images), steps, _BATCH)
 
 
 def _engine_loop(engine: Engine, support: Examples) -> Loop:
