@@ -13,6 +13,8 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.errors import HydraException
 
+from fedmeta.attacks.triggers.base import TRIGGERS
+from fedmeta.attacks.triggers.picture import is_picture
 from fedmeta.config.schema import GROUPS, Config
 from fedmeta.core.errors import ConfigError
 from fedmeta.core.files import user_path
@@ -241,7 +243,13 @@ def _is_one_path(key: str, value: str) -> bool:
     if key not in (*_INPUTS, "experiment", "attack.trigger") or "," not in value:
         return key in _PATHS
     whole, *parts = (os.path.exists(os.path.expanduser(e)) for e in (value, *value.split(",")))
+    if key == "attack.trigger" and is_picture(value):
+        return whole or not all(map(_is_trigger, value.split(",")))
     return whole or (key in _INPUTS and not any(parts))
+
+
+def _is_trigger(name: str) -> bool:
+    return name in TRIGGERS or is_picture(name) or is_target(name)
 
 
 def quoted(text: str) -> str:
