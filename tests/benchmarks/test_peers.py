@@ -1,4 +1,7 @@
-"""The peers do the work that fedmeta does, or a ratio of their times would mean nothing."""
+"""The peers do the work that fedmeta does, or a ratio of their times would mean nothing.
+
+The `reference` engine rounds as a tuned peer does, so that is the one compared with it.
+"""
 
 import os
 from dataclasses import replace
@@ -27,7 +30,7 @@ def distance(change, expected):
 def test_the_eager_client_makes_the_reference_update(split, engine, weights, workers, tmp_path):
     model, path = engine.model, tmp_path / "workload.npz"
     clients = [client.training for client in split.clients[:2]]
-    Workload(model, weights, clients, SETTINGS, shots=4, seed=7).save(path)
+    Workload(model, weights, clients, SETTINGS, shots=4, seed=7, tuned=True).save(path)
     work = load_workload(path)
     module = eager.make_module(work.model, work.weights, tuned=work.tuned)
     eager.train_client(module, work, client=1, round_number=2)
@@ -63,7 +66,7 @@ def job(request):
         overrides = ["experiment=small_clients", "data=glyphs", "attack=none", "engine=reference"]
         overrides += ["federation.clients=6", "pretrain.rounds=3", "pretrain.inner_steps=1"]
         overrides += ["pretrain.inner_rate=1e-5", *LEAST_EVALUATION]
-        return overrides, jobs.workload_of(stages.prepare(overrides))
+        return overrides, jobs.workload_of(stages.prepare(overrides), tuned=True)
     size = [
         f"pretrain.{key}={getattr(SETTINGS, key)}"
         for key in ("rounds", "episodes", "meta_batch", "inner_steps")
@@ -77,7 +80,7 @@ def job(request):
         *size,
         *LEAST_EVALUATION,
     ]
-    return overrides, jobs.workload_of(stages.prepare(overrides))
+    return overrides, jobs.workload_of(stages.prepare(overrides), tuned=True)
 
 
 @pytest.mark.slow
