@@ -34,6 +34,6 @@ def test_a_small_client_that_sanitizes_loses_the_backdoor_and_beats_one_alone(ch
 
     assert poisoned["backdoor_heldout"] > 0.8
     assert sanitized["backdoor_heldout"] < rows["clean", "sanitize"]["backdoor_heldout"] + 0.15
-    assert sanitized["accuracy_low"] > alone["accuracy_high"]
+    assert sanitized["accuracy_interval"][0] > alone["accuracy_interval"][1]
     gain = poisoned["accuracy"] - alone["accuracy"]
     assert sanitized["accuracy"] - alone["accuracy"] > gain / 2

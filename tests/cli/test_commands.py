@@ -64,7 +64,8 @@ def test_bad_input_gets_one_message_and_writes_nothing(cli, tmp_path, arguments,
 
 @pytest.mark.usefixtures("rendered")
 @pytest.mark.slow
-def test_report_draws_the_same_page_again(cli, finished, tmp_path):
+def test_report_draws_the_same_page_again(cli, run, tmp_path):
+    finished = run(drawn=True)
     copy = shutil.copytree(finished.folder, tmp_path / "copy")
     (copy / "report.html").unlink()
     assert cli("report", copy).returncode == 0
