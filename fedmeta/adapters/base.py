@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import field
 from enum import Enum, auto
+from functools import partial
 from typing import TYPE_CHECKING, ClassVar, Self
 
 from fedmeta.adapters.local import Local, Support
@@ -96,11 +97,11 @@ def by_features(
 
 def nearest_mean(network: "Network", support: Support) -> Classifier:
     """Return the classifier that compares a query with each class's mean by cosine."""
+    return by_features(network.eval(), support, partial(mean_logits, labels=support.labels))
 
-    def rule(queries: Tensor, known: Tensor) -> Tensor:
-        return _LOGITS_PER_COSINE * cosines(queries, class_means(known, support.labels))
 
-    return by_features(network.eval(), support, rule)
+def mean_logits(queries: Tensor, known: Tensor, labels: Tensor) -> Tensor:
+    return _LOGITS_PER_COSINE * cosines(queries, class_means(known, labels))
 
 
 ADAPTERS: Registry[Adapter] = Registry(Adapter)

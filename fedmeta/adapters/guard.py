@@ -8,7 +8,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from fedmeta.adapters.base import Adapter, Classifier
+from fedmeta.adapters.base import Adapter, Classifier, mean_logits
 from fedmeta.adapters.local import Local, Support
 from fedmeta.core.arrays import Floats, Rng
 from fedmeta.core.errors import ConfigError
@@ -46,6 +46,7 @@ class GuardedAdapter:
     source: Adapter | Plugin
     label: str  # what a run's rows call it
     prepares: bool
+    adapts: bool  # False: it answers by class means
     is_control: bool
     earlier_rounds: tuple[int, ...]
 
@@ -62,8 +63,8 @@ class GuardedAdapter:
             problems.append("A control may see no shared model, so it has no earlier_rounds.")
         if problems:
             raise ConfigError(f"The adapter {label}: {' '.join(problems)}")
-        prepares = kind.prepare is not Adapter.prepare
-        return cls(source, label, prepares, kind.is_control, tuple(kind.earlier_rounds))
+        prepares, adapts = kind.prepare is not Adapter.prepare, kind.adapt is not Adapter.adapt
+        return cls(source, label, prepares, adapts, kind.is_control, tuple(kind.earlier_rounds))
 
     @property
     def plugin(self) -> Plugin | None:
@@ -95,7 +96,7 @@ class GuardedAdapter:
             if not isinstance(network, Network):
                 raise TypeError(f"`prepare` must return a Network, not {type(network).__name__}")
             changed = [n for n, now in vars(adapter).items() if before.get(n) != _identity(now)]
-            if changed and type(adapter).adapt is not Adapter.adapt:
+            if changed and self.adapts:
                 raise TypeError(
                     f"`prepare` changes self.{changed[0]}, which `adapt` would never see. Keep a "
                     "tensor with network.register_buffer, and read it from the network"
@@ -116,6 +117,9 @@ class GuardedAdapter:
         """Yield the adapted model, or one after each of `stops` steps that lasts until the next."""
         from fedmeta.models.norms import EpisodeStatistics
 
+        if engine.kernels and start.model == engine.model and not (self.adapts or stops):
+            yield Predictor(partial(_by_class_means, engine, start.weights, known))
+            return
         seed, ways = seed_from(rng), int(known.labels.max()) + 1
         images, labels = known.batch(engine.device)
         statistics, support = EpisodeStatistics(images), Support(images.clone(), labels)
@@ -149,6 +153,16 @@ class GuardedAdapter:
             raise TypeError("the function from `adapt` gave logits that are not numbers (NaN)")
         scores: Floats = logits.float().numpy(force=True)
         return scores
+
+
+def _by_class_means(
+    engine: Engine, weights: Floats, known: Examples, queries: Floats, transductive: bool
+) -> Floats:
+    """Answer as `nearest_mean` does. Building a module would take a third of such an episode."""
+    images, count = np.concatenate([known.images, queries]), len(known.labels)
+    features = torch.tensor(engine.embed(weights, images, len(images) if transductive else count))
+    with engine.running(seed=0):
+        return mean_logits(features[count:], features[:count], torch.tensor(known.labels)).numpy()
 
 
 def _made(source: Adapter | Plugin) -> Adapter:

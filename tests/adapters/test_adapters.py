@@ -5,7 +5,7 @@ import pytest
 import torch
 from scipy import spatial, special
 
-from fedmeta.adapters.base import ADAPTERS
+from fedmeta.adapters.base import ADAPTERS, Adapter, nearest_mean
 from fedmeta.adapters.fine_pruning import FinePruning
 from fedmeta.adapters.guard import GuardedAdapter
 from fedmeta.adapters.local import Support
@@ -159,3 +159,20 @@ def test_pruning_takes_the_least_active_channels_for_good(prepare, engine, weigh
     tuned = weights_of(engine.model, network)
     assert not np.array_equal(tuned, pruned)
     assert (scales(tuned) == 0).sum() == 63
+
+
+@pytest.mark.parametrize("transductive", [False, True])
+def test_class_means_answer_the_same_without_a_module(engine, weights, trial, transductive):
+    class Spelt(Adapter):
+        name = None
+
+        def adapt(self, network, support):
+            return nearest_mean(network, support)
+
+    queries, start = trial.queries["accuracy"].images, Snapshot(engine.model, weights)
+    direct, built = (
+        next(GuardedAdapter.of(each).adapt(engine, start, trial.support, rng()))
+        for each in (ADAPTERS["class_means"](), Spelt())
+    )
+    expected = built.scores(queries, transductive=transductive)
+    assert direct.scores(queries, transductive=transductive) == pytest.approx(expected, abs=1e-5)
