@@ -14,8 +14,6 @@ _USERS_IMAGES = ("folder", "custom", "mini_imagenet", "cifar100")
 
 def upgraded(content: Json) -> Json:
     """Return the content of any of a run folder's JSON files in the current format."""
-    if content["format"] == 3 and "config" in content and not content.get("deployment"):
-        content["config"]["eval"]["sanitize"]["warp_teacher"] = True  # it was not yet a setting
     if content["format"] == 1:
         content = _from_format_1(content)
     if content["format"] == 2:
@@ -56,6 +54,8 @@ def _from_format_2(content: Json) -> Json:
 def _from_format_3(content: Json) -> Json:
     """Format 4 adds files and keys. ALIE's default shift was larger, so a run keeps its own."""
     config = content.get("config", {})
+    if config and "sanitize" in config["eval"]["adapters"] and not content.get("deployment"):
+        config["eval"]["sanitize"]["warp_teacher"] = True  # it was not yet a setting
     attack = config.get("attack", {})
     if attack.get("name") == "alie" and attack["z"] is None:
         clients, hostile = (
