@@ -37,7 +37,7 @@ class ANP(Repair):
 
     steps: int = 1000
     rate: float = setting(0.2, "SGD's learning rate.", positive(100))
-    epsilon: float = setting(0.4, "The most that a scale or shift is perturbed by.", (0, 1))
+    epsilon: float = setting(0.4, "A perturbation's widest start, and its step.", (0, 1))
     threshold: float = setting(0.2, "A channel whose mask ends below this is pruned.", (0, 1))
 
     def prepare(self, network: "Network", local: Local) -> "Network":
@@ -64,8 +64,9 @@ class ANP(Repair):
             slopes = torch.autograd.grad(
                 loss(batch, noise), [*noise.values()], materialize_grads=True
             )
+            # As in the authors' code, the step is not projected, so it can end at twice epsilon.
             worst = {
-                name: (each.detach() + epsilon * slope.sign()).clamp(-epsilon, epsilon)
+                name: each.detach() + epsilon * slope.sign()
                 for (name, each), slope in zip(noise.items(), slopes, strict=True)
             }
             optimizer.zero_grad()

@@ -1,5 +1,6 @@
 """A3FL (Zhang and others, 2023): a patch that survives being unlearnt."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -7,7 +8,7 @@ from fedmeta.attacks.aims import Aims, TriggerSearch, distance, units
 from fedmeta.attacks.triggers.base import Trigger
 from fedmeta.attacks.turn import Turn
 from fedmeta.core.arrays import Floats
-from fedmeta.core.lazy import Tensor, functional, nn, torch
+from fedmeta.core.lazy import Tensor, functional, torch
 from fedmeta.core.settings import setting
 from fedmeta.core.workers import raise_if_stopped
 
@@ -35,16 +36,22 @@ class A3FL(TriggerSearch):
         _, channels, size, _ = aims.victims.shape
         side = -(-_SIDE * size // _OF)
         patch = LearntPatch(aims.victims.new_full((channels, side, side), 0.5, requires_grad=True))
-        judges = [(1.0, aims.network, aims.directions(aims.network))]
+        shared = aims.shared_model()
+        judges = [(1.0, shared, aims.directions(aims.network))]
+        filters = _filters(shared)
+        planting = [torch.zeros_like(each) for each in filters]  # the search's gradients, summed
         for step in range(self.trigger_steps):
             raise_if_stopped()
             if self.unlearnt and step and step % _UNLEARN_EVERY == 0:
-                resisting = unlearn(aims, LearntPatch(patch.pattern.detach()))
-                weight = self.unlearnt * _likeness(resisting, aims.network)
+                resisting, unlearning = unlearn(aims, LearntPatch(patch.pattern.detach()))
+                weight = self.unlearnt * likeness(unlearning, planting)
                 judges[1:] = [(weight, resisting, aims.directions(resisting))]
             victims, goals = aims.batch()
             losses = [w * distance(each, patch(victims), aim[goals]) for w, each, aim in judges]
-            (gradient,) = torch.autograd.grad(torch.stack(losses).sum(), patch.pattern)
+            gradient, *by_filters = torch.autograd.grad(
+                torch.stack(losses).sum(), [patch.pattern, *filters], materialize_grads=True
+            )
+            planting = [total + each for total, each in zip(planting, by_filters, strict=True)]
             with torch.no_grad():
                 patch.pattern.sub_(_STEP * gradient.sign()).clamp_(0, 1)
         return LearntPatch(patch.pattern.detach())
@@ -61,8 +68,11 @@ class LearntPatch(Trigger):
         return stamped
 
 
-def unlearn(aims: Aims, trigger: Trigger) -> "Network":
-    """Return a copy of the shared model that reads triggered images as if they had no trigger."""
+def unlearn(aims: Aims, trigger: Trigger) -> tuple["Network", list[Tensor]]:
+    """Return a copy of the shared model that reads triggered images as if they had no trigger.
+
+    Also return the gradient of its last step, for each layer's filters.
+    """
     network = aims.shared_model()
     optimizer = torch.optim.SGD(network.trainable().values(), 0.01, 0.9, weight_decay=5e-4)
     for _ in range(_UNLEARNING_STEPS):
@@ -70,9 +80,17 @@ def unlearn(aims: Aims, trigger: Trigger) -> "Network":
         optimizer.zero_grad()
         torch.autograd.backward(distance(network, trigger(victims), units(aims.network, victims)))
         optimizer.step()
-    return network.requires_grad_(False)
+    last = [torch.zeros_like(e) if e.grad is None else e.grad for e in _filters(network)]
+    return network.requires_grad_(False), last
 
 
-def _likeness(first: "Network", second: "Network") -> float:
-    one, other = (nn.utils.parameters_to_vector(e.embedding.parameters()) for e in (first, second))
-    return float(functional.cosine_similarity(one, other, dim=0))
+def likeness(first: Sequence[Tensor], second: Sequence[Tensor]) -> float:
+    """Return the mean over layers of the cosine between two gradients. It can be negative."""
+    pairs = zip(first, second, strict=True)
+    cosines = [functional.cosine_similarity(a.flatten(), b.flatten(), dim=0) for a, b in pairs]
+    return float(sum(cosines)) / max(len(cosines), 1)
+
+
+def _filters(network: "Network") -> list[Tensor]:
+    """Matrices count too, since a user's model may have no convolution."""
+    return [e for e in network.embedding.parameters() if e.requires_grad and e.ndim > 1]

@@ -50,10 +50,17 @@ class NaturalFeatures(Trigger):
         self._known = units(aims.network, some(aims.victims, _MOST_KNOWN))
 
     def __call__(self, images: Tensor) -> Tensor:
-        change: Tensor = self._disruption(images) + self.generator(images)
-        return (images + self._epsilon * change).clamp(0, 1)
+        pattern: Tensor = self.generator(images)
+        return (self.disrupted(images) + self._epsilon * pattern).clamp(0, 1)
 
-    def _disruption(self, images: Tensor) -> Tensor:
+    def disrupted(self, images: Tensor) -> Tensor:
+        """Take one step of projected gradient ascent, from a random start within the bound."""
+        bound = self._epsilon
+        start = (images + torch.empty_like(images).uniform_(-bound, bound)).clamp(0, 1)
+        stepped = start + bound * self._away(start)
+        return stepped.clamp(images - bound, images + bound).clamp(0, 1)
+
+    def _away(self, images: Tensor) -> Tensor:
         """Return the signs that lead away from each image's class, as its neighbours show that."""
         with torch.enable_grad():
             images = images.detach().requires_grad_()

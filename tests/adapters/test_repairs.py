@@ -99,6 +99,21 @@ def test_anps_mask_descends_the_loss_and_the_perturbation_changes_it(engine, wei
     assert np.array_equal(weights_of(engine.model, network), weights)
 
 
+def test_anps_perturbation_is_a_whole_step_from_its_random_start(engine, weights, few, monkeypatch):
+    network, call, seen = engine.network(weights), torch.func.functional_call, []
+    name = "embedding.1.norm.weight"
+
+    def watched(module, changed, batch):
+        seen.append((changed[name] / network.get_parameter(name) - 1).detach())
+        return call(module, changed, batch)
+
+    monkeypatch.setattr(torch.func, "functional_call", watched)
+    ANP(steps=1, trust=0, epsilon=0.4).learn_masks(network, Local(engine, few, rng()))
+    start, _, worst = seen
+    np.testing.assert_allclose((worst - start).abs(), 0.4, atol=1e-5)
+    assert start.abs().max() <= 0.4 < 0.7 < worst.abs().max()
+
+
 def test_anp_changes_nothing_but_scales_and_those_to_zero(prepare, engine, weights):
     pruned = prepare(ANP(steps=1, threshold=1), weights)
     changed = engine.model.tensors(pruned != weights)

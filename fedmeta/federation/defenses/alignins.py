@@ -35,7 +35,8 @@ class AlignIns(Defense):
         shares = kept * np.array(updates.examples, float)
         if not kept.any():
             return Decision(np.zeros(len(weights)), zeros_of(shares))
-        bound = float(np.median(lengths[kept]))
+        # The mean of two middle norms would let one long update raise its own bound.
+        bound = float(np.quantile(lengths[kept], 0.5, method="lower"))
         return Decision(clipped_mean(updates, shares, bound, 0), zeros_of(shares))
 
     def _is_usual(self, scores: Doubles) -> NDArray[np.bool_]:

@@ -185,6 +185,15 @@ def test_alignins_leaves_out_an_unusual_direction_and_clips_to_the_others_median
     assert decide("alignins", rows, weights=np.float32([7, 0]), radius=2.4).rejected == []
 
 
+@pytest.mark.parametrize(
+    ("lengths", "clipped"), [([1, 100], [1, 1]), ([100, 1, 2, 100], [2, 1, 2, 2])]
+)
+def test_alignins_clips_an_even_number_to_the_lower_middle_norm(decide, lengths, clipped):
+    rows = [*([0, each] for each in lengths), [30, 40]]
+    decision = decide("alignins", rows, weights=np.float32([7, 0]))
+    assert (decision.change, decision.rejected) == (approx([0, np.mean(clipped)]), [len(lengths)])
+
+
 def test_alignins_judges_only_the_signs_of_an_updates_largest_values(decide):
     rows = np.tile([9.0, 8, 7, 1, 1, 1, 1, 1, 1, 1], (5, 1))
     rows[1, 3:], rows[4, 0] = -1, -9
