@@ -57,14 +57,14 @@ class GuardedAdapter:
         label = label_of(source.name) if isinstance(source, Plugin) else kind.name
         specs = specs_of(kind).items()
         problems = [p for n, spec in specs for p in spec.problems(n, getattr(adapter, n))]
-        if not all(type(back) is int and back > 0 for back in kind.earlier_rounds):
+        if not all(type(back) is int and back > 0 for back in adapter.earlier_rounds):
             problems.append("earlier_rounds must list whole numbers above 0.")
-        if kind.is_control and kind.earlier_rounds:
+        if kind.is_control and adapter.earlier_rounds:
             problems.append("A control may see no shared model, so it has no earlier_rounds.")
         if problems:
             raise ConfigError(f"The adapter {label}: {' '.join(problems)}")
         prepares, adapts = kind.prepare is not Adapter.prepare, kind.adapt is not Adapter.adapt
-        return cls(source, label, prepares, adapts, kind.is_control, tuple(kind.earlier_rounds))
+        return cls(source, label, prepares, adapts, kind.is_control, tuple(adapter.earlier_rounds))
 
     @property
     def plugin(self) -> Plugin | None:
