@@ -170,7 +170,7 @@ def test_a_sweep_over_defences_poisons_once_and_ends_as_without_the_cache(run, m
 def test_every_attack_runs_and_differs(run):
     plan = ["attack.attackers=2", "recover.rounds=0", "pretrain.rounds=1", "pretrain.episodes=1"]
     plan += ["attack.episodes=4", "attack.z=1", "attack.trigger_steps=2", "eval.models=[poisoned]"]
-    plan += ["attack.skew_steps=2"]
+    plan += ["attack.skew_steps=2", "attack.surrogate_steps=2"]
     names = [name for name, kind in ATTACKS.items() if kind.has_rounds and name != "custom"]
     assert len({run(*plan, f"attack={name}").weights_sha256 for name in names}) == len(names)
 
@@ -181,6 +181,7 @@ def test_every_attack_runs_and_differs(run):
         (["attack=dba"], "attackers to 2 or more"),
         (["attack=dba", "attack.attackers=2", "attack.trigger=none"], "0 pixels among 2"),
         (["attack=skew", "attack.retrain=false"], "needs attack.retrain=true"),
+        (["attack=scar", "attack.retrain=false"], "attack=scar trains on each round's model"),
         (["attack.per_round=2"], "exceeds attack.attackers"),
         (["attack.schedule=[1,2]", "attack.gap=1"], "not both"),
         (["attack.schedule=[0]"], "from 1 to"),
