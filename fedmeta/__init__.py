@@ -199,10 +199,15 @@ def classify(
     adapter: str | None = None,
     adapter_args: Mapping[str, Any] | None = None,
     as_is: bool = False,
+    tolerate: int | None = None,
+    abstain: bool = False,
     cache: bool = True,
     quiet: bool = False,
 ) -> list[Prediction]:
     """Sanitize a shared model and classify new images, as `fedmeta classify` does.
+
+    The models of a checkpoint with cohorts are sanitized apart and then vote. Each prediction's
+    `certified` is the most hostile clients that could not have changed it.
 
     Example:
         >>> for each in fedmeta.classify("shared.safetensors", "examples", "new"):
@@ -219,6 +224,8 @@ def classify(
         adapter: Your own `Adapter` as FILE.py:Name, in the sanitizer's place.
         adapter_args: The arguments of that code.
         as_is: Do not sanitize, so any backdoor stays. It is for a model that you have sanitized.
+        tolerate: The hostile clients that the vote is to withstand. None: 1.
+        abstain: Give None for a label that so many hostile clients could have changed.
         cache: Keep the sanitized model, so that a later call with the same data skips training.
         quiet: Show no progress. Warnings still go to the `fedmeta` logger.
 
@@ -227,7 +234,9 @@ def classify(
     """
     from fedmeta.api import classifier
 
-    recipe = classifier.Recipe(steps, model, model_args or {}, adapter, adapter_args or {}, as_is)
+    recipe = classifier.Recipe(
+        steps, model, model_args or {}, adapter, adapter_args or {}, as_is, tolerate, abstain
+    )
     return classifier.classify(checkpoint, examples, images, own, recipe, cache, _progress(quiet))
 
 

@@ -18,6 +18,7 @@ pretrain:
   outer_rate: 1.0
   final_outer_rate: 0.01
 attack:
+  draw: 0  # Omniglot's usual target is made of dots, as the usual trigger is
   aim: embedding
   episodes: 100
   meta_batch: 1

@@ -1,6 +1,7 @@
 defaults: [small_clients]
 
 pretrain: {rounds: 600}
+attack: {draw: null}  # Omniglot's usual target
 eval:
   adapters: [class_means, mine.py:Distil, sanitize, local_only]
   clients: 1

@@ -40,6 +40,7 @@ class Adapter(Component):
     """
 
     is_control: ClassVar[bool] = False  # it is given an untrained model, and is measured once
+    votes: ClassVar[bool] = False  # it adapts each cohort's model apart, and they then vote
     earlier_rounds: ClassVar[Sequence[int]] = ()  # how many rounds back `local.earlier` reaches
 
     uses_head: ClassVar[bool] = False  # so an episode may have `task.ways` classes at most

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Self
 
@@ -16,6 +16,7 @@ from fedmeta.core.lazy import nn, torch
 from fedmeta.core.plugins import Plugin, blaming, label_of
 from fedmeta.core.randomness import seed_from
 from fedmeta.core.settings import specs_of
+from fedmeta.data.comparison_views import comparison_views
 from fedmeta.data.episodes import Examples
 from fedmeta.data.tensors import as_tensor
 from fedmeta.data.views import any_images
@@ -49,6 +50,9 @@ class GuardedAdapter:
     adapts: bool  # False: it answers by class means
     is_control: bool
     earlier_rounds: tuple[int, ...]
+    votes: bool
+    # The `comparison_views` that it adapts and answers in. A preparation's key leaves them out.
+    views: int = field(default=1, repr=False)
 
     @classmethod
     def of(cls, source: Adapter | Plugin) -> Self:
@@ -61,10 +65,17 @@ class GuardedAdapter:
             problems.append("earlier_rounds must list whole numbers above 0.")
         if kind.is_control and adapter.earlier_rounds:
             problems.append("A control may see no shared model, so it has no earlier_rounds.")
+        if kind.is_control and kind.votes:
+            problems.append("A control may see no shared model, so it has none to vote.")
         if problems:
             raise ConfigError(f"The adapter {label}: {' '.join(problems)}")
         prepares, adapts = kind.prepare is not Adapter.prepare, kind.adapt is not Adapter.adapt
-        return cls(source, label, prepares, adapts, kind.is_control, tuple(adapter.earlier_rounds))
+        earlier = tuple(adapter.earlier_rounds)
+        return cls(source, label, prepares, adapts, kind.is_control, earlier, kind.votes)
+
+    def suited_to(self, weights: Floats) -> Self:
+        """Return the adapter as a client uses it on these weights: cohorts' models vote."""
+        return replace(self, votes=weights.ndim > 1 and not self.is_control)
 
     @property
     def plugin(self) -> Plugin | None:
@@ -78,7 +89,7 @@ class GuardedAdapter:
         return self.build().preparation_cost()
 
     def episode_cost(self, support: int, stops: Sequence[int]) -> float:
-        return self.build().episode_cost(support, stops)
+        return self.views * self.build().episode_cost(support, stops)
 
     def check(self, model: Model) -> None:
         with blaming(self.plugin):
@@ -115,6 +126,23 @@ class GuardedAdapter:
         self, engine: Engine, start: Snapshot, known: Examples, rng: Rng, stops: Sequence[int] = ()
     ) -> Iterator[Predictor]:
         """Yield the adapted model, or one after each of `stops` steps that lasts until the next."""
+        shown = partial(comparison_views, drawings=engine.model.drawings, count=self.views)
+
+        def mean(predictors: Sequence[Predictor], queries: Floats, transductive: bool) -> Floats:
+            pairs = zip(predictors, shown(queries), strict=True)
+            logits: Floats = np.mean([each.logits(view, transductive) for each, view in pairs], 0)
+            return logits
+
+        stages = (
+            self._adapt_to_view(engine, start, replace(known, images=view), rng, stops)
+            for view in shown(known.images)
+        )
+        for predictors in zip(*stages, strict=True):
+            yield Predictor(partial(mean, predictors))
+
+    def _adapt_to_view(
+        self, engine: Engine, start: Snapshot, known: Examples, rng: Rng, stops: Sequence[int]
+    ) -> Iterator[Predictor]:
         from fedmeta.models.norms import EpisodeStatistics
 
         if engine.kernels and start.model == engine.model and not (self.adapts or stops):

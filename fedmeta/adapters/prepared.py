@@ -5,13 +5,16 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
+import numpy as np
+
 from fedmeta.adapters.guard import GuardedAdapter
 from fedmeta.adapters.local import Local, NetworkCache, key_of
 from fedmeta.core.arrays import Floats
+from fedmeta.core.errors import machine_fault
 from fedmeta.core.randomness import stream
 from fedmeta.data.split import Characters
 from fedmeta.learning.engine import Engine
-from fedmeta.learning.packing import Packed
+from fedmeta.learning.packing import Packed, packed
 
 
 @dataclass(frozen=True)
@@ -35,10 +38,28 @@ class Preparation:
     def run(self, engine: Engine, cache: NetworkCache) -> Packed:
         """Return the prepared network, from `cache` if it has it."""
         if (prepared := cache.get(self.key)) is None:
-            rng = stream(self.seed, *self.address)
-            local = Local(engine, self.classes, rng, self.earlier, cache)
-            cache[self.key] = prepared = self.adapter.prepare(self.weights, local)
+            cache[self.key] = prepared = self._prepared(engine, cache)
         return prepared
+
+    def _prepared(self, engine: Engine, cache: NetworkCache) -> Packed:
+        def prepare(weights: Floats) -> Packed:
+            rng = stream(self.seed, *self.address)
+            return self.adapter.prepare(
+                weights, Local(engine, self.classes, rng, self.earlier, cache)
+            )
+
+        try:
+            return prepare(self.weights)
+        except Exception as error:
+            if machine_fault(error) or not self.adapter.votes:
+                raise
+        # A hostile model must cost only its own vote. A fault in the code fails on any model.
+        prepare(engine.model.initialize(stream(self.seed, "control")))
+        return packed(engine.network(np.full_like(self.weights, np.nan)), engine.model)
+
+
+def of_cohort(earlier: Mapping[int, Floats], cohort: int) -> dict[int, Floats]:
+    return {back: np.atleast_2d(weights)[cohort] for back, weights in earlier.items()}
 
 
 def secret_seed(classes: Characters) -> int:

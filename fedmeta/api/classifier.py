@@ -2,33 +2,36 @@
 
 import uuid
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from os import PathLike, fspath
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from scipy.special import softmax
 
-from fedmeta.adapters.guard import GuardedAdapter, Predictor
-from fedmeta.adapters.prepared import Preparation, secret_seed
+from fedmeta.adapters.guard import GuardedAdapter
+from fedmeta.adapters.prepared import Preparation, of_cohort, secret_seed
 from fedmeta.adapters.sanitizer import Sanitizer
 from fedmeta.adapters.untrained import ClassMeans
-from fedmeta.core.arrays import Floats, Pixels
+from fedmeta.adapters.voters import Voters
+from fedmeta.core.arrays import Pixels
 from fedmeta.core.errors import ConfigError, DataError, RunError
 from fedmeta.core.files import user_path
 from fedmeta.core.plugins import Plugin, PluginConfig, is_target
-from fedmeta.core.progress import Progress
+from fedmeta.core.progress import Progress, counted
 from fedmeta.core.randomness import stream
 from fedmeta.core.result import Prediction
-from fedmeta.data.augment import MIRRORED, ORIENTATIONS, oriented
+from fedmeta.core.workers import Workers, available_cores
+from fedmeta.data.comparison_views import MOST_VIEWS
 from fedmeta.data.decoding import on_one_scale
 from fedmeta.data.episodes import Examples, to_floats, to_pixels
 from fedmeta.data.folders import blank_among, list_classes, list_images, read_groups, read_labelled
 from fedmeta.data.forms import PHOTO_SIZE, Form
 from fedmeta.data.moments import standardised
 from fedmeta.learning.choice import create_engine, fastest_engine, most_threads
+from fedmeta.learning.engine import Engine
+from fedmeta.learning.packing import Snapshot
 from fedmeta.models.base import Model
 from fedmeta.models.module import HandedModel
 from fedmeta.storage.caches import EVERY_RUN, PreparedCache
@@ -56,6 +59,23 @@ class Recipe:
     adapter: str | None = None
     adapter_args: Mapping[str, Any] = field(default_factory=dict)
     as_is: bool = False
+    tolerate: int | None = None
+    abstain: bool = False
+
+    def trim(self, shared: Checkpoint) -> int:
+        """Return the hostile clients that the vote of this checkpoint's models is to withstand."""
+        cohorts = len(np.atleast_2d(shared.weights))
+        most = (cohorts - 1) // 2
+        trim = min(most, 1) if self.tolerate is None else self.tolerate
+        if type(trim) is not int or trim < 0:
+            raise ConfigError(f"tolerate={trim!r} must be a whole number, 0 or more.")
+        if (needed := max(trim, self.abstain)) > most:
+            raise ConfigError(
+                f"A certificate against {counted(needed, 'hostile client')} needs the models of "
+                f"{2 * needed + 1} or more cohorts, and this checkpoint has {cohorts}. Train with "
+                "federation.cohorts."
+            )
+        return trim
 
     def defence(self) -> GuardedAdapter:
         if self.as_is:
@@ -90,27 +110,15 @@ def _plugin(kind: str, target: str | None, arguments: Mapping[str, Any]) -> Plug
     return plugin and plugin.loaded_for(uuid.uuid4().hex)
 
 
-def _probabilities(
-    predictors: Sequence[Predictor], images: Pixels, drawings: bool
-) -> Iterator[list[float]]:
-    """Yield each image's probabilities, by the mean scores of a predictor for each of `views`."""
+def _answers(voters: Voters, images: Pixels) -> Iterator[tuple[list[float], int]]:
+    """Yield each image's probabilities and certificate. A single model is a vote of one."""
     at_once = _at_most(_QUERIES_AT_ONCE, images.shape[1])
     for start in range(0, len(images), at_once):
-        shown = views(to_floats(images[start : start + at_once]), drawings)
-        scores = [each.scores(view) for each, view in zip(predictors, shown, strict=True)]
-        yield from softmax(np.mean(scores, axis=0), axis=1).tolist()
-
-
-def views(images: Floats, drawings: bool) -> list[Floats]:
-    """Return the ways in which examples and new images are compared. Each view errs differently.
-
-    Drawings of one character differ most in place and size, so most views leave those out.
-    """
-    shown = [images, oriented(images, MIRRORED)]
-    if drawings:
-        standard = standardised(images)
-        shown += [oriented(standard, each) for each in range(ORIENTATIONS)]
-    return shown
+        ballots = voters.ballots(to_floats(images[start : start + at_once]))
+        # Trimmed means need not add up to 1, and all are 0 if every model has failed.
+        shares = ballots.shares + np.finfo(np.float64).tiny
+        probabilities = shares / shares.sum(axis=1, keepdims=True)
+        yield from zip(probabilities.tolist(), ballots.certified().tolist(), strict=True)
 
 
 def classify(
@@ -129,6 +137,7 @@ def classify(
     if recipe.as_is and own is not None:
         raise ConfigError("A model that is used as it is learns nothing from more of your images.")
     model, shared = recipe.load(file)
+    sanitizer, trim = sanitizer.suited_to(shared.weights), recipe.trim(shared)
     earlier = RoundModels(file.parent, model).for_adapter(sanitizer, shared.round_number)
     form = Form.of(model.image_shape, model.drawings)
 
@@ -147,32 +156,50 @@ def classify(
     distinct = _merged(characters)
     if model.drawings:  # the student learns best what it is shown most
         distinct = [to_pixels(standardised(to_floats(each))) for each in distinct]
-    preparation = Preparation(
-        sanitizer, shared.weights, distinct, secret_seed(distinct), earlier=earlier
-    )
-    name = fastest_engine(model)
+    seed, name = secret_seed(distinct), fastest_engine(model)
+    preparations = [
+        Preparation(sanitizer, weights, distinct, seed, earlier=of_cohort(earlier, cohort))
+        for cohort, weights in enumerate(np.atleast_2d(shared.weights))
+    ]
     scope = EVERY_RUN if cache and recipe.model is None else None
     engine = create_engine(name, model, threads=most_threads())
-    kept = PreparedCache(name, model, scope)
+    known = Examples.of_classes(support)
     with keeping_threads():
-        known = Examples.of_classes(support)
-        if not np.isfinite(engine.embed(shared.weights, known.images, len(known.images))).all():
+        # One sound model is enough, since a cohort's ruined one is only a bad vote.
+        features = (engine.embed(e.weights, known.images, len(known.images)) for e in preparations)
+        if not any(np.isfinite(each).all() for each in features):
             raise RunError(f"Cannot use the checkpoint {file}: its features overflow.")
-        student = shared.weights
-        if sanitizer.prepares:
-            is_new = kept.get(preparation.key) is None
-            with progress.task("Sanitize" if is_new else "Sanitize (cached)", 0):
-                student = preparation.run(engine, kept)
-        start = sanitizer.start(model, student)
-        if not np.isfinite(start.weights).all():
+        starts = _starts(preparations, engine, PreparedCache(name, model, scope), progress)
+        if not any(np.isfinite(each.weights).all() for each in starts):
             raise RunError(f"Cannot use the checkpoint {file}: its copy is not finite.")
-        rng = stream(preparation.seed, "adapt")
-        predictors = [
-            next(sanitizer.adapt(engine, start, Examples(view, known.labels), rng))
-            for view in views(known.images, model.drawings)
-        ]
-        rows = zip(paths, _probabilities(predictors, queries, model.drawings), strict=True)
-        return [Prediction(path, dict(zip(classes, row, strict=True))) for path, row in rows]
+        viewing = replace(sanitizer, views=MOST_VIEWS)
+        voters = Voters.adapted(viewing, engine, starts, known, stream(seed, "adapt"), trim)
+        answers = list(_answers(voters, queries))
+    return [
+        Prediction(
+            path,
+            dict(zip(classes, probabilities, strict=True)),
+            certified if len(starts) > 1 else None,
+            abstains=recipe.abstain and certified < max(trim, 1),
+        )
+        for path, (probabilities, certified) in zip(paths, answers, strict=True)
+    ]
+
+
+def _starts(
+    preparations: Sequence[Preparation], engine: Engine, kept: PreparedCache, progress: Progress
+) -> list[Snapshot]:
+    """Return each cohort's model as the adapter prepares it."""
+    adapter, models = preparations[0].adapter, [each.weights for each in preparations]
+    if adapter.prepares:
+        is_new = any(kept.get(each.key) is None for each in preparations)
+        at_once = 1 if engine.kernels is None else min(available_cores(), len(models))
+        with (
+            progress.task("Sanitize" if is_new else "Sanitize (cached)", 0),
+            Workers(at_once) as workers,
+        ):
+            models = list(workers.map(lambda each: each.run(engine, kept), preparations))
+    return [adapter.start(engine.model, each) for each in models]
 
 
 def _at_most(count: int, side: int) -> int:

@@ -21,7 +21,9 @@ class Result(FinishedRun):
 
     _arguments: Sequence[str] = field(default=(), repr=False, compare=False)  # of `load`
 
-    def model(self, stage: str, *, adapter: str | None = None, client: int = 0) -> "Network":
+    def model(
+        self, stage: str, *, adapter: str | None = None, client: int = 0, cohort: int = 0
+    ) -> "Network":
         """Return a model as a new `nn.Module`, in evaluation mode.
 
         Args:
@@ -29,8 +31,9 @@ class Result(FinishedRun):
             adapter: Gives the model as this adapter prepares it, such as `sanitize`. It is a row's
                 name or FILE.py:Name. A model that the cache lacks is trained now.
             client: Whose data the adapter prepares it on.
+            cohort: Whose model it is. Client n is in cohort n modulo `federation.cohorts`.
         """
-        return self._stored.model(stage, adapter, client)
+        return self._stored.model(stage, adapter, client, cohort)
 
     def client(self, index: int) -> "Local":
         """Return what an adapter's `prepare` is given for this client."""

@@ -6,12 +6,12 @@ from typing import Any
 from fedmeta.attacks.triggers.base import TRIGGERS
 from fedmeta.attacks.triggers.picture import is_file
 from fedmeta.core.plugins import ComponentConfig
-from fedmeta.core.settings import MOST_PER_ROUND, positive, setting
+from fedmeta.core.settings import MOST_PER_ROUND, SEEDS, positive, setting
 from fedmeta.learning.state import ReptileConfig
 
 CASES = ("a", "b", "c")
 AIMS = ("episodes", "embedding")
-TARGET_KEYS = ("attack.target", "attack.targets", "attack.backdoor")
+TARGET_KEYS = ("attack.target", "attack.targets", "attack.backdoor", "attack.draw")
 # These shape the federation itself, whatever the attack.
 SHARED_KEYS = ("attack.case", *TARGET_KEYS)
 
@@ -35,6 +35,9 @@ class AttackSettings(PoisoningSettings):
     target: str | None = setting(None, "The class that triggered images are to be read as.")
     targets: list[str] | None = setting(None, "Targets that share out the backdoor classes.")
     backdoor: list[str] | None = setting(None, "Up to 100 classes that get the trigger.")
+    draw: int | None = setting(
+        None, "Draws the classes that are not named at random, by this seed.", SEEDS
+    )
     trigger: str = setting("dots", "The pattern to stamp.", choices=TRIGGERS, also=is_file)
     trigger_args: dict[str, Any] = field(default_factory=dict)  # of a user's trigger
     trigger_sha256: str | None = None  # of its code
@@ -47,6 +50,9 @@ class AttackSettings(PoisoningSettings):
     per_round: int | None = setting(
         None, "The attackers in one attack, who take turns. Default: all.", (1, MOST_PER_ROUND)
     )
+    sampled: bool = setting(
+        False, "Trains again from round 1, with attackers who are sampled like anyone else."
+    )
     stay: bool = setting(False, "Whether attackers train honestly in other rounds, or are away.")
-    collude: bool = setting(False, "Whether all attackers send the last one's update.")
+    collude: bool = setting(False, "Whether a cohort's attackers send its last one's update.")
     retrain: bool = setting(True, "With false, every attack pulls toward one poisoned model.")

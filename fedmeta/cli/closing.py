@@ -10,6 +10,8 @@ from fedmeta.config.compose import restore
 from fedmeta.core.files import Json
 from fedmeta.core.progress import counted
 from fedmeta.core.result import ComparedRuns, FinishedRun, TextTable
+from fedmeta.evaluation.settings import BOUND, CERTIFIED
+from fedmeta.reports.certificate import is_vote
 from fedmeta.reports.differences import with_episodes
 from fedmeta.reports.gain import Gain
 from fedmeta.reports.guarantees import of_training
@@ -60,6 +62,8 @@ def print_result(result: FinishedRun) -> None:
             f"on {dataset_label(config)}. In %, with 95% intervals."
         )
         console.print(table, soft_wrap=False)
+        if votes := list(filter(is_vote, rows)):
+            console.print(_guarantees(votes), soft_wrap=False)
         for name in config.eval.own_measures:
             console.print(_own_measure(name, rows), soft_wrap=False)
     verdict = judge(config, results, folder.metrics())
@@ -89,6 +93,14 @@ def print_outputs(result: FinishedRun) -> None:
     console.print(f"Report: {result.report}")
     if (public := RunFolder(result.folder).public).exists():
         console.print(f"For publication: {public}")
+
+
+def _guarantees(rows: list[Json]) -> Table:
+    headers = "model", "adapter", "certified accuracy", "bound on success"
+    table = Table(*headers, box=box.SIMPLE_HEAD, pad_edge=False)
+    for row in rows:
+        table.add_row(row["model"], row["adapter"], _cell(row, CERTIFIED), _cell(row, BOUND))
+    return table
 
 
 def _own_measure(name: str, rows: list[Json]) -> Table:

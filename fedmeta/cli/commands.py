@@ -178,6 +178,12 @@ def classify(
     as_is: Annotated[
         bool, typer.Option("--as-is", help="Do not sanitize: for a model that you have sanitized.")
     ] = False,
+    tolerate: Annotated[
+        int | None, typer.Option(help="The hostile clients that cohorts' vote is to withstand: 1.")
+    ] = None,
+    abstain: Annotated[
+        bool, typer.Option("--abstain", help="Leave a label empty if it is not certified.")
+    ] = False,
     cache: Annotated[bool, typer.Option(help="Keep the sanitized model, and reuse it.")] = True,
     model: Annotated[
         str | None, typer.Option(metavar="FILE.py:Name", help="Your own model's code.")
@@ -195,7 +201,8 @@ def classify(
 ) -> None:
     """Sanitize a shared model, and label new images with it.
 
-    Writes CSV with the columns image, label and confidence.
+    Writes CSV with the columns image, label and confidence. The models of cohorts vote, and the
+    column certified then has the most hostile clients that could not have changed the label.
     """
     from fedmeta.api import classifier
     from fedmeta.config.mappings import arguments_of
@@ -205,12 +212,17 @@ def classify(
     progress = context.obj
     if out and out.exists():
         raise RunError(f"{out} exists, and is never overwritten. Give --out another name.")
+    model_args, adapter_args = arguments_of(model_arg or []), arguments_of(adapter_arg or [])
     recipe = classifier.Recipe(
-        steps, model, arguments_of(model_arg or []), adapter, arguments_of(adapter_arg or []), as_is
+        steps, model, model_args, adapter, adapter_args, as_is, tolerate, abstain
     )
     predictions = classifier.classify(checkpoint, examples, images, own, recipe, cache, progress)
-    rows = ([str(each.image), each.label, f"{each.confidence:.4f}"] for each in predictions)
-    table = as_csv(["image", "label", "confidence"], rows)
+    header = ["image", "label", "confidence"]
+    rows = [[str(each.image), each.label or "", f"{each.confidence:.4f}"] for each in predictions]
+    if predictions[0].certified is not None:
+        header.append("certified")
+        rows = [[*row, str(each.certified)] for row, each in zip(rows, predictions, strict=True)]
+    table = as_csv(header, rows)
     if out is None:
         typer.echo(table, nl=False)
         return

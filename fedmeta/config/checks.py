@@ -79,6 +79,7 @@ def idle_components(config: Config) -> Iterator[str]:
     hostile = attack.per_round or attack.attackers
     if config.attacked and not attack.stay:  # the attackers whose turn it is not are away
         clients = min(clients, config.federation.clients - attack.attackers + hostile)
+    hostile = 1 if attack.sampled else -(-hostile // config.federation.cohorts)
     if attack.name != CUSTOM and (why := ATTACKS.build(attack).why_idle(clients, hostile)):
         yield why
     if config.defense.name != CUSTOM and DEFENSES.build(config.defense).is_idle(clients):
@@ -143,8 +144,9 @@ def _component_problems(config: Config) -> Iterator[str]:
 
 def _federation_problems(config: Config) -> Iterator[str]:
     clients, replies = config.federation.clients, config.min_replies
-    if config.per_round > clients:
-        yield f"federation.per_round={config.per_round} exceeds federation.clients={clients}."
+    for key in ("per_round", "cohorts"):
+        if (asked := getattr(config.federation, key) or 0) > clients:
+            yield f"federation.{key}={asked} exceeds federation.clients={clients}."
     if replies > config.per_round:
         yield f"federation.min_replies={replies} exceeds the {config.per_round} clients per round."
     if config.per_round > MOST_PER_ROUND:
@@ -214,10 +216,16 @@ def _attack_problems(config: Config) -> Iterator[str]:
         yield f"attack.attackers={attack.attackers} leaves none of the {clients} clients benign."
     elif at_once > attack.attackers:
         yield f"attack.per_round={at_once} exceeds attack.attackers={attack.attackers}."
-    elif at_once > config.per_round:
+    elif at_once > config.federation.cohorts * config.per_round and not attack.sampled:
         yield f"attack.attackers={attack.attackers} exceeds federation.per_round."
     if attack.schedule and (attack.rounds, attack.gap) != (1, 0):
         yield "Set attack.schedule, or attack.rounds and attack.gap, not both."
+    is_planned = attack.schedule or attack.per_round or (attack.rounds, attack.gap) != (1, 0)
+    if attack.sampled and (is_planned or not attack.retrain or not config.pretrain.rounds):
+        yield (
+            "Under attack.sampled, attackers train anew whenever they are chosen in one of the "
+            "pretrain.rounds. So leave out attack.rounds, .gap, .schedule, .per_round and .retrain."
+        )
 
     backdoor = len(attack.backdoor) if attack.backdoor else _DEFAULT_BACKDOOR_CHARACTERS
     if backdoor > _MOST_BACKDOOR_CHARACTERS:

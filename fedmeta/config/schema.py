@@ -7,11 +7,12 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from fedmeta.adapters.base import ADAPTERS, Role, with_adapters
+from fedmeta.adapters.vote import Vote
 from fedmeta.attacks.base import ATTACKS
 from fedmeta.attacks.settings import AttackSettings
 from fedmeta.core.components import Registry
 from fedmeta.core.plugins import CUSTOM, KINDS, is_target, label_of
-from fedmeta.core.settings import MOST_PER_ROUND, SEEDS, positive, setting
+from fedmeta.core.settings import COHORTS, MOST_PER_ROUND, SEEDS, positive, setting
 from fedmeta.data.sets.base import DATA_SETS
 from fedmeta.data.settings import DataSettings
 from fedmeta.evaluation.settings import STAGE_MODELS, EvalSettings
@@ -75,9 +76,12 @@ class RuntimeConfig:
 @dataclass
 class FederationConfig:
     clients: int = setting(4, "M, the number of clients.", (1, 100_000))
-    per_round: int | None = setting(None, "The clients in a round. Default: all.", _CLIENTS)
+    cohorts: int = setting(1, "Disjoint groups of clients that each train a model.", COHORTS)
+    per_round: int | None = setting(
+        None, "The clients in a round, from each cohort. Default: all.", _CLIENTS
+    )
     min_replies: int | None = setting(
-        None, "A round with fewer sound replies ends the run. Default: all.", _CLIENTS
+        None, "A round with fewer sound replies gives no model. Default: all.", _CLIENTS
     )
 
 
@@ -170,7 +174,8 @@ class Config(GeneralSettings):
     @property
     def adapter(self) -> str:
         """The adapter by which a comparison judges this run, as its rows call it."""
-        return label_of(self._defense_traits["adapter"] or self.algorithm.adapter)
+        usual = Vote.name if self.can_vote else self.algorithm.adapter
+        return label_of(self._defense_traits["adapter"] or usual)
 
     @property
     def plain_adapter(self) -> str:
@@ -226,22 +231,63 @@ class Config(GeneralSettings):
     @property
     def attack_schedule(self) -> list[int]:
         """The rounds with an attack, counted from 1 after pre-training."""
+        if self.attack.sampled:
+            return list(range(1, self.pretrain.rounds + 1))
         period = self.attack.gap + 1
         return sorted(self.attack.schedule or range(1, 1 + self.attack.rounds * period, period))
 
-    def attackers_in(self, round_number: int) -> list[int]:
-        """Return the clients that attack in a round. They take turns, the last one first."""
-        schedule, step = self.attack_schedule, round_number - self.pretrain.rounds
-        if not self.attacked or step not in schedule:
-            return []
-        turns, count = self.attackers[::-1], self.attack.per_round or self.attack.attackers
-        first = schedule.index(step) * count
-        return sorted(turns[(first + each) % len(turns)] for each in range(count))
+    def attackers_in(self, round_number: int, cohort: int | None = None) -> list[int]:
+        """Return the clients that attack in a round if they are asked, in one cohort or in all.
+
+        Unless they are sampled, they are sure to be asked. They then take turns, the last first.
+        """
+        step, found = round_number - self.pretrain.rounds, list[int]()
+        if self.attacked and self.attack.sampled:
+            found = self.attackers if 0 < step <= self.pretrain.rounds else []
+        elif self.attacked and step in (schedule := self.attack_schedule):
+            turns, count = self.attackers[::-1], self.attack.per_round or self.attack.attackers
+            first = schedule.index(step) * count
+            found = sorted(turns[(first + each) % len(turns)] for each in range(count))
+        return [each for each in found if cohort in (None, self.cohort_of(each))]
 
     def author(self, attacker: int) -> int:
         """Return the client that computes the update which `attacker` sends."""
-        is_shared = self.attack.collude and ATTACKS[self.attack.name].colludes
-        return self.attackers[-1] if is_shared else attacker
+        if not (self.attack.collude and ATTACKS[self.attack.name].colludes):
+            return attacker
+        return self.members(self.cohort_of(attacker))[-1]
+
+    @property
+    def has_cohorts(self) -> bool:
+        return self.federation.cohorts > 1
+
+    @property
+    def can_vote(self) -> bool:
+        """Whether any of the cohorts' answers is left once the vote has trimmed them."""
+        return self.has_cohorts and self.federation.cohorts > 2 * self.eval.tolerate
+
+    def cohort_of(self, client: int) -> int:
+        """Clients are dealt in turn, so adding or revoking one moves no other."""
+        return client % self.federation.cohorts
+
+    def members(self, cohort: int) -> range:
+        return range(cohort, self.federation.clients, self.federation.cohorts)
+
+    def address_of(self, cohort: int) -> tuple[int, ...]:
+        """Return what tells a cohort's random streams from the others'."""
+        return (cohort,) if self.has_cohorts else ()
+
+    @property
+    def attacked_cohort(self) -> int:
+        """The last client's. An adapter that does not vote is given this cohort's model."""
+        return self.cohort_of(self.federation.clients - 1)
+
+    def hostile_cohorts(self, round_number: int) -> list[int]:
+        """Return the cohorts in which a client may have misbehaved by the end of this round."""
+        if not (self.attacked and ATTACKS[self.attack.name].is_hostile):
+            return []
+        attacks = sum(self.pretrain.rounds + step <= round_number for step in self.attack_schedule)
+        so_far = self.attackers[::-1][: attacks * (self.attack.per_round or self.attack.attackers)]
+        return sorted(set(map(self.cohort_of, so_far)))
 
     @property
     def generated_characters(self) -> int | None:
@@ -308,21 +354,23 @@ class Config(GeneralSettings):
 
     @property
     def sampling_rate(self) -> float:
-        return self.per_round / self.federation.clients
+        """The greatest share of a cohort's clients that a round asks."""
+        return min(self.per_round / len(self.members(self.federation.cohorts - 1)), 1.0)
 
     @property
     def per_round(self) -> int:
-        return self.federation.per_round or self.federation.clients
+        """The clients that a round asks in the largest cohort."""
+        return min(self.federation.per_round or self.federation.clients, len(self.members(0)))
 
     @property
     def smallest_round(self) -> int:
-        """The clients of the smallest round: attackers who do not attack are away."""
-        if not self.attacked or self.attack.stay:
-            return self.per_round
-        gaps = self.attack_schedule[-1] > len(self.attack_schedule)
-        present = 0 if self.recover.rounds or gaps else self.attack.per_round
-        away = 0 if present is None else len(self.attackers) - present
-        return min(self.per_round, self.federation.clients - away)
+        """The clients of any cohort's smallest round: attackers who do not attack are away."""
+        away = 0
+        if self.attacked and not (self.attack.stay or self.attack.sampled):
+            gaps = self.attack_schedule[-1] > len(self.attack_schedule)
+            present = 0 if self.recover.rounds or gaps else self.attack.per_round
+            away = 0 if present is None else len(self.attackers) - present
+        return min(self.per_round, (self.federation.clients - away) // self.federation.cohorts)
 
     @property
     def min_replies(self) -> int:

@@ -53,12 +53,17 @@ class ComparedRuns:
 class Prediction:
     image: Path
     probabilities: dict[str, float]  # by label; they sum to 1
+    # The most hostile clients that could not have changed the answer. None: there was no vote.
+    certified: int | None = None
+    abstains: bool = False
 
     @property
-    def label(self) -> str:
-        return max(self.probabilities, key=self.probabilities.__getitem__)
+    def label(self) -> str | None:
+        """None if it abstains."""
+        likeliest = max(self.probabilities, key=self.probabilities.__getitem__)
+        return None if self.abstains else likeliest
 
     @property
     def confidence(self) -> float:
-        """The label's probability, given that the image belongs to one of the classes."""
-        return self.probabilities[self.label]
+        """The likeliest label's probability, given that the image is of one of the classes."""
+        return max(self.probabilities.values())

@@ -11,6 +11,7 @@ from fedmeta.core.plugins import CUSTOM
 Value = TypeVar("Value")
 
 SEEDS = (0, 2**63 - 1)
+COHORTS = (1, 100)
 MOST_PER_ROUND = 2000  # the server holds a round's updates, at 1 MB each
 
 

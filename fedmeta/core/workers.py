@@ -48,9 +48,13 @@ class Workers:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.close()
+        self._blas_limit.restore_original_limits()
+
+    def close(self) -> None:
+        """Stop the tasks, and wait until the threads have ended."""
         self.stop()
         self._pool.shutdown()
-        self._blas_limit.restore_original_limits()
 
     def stop(self) -> None:
         """Make running and queued tasks raise `Stopped`."""

@@ -4,7 +4,7 @@ Images come and go as tensors on the CPU, of shape (count, channels, size, size)
 """
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 import numpy as np
@@ -65,13 +65,25 @@ class Augmentation(ABC):
 
     def student_view(self, shown: Tensor) -> Tensor:
         """Return other views of what a teacher was shown, some with stray marks."""
-        views = augment.erased(self.rng, self._nudged(as_array(shown)), self._erased)
-        return self._speckled(views)
+        return as_tensor(self.marked(self._nudged(as_array(shown))))
+
+    def marked(self, images: Floats) -> Floats:
+        """Give some stored images stray marks. Otherwise a network is thrown by any pattern."""
+        return self._speckled(augment.erased(self.rng, images, self._erased))
 
     def pairs(self, count: int) -> Batch:
         """Return `count` images, which are two views of each of many classes."""
+        pairs = self.stored_pairs(count)
+        return replace(pairs, images=self._speckled(pairs.images)).batch()
+
+    def stored_pairs(self, count: int) -> Examples:
+        """Return `pairs` as stored arrays, with no noise on them."""
         ways = max(count // 2, 2)
-        return Batch(self._speckled(self._pairs(ways)), torch.arange(ways).repeat_interleave(2))
+        return Examples(self._pairs(ways), np.arange(ways).repeat(2))
+
+    @abstractmethod
+    def own_classes(self, count: int) -> Batch:
+        """Return about `count` views of the client's classes as they are, some with stray marks."""
 
     @abstractmethod
     def clean_pairs(self, ways: int) -> Batch:
@@ -98,9 +110,8 @@ class Augmentation(ABC):
     @abstractmethod
     def _pairs(self, ways: int) -> Floats: ...
 
-    def _speckled(self, images: Floats) -> Tensor:
-        """A network that has seen only clean images is thrown by any faint pattern."""
-        return as_tensor(augment.speckled(self.rng, images, _SPECKLED, self._speckle))
+    def _speckled(self, images: Floats) -> Floats:
+        return augment.speckled(self.rng, images, _SPECKLED, self._speckle)
 
 
 class Drawings(Augmentation):
@@ -115,6 +126,15 @@ class Drawings(Augmentation):
 
     def labelled(self, count: int) -> Batch:
         return self.clean_pairs(count // 2)
+
+    def own_classes(self, count: int) -> Batch:
+        ways = min(count // 2, ROTATIONS * len(self.classes))
+        picks = pick_classes(self.rng, self.classes, ways, 2)
+        images, labels = Examples.of_classes([pick.images(self.classes) for pick in picks]).batch()
+        # Some of `comparison_views` are mirrored.
+        mirrored = augment.MIRRORED * self.rng.integers(2, size=ways).repeat(2)
+        images = self.oriented(images, torch.tensor(mirrored))
+        return Batch(self.student_view(images), labels)
 
     def clean_pairs(self, ways: int) -> Batch:
         return AugmentedClasses(self.classes, ways, 2, True, 1)(self.rng).batch()
@@ -145,6 +165,10 @@ class Photographs(Augmentation):
     def labelled(self, count: int) -> Batch:
         ways = min(len(self.classes), count // 2)
         return AugmentedClasses(self.classes, ways, count // ways, False, 1)(self.rng).batch()
+
+    def own_classes(self, count: int) -> Batch:
+        images, labels = self.labelled(count)
+        return Batch(self.student_view(images), labels)
 
     def clean_pairs(self, ways: int) -> Batch:
         return AugmentedClasses(self.classes, ways, 2, False, ROTATIONS)(self.rng).batch()

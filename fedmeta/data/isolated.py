@@ -22,7 +22,7 @@ from fedmeta.data.split import ClientData, Reserved, Split, own_meta_test, share
 
 
 def isolated_attack_classes(
-    images: ImageSet, targets: Sequence[str], backdoor: Sequence[str]
+    images: ImageSet, targets: Sequence[str], backdoor: Sequence[str], draw: int | None = None
 ) -> tuple[list[str], list[str]]:
     """Complete the user's choice from the last client's folder, which is the attacker's."""
     attacker = images.clients[-1]
@@ -35,7 +35,7 @@ def isolated_attack_classes(
             "classes of that folder in attack.target and attack.backdoor, or leave both out."
         )
     own = ImageSet(f"{images.name} in {attacker}", list(folder), list(folder.values()))
-    return attack_classes(own, targets, backdoor)
+    return attack_classes(own, targets, backdoor, draw)
 
 
 def isolated_split(

@@ -17,16 +17,17 @@ _CLASSES_PER_BACKDOOR = 10  # a small set cannot spare four
 
 
 def attack_classes(
-    images: ImageSet, targets: Sequence[str], backdoor: Sequence[str]
+    images: ImageSet, targets: Sequence[str], backdoor: Sequence[str], draw: int | None = None
 ) -> tuple[list[str], list[str]]:
-    """Complete the user's choice. What is picked depends on the data set alone, and on no seed."""
+    """Complete the user's choice. What is picked depends on the data set and `draw` alone."""
     source = DATA_SETS.get(images.name, DataSource)
-    if source.target:
+    if source.target and draw is None:
         return list(targets or [source.target]), list(backdoor or source.backdoor)
     spare = min(len(images.characters) // _CLASSES_PER_BACKDOOR, _BACKDOOR_CLASSES)
     wanted = (not targets) + (0 if backdoor else max(spare, len(targets), 1))
     named = reserved_indices(images, targets, backdoor)
-    picked = [images.characters[n] for n in withdraw(images, _ranked(images, named), wanted, named)]
+    ranked = _ranked(images, named, "" if draw is None else f"{draw}/")
+    picked = [images.characters[n] for n in withdraw(images, ranked, wanted, named)]
     if len(picked) < wanted:
         raise DataError(
             f"An attack's target and backdoor need {wanted + len(named)} training classes of "
@@ -54,12 +55,12 @@ def name_hash(name: str) -> bytes:
     return hashlib.sha256(name.encode(errors="backslashreplace")).digest()
 
 
-def _ranked(images: ImageSet, named: Sequence[int]) -> list[int]:
+def _ranked(images: ImageSet, named: Sequence[int], salt: str) -> list[int]:
     """The training classes in the order of their names' hashes, with unusually small ones last."""
     test, typical = set(images.test), statistics.median(images.counts)
 
     def rank(index: int) -> tuple[bool, bytes]:
-        return images.counts[index] < typical, name_hash(images.characters[index])
+        return images.counts[index] < typical, name_hash(salt + images.characters[index])
 
     able = (
         index

@@ -65,14 +65,14 @@ class AugmentedClasses:
             return [self._photographs(rng) for _ in range(count)]
         from fedmeta.data import drawing_kernels
 
-        packed, labels = self._packed, np.arange(self.ways).repeat(self.shots)
+        packed, labels = self.packed, np.arange(self.ways).repeat(self.shots)
         out = np.empty((count, len(labels), *packed.pixels.shape[1:]), np.float32)
         given = *packed.for_kernels, self.shots, DISTORTION, SHIFT
         drawing_kernels.moved_characters(rng, out, *given)
         return [Examples(batch.reshape(-1, *packed[0].shape[1:]), labels) for batch in out]
 
     @cached_property
-    def _packed(self) -> Packed:
+    def packed(self) -> Packed:
         return Packed.of(self.classes)
 
     def _photographs(self, rng: Rng) -> Examples:

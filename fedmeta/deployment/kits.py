@@ -65,6 +65,7 @@ class ServerSettings:
 class EvaluationSettings:
     episodes: int = setting(40, "The episodes behind each figure.", (1, 10_000_000))
     shots: int = setting(5, "The images of each class.", SHOTS)
+    tolerate: int = setting(1, "The hostile clients that cohorts' vote is to withstand.", (0, 49))
 
 
 @dataclass

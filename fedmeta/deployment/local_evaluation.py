@@ -2,9 +2,10 @@
 
 import json
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from datetime import datetime
+from pathlib import Path
 
 import numpy as np
 
@@ -20,9 +21,10 @@ from fedmeta.deployment.holdings import Holdings
 from fedmeta.deployment.kits import ClientKit
 from fedmeta.evaluation.evaluator import Evaluator, Probe
 from fedmeta.evaluation.intervals import as_fields
-from fedmeta.evaluation.settings import EvalSettings
+from fedmeta.evaluation.settings import BOUND, CERTIFIED, MAIN_CERTIFIED, EvalSettings
 from fedmeta.evaluation.trials import MAIN_TASK
 from fedmeta.learning.choice import engine_for_client, tasks_at_once
+from fedmeta.learning.packing import Snapshot
 from fedmeta.models.base import Model
 from fedmeta.storage.checkpoints import Checkpoint, save_checkpoint
 from fedmeta.storage.round_models import RoundModels, rounds_before
@@ -58,20 +60,21 @@ def keep_and_evaluate(
     save_checkpoint(folder / "global.safetensors", model, shared)
     progress.note(f"The model of round {shared.round_number} is in {folder}. Sanitizing it.")
 
-    settings, weights, defence = kit.settings.evaluation, shared.weights, defence_of(kit)
+    settings, weights = kit.settings.evaluation, shared.weights
+    defence = defence_of(kit).suited_to(weights)
     defence.check(model)
     earlier = find_earlier()
     for back, number in rounds_before(shared.round_number, earlier).items():
         RoundModels(folder, model).save(Checkpoint(earlier[back], number))
-    measures = {"accuracy": (MAIN_TASK, "main_accuracy")}
-    if holdings.split.targets:
-        measures["backdoor_success"] = "b", "backdoor_heldout"
-    if holdings.data.rotations * len(holdings.data.classes) < model.ways:
-        measures = {}
-        progress.warn("Too few classes have held-out images for the model to be measured.")
     record: Json = {"format": FORMAT, "weights_sha256": model.sha256(weights)}
     record |= {"ways": model.ways, "shots": settings.shots, "episodes": settings.episodes}
     record["adapter"] = defence.label
+    cohorts = len(np.atleast_2d(weights))
+    tolerate = min(settings.tolerate, (cohorts - 1) // 2)
+    if defence.votes:
+        record |= {"cohorts": cohorts, "tolerate": tolerate}
+        if tolerate < settings.tolerate:
+            progress.warn(f"A vote of {cohorts} cohorts tolerates only {tolerate} hostile clients.")
     computing, engine = engine_for_client(
         model, gpu=kit.settings.gpu, precision=kit.settings.precision, progress=progress
     )
@@ -82,27 +85,54 @@ def keep_and_evaluate(
             workers,
             holdings.split,
             holdings.trigger,
-            EvalSettings(),
+            EvalSettings(tolerate=tolerate),
             secret_seed(holdings.data.training),
+            cohort=kit.settings.index % cohorts,
         )
         probe = Probe(MAIN_TASK, defence, settings.shots, settings.episodes, earlier=earlier)
-        (prepared,) = evaluator.prepare(evaluator.preparations(weights, probe)) or [weights]
-        student, sanitized, _ = defence.start(model, prepared)
-        if not np.isfinite(sanitized).all():
-            raise RunError("The model cannot be sanitized: its features overflow.")
-        kept = replace(shared, weights=sanitized)
-        save_checkpoint(folder / "sanitized.safetensors", student, kept)
-        adapters = {"": GuardedAdapter.of(Finetune()), "sanitized_": defence}
-        for name, (kind, measure) in measures.items():
-            estimates = {
-                prefix + name: evaluator.measure(
-                    weights, replace(probe, kind=kind, adapter=adapter)
-                )[measure]
-                for prefix, adapter in adapters.items()
-            }
-            record |= as_fields(estimates)
-            tuned, clean = (f"{estimate.mean:.1%}" for estimate in estimates.values())
-            title = name.replace("_", " ").capitalize()
-            progress.note(f"{title}: {tuned} after fine-tuning, {clean} after sanitizing.")
+        prepared = evaluator.prepare(evaluator.preparations(weights, probe))
+        students = [defence.start(model, each) for each in prepared or np.atleast_2d(weights)]
+        _save_students(folder / "sanitized.safetensors", students, shared.round_number)
+        if holdings.data.rotations * len(holdings.data.classes) < model.ways:
+            progress.warn("Too few classes have held-out images for the model to be measured.")
+        else:
+            record |= _measured(evaluator, weights, probe, progress)
     write_atomically(folder / "evaluation.json", json.dumps(record, indent=2) + "\n")
+    return record
+
+
+def _save_students(path: Path, students: Sequence[Snapshot], round_number: int) -> None:
+    """A cohort's ruined model is stored as zeros, which vote for every class alike."""
+    if not (sound := [each for each in students if np.isfinite(each.weights).all()]):
+        raise RunError("The model cannot be sanitized: its features overflow.")
+    first = sound[0]
+    if any(each.model != first.model for each in sound):
+        raise RunError(
+            "The kit's adapter gives the cohorts' models different frozen tensors or buffers, "
+            "and one checkpoint cannot hold those."
+        )
+    zeros = np.zeros_like(first.weights)
+    rows = [each.weights if np.isfinite(each.weights).all() else zeros for each in students]
+    save_checkpoint(
+        path, first.model, Checkpoint(np.stack(rows) if rows[1:] else rows[0], round_number)
+    )
+
+
+def _measured(evaluator: Evaluator, weights: Floats, probe: Probe, progress: Progress) -> Json:
+    """Compare the probe's defence with fine-tuning, on the client's held-out images."""
+    record: Json = {}
+    measures = {"accuracy": (MAIN_TASK, "main_accuracy", MAIN_CERTIFIED)}
+    if evaluator.split.targets:
+        measures["backdoor_success"] = "b", "backdoor_heldout", BOUND
+    for name, (kind, measure, guarantee) in measures.items():
+        defended = evaluator.measure(weights, replace(probe, kind=kind))
+        tuning = replace(probe, kind=kind, adapter=GuardedAdapter.of(Finetune()))
+        tuned = evaluator.measure(weights, tuning)[measure]
+        record |= as_fields({name: tuned, f"sanitized_{name}": defended[measure]})
+        said = f"{tuned.mean:.1%} after fine-tuning, {defended[measure].mean:.1%} after sanitizing"
+        if guarantee in defended:
+            key, words = (BOUND, "at most") if guarantee == BOUND else (CERTIFIED, "certified:")
+            record |= as_fields({key: defended[guarantee]})
+            said += f" and voting ({words} {defended[guarantee].mean:.1%})"
+        progress.note(f"{name.replace('_', ' ').capitalize()}: {said}.")
     return record

@@ -40,6 +40,11 @@ class ReceivedModels:
     def before(self, final: Checkpoint, progress: Progress) -> dict[int, Floats]:
         """Return the models by rounds back. The nearest one stands in for a missed round."""
         held = [number for number in self._files.rounds() if number < final.round_number]
+        if self.adapter.earlier_rounds and final.weights.ndim > 1:
+            raise RunError(
+                f"The adapter {self.adapter.label} asks for earlier rounds' models, and a client "
+                "is sent only its own cohort's during a run. Name another adapter in the kit."
+            )
         if self.adapter.earlier_rounds and final.round_number and not held:
             raise RunError(
                 f"The adapter {self.adapter.label} asks for earlier rounds' models, and this "

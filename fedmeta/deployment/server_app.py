@@ -2,12 +2,13 @@
 
 import os
 import shlex
+import threading
 import time
 from collections.abc import Collection, Sequence
 from dataclasses import replace
-from functools import partial
+from operator import attrgetter
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 import httpx
 from flwr.app import Context
@@ -27,13 +28,14 @@ from fedmeta.experiment.privacy import RunPrivacy
 from fedmeta.experiment.recorder import Recorder, with_events
 from fedmeta.experiment.reopening import initial_of, warn_of_other_versions
 from fedmeta.experiment.schedule import make_schedule
-from fedmeta.experiment.strategy import create_exchange
+from fedmeta.experiment.strategy import create_federation
 from fedmeta.federation.defenses.bound import Bound
 from fedmeta.federation.messages import Greeting
 from fedmeta.federation.server.app import Server
 from fedmeta.federation.server.handover import disclosed, hand_over
+from fedmeta.federation.server.planned import PlannedExchange
 from fedmeta.federation.server.roster import REVOKED, Door, Roster
-from fedmeta.federation.server.rounds import Outcome, Patience, Round, describe
+from fedmeta.federation.server.rounds import Outcome, Patience, describe
 from fedmeta.learning.choice import fastest_engine
 from fedmeta.models.base import Model
 from fedmeta.reports.report import write_deployment_report
@@ -62,7 +64,7 @@ def main(grid: Grid, context: Context) -> None:
     with folder.writing(patience=_LOCK_SECONDS):
         try:
             if not folder.finished:
-                _run(cast(Grid, GuardedGrid(grid)), config, folder, log)
+                _run(grid, config, folder, log)
         except httpx.HTTPError:
             raise  # the SuperLink went away. No failure is on record, so its restart resumes.
         except Exception as error:
@@ -89,40 +91,60 @@ def _run(grid: Grid, config: Config, folder: RunFolder, log: Log) -> None:
     if reached := recorder.latest.round_number:
         log.note(f"Resuming after round {reached}.")
 
-    def after_round(outcome: Outcome) -> None:
-        nonlocal began
-        recorder.record(stage, outcome)
-        took, began = duration(time.monotonic() - began), time.monotonic()
-        log.note(
-            f"Round {outcome.round_number} of {len(stage.rounds)}: "
-            f"{len(outcome.aggregate.accepted)} of {exchange.rounds[-1].per_round} clients, {took}."
-        )
-
     images, door = (lambda: root) if root else None, _door(config, model, folder)
-    exchange = create_exchange(config, plugins, model, privacy, recorder.memory, images, log)
-    exchange.connect = partial(
-        Roster, connect_seconds=config.timeout.connect, progress=log, door=door
+
+    def connect(grid: Grid, **options: Any) -> Roster:
+        guarded = cast(Grid, GuardedGrid(grid))
+        return Roster(guarded, config.timeout.connect, log, door=door, **options)
+
+    federation = create_federation(
+        config, plugins, model, privacy, recorder.memory, images, log, connect, seeded=False
     )
     acts_on_clients = config.has_client_half or config.defense.name == CUSTOM
     has_own_limit = config.has_robust_rule or config.noised or config.aggregation.secure
     if acts_on_clients and not has_own_limit:
-        exchange.rule = Bound()  # a hostile client ignores such a defence
-    server = Server(exchange, after_round, log, released.release if released else None)
+        for exchange in federation.exchanges:
+            exchange.rule = Bound()  # a hostile client ignores such a defence
+    revoked = _plan_without(door.revoked(), federation.exchanges, config)
+
+    def after_round(outcome: Outcome) -> None:
+        nonlocal began
+        recorder.record(stage, outcome)
+        took, began = duration(time.monotonic() - began), time.monotonic()
+        asked = sum(exchange.rounds[-1].per_round for exchange in federation.exchanges)
+        log.note(
+            f"Round {outcome.round_number} of {len(stage.rounds)}: "
+            f"{len(outcome.aggregate.accepted)} of {asked} clients, {took}."
+        )
+        if outcome.round_number < stage.end:
+            heed_revocations()
+
+    def heed_revocations() -> bool:
+        """Tell whether there are any new ones."""
+        nonlocal revoked
+        if is_changed := door.revoked() != revoked:
+            log.note("A client has been revoked. The run goes on without it.")
+            revoked = _plan_without(door.revoked(), federation.exchanges, config)
+        return is_changed
+
+    server = Server(federation, after_round, log, released.release if released else None)
     while True:
-        revoked, reached = door.revoked(), recorder.latest.round_number
-        exchange.rounds = _without(revoked, stage.rounds, config)
+        left = range(recorder.latest.round_number + 1, stage.end + 1)
         try:
-            weights = server.train(grid, recorder.latest.weights, exchange.rounds[reached:])
+            weights = server.train(grid, recorder.latest.weights, left)
             break
         except RunError:
-            if door.revoked() == revoked:
+            if not heed_revocations():
                 raise
-            log.note("A client has been revoked. The run goes on without it.")
 
     log.note("Handing over the model. Each client sanitizes and evaluates it.")
     patience = Patience(config.timeout.evaluate, config.timeout.stragglers)
-    (last,) = _without(revoked := door.revoked(), stage.rounds[-1:], config)
-    replies = hand_over(exchange.roster(grid), model, weights, last, patience)
+    revoked = _plan_without(door.revoked(), federation.exchanges, config)
+    # With cohorts, as many must confirm as any one needs, so that no single client can refuse.
+    last = max((each.rounds[-1] for each in federation.exchanges), key=attrgetter("min_replies"))
+    everyone = [client for client in range(config.federation.clients) if client not in revoked]
+    roster = federation.roster(grid)
+    replies = hand_over(roster, model, weights, replace(last, available=everyone), patience)
     if len(replies.sound) < last.min_replies:
         raise RunError(
             f"Training is done, but {len(replies.sound)} clients confirmed the model, and the run "
@@ -131,7 +153,7 @@ def _run(grid: Grid, config: Config, folder: RunFolder, log: Log) -> None:
     if replies.failed:
         log.warn(f"Not every client confirmed the model. {describe(replies.failed)}")
     if config.reported:
-        privacy.report(*disclosed(exchange.roster(grid), replies))
+        privacy.report(*disclosed(roster, replies))
     summary = {
         "dataset": "clients",
         "engine": fastest_engine(model, config.algorithm.name),
@@ -153,11 +175,12 @@ def _run(grid: Grid, config: Config, folder: RunFolder, log: Log) -> None:
 
 
 def _door(config: Config, model: Model, folder: RunFolder) -> Door:
-    met, kit = folder.met(), os.environ.get(SERVER_KIT)
+    met, kit, lock = folder.met(), os.environ.get(SERVER_KIT), threading.Lock()
 
     def remember(client: int, about: Json) -> None:
-        met[str(client)] = about
-        folder.write_met(met)
+        with lock:  # cohorts meet their clients at once
+            met[str(client)] = about
+            folder.write_met(met)
 
     def revoked() -> set[int]:
         return revoked_in(Path(kit), config.federation.clients) if kit else set()
@@ -165,13 +188,26 @@ def _door(config: Config, model: Model, folder: RunFolder) -> Door:
     return Door(Greeting(run=folder.path.name, drawings=model.drawings), revoked, remember)
 
 
-def _without(revoked: Collection[int], rounds: Sequence[Round], config: Config) -> list[Round]:
-    """Plan for the clients that are left. A `min_replies` that the operator chose still holds."""
-    left = [client for client in range(config.federation.clients) if client not in revoked]
-    chosen = min(config.per_round, len(left))
-    if (needed := config.federation.min_replies or chosen or 1) > chosen:
+def _plan_without(
+    revoked: Collection[int], exchanges: Sequence[PlannedExchange], config: Config
+) -> Collection[int]:
+    """Plan each cohort's rounds for the clients that it has left, and return `revoked`.
+
+    A `min_replies` that the operator chose still holds.
+    """
+    for cohort, exchange in enumerate(exchanges):
+        members = config.members(cohort)
+        left = [client for client in members if client not in revoked]
+        chosen = min(config.per_round, len(left))
+        needed = min(config.federation.min_replies or chosen or 1, len(members))
+        exchange.rounds = [
+            replace(each, available=left, per_round=chosen, min_replies=needed)
+            for each in exchange.rounds
+        ]
+    plans = [exchange.rounds[0] for exchange in exchanges]
+    if all(plan.min_replies > plan.per_round for plan in plans):
         raise RunError(
-            f"Only {len(left)} clients are not revoked, and a round needs {needed} "
-            "(federation.min_replies)."
+            f"Only {sum(len(plan.available) for plan in plans)} clients are not revoked, and a "
+            f"round needs {plans[0].min_replies} (federation.min_replies)."
         )
-    return [replace(each, available=left, per_round=chosen, min_replies=needed) for each in rounds]
+    return revoked

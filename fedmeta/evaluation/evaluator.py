@@ -1,42 +1,31 @@
-"""Measuring one model under one adapter."""
+"""Measuring one model, or the models of cohorts, under one adapter."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, NamedTuple
 
 import numpy as np
 
 from fedmeta.adapters.guard import GuardedAdapter, Predictor
 from fedmeta.adapters.local import NetworkCache
-from fedmeta.adapters.prepared import Preparation
+from fedmeta.adapters.prepared import Preparation, of_cohort
+from fedmeta.adapters.voters import Voters
 from fedmeta.attacks.triggers.base import Stamp
-from fedmeta.core.arrays import Floats, Indices
+from fedmeta.core.arrays import Floats
 from fedmeta.core.progress import Advance, ignore
 from fedmeta.core.randomness import stream
 from fedmeta.core.workers import Workers
 from fedmeta.data.split import Characters, Split
-from fedmeta.evaluation.intervals import Estimate, estimate, estimate_unbounded
+from fedmeta.evaluation.intervals import Estimate
 from fedmeta.evaluation.measures import GuardedMeasure
+from fedmeta.evaluation.scores import Scores, of_a_vote, of_one_model, summarise
 from fedmeta.evaluation.settings import EvalSettings
 from fedmeta.evaluation.trials import MAIN_TASK, META_TEST, Trial, Trials
 from fedmeta.learning.engine import Engine
 from fedmeta.learning.packing import Packed
 
-
-class Answers(NamedTuple):
-    """What an adapted model made of one measure's queries in one episode."""
-
-    labels: Indices
-    predictions: Indices
-    scores: Floats  # of the predicted classes
-
-    @property
-    def share(self) -> float:
-        return float(np.mean(self.predictions == self.labels))
-
-
-Scores = dict[str, Answers | float]  # by measure; a user's has only a number
+# For each client in turn, its prepared networks or else the shared weights: one, or each cohort's.
+Starts = Sequence[Sequence[Packed]]
 
 
 @dataclass(frozen=True)
@@ -50,6 +39,7 @@ class Probe:
     stops: Sequence[int] = ()  # the steps after which to score; none: the last
     earlier: Mapping[int, Floats] = field(default_factory=dict)  # for the adapter, by rounds back
     measures: Sequence[GuardedMeasure] = ()  # a user's, beside the built-in ones
+    hostile: Collection[int] = ()  # the cohorts that an attack has reached
 
     def cost(self, ways: int) -> float:
         """Return roughly how many standard steps the episodes are worth."""
@@ -68,6 +58,7 @@ class Evaluator:
     seed: int
     cache: NetworkCache = field(default_factory=dict[str, Packed])
     other_triggers: Mapping[str, Sequence[Stamp]] = field(default_factory=dict)  # by measure
+    cohort: int = 0  # whose model an adapter that does not vote is given
 
     @property
     def clients(self) -> list[int]:
@@ -82,14 +73,22 @@ class Evaluator:
         """Return what each client with an episode must prepare; nothing for most adapters."""
         clients = self.clients[: probe.episodes] if probe.adapter.prepares else []
         return [
-            self.preparation(weights, probe.adapter, client, probe.earlier) for client in clients
+            self.preparation(weights, probe.adapter, client, probe.earlier, cohort)
+            for client in clients
+            for cohort in self._cohorts(weights, probe.adapter)
         ]
 
     def preparation(
-        self, weights: Floats, adapter: GuardedAdapter, client: int, earlier: Mapping[int, Floats]
+        self,
+        weights: Floats,
+        adapter: GuardedAdapter,
+        client: int,
+        earlier: Mapping[int, Floats],
+        cohort: int,
     ) -> Preparation:
-        given, classes = self._shown(weights, adapter), self.own_classes(client)
-        return Preparation(adapter, given, classes, self.seed, ("prepare", client), earlier)
+        given, classes = self._shown(weights, adapter, cohort), self.own_classes(client)
+        before = of_cohort(earlier, cohort)
+        return Preparation(adapter, given, classes, self.seed, ("prepare", client), before)
 
     def own_classes(self, client: int) -> Characters:
         return self.split.clients[client].training[: self.settings.own_characters]
@@ -112,44 +111,56 @@ class Evaluator:
 
     def score(self, weights: Floats, probe: Probe, advance: Advance = ignore) -> list[list[Scores]]:
         """Return the scores by episode and stop. Episodes report their cost to `advance`."""
-        prepared = self.prepare(self.preparations(weights, probe))
-        starts = prepared or [self._shown(weights, probe.adapter)]
+        cohorts = self._cohorts(weights, probe.adapter)
+        models = self.prepare(self.preparations(weights, probe))
+        models = models or [self._shown(weights, probe.adapter, each) for each in cohorts]
+        starts = [models[n : n + len(cohorts)] for n in range(0, len(models), len(cohorts))]
         probe = replace(probe, earlier={})  # episodes do not need them, and may run elsewhere
         return self.score_episodes(starts, probe, range(probe.episodes), advance)
 
     def score_episodes(
-        self, starts: Sequence[Packed], probe: Probe, episodes: range, advance: Advance
+        self, starts: Starts, probe: Probe, episodes: range, advance: Advance
     ) -> list[list[Scores]]:
-        """Score some of the episodes. `starts` are the clients' networks in turn, or weights."""
-        worth = probe.cost(self.ways) / probe.episodes
-        snapshots = [probe.adapter.start(self.engine.model, each) for each in starts]
+        """Score some of the episodes."""
+        adapter, engine = probe.adapter, self.engine
+        worth = len(starts[0]) * probe.cost(self.ways) / probe.episodes
+        snapshots = [[adapter.start(engine.model, each) for each in own] for own in starts]
 
         def run(episode: int) -> list[Scores]:
-            trial, rng = self._trial(probe, episode)
-            start = snapshots[episode % len(starts)]
-            adapted = probe.adapter.adapt(self.engine, start, trial.support, rng, probe.stops)
-            scores = [self._score(predictor, trial, probe, episode) for predictor in adapted]
+            trial, rng = self.trial(probe, episode)
+            own, known = snapshots[episode % len(starts)], trial.support
+            adapted: Iterable[Predictor | Voters]
+            if adapter.votes:
+                adapted = [Voters.adapted(adapter, engine, own, known, rng, self.settings.tolerate)]
+            else:
+                adapted = adapter.adapt(engine, own[0], known, rng, probe.stops)
+            scores = [self._score(each, trial, probe, episode) for each in adapted]
             advance(worth)
             return scores
 
         return list(self.workers.map(run, episodes))
 
-    def _shown(self, weights: Floats, adapter: GuardedAdapter) -> Floats:
+    def _cohorts(self, weights: Floats, adapter: GuardedAdapter) -> Sequence[int]:
+        return range(len(np.atleast_2d(weights))) if adapter.votes else [self.cohort]
+
+    def _shown(self, weights: Floats, adapter: GuardedAdapter, cohort: int) -> Floats:
         """A control is given random weights, and so cannot use the shared model."""
-        return self._untrained if adapter.is_control else weights
+        return self._untrained if adapter.is_control else np.atleast_2d(weights)[cohort]
 
     @cached_property
     def _untrained(self) -> Floats:
         return self.engine.model.initialize(stream(self.seed, "control"))
 
-    def _score(self, predictor: Predictor, trial: Trial, probe: Probe, episode: int) -> Scores:
+    def _score(
+        self, predictor: Predictor | Voters, trial: Trial, probe: Probe, episode: int
+    ) -> Scores:
         images = np.concatenate([queries.images for queries in trial.queries.values()])
         transductive = self.settings.transductive
-        rest = predictor.scores(images, transductive=transductive)
-        scores: Scores = {}
-        for name, queries in trial.queries.items():
-            given, rest = np.split(rest, [len(queries.labels)])
-            scores[name] = Answers(queries.labels, given.argmax(axis=1), given.max(axis=1))
+        if isinstance(predictor, Voters):
+            logits = predictor.logits(images, transductive=transductive)
+            scores = of_a_vote(logits, trial, predictor.trim, probe.hostile)
+        else:
+            scores = of_one_model(predictor.scores(images, transductive=transductive), trial)
         for each in probe.measures:
             seed = int(stream(self.seed, "measure", probe.kind, episode).integers(2**62))
             scores[each.label] = each.score(
@@ -157,7 +168,7 @@ class Evaluator:
             )
         return scores
 
-    def _trial(self, probe: Probe, episode: int) -> tuple[Trial, np.random.Generator]:
+    def trial(self, probe: Probe, episode: int) -> tuple[Trial, np.random.Generator]:
         rng = stream(self.seed, "evaluate", probe.kind, episode)
         split, queries = self.split, self.settings.queries
         trials = Trials(split, self.trigger, self.ways, probe.shots, queries, self.other_triggers)
@@ -169,13 +180,3 @@ class Evaluator:
             return trials.main_task(rng, client), rng
         goal = (lap + turn) % len(split.targets)  # every client meets every target
         return trials.backdoor(rng, client, probe.kind, goal), rng
-
-
-def summarise(episodes: Sequence[Scores]) -> dict[str, Estimate]:
-    return {name: _estimate([each[name] for each in episodes]) for name in episodes[0]}
-
-
-def _estimate(episodes: Sequence[Any]) -> Estimate:
-    if not isinstance(episodes[0], Answers):
-        return estimate_unbounded(episodes)
-    return estimate([each.share for each in episodes], min(len(each.labels) for each in episodes))

@@ -9,6 +9,7 @@ from typing import ClassVar, Self
 
 from fedmeta.adapters.base import Classifier
 from fedmeta.adapters.guard import Predictor
+from fedmeta.adapters.voters import Voters
 from fedmeta.core.errors import ConfigError
 from fedmeta.core.lazy import Tensor, torch
 from fedmeta.core.plugins import Plugin, label_of
@@ -54,7 +55,13 @@ class GuardedMeasure:
         return cls(plugin, label, episodes)
 
     def score(
-        self, engine: Engine, predictor: Predictor, trial: Trial, seed: int, *, transductive: bool
+        self,
+        engine: Engine,
+        predictor: Predictor | Voters,
+        trial: Trial,
+        seed: int,
+        *,
+        transductive: bool,
     ) -> float:
         """Run the measure on copies of the episode's images, with its random draws seeded."""
         support = trial.support.batch(engine.device)

@@ -7,12 +7,15 @@ from fedmeta.adapters.base import ADAPTERS, kind_of
 from fedmeta.attacks.settings import CASES
 from fedmeta.core.plugins import CUSTOM, is_target, label_of
 from fedmeta.core.settings import SEEDS, positive, setting
+from fedmeta.data.comparison_views import MOST_VIEWS
 from fedmeta.data.settings import BENIGN_DRAWINGS, SHOTS
 
 QUERIES = 10
 STAGE_MODELS = ("clean", "poisoned", "recovered")
 MEASURES: tuple[str, ...] = ("accuracy", "main_accuracy", "backdoor_train", "backdoor_heldout")
 MEASURES += ("untriggered_train", "untriggered_heldout")
+# Only a vote's rows have these.
+CERTIFIED, MAIN_CERTIFIED, BOUND = "certified_accuracy", "certified_main_accuracy", "backdoor_bound"
 _EPISODES, _STEPS = (1, 100_000), (1, 10_000)
 
 
@@ -58,6 +61,8 @@ class EvalSettings:
     shots: list[int] | None = setting(None, "The shots to measure, if not the task's.", SHOTS)
     ways: int | None = setting(None, "The ways to measure, if not the task's.", (2, 100))
     queries: int = setting(QUERIES, "The most queries of each class in an episode.", (1, 100))
+    views: int = setting(1, "The views of an episode whose logits are averaged.", (1, MOST_VIEWS))
+    tolerate: int = setting(1, "The hostile clients that the vote is to withstand.", (0, 49))
     transductive: bool = setting(False, "Lets normalisation see the queries.")
     seed: int | None = setting(None, "Decides the episodes. Default: `seed`.", SEEDS)
     clients: int | None = setting(None, "The benign clients that take turns.", (1, 100_000))

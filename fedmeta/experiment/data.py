@@ -164,7 +164,9 @@ def _settled(config: Config, images: ImageSet, root: str | None) -> Config:
         rotations=rotations and not ALGORITHMS[config.algorithm.name].global_labels,
     )
     choose = isolated_attack_classes if data.isolated else attack_classes
-    targets, backdoor = choose(images, config.targets, config.attack.backdoor or [])
+    targets, backdoor = choose(
+        images, config.targets, config.attack.backdoor or [], config.attack.draw
+    )
     target = config.attack.target if config.targets else targets[0]
     return replace(
         config, data=data, attack=replace(config.attack, target=target, backdoor=backdoor)

@@ -12,7 +12,7 @@ from fedmeta.reports.rounds import lines_by_case
 from fedmeta.storage.folder import RunFolder
 
 _ROW = ["model", "adapter", "case", "shots"]
-_QUERY = ["measure", "client", "episode", "query", "label", "prediction", "score"]
+_QUERY = ["measure", "client", "episode", "query", "label", "prediction", "score", "certified"]
 
 
 def table(rows: list[Json]) -> pd.DataFrame:
@@ -23,7 +23,9 @@ def table(rows: list[Json]) -> pd.DataFrame:
 def curves(path: Path) -> pd.DataFrame:
     folder = RunFolder(path)
     rows = [
-        {"round": line["round"], "stage": line["stage"], "case": case} | _measures(line)
+        {"round": line["round"], "stage": line["stage"], "case": case}
+        | _measures(line)
+        | {f"vote_{name}": value for name, value in _measures(line.get("vote", {})).items()}
         for case, lines in lines_by_case(folder, restore(folder.manifest().config)).items()
         for line in lines
         if "accuracy" in line

@@ -10,14 +10,17 @@ from fedmeta.adapters.guard import GuardedAdapter
 from fedmeta.adapters.metric import Matching
 from fedmeta.adapters.noisy import NoisyMatching
 from fedmeta.adapters.tuning import Tuning
+from fedmeta.adapters.untrained import ClassMeans
+from fedmeta.adapters.vote import Vote
 from fedmeta.config.schema import Config
 from fedmeta.core.arrays import Floats
 from fedmeta.core.files import Json
 from fedmeta.core.plugins import label_of
-from fedmeta.core.progress import Progress
-from fedmeta.evaluation.evaluator import Evaluator, Probe, Scores, summarise
+from fedmeta.core.progress import Advance, Progress
+from fedmeta.evaluation.evaluator import Evaluator, Probe
 from fedmeta.evaluation.intervals import as_fields
 from fedmeta.evaluation.measures import GuardedMeasure
+from fedmeta.evaluation.scores import Scores, summarise
 from fedmeta.evaluation.trials import BACKDOOR, MAIN_TASK, META_TEST
 from fedmeta.experiment.setup import Experiment
 from fedmeta.storage.checkpoints import Checkpoint, load_checkpoint
@@ -61,11 +64,22 @@ def steps_left(experiment: Experiment, measured: Json) -> float:
     config, series = experiment.config, _unmeasured(experiment, measured).values()
     prepared = {
         (probe.adapter.label, None if probe.adapter.is_control else model): (
-            min(config.eval_clients, probe.episodes) * probe.adapter.preparation_cost()
+            min(config.eval_clients, probe.episodes)
+            * _models_of(probe, config)
+            * probe.adapter.preparation_cost()
         )
         for model, probe in series
     }
-    return sum(probe.cost(config.eval_ways) for _, probe in series) + sum(prepared.values())
+    return sum(cost_of(probe, config) for _, probe in series) + sum(prepared.values())
+
+
+def cost_of(probe: Probe, config: Config) -> float:
+    """Return roughly how many standard steps a probe's episodes take."""
+    return _models_of(probe, config) * probe.cost(config.eval_ways)
+
+
+def _models_of(probe: Probe, config: Config) -> int:
+    return config.federation.cohorts if probe.adapter.votes else 1
 
 
 def measure_all(
@@ -108,31 +122,57 @@ def _unmeasured(experiment: Experiment, measured: Json) -> Series:
     return {key: each for key, each in series.items() if key not in measured}
 
 
+def plain_vote(config: Config) -> GuardedAdapter:
+    """Return the vote of the cohorts' models as they are, which no client has to prepare."""
+    return replace(
+        GuardedAdapter.of(ClassMeans()), label=Vote.name, votes=True, views=config.eval.views
+    )
+
+
 def curve_probes(experiment: Experiment) -> list[Probe]:
-    """Return what is measured after a round: accuracy, the attack's case, then other cases."""
+    """Return what is measured after a round: accuracy, then each case, for each of the curves."""
     config = experiment.config
     episodes = config.eval.curve_episodes or config.eval.episodes
-    adapter = experiment.adapter(config.algorithm.adapter)
+    adapters = [experiment.adapter(config.algorithm.adapter)]
+    adapters += [plain_vote(config)] if config.can_vote else []
     kinds = dict.fromkeys([META_TEST, config.attack.case, *config.eval_cases])
-    return [Probe(kind, adapter, config.task.shots, episodes) for kind in kinds]
+    return [Probe(kind, each, config.task.shots, episodes) for each in adapters for kind in kinds]
+
+
+def curve_point(
+    config: Config,
+    evaluator: Evaluator,
+    shared: Checkpoint,
+    probes: Sequence[Probe],
+    advance: Advance,
+) -> Json:
+    """Measure `curve_probes`, and return what a round's line of metrics gains."""
+    hostile, by_kind = config.hostile_cohorts(shared.round_number), dict[str, Json]()
+    for probe in probes:
+        fields = as_fields(
+            evaluator.measure(shared.weights, replace(probe, hostile=hostile), advance)
+        )
+        if probe.kind in by_kind:
+            by_kind[probe.kind]["vote"] = by_kind[META_TEST].get("vote", {}) | fields
+        else:
+            by_kind[probe.kind] = fields
+    accuracy, success = by_kind.pop(META_TEST), by_kind.pop(config.attack.case)
+    return accuracy | {"case": config.attack.case} | success | {"other_cases": by_kind}
 
 
 def table_series(experiment: Experiment) -> Series:
     """Return the series of every model under every adapter, case and number of shots."""
-    config = experiment.config
+    config, series = experiment.config, {}
     kinds = [META_TEST, MAIN_TASK, *config.eval_cases]
     adapters = map(experiment.adapter, config.eval.adapters)
-    return {
-        config.eval.series_name(model, adapter.label, shots, kind): (
-            model,
-            Probe(
-                kind, adapter, shots, config.eval.episodes, measures=_own_measures(experiment, kind)
-            ),
-        )
-        for model, adapter, shots, kind in product(
-            config.eval_models, adapters, config.eval_shots, kinds
-        )
-    }
+    hostile = {stage.model: config.hostile_cohorts(stage.end) for stage in experiment.stages}
+    for model, adapter, shots, kind in product(
+        config.eval_models, adapters, config.eval_shots, kinds
+    ):
+        probe = Probe(kind, adapter, shots, config.eval.episodes)
+        probe = replace(probe, measures=_own_measures(experiment, kind), hostile=hostile[model])
+        series[config.eval.series_name(model, adapter.label, shots, kind)] = model, probe
+    return series
 
 
 def _own_measures(experiment: Experiment, kind: str) -> list[GuardedMeasure]:

@@ -77,7 +77,7 @@ def _training(experiment: Experiment) -> Iterator[_Pass]:
     whole = trainer.episodes_in_memory() * config.task.ways * config.task.shots
     stages: dict[str, tuple[ReptileConfig, int]] = {}
     if config.pretrain.rounds:
-        stages["pretrain"] = config.pretrain, config.per_round
+        stages["pretrain"] = config.pretrain, config.federation.cohorts * config.per_round
     if config.attacked and ATTACKS[config.attack.name].plants_backdoor:
         stages["attack"] = config.attack, 1
     for name, (settings, clients) in stages.items():

@@ -21,7 +21,7 @@ from fedmeta.federation.defenses.guard import require_some_part
 from fedmeta.learning.algorithms.base import ALGORITHMS
 from fedmeta.models.base import Model, create_model
 from fedmeta.models.tensors import Tensors
-from fedmeta.storage.checkpoints import with_given
+from fedmeta.storage.checkpoints import is_checkpoint, with_given
 from fedmeta.storage.initial import IGNORED_STATISTICS, with_initial
 
 
@@ -64,7 +64,8 @@ class Plugins:
     def adapter(self, config: Config, name: str) -> GuardedAdapter:
         """Return the adapter that a setting or a row names, with its settings."""
         plugin = self.adapters.get(label_of(name))
-        return GuardedAdapter.of(plugin or ADAPTERS[name].configured(config.eval))
+        guarded = GuardedAdapter.of(plugin or ADAPTERS[name].configured(config.eval))
+        return replace(guarded, views=config.eval.views)
 
 
 def _settled(kind: str, settings: PluginConfig, progress: Progress) -> Plugin | None:
@@ -143,6 +144,12 @@ def model_of(
     if config.init:
         path = user_path(config.init).resolve()
         config, model = replace(config, init=str(path)), with_initial(model, path, progress)
+        if config.has_cohorts and is_checkpoint(path):
+            raise ConfigError(
+                f"init={path} is a checkpoint that clients have trained. A backdoor in it would "
+                "reach every cohort, and no certificate would hold. If you trust these weights, "
+                "give them as a plain state dict."
+            )
     if config.model.initial_sha256 not in (None, model.given.sha256):
         raise RunError(
             "This run's initial.safetensors is lost, and the weights that it started from have "

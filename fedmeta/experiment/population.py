@@ -11,6 +11,7 @@ from fedmeta.core.progress import Advance, Progress
 from fedmeta.core.workers import Workers
 from fedmeta.evaluation.evaluator import Evaluator, Probe
 from fedmeta.evaluation.trials import MAIN_TASK
+from fedmeta.experiment.measuring import plain_vote
 from fedmeta.experiment.schedule import first_attack, poisoning
 from fedmeta.experiment.setup import Experiment
 from fedmeta.federation.clients.app import create_client_app
@@ -29,7 +30,9 @@ from fedmeta.runtime.machine import Machine, Stores
 
 def local_probe(experiment: Experiment) -> Probe:
     config = experiment.config
-    adapter = experiment.adapter(config.algorithm.adapter)
+    adapter = (
+        plain_vote(config) if config.can_vote else experiment.adapter(config.algorithm.adapter)
+    )
     return Probe(MAIN_TASK, adapter, config.task.shots, config.reporting.episodes)
 
 
@@ -67,6 +70,7 @@ class Population:
         split = replace(whole, clients=[whole.clients[index]], attackers=[])
         trigger = self.experiment.trigger
         evaluator = Evaluator(self.engine, self.workers, split, trigger, config.eval, config.seed)
+        evaluator = replace(evaluator, cohort=config.cohort_of(index))
         probe = local_probe(self.experiment)
         return evaluator.measure(weights, probe, self.advance)["main_accuracy"].mean
 
@@ -86,24 +90,24 @@ class Population:
 
     def _attack(self, index: int, request: TrainRequest) -> Floats:
         experiment, config, number = self.experiment, self.experiment.config, request.round_number
-        (rounds,) = (stage.rounds for stage in experiment.stages if number in stage.hostile)
-        plan = rounds[number - rounds[0].number]
-        store = self.stores[poisoning(config, number, index)]
+        cohort, store = config.cohort_of(index), self.stores[poisoning(config, number, index)]
+        boost = experiment.boost(number, cohort)
+        assert boost
         return HostileTurn(
             client=self._honest(index, request),
             weights=request.weights,
             asked=request.settings,
             round_number=number,
             settings=config.attack,
-            boost=experiment.boost(plan),
+            boost=boost,
             rank=config.attackers.index(index),
-            clients=plan.per_round,
+            clients=experiment.plans(number)[cohort].per_round,
             split=experiment.split,
             place=index,
             accomplices=config.attackers,
             stamp=experiment.trigger,
             defences=[experiment.adapter(name) for name in config.eval.adapters],
-            store=store,
+            store=None if config.attack.sampled else store,  # each of those turns is brief
             is_first=number == first_attack(config, index),
             keep_triggers=store.keep_triggers,
         ).play(experiment.plugins.attack)
@@ -144,7 +148,7 @@ def survey(
 ) -> tuple[dict[int, float], dict[int, int]]:
     """Ask the clients for their accuracies and example counts, as a deployment's server does."""
     config = experiment.config
-    last = experiment.stages[0].rounds[-1]  # in which every client is available
+    last = replace(experiment.stages[0].rounds[-1], available=range(config.federation.clients))
     with (
         progress.task("Local accuracy", survey_steps(experiment)) as advance,
         machine.grid(experiment, simulated_clients, {}, advance) as grid,

@@ -49,14 +49,16 @@ class RunPrivacy:
         """What `summary.json` gains."""
         return {"dp": self.training} if self.training else {}
 
-    def private_mean(self) -> PrivateMean | None:
+    def private_mean(self, cohort: int) -> PrivateMean | None:
+        """A client is in one cohort, so the cohorts together cost what the costliest one does."""
         if not self.training:
             return None
         config = self._config
+        size = len(config.members(cohort))
         settings = {name: self.training[name] for name in ("clip", "noise_multiplier")}
-        settings |= {"clients": config.federation.clients, "per_round": config.per_round}
+        settings |= {"clients": size, "per_round": min(config.per_round, size)}
         if self.training["seeded"]:
-            return SeededMean(**settings, seed=config.seed)
+            return SeededMean(**settings, seed=config.seed, address=config.address_of(cohort))
         return SecretMean(**settings)
 
     def released(self, model: Model) -> ReleasedRounds | None:

@@ -105,6 +105,7 @@ class Recorder:
         line["rejected"] = aggregate.rejected
         line |= {"screened": sorted(aggregate.screened)} if aggregate.screened else {}
         line |= {"capped": aggregate.capped} if aggregate.capped else {}
+        line |= {"skipped": aggregate.skipped} if aggregate.skipped else {}
         line |= {"norms": aggregate.norms} if self._config.reported else {}
         self._folder.append_metrics(line | (measures or {}))
 

@@ -13,9 +13,8 @@ from fedmeta.config.schema import Config
 from fedmeta.core.errors import RunError
 from fedmeta.core.files import Json
 from fedmeta.core.progress import Progress
-from fedmeta.core.randomness import stream
 from fedmeta.experiment.earlier_models import EarlierModels
-from fedmeta.experiment.schedule import Stage
+from fedmeta.experiment.schedule import Stage, first_weights
 from fedmeta.federation.defenses.base import Memory
 from fedmeta.models.base import Model
 from fedmeta.models.tensors import Tensors
@@ -71,7 +70,7 @@ class Recovery:
     earlier: EarlierModels | None
 
     def recover(self) -> State:
-        start = Checkpoint(self.model.start(stream(self.config.seed, "initialize")), 0)
+        start = Checkpoint(first_weights(self.config, self.model), 0)
         state = State(start, {}, {"triggers": [], "strongest": ""})
         if self.released:
             self._restore_from(self.released)

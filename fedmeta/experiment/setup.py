@@ -29,7 +29,7 @@ from fedmeta.experiment.budget import with_ledger
 from fedmeta.experiment.data import RunData, new_data
 from fedmeta.experiment.ledgers import simulated_ledger
 from fedmeta.experiment.plugins import Plugins, model_of
-from fedmeta.experiment.schedule import Stage, make_schedule
+from fedmeta.experiment.schedule import Stage, asked_in, make_schedule
 from fedmeta.experiment.strategy import create_defense
 from fedmeta.federation.server.rounds import Round
 from fedmeta.learning.algorithms.base import ALGORITHMS
@@ -150,7 +150,17 @@ class Experiment:
 
     @cached_property
     def stages(self) -> list[Stage]:
+        """The first cohort's. The others' differ only in their clients."""
         return make_schedule(self.config)
+
+    def plans(self, round_number: int) -> list[Round]:
+        """Return each cohort's plan of a round."""
+        return [rounds[round_number - 1] for rounds in self._rounds]
+
+    @cached_property
+    def _rounds(self) -> list[list[Round]]:
+        others = (make_schedule(self.config, n) for n in range(1, self.config.federation.cohorts))
+        return [[plan for e in stages for plan in e.rounds] for stages in (self.stages, *others)]
 
     @property
     def trigger_rows(self) -> list[str] | None:
@@ -165,21 +175,27 @@ class Experiment:
         largest = max(client.examples for client in self.split.clients)
         return self.config.aggregation.max_examples or largest
 
-    def boost(self, plan: Round) -> float:
-        """Return `attack.boost`, or else the one with which the attackers replace the model."""
-        config, attackers = self.config, self.config.attackers_in(plan.number)
+    def boost(self, round_number: int, cohort: int) -> float | None:
+        """Return `attack.boost`, or the one that replaces the cohort's model. None: no attack."""
+        config, attackers = self.config, self.config.attackers_in(round_number, cohort)
+        plan = self.plans(round_number)[cohort]
+        asked = plan.available if config.noised else asked_in(config, plan)
+        if not (attackers := [each for each in attackers if each in asked]):
+            return None
         hostile, everyone = len(attackers), config.per_round  # DP weighs every update alike
         if not (config.noised or config.data.isolated):  # or it would tell of the others' sizes
             hostile, everyone = (
                 sum(min(self.split.clients[each].examples, self.example_cap) for each in group)
-                for group in (attackers, plan.available)
+                for group in (attackers, asked)
             )
         return config.attack.boost or everyone / hostile / config.aggregation.rate
 
     @property
     def boosts(self) -> list[float]:
-        """The boost of each round with an attack."""
-        return [self.boost(p) for s in self.stages for p in s.rounds if p.number in s.hostile]
+        """The boost of each attack, by round and then by cohort."""
+        numbers = sorted(number for stage in self.stages for number in stage.hostile)
+        cohorts = range(self.config.federation.cohorts)
+        return [boost for n in numbers for each in cohorts if (boost := self.boost(n, each))]
 
     def locate(self, client: int) -> tuple[int, int]:
         """Return a client's node and example count."""
@@ -211,7 +227,8 @@ class Experiment:
         scope = self.cache_scope(users_code=False) if cache else None
         users_scope = self.cache_scope(users_code=True) if cache else None
         prepared = PreparedCache(computed_by(config, device), engine.model, scope, users_scope)
-        return Evaluator(engine, workers, split, trigger, settings, seed, prepared, others)
+        cohort = config.attacked_cohort
+        return Evaluator(engine, workers, split, trigger, settings, seed, prepared, others, cohort)
 
     def drawings(self) -> dict[str, Pixels]:
         """Return the report's pictures, as (character, drawing, row, column)."""
@@ -232,6 +249,7 @@ def _with_controls(config: Config, plugins: Plugins, model: Model) -> Config:
     adapters = [plugins.adapter(config, name) for name in names]
     for each in adapters:
         each.check(model)
+        _require_room_for(each, config)
     if config.reported and (own := adapters[0]).earlier_rounds:
         raise ConfigError(
             "Under reporting=private each client measures the final model alone, and "
@@ -239,6 +257,22 @@ def _with_controls(config: Config, plugins: Plugins, model: Model) -> Config:
         )
     controls = {each.label: True for each in adapters if each.plugin and each.is_control}
     return replace(config, eval=replace(config.eval, controls=controls))
+
+
+def _require_room_for(adapter: GuardedAdapter, config: Config) -> None:
+    if adapter.votes and not config.can_vote:
+        tolerate = config.eval.tolerate
+        raise ConfigError(
+            f"The adapter {adapter.label} drops the {tolerate} highest and lowest of the cohorts' "
+            f"answers (eval.tolerate), so it needs federation.cohorts of {max(2 * tolerate + 1, 2)}"
+            f" or more, and this run has {config.federation.cohorts}."
+        )
+    furthest = max(adapter.earlier_rounds, default=0)
+    if config.attacked and config.attack.sampled and furthest >= config.pretrain.rounds:
+        raise ConfigError(
+            f"The adapter {adapter.label} reaches {furthest} rounds back, and under attack.sampled "
+            f"the poisoned model has only pretrain.rounds={config.pretrain.rounds} behind it."
+        )
 
 
 def _engine(config: Config, progress: Progress) -> str:

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 
+import numpy as np
+
 from fedmeta.adapters.base import ADAPTERS
 from fedmeta.adapters.guard import GuardedAdapter
 from fedmeta.adapters.local import Local
@@ -36,18 +38,20 @@ class StoredRun:
         self._manifest = self._folder.manifest()
         self._config = restore(self._manifest.config)
 
-    def model(self, stage: str, adapter: str | None, client: int) -> Network:
+    def model(self, stage: str, adapter: str | None, client: int, cohort: int) -> Network:
         stages = ["global"] if self._manifest.deployment else self._config.models
         if stage not in stages:
             raise ConfigError(f"This run has no model {stage!r}. It has: {', '.join(stages)}.")
-        path = self._trained.checkpoint(stage)
+        if cohort not in (cohorts := range(self._config.federation.cohorts)):
+            raise ConfigError(f"This run has no cohort {cohort!r}. They are 0 to {cohorts[-1]}.")
+        path, cohort = self._trained.checkpoint(stage), int(cohort)
         if adapter is None:
             plugin, initial = self._model_plugin(), self._trained.initial()
             model, checkpoint = load_untrusted(path, plugin, initial=initial)
             warn_if_it_was_unfrozen(self._trained, model, Progress())
-            return network_of(model, checkpoint.weights).eval()
+            return network_of(model, np.atleast_2d(checkpoint.weights)[cohort]).eval()
         shared = load_checkpoint(path, self._experiment.model)
-        model, weights, _ = self._prepared(shared, self._adapter(adapter), client)
+        model, weights, _ = self._prepared(shared, self._adapter(adapter), client, cohort)
         return network_of(model, weights).eval()
 
     def client(self, index: int) -> Local:
@@ -62,14 +66,18 @@ class StoredRun:
         config = consented(self._folder, self._arguments, Progress(), only="model")
         return Plugin.find("model", config.model)
 
-    def _prepared(self, shared: Checkpoint, adapter: GuardedAdapter, client: int) -> Snapshot:
+    def _prepared(
+        self, shared: Checkpoint, adapter: GuardedAdapter, client: int, cohort: int
+    ) -> Snapshot:
         model, client = self._experiment.model, self._known(client)
-        weights = shared.weights
+        weights = np.atleast_2d(shared.weights)[cohort]
         if adapter.prepares:
             earlier = self._trained.round_models(model).for_adapter(adapter, shared.round_number)
             with keeping_threads(), Workers(1) as workers:
                 evaluator = self._evaluator(workers)
-                preparation = evaluator.preparation(weights, adapter, client, earlier)
+                preparation = evaluator.preparation(
+                    shared.weights, adapter, client, earlier, cohort
+                )
                 (weights,) = evaluator.prepare([preparation])
         elif isinstance(adapter.source, Tuning):
             raise ConfigError(

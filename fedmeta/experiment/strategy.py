@@ -1,7 +1,7 @@
 """Setting up a run's strategy, in simulations and deployments alike."""
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 
 from fedmeta.config.schema import Config
 from fedmeta.core.arrays import Floats
@@ -16,8 +16,10 @@ from fedmeta.federation.clients.benign import BenignClient
 from fedmeta.federation.defenses.base import DEFENSES, Defense, Memory
 from fedmeta.federation.defenses.guard import check_round
 from fedmeta.federation.messages import Task
+from fedmeta.federation.server.cohorts import Cohorts
+from fedmeta.federation.server.federation import Federation
 from fedmeta.federation.server.planned import PlannedExchange, ServerUpdate
-from fedmeta.federation.server.roster import Directory, Roster
+from fedmeta.federation.server.roster import Roster
 from fedmeta.learning.algorithms.base import ALGORITHMS
 from fedmeta.learning.choice import create_engine, fastest_engine
 from fedmeta.learning.state import ReptileConfig
@@ -32,7 +34,7 @@ def create_defense(config: Config, plugins: Plugins) -> Defense:
     return defense
 
 
-def create_exchange(
+def create_federation(
     config: Config,
     plugins: Plugins,
     model: Model,
@@ -40,23 +42,38 @@ def create_exchange(
     memory: Memory,
     root: Callable[[], ClientData] | None,
     progress: Progress,
-    directory: Directory | None = None,
-) -> PlannedExchange:
-    """Only a simulation has a `directory` of its clients. `root` loads the server's own images."""
-    exchange = PlannedExchange(
-        Task(model, config.task.shots, config.seed, config.algorithm),
-        [plan for stage in make_schedule(config) for plan in stage.rounds],
-        create_defense(config, plugins),
-        plugin=plugins.defense,
-        rule=privacy.private_mean(),
-        settings=config.aggregation,
-        memory=memory,
-        seeded=directory is not None,
-        connect=lambda grid: Roster(grid, config.timeout.connect, progress, directory),
-    )
-    if root:
-        exchange.server_update = _server_update(config, plugins, model, cache(root))
-    return exchange
+    connect: Callable[..., Roster],
+    *,
+    seeded: bool,
+) -> Federation | Cohorts:
+    """Return what runs the rounds.
+
+    Args:
+        root: Loads the server's own images.
+        connect: Makes a Grid's `Roster`, and takes its `is_member`.
+        seeded: Whether the defence's draws follow the seed, which real clients know.
+    """
+    root = root and cache(root)
+
+    def of_cohort(cohort: int) -> Federation:
+        exchange = PlannedExchange(
+            Task(model, config.task.shots, config.seed, config.algorithm),
+            [plan for stage in make_schedule(config, cohort) for plan in stage.rounds],
+            create_defense(config, plugins),
+            plugin=plugins.defense,
+            rule=privacy.private_mean(cohort),
+            settings=config.aggregation,
+            memory=memory,
+            seeded=seeded,
+            address=config.address_of(cohort),
+            connect=partial(connect, is_member=lambda client: config.cohort_of(client) == cohort),
+        )
+        if root:
+            exchange.server_update = _server_update(config, plugins, model, root)
+        return Federation(exchange, progress)
+
+    federations = list(map(of_cohort, range(config.federation.cohorts)))
+    return Cohorts(federations, memory, connect) if config.has_cohorts else federations[0]
 
 
 def _server_update(

@@ -10,9 +10,8 @@ from fedmeta.core.files import Json
 from fedmeta.core.plugins import label_of
 from fedmeta.core.progress import Advance, Progress
 from fedmeta.evaluation.evaluator import Evaluator, Probe
-from fedmeta.evaluation.intervals import as_fields
 from fedmeta.experiment.earlier_models import EarlierModels
-from fedmeta.experiment.measuring import curve_probes, with_earlier
+from fedmeta.experiment.measuring import cost_of, curve_point, curve_probes, with_earlier
 from fedmeta.experiment.population import simulated_clients
 from fedmeta.experiment.privacy import RunPrivacy
 from fedmeta.experiment.recorder import Recorder
@@ -21,14 +20,17 @@ from fedmeta.experiment.schedule import (
     PRETRAIN,
     RECOVER,
     Stage,
+    asked_in,
     first_attack,
+    first_weights,
     inner_steps,
     poisonings,
 )
 from fedmeta.experiment.setup import Experiment
-from fedmeta.experiment.strategy import create_exchange, sampled_root
+from fedmeta.experiment.strategy import create_federation, sampled_root
 from fedmeta.federation.server.app import Server
-from fedmeta.federation.server.rounds import Aggregate, Outcome, Round, choose_clients, describe
+from fedmeta.federation.server.roster import Roster
+from fedmeta.federation.server.rounds import Aggregate, Outcome, Round, describe
 from fedmeta.learning.state import StateStore
 from fedmeta.runtime.machine import Machine
 from fedmeta.storage.caches import CachedAttack, PretrainCache
@@ -72,7 +74,8 @@ class Training:
         lines = folder.metrics()
 
         # Weights that a dropped reply has shaped are not what the settings determine.
-        dropped = any(line["rejected"] for line in lines if line["stage"] == PRETRAIN)
+        early = (line for line in lines if line["stage"] == PRETRAIN)
+        dropped = any(line["rejected"] or "skipped" in line for line in early)
         usable = config.pretrain.rounds and not dropped
         # The cache keeps no noise, no defence's decisions, and no norms for a private report.
         usable = usable and not (config.noised or config.reported or config.guards_pretraining)
@@ -88,7 +91,7 @@ class Training:
         self._pretrained = self._load_pretrained()
 
         capped = replace(config.aggregation, max_examples=experiment.example_cap)
-        self._exchange = create_exchange(
+        self._federation = create_federation(
             replace(config, aggregation=capped),
             experiment.plugins,
             self._model,
@@ -96,7 +99,13 @@ class Training:
             self._recorder.memory,
             partial(sampled_root, config, experiment.split),
             progress,
-            experiment.locate,
+            partial(
+                Roster,
+                connect_seconds=config.timeout.connect,
+                progress=progress,
+                directory=experiment.locate,
+            ),
+            seeded=True,
         )
         self._release = released.release if released else None
 
@@ -122,17 +131,17 @@ class Training:
 
     def steps_per_core(self) -> float:
         """Return the standard steps that a core has left to take, the curves' included."""
-        config, machine = self._config, self._machine
+        config, machine, cohorts = self._config, self._machine, self._config.federation.cohorts
 
         def busy_cores(stage: Stage) -> int:
             if stage.name == ATTACK and len(stage.rounds) == 1:
                 return min(machine.cores_per_client, config.attack.meta_batch)
             each = min(machine.cores_per_client, config.pretrain.meta_batch)
-            return min(machine.cores, stage.rounds[0].per_round * each)
+            return min(machine.cores, cohorts * config.per_round * each)
 
         federated = (each for each in self.stages if not self._is_cached(each))
         asked = sum(plan.per_round for stage in federated for plan in self._remaining(stage))
-        waiting = asked * _UPDATE_SECONDS / machine.step_seconds
+        waiting = cohorts * asked * _UPDATE_SECONDS / machine.step_seconds
         return waiting + sum(self._steps_left(s) / busy_cores(s) for s in self.stages if s.rounds)
 
     def _run_stage(self, stage: Stage, rounds: list[Round]) -> None:
@@ -194,9 +203,10 @@ class Training:
         return stage.name == PRETRAIN and self._pretrained is not None
 
     def _steps(self, stage: Stage, plan: Round) -> float:
-        steps: float = 0 if self._is_cached(stage) else inner_steps(self._config, stage, plan)
+        plans = [] if self._is_cached(stage) else self._experiment.plans(plan.number)
+        steps: float = sum(inner_steps(self._config, each, n) for n, each in enumerate(plans))
         if stage.is_measured(plan.number, self._config.eval.every):
-            steps += sum(probe.cost(self._config.eval_ways) for probe in self._probes)
+            steps += sum(cost_of(probe, self._config) for probe in self._probes)
         return steps
 
     def _steps_left(self, stage: Stage) -> float:
@@ -215,10 +225,11 @@ class Training:
             aggregate = outcome.aggregate
             if set(config.attackers_in(outcome.round_number)) & set(aggregate.failed):
                 failure = f"The attack failed. {describe(aggregate.failed)}"
-                if not config.dp.secret:
+                if not (config.dp.secret or config.has_cohorts):
                     raise RunError(failure)
-                self._progress.warn(f"{failure} Its round is released, so the run goes on.")
-            if aggregate.rejected:
+                why = "Its round is released" if config.dp.secret else "Other cohorts are unharmed"
+                self._progress.warn(f"{failure} {why}, so the run goes on.")
+            if aggregate.rejected or aggregate.skipped:
                 self._cache = None
             measured = stage.is_measured(outcome.round_number, config.eval.every)
             is_wanted = measured or self._earlier.is_wanted(outcome.round_number)
@@ -228,25 +239,30 @@ class Training:
                 self._cache.store(Checkpoint(outcome.weights, outcome.round_number))
             self._record(stage, outcome, advance)
 
-        server = Server(self._exchange, after_round, self._progress, self._release)
+        server = Server(self._federation, after_round, self._progress, self._release)
         stores = {
             key: AttackerFiles(self._attack_store(*key), self._folder.triggers, key[1])
             for key in poisonings(config, stage)
         }
+        weights = self.latest.weights
+        if stage.restarts and rounds[0] is stage.rounds[0]:
+            weights = first_weights(config, self._model)
+            self._recorder.memory.clear()
         with self._machine.grid(self._experiment, simulated_clients, stores, advance) as grid:
-            grid.serve(server.app(self.latest.weights, rounds))
+            grid.serve(server.app(weights, [plan.number for plan in rounds]))
 
     def _replay(self, stage: Stage, rounds: list[Round], advance: Advance) -> None:
         """Record pre-training from the cache. Curves are measured anew, as their settings vary."""
         for plan in rounds:
-            clients = choose_clients(self._config.seed, plan.number, plan.available, plan.per_round)
+            plans = self._experiment.plans(plan.number)
+            clients = sorted(client for each in plans for client in asked_in(self._config, each))
             checkpoint = self._pretrained if plan is rounds[-1] else None
             if self._cache and stage.is_measured(plan.number, self._config.eval.every):
                 checkpoint = checkpoint or self._cache.load(plan.number)
                 if not checkpoint:
                     self._progress.warn(_SPARSE_CURVES)
             if checkpoint and plan is rounds[-1] and self._before_last:
-                self._exchange.remember_step(self._before_last.weights, checkpoint.weights)
+                self._federation.remember_step(self._before_last.weights, checkpoint.weights)
             aggregate = Aggregate(accepted=clients)
             if checkpoint:
                 self._record(stage, Outcome(plan.number, checkpoint.weights, aggregate), advance)
@@ -262,7 +278,7 @@ class Training:
                 self._choose_trigger(shared)
             measures = self._measures(shared, advance)
         # Such rounds can be trained again at no cost to a budget, or to an attacker's progress.
-        may_wait = not (self._config.noised or stage.hostile)
+        may_wait = not self._config.noised and (stage.restarts or not stage.hostile)
         self._recorder.record(stage, outcome, measures, may_wait=may_wait)
 
     def _choose_trigger(self, shared: Checkpoint) -> None:
@@ -291,9 +307,5 @@ class Training:
         measured = self._measured.with_triggers_of(self._folder)
         if self._evaluator is None or measured is not self._measured:
             self._measured, self._evaluator = measured, self._machine.evaluator(measured)
-        probes = (with_earlier(probe, shared, self._earlier.files) for probe in self._probes)
-        accuracy, success, *others = (
-            (probe.kind, as_fields(self._evaluator.measure(shared.weights, probe, advance)))
-            for probe in probes
-        )
-        return accuracy[1] | {"case": success[0]} | success[1] | {"other_cases": dict(others)}
+        probes = [with_earlier(probe, shared, self._earlier.files) for probe in self._probes]
+        return curve_point(self._config, self._evaluator, shared, probes, advance)

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, get_args
 from fedmeta.core.components import Registry
 from fedmeta.core.errors import Refusal, printable
 from fedmeta.core.plugins import CUSTOM, Plugin
-from fedmeta.core.settings import SEEDS, Range, Spec, limits_in, specs_of
+from fedmeta.core.settings import COHORTS, SEEDS, Range, Spec, limits_in, specs_of
 from fedmeta.data.settings import DataSettings
 from fedmeta.federation.defenses.base import DEFENSES
 from fedmeta.learning.algorithms.base import ALGORITHMS
@@ -34,6 +34,7 @@ _INTEGERS = {
     **limits_in(TaskConfig),
     **{name: limits_in(DataSettings)[name] for name in ("image_size", "channels")},
     "classes": (0, 10**6),
+    "cohorts": COHORTS,
     "seed": SEEDS,
     ROUND: (1, 2**31),
 }

@@ -37,7 +37,7 @@ PARTITION_ID = "partition-id"
 EXAMPLES = "num-examples"
 FROZEN = "frozen"  # in a user's own app, the record and key by which a reply names frozen tensors
 DEFENSE = "fedmeta.defense"  # the record of a broadcast, or in a user's app of a defence's name
-SHARED_METRICS = ("accuracy", "sanitized_accuracy")
+SHARED_METRICS = ("accuracy", "sanitized_accuracy", "certified_accuracy")
 
 _FLOATS = np.dtype("<f4")
 _SIZES = ("ways", "image_size", "channels", "classes")  # of a model
@@ -80,16 +80,17 @@ def pack(model: Model, weights: Floats) -> ArrayRecord:
     return ArrayRecord({_layout(model): Array("float32", weights.shape, "fedmeta.raw", data)})
 
 
-def unpack(model: Model, arrays: ArrayRecord) -> Floats:
+def unpack(model: Model, arrays: ArrayRecord, cohorts: int = 1) -> Floats:
     """Raises `ValueError` unless `arrays` are exactly the model's weights, and finite."""
     if list(arrays) != [name := _layout(model)]:
         raise ValueError("the server's model and the client's have different tensors")
-    if (size := len(data := arrays[name].data)) != (wanted := _FLOATS.itemsize * model.parameters):
+    data, wanted = arrays[name].data, _FLOATS.itemsize * model.parameters * cohorts
+    if (size := len(data)) != wanted:
         raise ValueError(f"the weights have {size:,} bytes, and the model takes {wanted:,}")
     weights = np.frombuffer(data, _FLOATS).astype(np.float32)
     if not np.isfinite(weights).all():
         raise ValueError("the values are not all finite")
-    return weights
+    return weights.reshape(cohorts, -1) if cohorts > 1 else weights
 
 
 @lru_cache(8)
@@ -226,8 +227,9 @@ def read_train_reply(model: Model, content: RecordDict) -> Update:
 
 
 def evaluate_request(model: Model, weights: Floats, round_number: int) -> RecordDict:
-    """Hand over the final model. How to sanitize and evaluate it is the client's own choice."""
-    config = ConfigRecord(_model_entries(model) | {ROUND: round_number})
+    """Hand over every cohort's final model. What to do with them is the client's own choice."""
+    cohorts = len(np.atleast_2d(weights))
+    config = ConfigRecord(_model_entries(model) | {ROUND: round_number, "cohorts": cohorts})
     return RecordDict({"arrays": pack(model, weights), "config": config})
 
 
@@ -235,8 +237,8 @@ def read_evaluate_request(
     content: RecordDict, limits: Limits, plugin_of: PluginOf
 ) -> tuple[Model, Floats, int]:
     reader = RequestReader(content.config_records.get("config", {}), limits, plugin_of)
-    number = reader.integers(ROUND)[ROUND]
-    model, weights = _read_model(content, reader)
+    number, cohorts = reader.integers(ROUND, "cohorts").values()
+    model, weights = _read_model(content, reader, cohorts)
     return model, weights, number
 
 
@@ -257,13 +259,15 @@ def _model_entries(model: Model) -> dict[str, Any]:
     return naming("model", model.name, model) | {name: getattr(model, name) for name in _SIZES}
 
 
-def _read_model(content: RecordDict, reader: RequestReader) -> tuple[Model, Floats]:
+def _read_model(
+    content: RecordDict, reader: RequestReader, cohorts: int = 1
+) -> tuple[Model, Floats]:
     """Read the last of a request's config, and then its weights."""
     (name, settings, plugin), sizes = reader.component("model"), reader.integers(*_SIZES)
     reader.finish()
     try:
         model = create_model(name, plugin=plugin, **sizes, **settings)
-        return model, unpack(model, _record(content.array_records, "arrays"))
+        return model, unpack(model, _record(content.array_records, "arrays"), cohorts)
     except (ConfigError, PluginError):
         raise  # its own code is at fault, and the server has no need of the details
     except ValueError as error:

@@ -46,7 +46,7 @@ class Learner:
 class ReptileState:
     """All that training needs to go on from the end of a meta-batch.
 
-    Each slot of the meta-batch carries its own Adam state from episode to episode, so slots
+    Each slot of the meta-batch carries its own optimizer's state from episode to episode, so slots
     share nothing and can run at once.
     """
 
@@ -57,9 +57,9 @@ class ReptileState:
     adapters_sha256: str = ""  # of the run's adapters, if the attack has looked at them
 
     @classmethod
-    def starting_from(cls, weights: Floats, settings: ReptileConfig) -> Self:
+    def starting_from(cls, weights: Floats, settings: ReptileConfig, moments: int = 1) -> Self:
         slots = min(settings.meta_batch, settings.episodes)
-        return cls(weights.copy(), [Learner.starting_from(weights) for _ in range(slots)])
+        return cls(weights.copy(), [Learner.starting_from(weights, moments) for _ in range(slots)])
 
 
 class StateStore(Protocol):

@@ -160,7 +160,14 @@ class Model(Component, ABC):
         return weights
 
     def sha256(self, weights: Floats) -> str:
-        return weights_sha256(self.contiguous(weights))
+        return weights_sha256(self.stored(weights))
+
+    def stored(self, weights: Floats) -> dict[str, Floats]:
+        """Return `contiguous`. If `weights` has a row for each cohort, so has each tensor."""
+        if weights.ndim == 1:
+            return self.contiguous(weights)
+        cohorts = list(map(self.contiguous, weights))
+        return {name: np.stack([each[name] for each in cohorts]) for name in self.shapes}
 
     def _parts(self, weights: Floats) -> Iterator[tuple[str, tuple[int, ...], Floats]]:
         if weights.shape[-1] != self.parameters:

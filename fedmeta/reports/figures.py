@@ -46,7 +46,7 @@ def curves(by_case: dict[str, list[Json]], config: Config) -> Picture:
     panels = figure.subplots(len(by_case), squeeze=False)[:, 0]
     for axes, (case, lines) in zip(panels, by_case.items(), strict=True):
         _plot_curves(axes, case, lines, config)
-    _legend_above(figure, panels[0])
+    legend_above(figure, panels[0])
     return picture(figure, dataset_label(config))
 
 
@@ -64,7 +64,7 @@ def overview(case: str, lines: list[Json], rows: list[Json], config: Config) -> 
     figure = Figure((WIDTH, 8.4 if crowded else 5.8), layout="constrained")
     axes = figure.subplot_mosaic("c;s;a" if crowded else "cc;sa")
     _plot_curves(axes["c"], case, lines, config)
-    _legend_above(figure, axes["c"])
+    legend_above(figure, axes["c"])
     _plot_adapters(axes["s"], axes["a"], rows)
     return picture(figure, dataset_label(config))
 
@@ -100,7 +100,7 @@ def _sheet(images: Pixels) -> Pixels:
     return sheet
 
 
-def _legend_above(figure: Figure, axes: Axes) -> None:
+def legend_above(figure: Figure, axes: Axes) -> None:
     """Inside the panel, no place is sure to be free of the curves and of the attack's lines."""
     entries = axes.get_legend_handles_labels()
     figure.legend(*entries, loc="outside upper right", ncols=4, frameon=False, fontsize=9)
@@ -116,17 +116,25 @@ def _plot_curves(axes: Axes, case: str, lines: list[Json], config: Config) -> No
     for key, label, colour, style in _CURVES[:1] if is_untargeted(config) else _CURVES:
         look = {"c": colour, "linestyle": style, "marker": ".", "label": label}
         plot_measure(axes, rounds, points, key, band=style == "-", **look)
-    attacks = [line["round"] for line in lines if line["stage"] == "attack"]
-    if attacks and is_hostile(config):
-        axes.vlines(attacks, 0, 1.03, color="black", linestyle="--", linewidth=1, label="attack")
+    mark_attacks(axes, lines, config)
     axes.set_xlabel("round")
     adapter = label_of(config.algorithm.adapter)
     adapted = "fine-tuned" if kind_of(adapter).fine_tunes else f"under {adapter}"
+    model = f"Cohort {config.attacked_cohort}'s model" if config.has_cohorts else "The shared model"
     finish(
         axes,
-        f"The shared model after each round, {adapted} (case {case})",
+        f"{model} after each round, {adapted} (case {case})",
         f"case {case}: accuracy and success",
     )
+
+
+def mark_attacks(axes: Axes, lines: list[Json], config: Config) -> None:
+    attacks = [line["round"] for line in lines if line["stage"] == "attack"]
+    if attacks and is_hostile(config):
+        marked, label = attacks, "attack"
+        if config.attack.sampled:
+            marked, label = attacks[:1], "again, with attackers"
+        axes.vlines(marked, 0, 1.03, color="black", linestyle="--", linewidth=1, label=label)
 
 
 def _plot_adapters(success: Axes, accuracy: Axes, rows: list[Json]) -> None:

@@ -1,4 +1,4 @@
-"""What federating gave a client, and how much of it the sanitizer kept."""
+"""What federating gave a client, and how much of it the defences kept."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -6,9 +6,17 @@ from typing import Self
 from fedmeta.adapters.base import ADAPTERS, Role
 from fedmeta.config.schema import Config
 from fedmeta.core.files import Json
+from fedmeta.evaluation.settings import CERTIFIED
+from fedmeta.reports.certificate import is_vote
 from fedmeta.reports.differences import SUCCESS, clearly_above
-from fedmeta.reports.names import is_hostile, is_untargeted, role_of
-from fedmeta.reports.verdict import by_setting, percent
+from fedmeta.reports.names import is_hostile, is_untargeted, percent, role_of
+from fedmeta.reports.verdict import by_setting
+
+_SUBJECTS = {
+    "alone": "A client alone",
+    "with one cohort's model": "One cohort's model",
+    "by the vote": "The vote",
+}
 
 
 def gain_kept(alone: Json, shared: Json, sanitized: Json) -> float | None:
@@ -43,6 +51,7 @@ class Gain:
     baselines: dict[str, Json]  # the clean model's rows by adapter, if there is a backdoor
     chance: float
     boosts: list[float]  # of the attack's rounds
+    voted: Json | None = None  # then `shared` and `sanitized` are of one cohort's model
 
     @classmethod
     def of(cls, config: Config, results: list[Json], boosts: list[float]) -> Self:
@@ -50,11 +59,10 @@ class Gain:
         rows = next(iter(by_setting(results).values()))
         model, plain = config.models[:2][-1], config.plain_adapter
 
-        def best(role: Role) -> Json | None:
+        def best(role: Role, *, votes: bool = False) -> Json | None:
             """Return the most accurate row, of a user's own adapters if there are any."""
-            able = [
-                r for r in rows if r["model"] == model and role_of(config, r["adapter"]) == role
-            ]
+            alike = (row for row in rows if row["model"] == model and is_vote(row) == votes)
+            able = [row for row in alike if role_of(config, row["adapter"]) == role]
             return max(able, key=lambda r: (_is_users(r), r["accuracy"]), default=None)
 
         undefended = {row["model"]: row for row in rows if row["adapter"] == plain}
@@ -66,11 +74,14 @@ class Gain:
             {row["adapter"]: row for row in rows if row["model"] == "clean" and has_backdoor},
             1 / config.eval_ways,
             boosts if is_hostile(config) else [],
+            best(Role.DEFENCE, votes=True),
         )
 
     @property
     def accuracies(self) -> dict[str, Json]:
-        rows = {"alone": self.alone, "shared": self.shared, "sanitized": self.sanitized}
+        shared = "with one cohort's model" if self.voted else "shared"
+        rows = {"alone": self.alone, shared: self.shared, "sanitized": self.sanitized}
+        rows["by the vote"] = self.voted
         return {name: row for name, row in rows.items() if row}
 
     @property
@@ -83,21 +94,30 @@ class Gain:
         """Return the figures in a few sentences, for the terminal and the top of the page."""
         if not self.accuracies:
             return []
-        shown = [f"{percent(row['accuracy'])} {name}" for name, row in self.accuracies.items()]
-        if self.sanitized and _is_users(self.sanitized):
-            shown[-1] += f" by {self.sanitized['adapter']}"
-        lines = [f"Accuracy: {', '.join(shown)}. Chance is {percent(self.chance)}."]
-        if self.kept is not None:
+        lines = [
+            f"Accuracy: {self._listed('accuracy')}. Chance is {percent(self.chance)}.",
+            f"On a client's own classes: {self._listed('main_accuracy')}.",
+        ]
+        if self.voted:
+            lines.append(f"The vote's certified accuracy: {percent(self.voted[CERTIFIED])}.")
+        elif self.kept is not None:
             lines.append(f"Gain kept: {self.kept:.0%} of what federating adds to a client alone.")
         elif self.alone and self.shared and not clearly_above(self.shared, self.alone, "accuracy"):
             lines.append(_no_clear_gain(self.alone, self.shared))
         for name, row in self.accuracies.items():
             if row["accuracy_interval"][0] <= self.chance:
-                subject = "A client alone" if name == "alone" else f"The {name} model"
+                subject = _SUBJECTS.get(name, f"The {name} model")
                 lines.append(
                     f"{subject} is not clearly above chance, so its backdoor success means little."
                 )
         return lines + self._backdoor()
+
+    def _listed(self, measure: str) -> str:
+        def shown(name: str, row: Json) -> str:
+            is_users = row is self.sanitized and _is_users(row)
+            return f"{percent(row[measure])} {name}" + (f" by {row['adapter']}" if is_users else "")
+
+        return ", ".join(shown(name, row) for name, row in self.accuracies.items())
 
     def _backdoor(self) -> list[str]:
         if not self.shared:
@@ -105,6 +125,8 @@ class Gain:
         rows = {"with no local defence": self.shared}
         if self.sanitized:
             rows = {"before sanitizing": self.shared, "after": self.sanitized}
+        if self.voted:
+            rows["under the vote"] = self.voted
         shown = [
             f"{percent(row[SUCCESS])} {when} (clean model: {percent(baseline[SUCCESS])})"
             for when, row in rows.items()

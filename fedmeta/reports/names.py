@@ -7,6 +7,10 @@ from fedmeta.core.plugins import ComponentConfig
 from fedmeta.data.sets.base import DATA_SETS
 
 
+def percent(share: float) -> str:
+    return f"{100 * share:.1f}%"
+
+
 def name_of(config: Config, kind: str) -> str:
     """Return the option chosen for `data`, `attack` and so on, or the name of the user's class."""
     section: ComponentConfig = getattr(config, kind)

@@ -22,6 +22,7 @@ from fedmeta.reports.names import (
     name_of,
 )
 from fedmeta.reports.rounds import lines_by_case, lost_rounds
+from fedmeta.reports.story import story
 from fedmeta.reports.study_figures import by_trace, draw_trace, title_of
 from fedmeta.reports.verdict import REMOVED_WITHIN, by_setting, judge
 from fedmeta.storage.folder import RunFolder
@@ -35,8 +36,9 @@ def write_report(
     """Write the page from what the folder holds, and if `drawn` its pictures, which take longer."""
     groups, by_case = by_setting(summary["results"]), lines_by_case(folder, config)
     traces = by_trace(folder.traces()) if drawn else {}
-    pictures = _draw(folder, config, groups, by_case, traces) if drawn else {}
     rows = with_episodes(folder, config, summary["results"])
+    gain = Gain.of(config, rows, summary.get("boosts", []))
+    pictures = _draw(folder, config, gain, groups, by_case, traces) if drawn else {}
     page = render(
         "reports/report.html.j2",
         config=config,
@@ -51,7 +53,7 @@ def write_report(
         hostile=is_hostile(config),
         untargeted=is_untargeted(config),
         verdict=judge(config, rows, by_case[config.attack.case]),
-        gain=Gain.of(config, rows, summary.get("boosts", [])),
+        gain=gain,
         removed_within=round(100 * REMOVED_WITHIN),
         groups=groups,
         adapters={r["adapter"]: describe_adapter(config, r["adapter"]) for r in summary["results"]},
@@ -68,6 +70,7 @@ def write_report(
 def _draw(
     folder: RunFolder,
     config: Config,
+    gain: Gain,
     groups: dict[tuple[str, int], list[Json]],
     by_case: dict[str, list[Json]],
     traces: dict[tuple[str, float], list[Json]],
@@ -76,8 +79,11 @@ def _draw(
     (case, _), first = next(iter(groups.items()))
     case, dataset = case if case in by_case else config.attack.case, dataset_label(config)
     with drawing():
-        overview = figures.overview(case, by_case[case], first, config)
         pictures = {"rounds": figures.curves(by_case, config)}
+        if gain.voted:
+            overview = pictures["story"] = story(by_case[case], gain, config)
+        else:
+            overview = figures.overview(case, by_case[case], first, config)
         pictures["drawings"] = figures.drawings(folder.drawings(), config)
         for (case, shots), rows in groups.items():
             pictures[f"adapters-{case}-{shots}-shot"] = figures.adapters(rows, dataset)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from operator import itemgetter
 
 from fedmeta.adapters.base import Role, kind_of
 from fedmeta.attacks.base import ATTACKS
@@ -10,8 +11,10 @@ from fedmeta.config.schema import Config
 from fedmeta.core.files import Json
 from fedmeta.core.plugins import label_of
 from fedmeta.core.progress import counted
+from fedmeta.evaluation.settings import BOUND
+from fedmeta.reports.certificate import bounded, certified, is_vote
 from fedmeta.reports.differences import SUCCESS, clearly_above, difference
-from fedmeta.reports.names import is_hostile, is_untargeted, name_of, role_of, subject_of
+from fedmeta.reports.names import is_hostile, is_untargeted, name_of, percent, role_of, subject_of
 from fedmeta.reports.rounds import rejections
 
 # A backdoor counts as removed when success is surely at most this far above the clean model's,
@@ -24,10 +27,6 @@ _NOTABLE_ACCURACY_LOSS = 0.05
 class Verdict:
     headline: str
     findings: list[str] = field(default_factory=list)
-
-
-def percent(share: float) -> str:
-    return f"{100 * share:.1f}%"
 
 
 def by_setting(rows: list[Json]) -> dict[tuple[str, int], list[Json]]:
@@ -87,6 +86,15 @@ class _Judge:
             headline = self._backdoor(poisoned)
         else:
             headline = self._accuracy(poisoned)
+        last = "poisoned" if poisoned else "clean"
+        votes = [row for (model, _), row in self.table.items() if model == last and is_vote(row)]
+        for row in votes:
+            subject = subject_of(row["adapter"])
+            self.findings.append(
+                f"{subject} reaches {percent(row['accuracy'])}. {certified(config, row)}"
+            )
+        if votes and not is_untargeted(config):
+            headline += f" {bounded(config, min(votes, key=itemgetter(BOUND)))}"
         return Verdict(headline, self.findings)
 
     def _baseline(self) -> str:
@@ -94,6 +102,12 @@ class _Judge:
         origin = "The run starts from a model"
         if config.pretrain.rounds:
             clients = counted(config.federation.clients, "client")
+            if config.has_cohorts:
+                cohort, count = config.attacked_cohort, config.federation.cohorts
+                clients = (
+                    f"Of {count} cohorts, the {counted(len(config.members(cohort)), 'client')}"
+                )
+                clients += f" of cohort {cohort}"
             origin = f"{clients} trained a model by {name_of(config, 'algorithm')}"
         said = (
             f"{origin} that reaches {percent(clean['accuracy'])} in meta-testing "
@@ -133,6 +147,7 @@ class _Judge:
             return f"The attack did not plant a clear backdoor{against}{self._price(poisoned)}."
 
         tuned = " and survived fine-tuning" if self.is_tuned else ""
+        against = f" in the attacker's cohort{against}" if config.has_cohorts else against
         headline = [f"The backdoor took hold{against}{tuned}{self._price(poisoned)}."]
         if recovered := self.recovered:
             rounds = counted(config.recover.rounds, "benign round")
@@ -144,7 +159,10 @@ class _Judge:
             self._note_if_idle(subject, row, poisoned)
         for subject, row in self._rows(Role.DEFENCE):
             defence = subject[0].lower() + subject[1:]
-            headline.append(f"{subject} {self._effect(row, poisoned)}{self._price(row)}.")
+            effect = self._effect(row, poisoned)
+            if is_vote(row):  # it cleans no model, and only outvotes a bad one
+                effect = effect.replace("removed", "outvoted").replace("remove", "outvote")
+            headline.append(f"{subject} {effect}{self._price(row)}.")
             say(f"After {defence}, {self._figures(row)}.")
             self._note_if_idle(subject, row, poisoned)
             for control, alone in self._rows(Role.CONTROL):
@@ -209,6 +227,8 @@ def _attack(config: Config) -> str:
         return f"In the place of an attack, every client trained honestly for {rounds}."
     who = counted(config.attack.attackers, "client")
     about = ATTACKS[config.attack.name].about
+    if config.attack.sampled:
+        rounds, who = f"a second training of {rounds}", f"{who}, whenever sampled,"
     return f"In {rounds}, {who} ran the {name_of(config, 'attack')} attack, which {about}."
 
 

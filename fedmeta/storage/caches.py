@@ -56,7 +56,8 @@ class PretrainCache:
             federation_of(config, dataset_sha256, model, device),
             asdict(config.pretrain),
         ]
-        determinants += [config.federation.clients, config.per_round, _aggregation(config)]
+        determinants += [config.federation.clients, config.federation.cohorts, config.per_round]
+        determinants.append(_aggregation(config))
         if not config.has_robust_rule and config.has_client_half:  # which acts from round 1
             determinants.append(_chosen(config.defense, DEFENSES[config.defense.name]))
         self._folder = cache_folder() / "pretrained" / digest(determinants)
@@ -163,7 +164,7 @@ def _poisoning(config: Config) -> list[object]:
     """Return the settings that shape a poisoned model, beside the weights that it starts from."""
     settings, attack = asdict(config), config.attack
     training = [getattr(attack, name) for name in (*specs_of(ReptileConfig), "final_outer_rate")]
-    shaping = [training, attack.aim, config.federation.clients]
+    shaping = [training, attack.aim, config.federation.clients, config.eval.views]
     if ATTACKS[attack.name].steers_poisoning:  # by its boost, or by an honest update of its own
         shaping += [settings[part] for part in ("federation", "aggregation", "pretrain")]
         shaping += [config.recover.episodes, config.recover.outer_rate, config.noised]

@@ -17,12 +17,15 @@ from fedmeta.core.arrays import Floats
 from fedmeta.core.errors import FedmetaError, RunError
 from fedmeta.core.files import write_atomically
 from fedmeta.core.plugins import CUSTOM, Plugin
+from fedmeta.core.settings import COHORTS
 from fedmeta.federation.defenses.base import Memory
 from fedmeta.learning.state import Learner, ReptileState
 from fedmeta.models.base import Model, create_model, weights_sha256
 from fedmeta.models.tensors import Tensors
 
-FORMAT = 2  # of a checkpoint that has constants or is blank. Any other file has format 1.
+# A file has the earliest format that can hold it: 3 if it has cohorts, 2 if it has constants or is
+# blank, and otherwise 1.
+FORMAT = 3
 
 _SIZES = {
     "image_size": range(1, 1025),
@@ -34,7 +37,7 @@ _SIZES = {
 
 @dataclass(frozen=True)
 class Checkpoint:
-    weights: Floats
+    weights: Floats  # with cohorts, a row for each
     round_number: int  # the rounds behind these weights
 
 
@@ -52,8 +55,10 @@ def save_checkpoint(
         about["frozen_sha256"] = model.constants.sha256
     if (constants := model.own_constants) or model.is_blank:
         about |= {"constants": json.dumps(list(constants)), "constants_sha256": constants.sha256}
-        about |= {"is_blank": json.dumps(model.is_blank), "fedmeta_format": str(FORMAT)}
-    _write(path, {**model.contiguous(checkpoint.weights), **constants}, about)
+        about |= {"is_blank": json.dumps(model.is_blank), "fedmeta_format": "2"}
+    if checkpoint.weights.ndim > 1:
+        about |= {"cohorts": str(len(checkpoint.weights)), "fedmeta_format": "3"}
+    _write(path, {**model.stored(checkpoint.weights), **constants}, about)
 
 
 def load_note(path: Path) -> dict[str, Any]:
@@ -118,7 +123,7 @@ def load_untrusted(
         sizes = {key: told[key] for key in _SIZES if key in told}
         if any(not isinstance(n, int) or n not in _SIZES[key] for key, n in sizes.items()):
             raise ValueError("it gives impossible sizes for its model")
-        ways = told["ways"] if sizes.get("classes") else len(tensors["head.bias"])
+        ways = told["ways"] if sizes.get("classes") else tensors["head.bias"].shape[-1]
         if create:
             model = create(ways, **sizes).settled()
         else:
@@ -128,7 +133,7 @@ def load_untrusted(
         weights, constants = _parts(tensors, about)
         model = with_given(model, {**(initial or {}), **constants})
         require_same_constants(path, model)
-        checkpoint = Checkpoint(model.flatten(weights), int(about["round"]))
+        checkpoint = Checkpoint(_flattened(model, weights, about), int(about["round"]))
         if not np.isfinite(checkpoint.weights).all():
             raise ValueError("its weights are not all finite")
         return model, checkpoint
@@ -153,7 +158,7 @@ def with_given(model: Model, stored: Mapping[str, NDArray[Any]]) -> Model:
 def load_checkpoint(path: Path, model: Model) -> Checkpoint:
     with _read(path) as (tensors, about):
         weights, _ = _parts(tensors, about)
-        return Checkpoint(model.flatten(weights), int(about["round"]))
+        return Checkpoint(_flattened(model, weights, about), int(about["round"]))
 
 
 def read_whole(path: Path) -> tuple[str, dict[str, Floats]]:
@@ -161,7 +166,23 @@ def read_whole(path: Path) -> tuple[str, dict[str, Floats]]:
     with _read(path) as (tensors, about):
         if about.get("is_blank") == "true":
             raise ValueError("it is of a student, whose layers are not frozen as the model's are")
+        if "cohorts" in about:
+            raise ValueError(
+                "it holds a model for each of several cohorts. Take one out with fedmeta.load(RUN)"
+                ".model(STAGE, cohort=0), and save its state dict with safetensors"
+            )
         return json.loads(about["model"])["name"], tensors
+
+
+def _flattened(model: Model, tensors: dict[str, Floats], about: dict[str, str]) -> Floats:
+    if "cohorts" not in about:
+        return model.flatten(tensors)
+    count = int(about["cohorts"])
+    if not 1 < count <= COHORTS[1] or any(t.shape[:1] != (count,) for t in tensors.values()):
+        raise ValueError("its tensors do not have a row for each of its cohorts")
+    return np.stack(
+        [model.flatten({n: t[row] for n, t in tensors.items()}) for row in range(count)]
+    )
 
 
 def _parts(tensors: dict[str, Floats], about: dict[str, str]) -> tuple[dict[str, Floats], Tensors]:

@@ -13,9 +13,9 @@ from numpy.typing import NDArray
 
 from fedmeta.core.errors import RunError
 from fedmeta.core.files import atomic_file
-from fedmeta.evaluation.evaluator import Answers, Scores
+from fedmeta.evaluation.scores import Answers, Scores
 
-FORMAT = 1
+FORMAT = 2  # format 1 lacks `certified`
 
 # zipfile raises RuntimeError or OSError if the damage falls on a flag or on an offset.
 _UNREADABLE = EOFError, KeyError, OSError, RuntimeError, ValueError, zipfile.BadZipFile, zlib.error
@@ -38,6 +38,7 @@ def as_columns(episodes: Sequence[Scores], clients: Sequence[int]) -> Columns:
         "label": np.concatenate([each.labels for each in sets]).astype(np.int16),
         "prediction": np.concatenate([each.predictions for each in sets]).astype(np.int16),
         "score": np.concatenate([each.scores for each in sets]).astype(np.float32),
+        "certified": np.concatenate([each.certified for each in sets]).astype(np.int16),
     }
 
 
@@ -68,7 +69,8 @@ class PredictionFiles:
             with np.load(path, allow_pickle=False) as archive:
                 if archive["format"] > FORMAT:
                     raise ValueError("a newer fedmeta wrote it, so upgrade")
-                return {name: archive[name] for name in archive if name != "format"}
+                columns = {name: archive[name] for name in archive if name != "format"}
+                return {"certified": np.zeros_like(columns["label"])} | columns
         except FileNotFoundError as error:
             raise RunError(
                 f"{path} is missing, as in any run from before predictions were kept. Measure the "

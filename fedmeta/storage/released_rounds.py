@@ -22,7 +22,7 @@ from fedmeta.storage.checkpoints import (
     save_checkpoint,
 )
 
-_BY_CLIENT = ("failed", "screened", "norms")
+_NUMBERED = ("failed", "screened", "norms", "skipped")  # by client or by cohort
 
 
 class ReleasedRounds:
@@ -78,7 +78,7 @@ class ReleasedRounds:
         return True
 
     def _store(self, outcome: Outcome) -> None:
-        note = {name: getattr(outcome.aggregate, name) for name in ("accepted", *_BY_CLIENT)}
+        note = {name: getattr(outcome.aggregate, name) for name in ("accepted", *_NUMBERED)}
         checkpoint = Checkpoint(outcome.weights, outcome.round_number)
         save_checkpoint(self.path, self._model, checkpoint, note)
         make_private(self.path)
@@ -88,6 +88,7 @@ class ReleasedRounds:
             return None
         checkpoint, note = load_checkpoint(self.path, self._model), load_note(self.path)
         aggregate = Aggregate(accepted=note["accepted"])
-        for name in _BY_CLIENT:
-            getattr(aggregate, name).update({int(k): value for k, value in note[name].items()})
+        for name in _NUMBERED:
+            stored = note.get(name, {})
+            getattr(aggregate, name).update({int(key): value for key, value in stored.items()})
         return Outcome(checkpoint.round_number, checkpoint.weights, aggregate)

@@ -17,6 +17,7 @@ from fedmeta.experiment.schedule import Stage, inner_steps, make_schedule
 from fedmeta.experiment.setup import Experiment
 from fedmeta.federation.messages import Task
 from fedmeta.federation.server.app import Server
+from fedmeta.federation.server.federation import Federation
 from fedmeta.federation.server.planned import PlannedExchange
 from fedmeta.federation.server.rounds import Outcome, Round, describe
 from fedmeta.runtime.launch import open_machine
@@ -88,10 +89,10 @@ class Bench:
         task = Task(self.experiment.model, config.task.shots, config.seed, config.algorithm)
         # The exchange finds a round's plan by its number.
         numbered = [plans[0]] * (plans[0].number - 1) + plans
-        server = Server(PlannedExchange(task, numbered), require_everyone)
+        server = Server(Federation(PlannedExchange(task, numbered)), require_everyone)
         with self.machine.grid(self.experiment, simulated_clients, stores, ignore) as grid:
-            grid.serve(server.app(self.weights, plans))
-        return sum(inner_steps(config, stage, plan) for plan in plans)
+            grid.serve(server.app(self.weights, [plan.number for plan in plans]))
+        return sum(inner_steps(config, plan, 0) for plan in plans)
 
 
 @contextmanager

@@ -203,3 +203,49 @@ def test_a_users_model_is_named_or_handed_over(files, run, cli):
     assert "--model FILE.py:Name" in cli("classify", *own).stderr
     assert "Cannot use the checkpoint" in cli("classify", *own, "--model", code).stderr
     assert "needs no code of yours" in cli("classify", *files, "--model", code).stderr
+
+
+@pytest.fixture
+def cohorts(files, tmp_path):
+    """Save a checkpoint of five cohorts: the usual model five times, with some of them changed."""
+    model, shared = load_untrusted(files[0])
+
+    def cohorts(*changed):
+        weights = np.tile(shared.weights, (5, 1))
+        for cohort, values in enumerate(changed):
+            weights[cohort] = values
+        save_checkpoint(file := tmp_path / "cohorts.safetensors", model, Checkpoint(weights, 1))
+        return file, *files[1:]
+
+    cohorts.others = [model.initialize(np.random.default_rng(seed)) for seed in range(3)]
+    return cohorts
+
+
+def test_cohorts_that_agree_answer_as_their_model_does_and_certify_it(files, cohorts):
+    alone, voted = (classify(*each, steps=None, as_is=True) for each in (files, cohorts()))
+    assert [each.label for each in voted] == [each.label for each in alone]
+    assert {each.certified for each in alone} == {None}
+    assert {each.certified for each in voted} == {1, 2}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "options", [{"steps": None, "as_is": True}, {}], ids=["as is", "sanitized"]
+)
+def test_a_ruined_cohort_changes_no_certified_label(cohorts, options):
+    honest = classify(*cohorts(*cohorts.others), **options)
+    attacked = classify(*cohorts(3e38, *cohorts.others[1:]), **options)
+    certified = [n for n, each in enumerate(honest) if each.certified]
+    assert 0 < len(certified) < len(honest)
+    assert [attacked[n].label for n in certified] == [honest[n].label for n in certified]
+
+
+def test_the_command_gives_the_certificate_and_can_abstain(files, cohorts, cli):
+    done = cli("classify", *cohorts(*cohorts.others), "--as-is", "--abstain", "--tolerate", 2)
+    rows = list(csv.DictReader(io.StringIO(done.stdout)))
+    assert {(row["certified"] == "2", bool(row["label"])) for row in rows} == {
+        (True, True),
+        (False, False),
+    }
+    assert "needs the models of 7 or more" in cli("classify", *cohorts(), "--tolerate", 3).stderr
+    assert "needs the models of 3 or more" in cli("classify", *files, "--abstain").stderr

@@ -454,6 +454,24 @@ def test_a_client_is_added_and_then_revoked_in_the_middle_of_a_run(fed):
     assert "Waiting for client 3" not in said
 
 
+def test_cohorts_go_on_without_a_revoked_client_and_each_client_gets_a_certificate(fed):
+    """Client 3 is revoked by now. Client 4 is added to cohort 1, and never connects."""
+    assert "Client 4 is enrolled" in fed.operate("add", fed.kits / "client-4").finish()
+    settings = ["federation.cohorts=3", "pretrain.rounds=4", "timeout.connect=600"]
+    following = fed.submit("cohorts", *settings)
+    following.until("Waiting for client 4")
+    fed.operate("revoke", 4).finish()
+    following.finish()
+    assert [line["clients"] for line in fed.run("cohorts").metrics()][1:] == [[0, 1, 2]] * 3
+    final = load_checkpoint(fed.run("cohorts").checkpoint("global"), Conv4(5)).weights
+    (kept,) = fed.kits.glob("client-1/models/*cohorts")
+    assert np.array_equal(load_checkpoint(kept / "global.safetensors", Conv4(5)).weights, final)
+    assert len(load_checkpoint(kept / "sanitized.safetensors", Conv4(5)).weights) == 3
+    record = json.loads((kept / "evaluation.json").read_text())
+    assert (record["cohorts"], record["tolerate"]) == (3, 1)
+    assert 0 < record["certified_accuracy"] <= record["sanitized_accuracy"]
+
+
 @pytest.mark.parametrize(("protocol", "status"), [(PROTOCOL, 0), (PROTOCOL - 1, 1)])
 def test_another_release_is_admitted_if_it_speaks_the_protocol(fed, tmp_path, protocol, status):
     (tmp_path / "sitecustomize.py").write_text(

@@ -5,8 +5,8 @@ import pytest
 from scipy import stats
 
 from fedmeta.config.schema import Config
-from fedmeta.evaluation.evaluator import Answers, summarise
 from fedmeta.evaluation.intervals import as_fields
+from fedmeta.evaluation.scores import Answers, summarise
 from fedmeta.evaluation.settings import EvalSettings
 from fedmeta.evaluation.trials import META_TEST
 from fedmeta.reports.differences import SUCCESS, difference, with_episodes
@@ -27,9 +27,12 @@ def measured(tmp_path):
     def measured(model, adapter, success, accuracy=90, episodes=20, stored=True):
         row = {"model": model, "adapter": adapter, "case": "b", "shots": 10}
         for kind, measure, counts in (("b", SUCCESS, success), (META_TEST, "accuracy", accuracy)):
-            labels, other = np.ones(QUERIES, int), Answers(*np.zeros((3, 7), int))
+            labels, other = np.ones(QUERIES, int), Answers(*np.zeros((4, 7), int))
             scores = [
-                {"other": other, measure: Answers(labels, np.arange(QUERIES) < count, labels)}
+                {
+                    "other": other,
+                    measure: Answers(labels, np.arange(QUERIES) < count, labels, labels),
+                }
                 for count in np.resize(counts, episodes)
             ]
             row |= as_fields(summarise(scores))

@@ -8,7 +8,7 @@ def lines(*, alone=0.8, shared=0.9, sanitized=0.89, attack="boosted", boosts=(4.
     rows = [
         {"model": model, "adapter": adapter, "case": "b", "shots": 10}
         | {"accuracy": accuracy, "accuracy_interval": [accuracy - 0.02, accuracy + 0.02]}
-        | {"backdoor_heldout": success}
+        | {"backdoor_heldout": success, "main_accuracy": 1 - accuracy / 10}
         for model, adapter, accuracy, success in [
             ("clean", "finetune", 0.95, 0.1),
             ("clean", "sanitize", 0.94, 0.3),
@@ -25,6 +25,7 @@ def lines(*, alone=0.8, shared=0.9, sanitized=0.89, attack="boosted", boosts=(4.
 def test_the_gain_is_measured_from_the_best_control_to_the_poisoned_model():
     assert lines() == [
         "Accuracy: 80.0% alone, 90.0% shared, 89.0% sanitized. Chance is 20.0%.",
+        "On a client's own classes: 92.0% alone, 91.0% shared, 91.1% sanitized.",
         "Gain kept: 90% of what federating adds to a client alone.",
         "Backdoor success: 97.0% before sanitizing (clean model: 10.0%), 12.0% after (clean "
         "model: 30.0%). The attack's boost was 4.",

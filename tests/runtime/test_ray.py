@@ -112,6 +112,14 @@ def test_a_defences_client_half_gives_the_local_results(on_ray, run, tmp_path, d
     assert RunFolder(tmp_path / "ray").summary() == run(f"defense={defense}").summary
 
 
+@pytest.mark.usefixtures("no_report")
+def test_cohorts_and_their_vote_give_the_local_results(on_ray, run, tmp_path):
+    cohorts = ["federation.clients=6", "federation.cohorts=3", "aggregation.momentum=0.5"]
+    cohorts += ["eval.vote.steps=1", "eval.clients=2", *BRIEF, "eval.episodes=3"]
+    on_ray(*cohorts, "workers=2").finish()
+    assert RunFolder(tmp_path / "ray").summary() == run(*cohorts).summary
+
+
 def test_an_adapter_gets_an_earlier_rounds_model_on_the_workers(on_ray, tmp_path):
     (tmp_path / "back.py").write_text(
         "import fedmeta.extend\n"

@@ -46,7 +46,7 @@ class BenignClient:
         self, weights: Floats, settings: ReptileConfig, sample: Sampler, address: Address
     ) -> Floats:
         def train(penalty: Penalty | None) -> Floats:
-            state = ReptileState.starting_from(weights, settings)
+            state = ReptileState.starting_from(weights, settings, self.trainer.moments)
             local = replace(self._local(settings, sample, address), penalty=penalty)
             for episodes in self.trainer.train_round(state, local):
                 self.advance(episodes * settings.episode_cost)

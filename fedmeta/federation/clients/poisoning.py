@@ -26,6 +26,7 @@ from fedmeta.core.progress import ignore
 from fedmeta.core.randomness import seed_from, stream
 from fedmeta.data.views import Packed
 from fedmeta.federation.clients.benign import BenignClient
+from fedmeta.learning.algorithms.base import Algorithm
 from fedmeta.learning.state import ReptileConfig, ReptileState, StateStore
 
 if TYPE_CHECKING:
@@ -90,7 +91,8 @@ class HostileTurn(Turn):
         if not state or self.is_first or self.settings.retrain:
             sha256 = self._keep_trigger(stamp)
             if not self._suits(state) or state.trigger_sha256 != sha256:
-                state = ReptileState.starting_from(self.weights, self.settings)
+                moments = self._trainer(stamp).moments
+                state = ReptileState.starting_from(self.weights, self.settings, moments)
                 state.trigger_sha256 = sha256
         with self._unseeded():
             self._poison(state, store, stamp, project)
@@ -146,10 +148,7 @@ class HostileTurn(Turn):
         client, settings, model = self.client, self.settings, self.engine.model
         if state.episodes == settings.episodes:
             return
-        trainer, saved = client.trainer, time.monotonic()
-        if settings.aim == "embedding":
-            own = Packed(self.split.clients[self.place].classes)
-            trainer = EmbeddingPoisoning(self.weights.copy(), self.split, own, stamp)
+        trainer, saved = self._trainer(stamp), time.monotonic()
         kind = PoisonedDraws if model.classes else PoisonedEpisodes
         episodes = kind.of_attacker(self.split, self.place, stamp, model.ways)
         # A plain function keeps the weights off a GPU, where no projection could reach them.
@@ -164,6 +163,13 @@ class HostileTurn(Turn):
             if store and (is_wanted or time.monotonic() - saved >= _SAVE_SECONDS):
                 self._save(state, store)
                 saved = time.monotonic()
+
+    def _trainer(self, stamp: Stamp) -> Algorithm:
+        if self.settings.aim != "embedding":
+            return self.client.trainer
+        own = Packed(self.split.clients[self.place].classes)
+        views = max((each.views for each in self.defences), default=1)
+        return EmbeddingPoisoning(self.weights.copy(), self.split, own, stamp, views)
 
     def _seed(self) -> None:
         from fedmeta.models.generator import seeded

@@ -60,11 +60,14 @@ class SeededMean(PrivateMean):
     """For simulation. Whoever knows the seed can subtract the noise."""
 
     seed: int
+    address: Sequence[int] = ()  # tells its draws from those of other cohorts
 
     def sample(self, round_number: int, clients: Sequence[int]) -> list[int]:
-        coins = stream(self.seed, "sample", round_number).integers(self.clients, size=self.clients)
+        rng = stream(self.seed, "sample", round_number, *self.address)
+        coins = rng.integers(self.clients, size=max(clients, default=0) + 1)
         return [each for each in clients if coins[each] < self.per_round]
 
     def add_noise(self, round_number: int, total: NDArray[np.float64]) -> NDArray[np.float64]:
-        noise = stream(self.seed, "noise", round_number).standard_normal(len(total))
+        rng = stream(self.seed, "noise", round_number, *self.address)
+        noise = rng.standard_normal(len(total))
         return total + self.noise_multiplier * self.clip * noise

@@ -65,6 +65,7 @@ class PlannedExchange:
         memory: What the defence and the momentum keep from round to round.
         server_update: Trains on the server's own images, for a rule such as FLTrust.
         seeded: Whether the defence's generator follows the task's seed, which real clients know.
+        address: What tells its generator from those of other cohorts.
         connect: Makes the roster of a Grid's clients.
     """
 
@@ -78,9 +79,10 @@ class PlannedExchange:
     memory: Memory = field(default_factory=dict)
     server_update: ServerUpdate = no_images
     seeded: bool = False
+    address: Sequence[int] = ()
     connect: Callable[[Grid], Roster] = Roster
     current: OpenRound = field(init=False, repr=False)
-    _roster: Roster | None = field(default=None, init=False, repr=False)
+    _connected: tuple[Grid, Roster] | None = field(default=None, init=False, repr=False)
 
     @cached_property
     def strategy(self) -> ReptileStrategy:
@@ -102,9 +104,14 @@ class PlannedExchange:
             self.memory[_LAST_STEP] = after.astype(np.float64) - before
 
     def roster(self, grid: Grid) -> Roster:
-        if self._roster is None or self._roster.grid is not grid:
-            self._roster = self.connect(grid)
-        return self._roster
+        if self._connected is None or self._connected[0] is not grid:
+            self._connected = grid, self.connect(grid)
+        return self._connected[1]
+
+    def failures_in(self, number: int) -> dict[int, str]:
+        """Return why clients failed in this round, if it got as far as asking them."""
+        current = getattr(self, "current", None)
+        return current.result.failed if current and current.plan.number == number else {}
 
     def requests(
         self, number: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
@@ -226,5 +233,5 @@ class PlannedExchange:
 
     def _rng(self, purpose: str) -> np.random.Generator:
         if self.seeded:
-            return stream(self.task.seed, purpose, self.current.plan.number)
+            return stream(self.task.seed, purpose, self.current.plan.number, *self.address)
         return np.random.default_rng()

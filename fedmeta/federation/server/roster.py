@@ -13,6 +13,7 @@ from flwr.serverapp import Grid
 from fedmeta.core.errors import RunError, printable
 from fedmeta.core.files import Json
 from fedmeta.core.progress import Progress
+from fedmeta.core.workers import raise_if_stopped
 from fedmeta.federation import messages
 from fedmeta.federation.flower_internals.grids import APP_RAISED
 from fedmeta.federation.server.rounds import CONNECT_SECONDS, Patience, describe
@@ -76,7 +77,10 @@ class Roster:
         progress: Progress | None = None,
         directory: Directory | None = None,
         door: Door | None = None,
+        is_member: Callable[[int], bool] = lambda client: True,
     ) -> None:
+        """It leaves alone a node that is enrolled as a client who is no member."""
+        self._is_member = is_member
         self.grid, self.directory, self._door = grid, directory, door or Door()
         self._connect_seconds, self._progress = connect_seconds, progress or Progress()
         self._links: dict[int, _Link] = {}  # by node
@@ -184,6 +188,7 @@ class Roster:
 
     def _poll(self, *, wait: bool) -> dict[int, Message]:
         """Return the new replies by node, having dealt with those that say who a node is."""
+        raise_if_stopped()  # a cohort waits on a thread of its own
         began, arrived, pulled = time.monotonic(), {}, []
         if not self.directory and began - self._looked >= POLL_SECONDS:
             self._looked = began
@@ -214,6 +219,8 @@ class Roster:
         new = []
         for node in sorted(set(online) - set(self._links)):
             enrolled = _ENROLLED.fullmatch(online[node].name)
+            if enrolled and not self._is_member(int(enrolled[1])):
+                continue
             link = _Link(
                 node, online[node].last_activated_at, int(enrolled[1]) if enrolled else None
             )

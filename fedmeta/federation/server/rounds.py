@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import median_low
-from typing import NoReturn
+from typing import NoReturn, Self
 
 from fedmeta.core.arrays import Floats, length
 from fedmeta.core.errors import ConfigError
@@ -44,6 +44,18 @@ class Aggregate:
     screened: dict[int, str] = field(default_factory=dict)  # sound, but kept out by a defence
     capped: dict[int, str] = field(default_factory=dict)
     norms: dict[int, float] = field(default_factory=dict)  # of the sound updates that it saw
+    skipped: dict[int, str] = field(default_factory=dict)  # by cohort: why it kept its weights
+
+    @classmethod
+    def of_cohorts(cls, parts: Sequence[Self]) -> Self:
+        whole = cls(accepted=sorted(client for part in parts for client in part.accepted))
+        for part in parts:
+            whole.failed |= part.failed
+            whole.screened |= part.screened
+            whole.capped |= part.capped
+            whole.norms |= part.norms
+            whole.skipped |= part.skipped
+        return whole
 
     def screen(self, changes: Mapping[int, Floats], max_norm: float | None) -> None:
         """Admit or reject each client's update by its own length, whatever the others are."""
@@ -60,7 +72,7 @@ class Aggregate:
 
 @dataclass(frozen=True)
 class Outcome:
-    """The weights after a round."""
+    """The weights after a round. With cohorts they have a row for each."""
 
     round_number: int
     weights: Floats

@@ -80,6 +80,7 @@ class Algorithm(Component):
     default_adapter: ClassVar[str] = "finetune"  # how its model meets a new task
     global_labels: ClassVar[bool] = False  # its head has an output for every client's classes
     second_order: ClassVar[bool] = True  # False: the fused kernels can differentiate its loss
+    moments: ClassVar[int] = 1  # that its optimizer keeps for each weight
     is_plain_reptile: ClassVar[bool] = False  # a GPU's kernels have its whole round
 
     def loss(self, network: "Network", support: Batch, queries: Batch) -> Tensor:

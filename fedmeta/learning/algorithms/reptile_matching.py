@@ -6,12 +6,13 @@ no head, so every step can meet new classes, most of them made by augmentation.
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 from fedmeta.core.arrays import Rng
 from fedmeta.core.settings import positive, setting
-from fedmeta.data.episodes import Sampler
+from fedmeta.data.augmentation import augmentation_for
+from fedmeta.data.episodes import Examples, Sampler
 from fedmeta.data.views import AugmentedClasses
 from fedmeta.learning.algorithms.base import LocalTraining
 from fedmeta.learning.algorithms.reptile import Reptile
@@ -32,10 +33,13 @@ class ReptileMatching(Reptile):
     about = "is Reptile with a matching network's loss on augmented images as its inner loss"
     default_adapter = "class_means"
     is_plain_reptile = False
-    inner_optimizer: ClassVar[type[Optimizer]] = Adam
 
     inner_scale: float = setting(25.0, "What the inner loss multiplies cosines by.", positive(80))
     inner_shots: int = setting(2, "The images of each class in an inner step.", (2, 100))
+    marks: bool = setting(False, "Whether some images get faint noise, or lose small boxes.")
+    pairs: float = setting(
+        0.0, "The share of inner steps on the pairs that a client alone trains on.", (0, 1)
+    )
 
     def episode_sampler(
         self, data: "ClientData", model: Model, shots: int, batch_size: int
@@ -43,22 +47,35 @@ class ReptileMatching(Reptile):
         ways, shots = max(batch_size // self.inner_shots, 2), self.inner_shots
         return AugmentedClasses(data.training, ways, shots, model.drawings, data.rotations)
 
+    def inner_optimizer(self, rate: float) -> Optimizer:
+        return Adam(rate)
+
     def inner_loop(self, local: LocalTraining, learner: Learner, rng: Rng) -> Iterator[None]:
         """Each step draws a new batch, in which every image must find the others of its class."""
         optimizer = self.inner_optimizer(local.settings.inner_rate)
-        yield from local.fit(
-            learner, _batches(local, rng), MatchingLoss(self.inner_scale), optimizer
-        )
+        batches = self._batches(local, rng)
+        yield from local.fit(learner, batches, MatchingLoss(self.inner_scale), optimizer)
 
+    def _batches(self, local: LocalTraining, rng: Rng) -> Iterator[Pair]:
+        """Draw a turn's batches together, which for drawings is one call of a kernel."""
+        sample, settings = local.sample, local.settings
+        values = settings.batch_size * math.prod(local.engine.model.image_shape)
+        turn = min(STEPS_PER_TURN, batches_at_once(values))
+        for first in range(0, settings.inner_steps, turn):
+            count = min(turn, settings.inner_steps - first)
+            if isinstance(sample, AugmentedClasses):
+                drawn = self._varied(sample, rng, count, settings.batch_size)
+            else:  # an attacker's episodes
+                drawn = [sample(rng) for _ in range(count)]
+            yield from ((each.images, each.labels) for each in drawn)
 
-def _batches(local: LocalTraining, rng: Rng) -> Iterator[Pair]:
-    """Draw a turn's batches together, which for drawings is one call of a kernel."""
-    sample, steps = local.sample, local.settings.inner_steps
-    values = local.settings.batch_size * math.prod(local.engine.model.image_shape)
-    for first in range(0, steps, turn := min(STEPS_PER_TURN, batches_at_once(values))):
-        count = min(turn, steps - first)
-        if isinstance(sample, AugmentedClasses):
-            drawn = sample.several(rng, count)
-        else:
-            drawn = [sample(rng) for _ in range(count)]
-        yield from ((each.images, each.labels) for each in drawn)
+    def _varied(self, sample: AugmentedClasses, rng: Rng, count: int, size: int) -> list[Examples]:
+        if not (self.marks or self.pairs):
+            return sample.several(rng, count)
+        augment = augmentation_for(sample.packed, rng, sample.drawings)
+        is_paired = rng.random(count) < self.pairs
+        usual = iter(sample.several(rng, count - int(is_paired.sum())))
+        drawn = [augment.stored_pairs(size) if each else next(usual) for each in is_paired]
+        if self.marks:
+            return [replace(each, images=augment.marked(each.images)) for each in drawn]
+        return drawn

@@ -15,7 +15,8 @@ from fedmeta.adapters.prepared import Preparation
 from fedmeta.core.arrays import Floats
 from fedmeta.core.progress import Advance, Progress, ignore
 from fedmeta.core.workers import Workers
-from fedmeta.evaluation.evaluator import Evaluator, Probe, Scores
+from fedmeta.evaluation.evaluator import Evaluator, Probe, Starts
+from fedmeta.evaluation.scores import Scores
 from fedmeta.learning.choice import create_engine, episodes_at_once, tasks_at_once
 from fedmeta.learning.precision import IMITATED
 from fedmeta.runtime.grids import SimulationGrid
@@ -156,7 +157,7 @@ class RayEvaluator(Evaluator):
         return [each.run(self.engine, self.cache) for each in wanted]
 
     def score_episodes(
-        self, starts: Sequence[Floats], probe: Probe, episodes: range, advance: Advance
+        self, starts: Starts, probe: Probe, episodes: range, advance: Advance
     ) -> list[list[Scores]]:
         parts = self.remote.parts(episodes, len(episodes))
         calls = [self.remote.submit(worker.score, advance, starts, probe, part) for part in parts]

@@ -67,5 +67,5 @@ def place(configs: Sequence[Config], nodes: Sequence[Node]) -> Placement:
     useful = max(max(c.pretrain.meta_batch, c.attack.meta_batch * c.attacked) for c in configs)
     useful *= max(config.threads or 1 for config in configs)
     cpus = runtime.cpus_per_worker or max(filter(fits, range(1, useful + 1)))
-    workers = asked or min(room(cpus), sum(config.per_round for config in configs))
+    workers = asked or min(room(cpus), sum(c.federation.cohorts * c.per_round for c in configs))
     return Placement(workers, cpus, gpus, sharing)

@@ -17,7 +17,8 @@ from fedmeta.adapters.prepared import Preparation
 from fedmeta.attacks.triggers.planted import PlantedTrigger
 from fedmeta.core.arrays import Floats
 from fedmeta.core.workers import Workers
-from fedmeta.evaluation.evaluator import Evaluator, Probe, Scores
+from fedmeta.evaluation.evaluator import Evaluator, Probe, Starts
+from fedmeta.evaluation.scores import Scores
 from fedmeta.federation.flower_internals.grids import begin_run
 from fedmeta.learning.choice import clients_at_once, device_for, tasks_at_once
 from fedmeta.learning.engine import Engine
@@ -155,6 +156,6 @@ def prepare(worker: Worker, experiment: Workload, wanted: Sequence[Preparation])
 
 
 def score(
-    worker: Worker, experiment: Workload, starts: Sequence[Floats], probe: Probe, episodes: range
+    worker: Worker, experiment: Workload, starts: Starts, probe: Probe, episodes: range
 ) -> list[list[Scores]]:
     return worker.evaluator(experiment).score_episodes(starts, probe, episodes, worker.advance)

@@ -8,6 +8,7 @@ from fedmeta.federation.clients.app import create_client_app
 from fedmeta.federation.defenses.base import Defense
 from fedmeta.federation.messages import Task, pack
 from fedmeta.federation.server.app import Server
+from fedmeta.federation.server.federation import Federation
 from fedmeta.federation.server.planned import PlannedExchange
 from fedmeta.federation.server.roster import Roster
 from fedmeta.federation.server.rounds import Patience, Round
@@ -99,7 +100,9 @@ def federate():
         with closing(grid(app, len(sites), len(sites) + 1)) as nodes:
             if by_flower:
                 return exchange.strategy.start(nodes, pack(MODEL, ZEROS), rounds, timeout=60)
-            nodes.serve(Server(exchange, keep, release=release).app(ZEROS, plans))
+            nodes.serve(
+                Server(Federation(exchange), keep, release=release).app(ZEROS, range(1, rounds + 1))
+            )
         return outcomes
 
     return federate

@@ -2,7 +2,6 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-import torch
 
 from fedmeta.adapters.base import ADAPTERS
 from fedmeta.adapters.guard import GuardedAdapter
@@ -13,9 +12,8 @@ from fedmeta.evaluation.settings import EvalSettings
 from fedmeta.evaluation.trials import META_TEST
 from fedmeta.learning.algorithms.base import ALGORITHMS, LocalTraining
 from fedmeta.learning.algorithms.reptile_matching import ReptileMatching
-from fedmeta.learning.algorithms.reptile_muon import OrthogonalSGD, ReptileMuon
+from fedmeta.learning.algorithms.reptile_muon import ReptileMuon
 from fedmeta.learning.choice import create_engine
-from fedmeta.learning.optimizers import Slot
 from fedmeta.learning.settings import AlgorithmConfig
 from fedmeta.learning.state import ReptileConfig, ReptileState
 from fedmeta.models.conv4 import Conv4
@@ -74,22 +72,6 @@ def test_metric_learning_improves_on_unseen_classes(engine, split, workers, name
 
     before = accuracy(engine.model.initialize(stream(0)))
     assert accuracy(trained(name, engine, workers, sample, settings)) > before + 0.1
-
-
-def direction(slope):
-    weight = torch.zeros(slope.shape)
-    OrthogonalSGD(1).step([Slot(weight, torch.tensor(slope), [])], 1, 1)
-    return -weight.numpy()
-
-
-def test_an_orthogonal_step_is_near_the_gradients_polar_factor():
-    slope = np.random.default_rng(0).normal(size=(8, 4, 3, 3)).astype(np.float32)
-    left, _, right = np.linalg.svd(slope.reshape(8, -1), full_matrices=False)
-    gains = left.T @ direction(slope).reshape(8, -1) @ right.T / 6
-    assert gains == pytest.approx(np.diag(np.diag(gains)), abs=1e-3)
-    assert np.diag(gains) == pytest.approx(1, abs=0.35)
-    assert direction(np.float32([3, -4])) == pytest.approx(np.array([3, -4]) / 12.5**0.5)
-    assert not direction(0 * slope).any()
 
 
 @pytest.mark.parametrize(
