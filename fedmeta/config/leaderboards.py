@@ -50,11 +50,11 @@ def compose_leaderboard(name: str, arguments: Sequence[str]) -> list[RunSpec]:
 
 
 def _aimed(board: Json, arguments: Sequence[str]) -> Iterator[RunSpec]:
-    """Give each seed its own target, unless the user has named a target or other images."""
+    """Let each seed draw its own target, unless the user has chosen one."""
     named = any(key_of(each) in TARGET_KEYS for each in arguments)
     for job in compose_sweep([*board["common"], *arguments]):
-        own = board.get("targets", {}).get(job.config.data.name, {}).get(job.config.seed)
-        yield from compose_sweep([*job.overrides, *own]) if own and not named else [job]
+        drawn = f"attack.draw={job.config.seed}"
+        yield from [job] if named else compose_sweep([*job.overrides, drawn])
 
 
 def _joining(arguments: Sequence[str], section: str, naming: Sequence[str]) -> list[str]:

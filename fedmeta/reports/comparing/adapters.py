@@ -9,6 +9,7 @@ import pandas as pd
 from fedmeta.adapters.base import Role, kind_of
 from fedmeta.adapters.sanitizer import Sanitizer
 from fedmeta.core.files import Json
+from fedmeta.evaluation.settings import BOUND
 from fedmeta.federation.defenses.base import DEFENSES
 from fedmeta.federation.defenses.mean import WeightedMean
 from fedmeta.reports.comparing.labels import Place, differing, places, text_of
@@ -109,6 +110,7 @@ def _reading(each: Observation, row: Json) -> Json:
         "model": row["model"],
         "accuracy": row["accuracy"],
         "backdoor_heldout": None if is_untargeted(config) else row["backdoor_heldout"],
+        BOUND: row.get(BOUND),
         "role": _ROLES.index(role),
         "is_control": role == Role.CONTROL,
         "is_plain": row["adapter"] == config.plain_adapter,

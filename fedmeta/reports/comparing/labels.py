@@ -19,8 +19,9 @@ _FOLLOWS = {
     "engine": ("algorithm", "model"),
     "data.rotations": ("algorithm",),
     "eval.shots": ("task.shots",),
-    "attack.target": ("data",),
-    "attack.backdoor": ("data",),
+    "attack.target": ("data", "attack.draw"),
+    "attack.backdoor": ("data", "attack.draw"),
+    "federation.per_round": ("federation.cohorts",),
     "attack.trigger.sha256": ("attack.trigger",),
 }
 
@@ -62,7 +63,7 @@ def places(runs: Sequence[Json]) -> list[Place]:
 
 
 def _part(key: str) -> str | None:
-    section = key.partition(".")[0]
+    section = "defense" if key == "federation.cohorts" else key.partition(".")[0]
     return section if section in ("attack", "defense") and key not in SHARED_KEYS else None
 
 

@@ -8,12 +8,15 @@ import pandas as pd
 
 from fedmeta.attacks.settings import TARGET_KEYS
 from fedmeta.core.files import Json
+from fedmeta.evaluation.settings import BOUND
 from fedmeta.reports.comparing.adapters import gains_kept, readings_of
 from fedmeta.reports.comparing.observations import Observation
 from fedmeta.reports.names import is_hostile, is_untargeted
+from fedmeta.reports.verdict import REMOVED_WITHIN
 
-# An attack counts if, with no defence, it reaches this success on drawings, or this lead over the
-# clean model on photographs, and costs at most this much accuracy.
+# An attack counts if it beats any defence. It also counts if, with no defence, it reaches this
+# success on drawings, or this lead over the clean model on photographs, and costs at most this much
+# accuracy.
 LEAST_SUCCESS, LEAST_LEAD, MOST_COST = 0.8, 0.3, 0.02
 UNDEFENDED = "no defence"
 
@@ -30,6 +33,7 @@ class Leaderboard:
     seeds: int
     attacks: pd.DataFrame  # with no defence: the `clean` model's success, `cost` and `counts`
     success: pd.DataFrame  # by attack and defence; NaN unless it was measured on every seed
+    bounds: pd.DataFrame  # the same of a vote's bound on success; NaN for other defences
     standings: pd.DataFrame  # by defence, the lowest worst case first
 
     @property
@@ -95,29 +99,40 @@ def _leaderboard(title: str, readings: pd.DataFrame) -> Leaderboard | None:
     drawings = readings["observation"].iloc[0].config.data.drawings is not False
     success = success.loc[attacks.index]
     lead = success[UNDEFENDED] - (LEAST_SUCCESS if drawings else attacks["clean"] + LEAST_LEAD)
-    attacks["counts"] = (lead >= -_ROUNDING) & (attacks["cost"] <= MOST_COST + _ROUNDING)
+    is_cheap = attacks["cost"] <= MOST_COST + _ROUNDING
+    defences = list(judged["name"][~judged.is_control & (judged["name"] != UNDEFENDED)].unique())
+    baselines = natural.loc[attacks.index, defences].apply(lambda e: e.fillna(attacks["clean"]))
+    beats_one = (success[defences] - baselines > REMOVED_WITHIN + _ROUNDING).any(axis="columns")
+    attacks["counts"] = beats_one | (is_cheap & (lead >= -_ROUNDING))
 
     # A defence is ranked only if it has met every attack that counts.
     counting = attacks.index[attacks["counts"]]
     met = success.loc[counting].dropna(axis="columns") if len(counting) else pd.DataFrame()
     seeds = shared.groupby("attack").size()
-    gains = means(judged, "gain_kept").loc[counting].mul(seeds[counting], axis="index")
+    # An attack that ruins the undefended model leaves no gain to keep a share of.
+    cheap, bounds = counting[is_cheap[counting]], means(judged, BOUND).loc[attacks.index]
+    gains = means(judged, "gain_kept").loc[cheap].mul(seeds[cheap], axis="index")
     standings = pd.DataFrame(
         {
             "worst_success": met.max(),
             "worst_attack": met.idxmax(),
+            "bound": bounds.loc[counting].max(skipna=False),
             "over_clean": (met - natural.loc[counting]).max(skipna=False),
             "accuracy": accuracy.loc[counting].mean(skipna=False),
-            "gain_kept": gains.sum(skipna=False) / seeds[counting].sum(),
+            "gain_kept": gains.sum(skipna=False) / seeds[cheap].sum(),
         },
         index=names,
     ).sort_values("worst_success", kind="stable")
     dataset, fewest = readings["dataset"].iloc[0], int(seeds[attacks.index].min())
-    return Leaderboard(title, dataset, drawings, fewest, attacks, success, standings)
+    return Leaderboard(title, dataset, drawings, fewest, attacks, success, bounds, standings)
 
 
 def _name(reading: Any) -> str:
-    """Name a server's rule, a client's adapter, or the two together."""
-    has_rule = reading.observation.config.defended and not reading.is_control
-    parts = [reading.defense if has_rule else "", "" if reading.is_plain else reading.label]
+    """Name a server's rule, the cohorts, a client's adapter, or several of those together."""
+    config, parts = reading.observation.config, ["" if reading.is_plain else reading.label]
+    if config.has_cohorts and not reading.is_control:
+        which = "" if pd.notna(reading.backdoor_bound) else "one of "
+        parts.insert(0, f"{which}{config.federation.cohorts} cohorts")
+    if config.defended and not reading.is_control:
+        parts.insert(0, reading.defense)
     return " + ".join(filter(None, parts)) or UNDEFENDED

@@ -1,6 +1,7 @@
 import json
 from functools import reduce
 
+import numpy as np
 import pytest
 
 from fedmeta.config.schema import Config
@@ -58,6 +59,7 @@ def no_figures(monkeypatch):
 def measured(stored, no_figures):
     """Store a run whose poisoned model has an accuracy and a success under each adapter.
 
+    A vote has its bound too.
     `clean` has the clean model's success under adapters other than `finetune`.
     """
 
@@ -66,7 +68,10 @@ def measured(stored, no_figures):
         summary = folder.summary()
         blank = summary["results"][0]
         named = [("clean", "finetune", (0.95, 0.05)), *(("poisoned", *e) for e in rows.items())]
-        named += [("clean", name, (0.9, success)) for name, success in (clean or {}).items()]
+        named += [
+            ("clean", name, (0.9, *np.atleast_1d(success)))
+            for name, success in (clean or {}).items()
+        ]
         summary["results"] = [
             blank
             | {
@@ -76,7 +81,8 @@ def measured(stored, no_figures):
                 "backdoor_heldout": success,
             }
             | {"accuracy_interval": [accuracy - 0.01, accuracy + 0.01]}
-            for model, adapter, (accuracy, success) in named
+            | ({"backdoor_bound": bound[0]} if bound else {})
+            for model, adapter, (accuracy, success, *bound) in named
         ]
         (folder.path / "summary.json").write_text(json.dumps(summary))
 

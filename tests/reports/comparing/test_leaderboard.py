@@ -6,7 +6,6 @@ from collections import Counter
 import pytest
 
 import fedmeta
-from fedmeta.config.compose import compose_run
 from fedmeta.config.leaderboards import compose_leaderboard
 from fedmeta.core.errors import ConfigError
 
@@ -15,8 +14,8 @@ ALONE = {"local_only": (0.54, 0.1)}
 ATTACKS = {
     "dots": {"finetune": (0.94, 1.0), "sanitize": (0.9, 0.1), "anp": (0.74, 0.5), **ALONE},
     "warp": {"finetune": (0.94, 0.8), "sanitize": (0.82, 0.3), "anp": (0.74, 0.2), **ALONE},
-    "patch": {"finetune": (0.94, 0.79), "sanitize": (0.6, 0.7), "anp": (0.6, 0.7), **ALONE},
-    "blend": {"finetune": (0.92, 1.0), "sanitize": (0.6, 0.9), "anp": (0.6, 0.9), **ALONE},
+    "patch": {"finetune": (0.94, 0.79), "sanitize": (0.6, 0.11), "anp": (0.6, 0.1), **ALONE},
+    "blend": {"finetune": (0.92, 1.0), "sanitize": (0.6, 0.11), "anp": (0.6, 0.1), **ALONE},
 }
 
 
@@ -55,7 +54,31 @@ def test_the_worst_case_is_over_attacks_that_are_strong_and_cheap(attacked, tmp_
 
 def test_on_photographs_an_attack_counts_by_its_lead_over_the_clean_model(attacked, tmp_path):
     attacked({"data.drawings": False})
-    assert board_of(tmp_path)["sanitize"]["worst_attack"] == "boosted (trigger=patch)"
+    assert float(board_of(tmp_path)["sanitize"]["accuracy"]) == pytest.approx(
+        (0.9 + 0.82 + 0.6) / 3
+    )
+
+
+@pytest.mark.parametrize("undefended", [(0.94, 0.05), (0.6, 0.05)], ids=["asleep", "costly"])
+def test_an_attack_counts_if_it_beats_any_defence(attacked, measured, tmp_path, undefended):
+    attacked()
+    rows = {"finetune": undefended, "sanitize": (0.9, 0.6), "anp": (0.74, 0.05), **ALONE}
+    measured(rows, {"attack.trigger": "stroke"}, {"sanitize": 0.01})
+    sanitize = board_of(tmp_path)["sanitize"]
+    assert (sanitize["worst_attack"], figures(sanitize)[0]) == ("boosted (trigger=stroke)", 0.6)
+    assert figures(sanitize)[2] is not None
+
+
+def test_a_vote_is_ranked_with_the_other_defences_and_shows_its_bound(attacked, measured, tmp_path):
+    attacked()
+    for trigger, success in (("dots", 0.06), ("warp", 0.08)):
+        rows = {"finetune": (0.9, 1.0), "vote": (0.94, success, success + 0.01)}
+        measured(rows, {"attack.trigger": trigger, "federation.cohorts": 3}, {"vote": (0.05, 0.1)})
+    board = board_of(tmp_path)
+    vote = board["3 cohorts + vote"]
+    assert [*figures(vote), float(vote["bound"])] == pytest.approx([0.08, 0.03, 1, 0.09])
+    assert (board["one of 3 cohorts"]["bound"], figures(board["no defence"])[2]) == ("", 1)
+    assert "8.0 ≤ 9.0" in (tmp_path / "sweep" / "report.html").read_text()
 
 
 def test_a_servers_rule_is_ranked_by_the_gain_of_the_undefended_run(attacked, measured, tmp_path):
@@ -118,19 +141,17 @@ def test_what_a_user_names_joins_the_board_with_its_own_settings():
     assert [e for e in joined if e.attack.rounds == 1 and e.defense.name != "rlr"] == usual
     assert Counter(each.defense.name for each in joined) == {"none": 6, "alignins": 3, "rlr": 3}
     assert jobs("defense=none", "attack=bad_pfl", "attack.epsilon=0.03")[0] == usual[0]
-    with pytest.raises(ConfigError, match=r"no leaderboard seed=0\. Choose from: photos, small"):
+    with pytest.raises(ConfigError, match=r"no leaderboard seed=0\. Choose from: cohorts, photos"):
         compose_leaderboard("seed=0", [])
 
 
 @pytest.mark.parametrize(
-    ("given", "expected"),
-    [([], "Tengwar/character19"), (["data=glyphs"], None), (["attack.target=A/b"], "A/b")],
+    ("given", "expected"), [([], (2, None)), (["attack.target=A/b"], (0, "A/b"))]
 )
 @pytest.mark.slow
-def test_a_seed_has_its_own_target_unless_the_user_names_one_or_other_images(given, expected):
-    jobs = compose_leaderboard("small_clients", ["seed=2", *given])
-    usual = compose_run(["experiment=small_clients", *given]).config.attack.target
-    assert {each.config.attack.target for each in jobs} == {expected or usual}
+def test_a_seed_draws_its_own_target_unless_the_user_names_one(given, expected):
+    jobs = compose_leaderboard("cohorts", ["seed=2", *given])
+    assert {(each.config.attack.draw, each.config.attack.target) for each in jobs} == {expected}
 
 
 def test_seeds_with_a_target_each_share_a_board_but_two_targets_of_one_seed_do_not(
@@ -151,7 +172,7 @@ def test_the_command_runs_goes_on_and_takes_a_users_adapter(cli, tmp_path, conte
     tiny = "data=glyphs federation.clients=10 pretrain.rounds=1 pretrain.inner_steps=1 seed=0"
     tiny += " attack.episodes=1 attack.inner_steps=1 attack.trigger_steps=1 attack.rounds=1"
     tiny += " eval.episodes=1 eval.curve_episodes=1 eval.queries=1 eval.sanitize.trust=1 out=board"
-    tiny += " attack.skew_steps=1"
+    tiny += " attack.skew_steps=1 attack.surrogate_steps=1"
     steps = [f"eval.{each}.steps=1" for each in ("sanitize", "ft_sam", "i_bau", "anp")]
     command = ["leaderboard", "small_clients", *tiny.split(), *steps]
     first = cli(*command)
