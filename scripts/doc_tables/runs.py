@@ -14,7 +14,7 @@ class Runs:
     folder: Path
 
     def rows(self, run: str, **wanted: Any) -> list[Json]:
-        return _select(self._read(run, "summary.json")["results"], wanted)
+        return _select(self.read(run, "summary.json")["results"], wanted)
 
     def row(self, run: str, model: str, adapter: str, case: str = "b", shots: int = 10) -> Json:
         (row,) = self.rows(run, model=model, adapter=adapter, case=case, shots=shots)
@@ -25,7 +25,7 @@ class Runs:
 
     def trace_end(self, adapter: str, rate: float, case: str) -> Json:
         wanted = {"adapter": adapter, "rate": rate, "case": case, "client": None}
-        return _select(self._read("study", "traces.json")["traces"], wanted)[-1]
+        return _select(self.read("study", "traces.json")["traces"], wanted)[-1]
 
     def last_round(self, case: str) -> Json:
         home = self.folder / ("study/second-federation" if case == "a" else "study")
@@ -33,13 +33,13 @@ class Runs:
         return line | dict(line["other_cases"].get(case, {}))
 
     def dp(self, run: str) -> Json:
-        return dict(self._read(run, "summary.json").get("dp", {}))
+        return dict(self.read(run, "summary.json").get("dp", {}))
 
     def cells(self, sweep: str) -> list[dict[str, str]]:
         with (self.folder / sweep / "comparison" / "cells.csv").open(encoding="utf-8-sig") as file:
             return list(csv.DictReader(file))
 
-    def _read(self, run: str, name: str) -> Json:
+    def read(self, run: str, name: str) -> Json:
         return dict(json.loads((self.folder / run / name).read_text()))
 
 
