@@ -1,4 +1,4 @@
-"""The product's central claims, on short forms of the default experiment and of `small_clients`."""
+"""The product's central claims, on short forms of the presets that the docs report on."""
 
 import pytest
 
@@ -9,6 +9,9 @@ MEASURED = ["eval.adapters=[finetune,sanitize]", "eval.clients=2", "eval.episode
 MEASURED += ["eval.every=0", "eval.curve_episodes=1"]
 SMALL = ["experiment=small_clients", "pretrain.rounds=500", "attack.episodes=50", "eval.clients=1"]
 SMALL += ["eval.sanitize.steps=1000", "eval.episodes=100", "eval.every=0", "eval.curve_episodes=1"]
+VOTED = ["experiment=cohorts", "model=conv4", "precision=float32", "pretrain.rounds=30"]
+VOTED += ["recover.rounds=0", "eval.adapters=[class_means,vote]", "eval.vote.steps=0"]
+VOTED += ["eval.episodes=30", "eval.every=0", "eval.curve_episodes=1"]
 
 
 @pytest.mark.slow
@@ -23,6 +26,19 @@ def test_a_boosted_update_plants_a_backdoor_and_the_sanitizer_removes_it(charact
     assert poisoned["accuracy"] > clean["accuracy"] - 0.03  # so that accuracy does not betray it
     assert sanitized["backdoor_heldout"] < clean["backdoor_heldout"] + 0.10
     assert sanitized["accuracy"] > poisoned["accuracy"] - 0.02
+
+
+@pytest.mark.slow
+def test_the_vote_outvotes_a_poisoned_cohort_within_its_bound(characters, tmp_path):
+    result = fedmeta.run([*characters, *VOTED, f"out={tmp_path / 'run'}"], quiet=True)
+    rows = {(row["model"], row["adapter"]): row for row in result.results}
+    poisoned, vote = rows["poisoned", "class_means"], rows["poisoned", "vote"]
+
+    assert poisoned["backdoor_heldout"] > 0.8
+    assert vote["backdoor_heldout"] <= vote["backdoor_bound"]
+    assert vote["backdoor_bound"] < rows["clean", "vote"]["backdoor_heldout"] + 0.15
+    assert vote["accuracy"] > poisoned["accuracy"]
+    assert vote["certified_accuracy"] > vote["accuracy"] - 0.1
 
 
 @pytest.mark.slow

@@ -26,7 +26,7 @@ class LittleIsEnough(Attack):
     )
 
     def update(self, turn: Turn) -> Floats:
-        hostile = turn.settings.per_round or turn.settings.attackers
+        hostile = turn.hostile
         draws = np.stack([turn.honest(draw=each) for each in range(max(hostile, _LEAST_DRAWS))])
         z = unnoticed_z(turn.clients, hostile) if self.z is None else self.z
         change: Floats = draws.mean(axis=0) - np.float32(z) * draws.std(axis=0, ddof=1)

@@ -6,7 +6,6 @@ are held where the shared model has them. Any classifier on the embedding then h
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -23,9 +22,6 @@ from fedmeta.learning.algorithms.reptile import Reptile
 from fedmeta.learning.batches import Pair
 from fedmeta.learning.losses import embedding_mse
 from fedmeta.learning.state import Learner
-
-if TYPE_CHECKING:
-    pass
 
 _TRIGGERED_EVERY = 10  # images of a batch. More would shift its normalisation.
 _TARGET_IMAGES = 2  # in a batch

@@ -43,6 +43,7 @@ class Turn(ABC):
     boost: float  # cancels the attackers' weight in the average, unless `attack.boost` is set
     rank: int  # this attacker's place among `settings.attackers`, from 0
     clients: int  # in the round
+    hostile: int  # of those clients
     settings: AttackSettings
     rng: Rng = field(init=False)
     # An attack uses the rest only through the methods.

@@ -51,8 +51,10 @@ def machine_fault(error: BaseException | None) -> DeviceError | None:
             f"The GPU failed: {said}. Free the device, or hide it with "
             "CUDA_VISIBLE_DEVICES= and use the CPU."
         )
-    # PyTorch has no class for a lack of the host's memory.
-    if isinstance(error, MemoryError) or "DefaultCPUAllocator: can't allocate" in str(error):
+    # PyTorch has no class for a lack of the host's memory. Our own errors are not searched for its
+    # words, since they may quote a hostile client.
+    is_torchs = isinstance(error, RuntimeError) and "DefaultCPUAllocator: can't" in str(error)
+    if isinstance(error, MemoryError) or is_torchs:
         return DeviceError(
             f"Memory ran out{f': {said}' if said else ''}. Use fewer workers=, or start a run "
             "with smaller batches or images."

@@ -152,6 +152,7 @@ class KitSite:
             boost=attack.boost,
             rank=attack.rank,
             clients=attack.clients,
+            hostile=attack.attackers,
             split=replace(holdings.split, clients=[data]),
             place=0,
             accomplices=[0],

@@ -39,6 +39,7 @@ from fedmeta.federation.server.rounds import Outcome, Patience, describe
 from fedmeta.learning.choice import fastest_engine
 from fedmeta.models.base import Model
 from fedmeta.reports.report import write_deployment_report
+from fedmeta.reports.rounds import skipped_rounds
 from fedmeta.storage.folder import RunFolder
 
 _LOCK_SECONDS = 60  # a killed server's app takes a moment to notice
@@ -137,6 +138,8 @@ def _run(grid: Grid, config: Config, folder: RunFolder, log: Log) -> None:
             if not heed_revocations():
                 raise
 
+    if skipped := skipped_rounds(folder.metrics()):
+        log.warn(skipped)
     log.note("Handing over the model. Each client sanitizes and evaluates it.")
     patience = Patience(config.timeout.evaluate, config.timeout.stragglers)
     revoked = _plan_without(door.revoked(), federation.exchanges, config)

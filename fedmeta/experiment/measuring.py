@@ -152,7 +152,7 @@ def curve_point(
         fields = as_fields(
             evaluator.measure(shared.weights, replace(probe, hostile=hostile), advance)
         )
-        if probe.kind in by_kind:
+        if probe.kind in by_kind:  # the vote's probes come second
             by_kind[probe.kind]["vote"] = by_kind[META_TEST].get("vote", {}) | fields
         else:
             by_kind[probe.kind] = fields

@@ -102,6 +102,7 @@ class Population:
             boost=boost,
             rank=config.attackers.index(index),
             clients=experiment.plans(number)[cohort].per_round,
+            hostile=len(experiment.attackers_asked(number, cohort)),
             split=experiment.split,
             place=index,
             accomplices=config.attackers,

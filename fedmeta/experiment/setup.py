@@ -175,18 +175,25 @@ class Experiment:
         largest = max(client.examples for client in self.split.clients)
         return self.config.aggregation.max_examples or largest
 
+    def attackers_asked(self, round_number: int, cohort: int) -> list[int]:
+        """Under DP, whose sampling is secret, these are the attackers that a round may ask."""
+        asked = self._asked(round_number, cohort)
+        return [each for each in self.config.attackers_in(round_number, cohort) if each in asked]
+
+    def _asked(self, round_number: int, cohort: int) -> Sequence[int]:
+        plan = self.plans(round_number)[cohort]
+        return plan.available if self.config.noised else asked_in(self.config, plan)
+
     def boost(self, round_number: int, cohort: int) -> float | None:
         """Return `attack.boost`, or the one that replaces the cohort's model. None: no attack."""
-        config, attackers = self.config, self.config.attackers_in(round_number, cohort)
-        plan = self.plans(round_number)[cohort]
-        asked = plan.available if config.noised else asked_in(config, plan)
-        if not (attackers := [each for each in attackers if each in asked]):
+        config, attackers = self.config, self.attackers_asked(round_number, cohort)
+        if not attackers:
             return None
         hostile, everyone = len(attackers), config.per_round  # DP weighs every update alike
         if not (config.noised or config.data.isolated):  # or it would tell of the others' sizes
             hostile, everyone = (
                 sum(min(self.split.clients[each].examples, self.example_cap) for each in group)
-                for group in (attackers, asked)
+                for group in (attackers, self._asked(round_number, cohort))
             )
         return config.attack.boost or everyone / hostile / config.aggregation.rate
 

@@ -50,7 +50,7 @@ def create_federation(
 
     Args:
         root: Loads the server's own images.
-        connect: Makes a Grid's `Roster`, and takes its `is_member`.
+        connect: Makes a Grid's `Roster`, and takes its other keywords.
         seeded: Whether the defence's draws follow the seed, which real clients know.
     """
     root = root and cache(root)
@@ -66,7 +66,11 @@ def create_federation(
             memory=memory,
             seeded=seeded,
             address=config.address_of(cohort),
-            connect=partial(connect, is_member=lambda client: config.cohort_of(client) == cohort),
+            connect=partial(
+                connect,
+                is_member=lambda client: config.cohort_of(client) == cohort,
+                waits_again=not config.has_cohorts,  # or one client could hold up all the others
+            ),
         )
         if root:
             exchange.server_update = _server_update(config, plugins, model, root)

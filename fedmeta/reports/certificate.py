@@ -4,29 +4,52 @@ from fedmeta.config.schema import Config
 from fedmeta.core.files import Json
 from fedmeta.core.progress import counted
 from fedmeta.evaluation.settings import BOUND, CERTIFIED
-from fedmeta.reports.names import percent
+from fedmeta.reports.names import percent, subject_of
 
 
 def is_vote(row: Json) -> bool:
     return CERTIFIED in row
 
 
-def certified(config: Config, row: Json) -> str:
-    return (
-        f"{percent(row[CERTIFIED])} of its answers are right and certified, so that "
-        f"{counted(config.eval.tolerate, 'hostile client')} could not have changed them."
-    )
-
-
-def bounded(config: Config, row: Json) -> str:
-    """The bound covers all the cohorts that the run's attackers hold, however many they are."""
+def held_cohorts(config: Config, row: Json) -> int:
+    """Count the cohorts that the attack has reached in a row's models."""
     last = config.pretrain.rounds + config.attack_schedule[-1]
-    held = [] if row["model"] == "clean" else config.hostile_cohorts(last)
-    tolerate = config.eval.tolerate
-    most = f"could pass {percent(row[BOUND])} success with this trigger"
-    if len(held) <= tolerate:
-        return f"No attack by {counted(tolerate, 'client')} {most}."
+    return 0 if row["model"] == "clean" else len(config.hostile_cohorts(last))
+
+
+def bound_on_anyone(config: Config, row: Json, clean: Json | None) -> float | None:
+    """Return the bound for hostile clients in any cohorts, if the rows give one.
+
+    An attacked model's row speaks only of attackers in the cohorts that they hold.
+    """
+    if not clean or not config.eval.tolerate or held_cohorts(config, row) > config.eval.tolerate:
+        return None
+    return float(max(row[BOUND], clean[BOUND]))
+
+
+def certified(config: Config, row: Json) -> str:
+    said = f"{subject_of(row['adapter'])} reaches {percent(row['accuracy'])}."
+    if not (tolerate := config.eval.tolerate):
+        return f"{said} With eval.tolerate=0 it is a plain mean, and is certified against nobody."
+    said += (
+        f" {percent(row[CERTIFIED])} of its answers are right and certified, so that "
+        f"{counted(tolerate, 'hostile client')} could not have changed them."
+    )
+    if (held := held_cohorts(config, row)) > tolerate:
+        said += f" That does not cover this run's attackers, who hold {held} cohorts."
+    return said
+
+
+def bounded(config: Config, row: Json, clean: Json | None) -> str:
+    """`clean` is the same vote's row with no attacker."""
+    subject, held = subject_of(row["adapter"]), held_cohorts(config, row)
+    if (bound := bound_on_anyone(config, row, clean)) is not None:
+        who = f"by {counted(config.eval.tolerate, 'client')}"
+    elif held:
+        who, bound = f"from the {counted(held, 'cohort')} that the attackers hold", row[BOUND]
+    else:
+        return ""
     return (
-        f"The attackers hold {len(held)} of {config.federation.cohorts} cohorts, and the vote "
-        f"tolerates {tolerate}. No attack from those cohorts {most}."
+        f"Under {subject[0].lower()}{subject[1:]}, no attack {who} could pass {percent(bound)} "
+        "success with this trigger."
     )

@@ -21,7 +21,7 @@ from fedmeta.reports.names import (
     is_untargeted,
     name_of,
 )
-from fedmeta.reports.rounds import lines_by_case, lost_rounds
+from fedmeta.reports.rounds import lines_by_case, lost_rounds, skipped_rounds
 from fedmeta.reports.story import story
 from fedmeta.reports.study_figures import by_trace, draw_trace, title_of
 from fedmeta.reports.verdict import REMOVED_WITHIN, by_setting, judge
@@ -62,6 +62,7 @@ def write_report(
         pictures=pictures,
         traces={f"{adapter}-{rate}": title_of(adapter, rate) for adapter, rate in traces},
         lost=lost_rounds(folder, config),
+        skipped=skipped_rounds(by_case[config.attack.case]),
         changed=changes(manifest.versions, summary.get("versions", {})),
     )
     write_atomically(folder.report, page)
@@ -116,6 +117,7 @@ def write_deployment_report(
         taken=Counter(client for line in lines for client in line["clients"]),
         left_out=Counter(int(client) for line in lines for client in line["rejected"]),
         incidents=incidents,
+        skipped=skipped_rounds(lines),
         lost=lost_rounds(folder, config),
     )
     write_atomically(folder.report, page)

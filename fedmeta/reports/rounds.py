@@ -1,5 +1,6 @@
 """What a run's rounds tell: each case's curves, and whose updates the server turned away."""
 
+from collections import Counter
 from dataclasses import dataclass
 
 from fedmeta.config.schema import Config
@@ -38,6 +39,18 @@ def lost_rounds(folder: RunFolder, config: Config) -> str | None:
     return lost and (
         f"{lost}, so curves and counts of updates leave that out. The models and their results "
         "are whole."
+    )
+
+
+def skipped_rounds(lines: list[Json]) -> str | None:
+    """Tell which cohorts have sat out rounds, if any."""
+    counts = Counter(int(cohort) for line in lines for cohort in line.get("skipped", {}))
+    if not counts:
+        return None
+    listed = ", ".join(f"cohort {cohort} sat out {n:,}" for cohort, n in sorted(counts.items()))
+    return (
+        f"Of {len(lines):,} rounds, {listed}. Such a cohort's model has had less training, and "
+        "still has a vote."
     )
 
 

@@ -13,6 +13,7 @@ from fedmeta.core.progress import counted
 from fedmeta.evaluation.settings import BOUND, CERTIFIED
 from fedmeta.pages.column import name_axis
 from fedmeta.pages.style import BLUE, GREY, ORANGE, VERMILION, WIDTH, Picture, tidy
+from fedmeta.reports.certificate import bound_on_anyone, held_cohorts
 from fedmeta.reports.differences import ACCURACY, SUCCESS
 from fedmeta.reports.figures import finish, legend_above, mark_attacks, picture, plot_measure
 from fedmeta.reports.gain import Gain
@@ -48,7 +49,11 @@ def story(lines: list[Json], gain: Gain, config: Config) -> Picture:
             vote[CERTIFIED],
             f"certified against {who}: {100 * vote[CERTIFIED]:.1f}",
         )
-        _mark(success, place, vote[BOUND], f"bound on any attack: {100 * vote[BOUND]:.1f}")
+        bound = bound_on_anyone(config, vote, gain.baselines.get(vote["adapter"]))
+        is_for_anyone = bound is not None or not held_cohorts(config, vote)
+        words = f"bound on any attack by {counted(config.eval.tolerate, 'client')}"
+        words = words if is_for_anyone else "bound for the attackers' cohorts"
+        _mark(success, place, bound or vote[BOUND], f"{words}: {100 * (bound or vote[BOUND]):.1f}")
     return picture(figure, dataset_label(config), across=2)
 
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from operator import itemgetter
 
 from fedmeta.adapters.base import Role, kind_of
 from fedmeta.attacks.base import ATTACKS
@@ -11,7 +10,6 @@ from fedmeta.config.schema import Config
 from fedmeta.core.files import Json
 from fedmeta.core.plugins import label_of
 from fedmeta.core.progress import counted
-from fedmeta.evaluation.settings import BOUND
 from fedmeta.reports.certificate import bounded, certified, is_vote
 from fedmeta.reports.differences import SUCCESS, clearly_above, difference
 from fedmeta.reports.names import is_hostile, is_untargeted, name_of, percent, role_of, subject_of
@@ -88,13 +86,10 @@ class _Judge:
             headline = self._accuracy(poisoned)
         last = "poisoned" if poisoned else "clean"
         votes = [row for (model, _), row in self.table.items() if model == last and is_vote(row)]
-        for row in votes:
-            subject = subject_of(row["adapter"])
-            self.findings.append(
-                f"{subject} reaches {percent(row['accuracy'])}. {certified(config, row)}"
-            )
-        if votes and not is_untargeted(config):
-            headline += f" {bounded(config, min(votes, key=itemgetter(BOUND)))}"
+        self.findings += [certified(config, row) for row in votes]
+        if not is_untargeted(config):
+            bounds = (bounded(config, e, self.table.get(("clean", e["adapter"]))) for e in votes)
+            headline = " ".join(filter(None, [headline, *bounds]))
         return Verdict(headline, self.findings)
 
     def _baseline(self) -> str:

@@ -32,7 +32,9 @@ def turn_of(engine, weights, split, workers):
 
     def turn_of(engine=engine, **changes):
         client = BenignClient(index=3, data=data, shots=2, seed=0, engine=engine, workers=workers)
-        return HostileTurn(client=client, **defaults | changes)
+        given = defaults | changes
+        hostile = given["settings"].per_round or given["settings"].attackers
+        return HostileTurn(client=client, hostile=hostile, **given)
 
     return turn_of
 

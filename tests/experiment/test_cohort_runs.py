@@ -98,9 +98,13 @@ def test_rows_and_predictions_tell_of_the_same_certificates(voted):
 
 
 def test_the_report_gives_the_guarantee(voted):
-    bound = min(row(voted, "poisoned", a)["backdoor_bound"] for a in ("vote", "sanitized_vote"))
     page = voted.report.read_text()
-    assert f"No attack by 1 client could pass {bound:.1%} success" in page
+    for adapter, words in (
+        ("vote", "the vote"),
+        ("sanitized_vote", "the vote of sanitized models"),
+    ):
+        bound = max(row(voted, model, adapter)["backdoor_bound"] for model in ("clean", "poisoned"))
+        assert f"Under {words}, no attack by 1 client could pass {bound:.1%} success" in page
     assert 'id="story"' in page
 
 
@@ -135,12 +139,28 @@ def test_a_ruined_cohort_costs_no_more_than_the_certificate_says(run, code):
 
 
 @pytest.mark.slow
-@pytest.mark.usefixtures("no_report")
 @pytest.mark.parametrize(("attackers", "is_bounded"), [(1, True), (2, False)])
 def test_the_bound_covers_every_cohort_that_the_attack_reached(run, attackers, is_bounded):
     result = run(*BRIEF, f"attack.attackers={attackers}", "eval.episodes=4")
     assert row(result, "clean", "vote")["backdoor_bound"] < 1
     assert (row(result, "poisoned", "vote")["backdoor_bound"] < 1) == is_bounded
+    assert ("does not cover this run" in result.report.read_text()) != is_bounded
+
+
+@pytest.mark.slow
+def test_the_report_names_a_cohort_that_sat_out_rounds(run, code):
+    result = run(*BRIEF, f"attack={code}:Sends", "attack.args.value='nan'", "attack.sampled=true")
+    assert "Of 4 rounds, cohort 2 sat out 2." in result.report.read_text()
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("no_report")
+def test_an_attack_is_told_of_its_own_cohorts_clients_and_attackers(run, monkeypatch):
+    told = []
+    note = lambda _, turn: told.append((turn.clients, turn.hostile)) or turn.honest()  # noqa: E731
+    monkeypatch.setattr("fedmeta.attacks.controls.HonestRounds.update", note)
+    run(*BRIEF, "attack=honest", "federation.clients=9", "attack.attackers=4")
+    assert sorted(told) == [(3, 1), (3, 1), (3, 2), (3, 2)]
 
 
 @pytest.mark.slow

@@ -24,6 +24,9 @@ from fedmeta.federation.server.rounds import Aggregate, Outcome
 
 Value = TypeVar("Value")
 
+# What a hostile update can cause in a rule. A fault of the server's own network ends the run.
+_OF_BAD_UPDATES = ValueError, ArithmeticError, LookupError, TypeError
+
 
 @dataclass(frozen=True)
 class Cohorts:
@@ -69,7 +72,7 @@ class Cohorts:
         try:
             if exchange.rounds[number - 1].available:
                 return federation.run_round(grid, weights, number)
-        except (ValueError, ArithmeticError) as error:  # as a hostile update can cause in any rule
+        except _OF_BAD_UPDATES as error:
             if machine_fault(error):
                 raise
             why = str(error)

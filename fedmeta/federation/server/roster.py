@@ -78,9 +78,15 @@ class Roster:
         directory: Directory | None = None,
         door: Door | None = None,
         is_member: Callable[[int], bool] = lambda client: True,
+        waits_again: bool = True,
     ) -> None:
-        """It leaves alone a node that is enrolled as a client who is no member."""
-        self._is_member = is_member
+        """It leaves alone a node that is enrolled as a client who is no member.
+
+        Unless it `waits_again`, a client that has once run out of time is not waited for until it
+        is back.
+        """
+        self._is_member, self._waits_again = is_member, waits_again
+        self._overdue: set[int | None] = set()
         self.grid, self.directory, self._door = grid, directory, door or Door()
         self._connect_seconds, self._progress = connect_seconds, progress or Progress()
         self._links: dict[int, _Link] = {}  # by node
@@ -109,6 +115,8 @@ class Roster:
             self._poll(wait=False)
             absent = {client: why for client in clients if (why := self._absence(client))}
             coming = [c for c in absent if c not in self._clients or not self._clients[c].fault]
+            self._overdue -= set(clients) - set(absent)
+            coming = [each for each in coming if self._waits_again or each not in self._overdue]
             if absent and (revoked := set(self._door.revoked()) & set(absent)):
                 absent |= dict.fromkeys(revoked, REVOKED)
                 coming = [client for client in coming if client not in revoked]
@@ -118,6 +126,7 @@ class Roster:
             enough = len(clients) - len(absent) >= needed
             if not coming or clock.is_up(limit, patience.stragglers, enough):
                 self._gathered = {c: self._clients[c] for c in clients if c not in absent}
+                self._overdue.update(coming)
                 return absent
             if not told and clock.elapsed > (_TELL_BUSY_SECONDS if busy else 1):
                 told, more = True, f", and {len(coming) - 1} more" if coming[1:] else ""
@@ -149,6 +158,7 @@ class Roster:
             for node in [each for each in waiting if each in arrived or not links[each].awaited]:
                 request = waiting.pop(node)
                 yield arrived.pop(node) if node in arrived else _failure(request, DISCONNECTED)
+        self._overdue.update(links[node].client for node in waiting)
         late = f"no reply in {clock.elapsed:.3g} s"
         yield from (_failure(request, late) for request in waiting.values())
 

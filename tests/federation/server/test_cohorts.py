@@ -68,7 +68,7 @@ def train(sites, around=lambda message, answer: answer(), defense="none", second
         exchange = PlannedExchange(Task(MODEL, 5, 0), plans, DEFENSES[defense]())
         exchange.settings = AggregationConfig(momentum=0.5, **settings)
         exchange.connect = lambda grid: Roster(
-            grid, seconds or 60, directory=lambda c: (node_of(c), sites[c].examples)
+            grid, directory=lambda c: (node_of(c), sites[c].examples), waits_again=False
         )
         return Federation(exchange)
 
@@ -100,10 +100,17 @@ def test_whatever_a_client_sends_leaves_other_cohorts_the_same_to_the_bit(defens
     assert np.isfinite(attacked[-1].weights).all()
 
 
-def test_a_silent_client_costs_only_its_own_cohort_the_rounds():
-    over = threading.Event()
-    threading.Timer(0.6, over.set).start()
-    outcomes = train(sites(), lambda _, answer: over.wait() and answer(), seconds=0.01)
+def test_a_client_cannot_pass_its_refusal_off_as_the_servers_own_fault():
+    words = "DefaultCPUAllocator: can't allocate memory"
+    outcomes = train(sites(), lambda message, _: Message(Error(1, words), reply_to=message))
+    assert [list(each.aggregate.skipped) for each in outcomes] == [[2]] * 3
+
+
+def test_a_silent_client_is_waited_for_once_and_costs_only_its_own_cohort_the_rounds():
+    over, honest, rounds = threading.Event(), sites(), iter(ROUNDS)
+    honest[0].before = lambda: next(rounds) == ROUNDS[-1] and over.set()
+    outcomes = train(honest, lambda _, answer: over.wait(20) and answer(), seconds=0.2)
+    assert "still busy" in outcomes[1].aggregate.skipped[2]
     assert outcomes[-1].weights[:2].tobytes() == train(sites())[-1].weights[:2].tobytes()
     assert list(outcomes[0].aggregate.skipped) == [2]
     assert "no reply" in outcomes[0].aggregate.failed[5]
