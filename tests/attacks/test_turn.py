@@ -13,6 +13,7 @@ from fedmeta.core.errors import PluginError
 from fedmeta.core.plugins import Plugin, PluginConfig
 from fedmeta.data.episodes import Examples
 from fedmeta.data.tensors import as_array
+from fedmeta.learning.state import ReptileState
 from fedmeta.storage.checkpoints import AttackFile
 from fedmeta.storage.folder import RunFolder
 from tests.drawings import key, origins
@@ -216,3 +217,10 @@ def test_the_example_meets_a_users_adapter_with_the_runs_settings(run, file):
     first, again, other = (run(*settings, f"eval.args.Blinkered.rows={n}") for n in (12, 12, 20))
     assert len(RunFolder(first.folder).triggers.load()) == 1
     assert first.weights_sha256 == again.weights_sha256 != other.weights_sha256
+
+
+def test_a_stored_state_of_another_optimizer_is_poisoned_anew(turn_of, engine, tmp_path):
+    turn = turn_of(store=(store := AttackFile(tmp_path / "attacker.safetensors", engine.model)))
+    stale = ReptileState.starting_from(turn.weights + 1, turn.settings, moments=2)
+    store.save(stale)
+    assert np.array_equal(turn.poisoned(), turn_of().poisoned())

@@ -90,8 +90,10 @@ class HostileTurn(Turn):
         # Without `attack.retrain`, the first attack's model is used again with its own trigger.
         if not state or self.is_first or self.settings.retrain:
             sha256 = self._keep_trigger(stamp)
-            if not self._suits(state) or state.trigger_sha256 != sha256:
-                moments = self._trainer(stamp).moments
+            moments = self._trainer(stamp).moments
+            # A stored state of another optimizer's would take the kernels out of bounds.
+            fits = state and len(state.slots[0].moment) == moments * len(self.weights)
+            if not (fits and self._suits(state)) or state.trigger_sha256 != sha256:
                 state = ReptileState.starting_from(self.weights, self.settings, moments)
                 state.trigger_sha256 = sha256
         with self._unseeded():
