@@ -1,4 +1,4 @@
-"""`format1/` to `format4/` are runs as those formats stored them, less their pictures.
+"""`format1/` to `format5/` are runs as those formats stored them, less their pictures.
 
 `private/` is what a format 2 run stored of its private report.
 """
@@ -52,7 +52,7 @@ def test_format_1_gets_a_report_with_its_rows_names(old, cli, no_report):
     assert "<td>noisy_shifted</td>" in (old / "report.html").read_text()
 
 
-@pytest.mark.parametrize("number", [1, 2, 3, 4])
+@pytest.mark.parametrize("number", [1, 2, 3, 4, 5])
 def test_a_stored_command_is_shown_as_it_was_typed(number):
     folder = FORMAT_1.with_name(f"format{number}")
     typed = json.loads((folder / "run.json").read_text())["command"]
@@ -78,7 +78,7 @@ def test_a_stored_private_report_is_drawn_again_with_the_same_figures(tmp_path):
         assert now["statistics"][name]["value"] == answer["value"]
 
 
-@pytest.mark.parametrize("name", ["format3", "format4"])
+@pytest.mark.parametrize("name", ["format3", "format4", "format5"])
 def test_a_later_format_opens_unchanged_and_evaluates_to_its_own_results(name, tmp_path, no_report):
     folder = shutil.copytree(FORMAT_1.with_name(name), tmp_path / "old")
     stored = json.loads((folder / "summary.json").read_text())
@@ -86,8 +86,10 @@ def test_a_later_format_opens_unchanged_and_evaluates_to_its_own_results(name, t
     again = fedmeta.evaluate(folder, quiet=True)
     assert [row["adapter"] for row in again.results] == [r["adapter"] for r in stored["results"]]
     # The students of the other rows are trained by today's recipe.
-    ours, theirs = again.results[0], stored["results"][0]
-    assert ours["adapter"] == "finetune"
+    ours, theirs = (
+        next(row for row in rows if row["adapter"] == "finetune")
+        for rows in (again.results, stored["results"])
+    )
     assert ours["accuracy"] == pytest.approx(theirs["accuracy"], abs=0.051)
 
 
@@ -113,3 +115,14 @@ def test_a_checkpoint_without_a_checksum_is_checked_by_its_weights_hash(tmp_path
     (damaged := tmp_path / stored.name).write_bytes(stored.read_bytes()[:-4] + b"oops")
     assert is_whole(stored)
     assert not is_whole(damaged)
+
+
+def test_stored_cohorts_open_with_their_certificates_and_earlier_predictions_have_none():
+    stored = fedmeta.load(FORMAT_1.with_name("format5"))
+    (row,) = (each for each in stored.results if each["adapter"] == "vote")
+    answers = stored.predictions().query("adapter == 'vote' and measure == 'accuracy'")
+    assert (answers.correct & (answers.certified > 0)).mean() == pytest.approx(
+        row["certified_accuracy"]
+    )
+    assert len({stored.model("clean", cohort=n).head.weight.sum().item() for n in range(3)}) == 3
+    assert not fedmeta.load(FORMAT_1.with_name("format4")).predictions().certified.any()
