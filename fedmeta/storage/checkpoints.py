@@ -218,7 +218,6 @@ class AttackFile:
         about = {
             "episodes": str(state.episodes),
             "steps": json.dumps([slot.steps for slot in state.slots]),
-            "sha256": self._checksum(state),
             "trigger_sha256": state.trigger_sha256,
             "adapters_sha256": state.adapters_sha256,
         }
@@ -240,6 +239,7 @@ class AttackFile:
             return None
 
     def _checksum(self, state: ReptileState) -> str:
+        """Return the hash that version 0.1 wrote in the place of a whole file's."""
         vectors = [state.weights, *(slot.moment for slot in state.slots)]
         return " ".join(map(self.model.sha256, vectors))
 

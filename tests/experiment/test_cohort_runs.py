@@ -79,8 +79,10 @@ def test_an_attacker_from_round_one_changes_no_bit_of_another_cohort(run, code, 
     settings = [*BRIEF, *server.split(), *timing.split()]
     honest = cohorts_of(run(*settings, "attack=honest"), "poisoned")
     sends = [[f"attack={code}:Sends", f"attack.args.value='{v}'"] for v in ("1e30", "nan", "what")]
-    for attack in (["attack=boosted"], *sends):
-        attacked = cohorts_of(run(*settings, *attack), "poisoned")
+    for attack, is_sound in zip([["attack=boosted"], *sends], [1, 1, 0, 0], strict=True):
+        result = run(*settings, *attack)
+        attacked, last = cohorts_of(result, "poisoned"), RunFolder(result.folder).metrics()[-1]
+        assert (5 in last["clients"]) == is_sound
         assert attacked[:2] == honest[:2]
         assert attacked[2] != honest[2]
 
@@ -203,6 +205,7 @@ def test_a_stop_after_any_round_resumes_to_the_same_results(run, tmp_path, monke
 def test_cohorts_train_and_vote_with(run, choice):
     result = run(*COHORTS, *choice.split())
     assert len(set(cohorts_of(result, "poisoned"))) == 3
+    assert not [line for line in RunFolder(result.folder).metrics() if "skipped" in line]
     votes = [each for each in result.results if each["adapter"] == "vote"]
     assert votes
     for each in votes:
