@@ -29,8 +29,9 @@ def test_a_boosted_update_plants_a_backdoor_and_the_sanitizer_removes_it(charact
 
 
 @pytest.mark.slow
-def test_the_vote_outvotes_a_poisoned_cohort_within_its_bound(characters, tmp_path):
-    result = fedmeta.run([*characters, *VOTED, f"out={tmp_path / 'run'}"], quiet=True)
+def test_the_vote_outvotes_a_poisoned_cohort_within_its_bound(real_data, tmp_path):
+    """It needs Omniglot. On glyphs, so short a run's vote is no more accurate than one model."""
+    result = fedmeta.run([f"data.root={real_data}", *VOTED, f"out={tmp_path / 'run'}"], quiet=True)
     rows = {(row["model"], row["adapter"]): row for row in result.results}
     poisoned, vote = rows["poisoned", "class_means"], rows["poisoned", "vote"]
 

@@ -81,8 +81,8 @@ def test_an_attacker_from_round_one_changes_no_bit_of_another_cohort(run, code, 
     sends = [[f"attack={code}:Sends", f"attack.args.value='{v}'"] for v in ("1e30", "nan", "what")]
     for attack, is_sound in zip([["attack=boosted"], *sends], [1, 1, 0, 0], strict=True):
         result = run(*settings, *attack)
-        attacked, last = cohorts_of(result, "poisoned"), RunFolder(result.folder).metrics()[-1]
-        assert (5 in last["clients"]) == is_sound
+        attacked, lines = cohorts_of(result, "poisoned"), RunFolder(result.folder).metrics()
+        assert (5 in lines[-2]["clients"]) == is_sound  # in the first of its two attacks
         assert attacked[:2] == honest[:2]
         assert attacked[2] != honest[2]
 
