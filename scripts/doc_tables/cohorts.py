@@ -1,11 +1,15 @@
 """The tables and the chart of the vote."""
 
+import re
 from pathlib import Path
 
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
 from fedmeta.pages.style import BLUE, GREEN, GREY, ORANGE, VERMILION, WIDTH, tidy
+from fedmeta.reports.comparing.leaderboard import leaderboards
+from fedmeta.reports.comparing.observations import observe, runs_in
+from fedmeta.reports.comparing.standings import by_attack
 
 from .cells import ACCURACY, SUCCESS, Rows, gap, mean
 from .runs import Runs
@@ -54,6 +58,24 @@ def bounds(runs: Runs) -> Rows:
             yield [f"`{preset}`", f"`{trigger}`", mean(natural), mean(bound), gap(bound, natural)]
 
 
+def leaderboard(runs: Runs) -> Rows:
+    """The board's table by attack, turned so that the defences are its rows."""
+    runs.read("board", "comparison/comparison.json")
+    (board,) = leaderboards(observe(runs_in(runs.folder / "board")).everything)
+    table, accuracies = by_attack(board), board.standings["accuracy"]
+    names = [_short(row[0]) for row in table.rows]
+    yield ["Defence", "Accuracy", *names]
+    for column, title in list(enumerate(table.header))[3:]:
+        accuracy = mean([accuracies[title]]) if title in accuracies else ""
+        yield [title, accuracy, *(row[column] for row in table.rows)]
+
+
+def _short(attack: str) -> str:
+    many = re.search(r"attackers=(\d+)", attack)
+    sampled = f", {many[1] if many else 1} from round 1" if "sampled=true" in attack else ""
+    return f"`{attack.split()[0]}`{sampled}"
+
+
 def draw_chart(runs: Runs, file: Path) -> None:
     """Draw accuracy and the bound against the number of cohorts, if those runs are there."""
     names = {int(name.rpartition("-")[2]): name for name in runs.finished("by-cohorts-*")}
@@ -80,4 +102,4 @@ def draw_chart(runs: Runs, file: Path) -> None:
     figure.savefig(file, dpi=150)
 
 
-TABLES = [cohorts, bounds]
+TABLES = [cohorts, bounds, leaderboard]
