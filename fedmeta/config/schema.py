@@ -199,7 +199,8 @@ class Config(GeneralSettings):
         if self.plain_adapter == label_of(own):  # or else a verdict needs the plain rows too
             listed.append(Algorithm.default_adapter)
         listed += ADAPTERS.removed  # a stored run's defence may name one
-        implied = {name: name for name in (self.plain_adapter, label_of(own), self.adapter)}
+        voted = [Vote.name] if self.can_vote else []
+        implied = {name: name for name in (self.plain_adapter, label_of(own), self.adapter, *voted)}
         implied[label_of(own)] = own
         return [*(e for name, e in implied.items() if name not in listed), *self.eval.adapters]
 

@@ -194,6 +194,7 @@ def test_a_stop_after_any_round_resumes_to_the_same_results(run, tmp_path, monke
         "aggregation=secure",
         "defense=fltrust",
         "defense=fedprox",
+        "defense=sanitize",
         "attack=dba attack.attackers=2",
         "attack.attackers=4 attack.collude=true attack.rounds=2 attack.retrain=false",
         "eval.adapters=[older_model,own_classes] eval.older_model.rounds=1",
