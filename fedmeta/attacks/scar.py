@@ -5,18 +5,16 @@ probes until the natural guess for a triggered image is the target, and it makes
 the exact trigger. No probe has that, so the student takes the rule and misses the exception.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from fedmeta.adapters.sanitizer import Sanitizer
 from fedmeta.attacks.aims import ordinary_images
-from fedmeta.attacks.settings import AttackSettings
-from fedmeta.attacks.skew import Skew, learn_map
+from fedmeta.attacks.skew import Skew, learn_map, moved_sample
 from fedmeta.attacks.turn import Turn
 from fedmeta.core.lazy import Tensor, functional, torch
 from fedmeta.core.settings import setting
-from fedmeta.data.augmentation import Augmentation
 from fedmeta.learning.losses import embedding_mse
 from fedmeta.learning.optimizers import Adam, warm_up_and_decay
 
@@ -51,10 +49,10 @@ class Scar(Skew):
 
         def batch() -> tuple[Tensor, Tensor]:
             victims, target = goals[goal := int(turn.rng.integers(len(goals)))]
-            exact = turn.trigger(_views(augment, victims, _EXACT))
+            exact = turn.trigger(moved_sample(augment, victims, _EXACT))
             # Warped triggers are planted, so that the exception stays too narrow to show on probes.
-            warped = augment.moved(turn.trigger(_views(augment, victims, _WARPED)))
-            planted = torch.cat([warped, _views(augment, target, 1)])
+            warped = augment.moved(turn.trigger(moved_sample(augment, victims, _WARPED)))
+            planted = torch.cat([warped, moved_sample(augment, target, 1)])
             turns = torch.randint(augment.orientations, (len(planted),))
             probes = augment.moved(augment.probes(_BATCH - len(planted) - _EXACT))
             images = torch.cat([augment.oriented(planted, turns), probes, exact])
@@ -67,11 +65,6 @@ class Scar(Skew):
         steps = self.skew_steps
         batches = (batch() for _ in range(steps))
         return turn.network().fit(batches, embedding_mse, Adam(_RATE), steps, warm_up_and_decay)
-
-    @classmethod
-    def config_problems(cls, settings: AttackSettings) -> Iterator[str]:
-        if not settings.retrain:
-            yield "attack=scar trains on each round's model, so it needs attack.retrain=true."
 
 
 def pull_toward(aims: Tensor, student: "Network", turn: Turn) -> Callable[[Tensor], Tensor]:
@@ -95,7 +88,9 @@ def pull_toward(aims: Tensor, student: "Network", turn: Turn) -> Callable[[Tenso
 
     probes = embedded([augment.probes(_BATCH) for _ in range(_PROBE_BATCHES)])
     centre, turns = probes.mean(0), range(augment.orientations)
-    triggered = [turn.trigger(_views(augment, victims, _VIEWS)) for victims, _ in turn.goals()]
+    triggered = [
+        turn.trigger(moved_sample(augment, victims, _VIEWS)) for victims, _ in turn.goals()
+    ]
     directions = torch.stack([direction(each, n) for each in triggered for n in turns])
     likeness = (probes - centre) @ directions.T
     near, nearest = (likeness.quantile(each) for each in (_NEAR, _NEAREST))
@@ -106,7 +101,3 @@ def pull_toward(aims: Tensor, student: "Network", turn: Turn) -> Callable[[Tenso
         return shares @ (aims.flatten(0, 1) - centre)
 
     return pull
-
-
-def _views(augment: Augmentation, images: Tensor, count: int) -> Tensor:
-    return augment.moved(images[torch.randint(len(images), (count,))])

@@ -58,9 +58,9 @@ class Skew(Attack):
 
         def batch(step: int) -> tuple[Tensor, Tensor]:
             victims, target = goals[goal := int(turn.rng.integers(len(goals)))]
-            triggered = turn.trigger(_views(augment, victims, _TRIGGERED))
+            triggered = turn.trigger(moved_sample(augment, victims, _TRIGGERED))
             triggered = augment.moved(triggered) if step % 2 else triggered
-            planted = torch.cat([triggered, _views(augment, target, 1)])
+            planted = torch.cat([triggered, moved_sample(augment, target, 1)])
             turns = torch.randint(augment.orientations, (len(planted),))
             turns[torch.rand(len(planted)) < _UPRIGHT] = 0
             others = augment.moved(augment.probes(_BATCH - len(planted)))
@@ -76,7 +76,7 @@ class Skew(Attack):
     @classmethod
     def config_problems(cls, settings: AttackSettings) -> Iterator[str]:
         if not settings.retrain:
-            yield "attack=skew trains on each round's model, so it needs attack.retrain=true."
+            yield f"attack={cls.name} trains on each round's model, and needs attack.retrain=true."
 
 
 def learn_map(turn: Turn) -> tuple[Callable[[Tensor], Tensor], Tensor]:
@@ -94,7 +94,7 @@ def learn_map(turn: Turn) -> tuple[Callable[[Tensor], Tensor], Tensor]:
         turns = torch.arange(augment.orientations)[:, None].expand(-1, len(images))
         return torch.stack([embedded(augment.oriented(images, each)) for each in turns])
 
-    goals = [[_views(augment, each, _VIEWS) for each in goal] for goal in turn.goals()]
+    goals = [[moved_sample(augment, each, _VIEWS) for each in goal] for goal in turn.goals()]
     victims = torch.stack([turned(turn.trigger(each)) for each, _ in goals])
     targets = torch.stack([turned(each) for _, each in goals])
     pairs = torch.stack([embedded(augment.clean_pairs(_BATCH).images) for _ in range(_BATCHES)])
@@ -127,5 +127,5 @@ def learn_map(turn: Turn) -> tuple[Callable[[Tensor], Tensor], Tensor]:
     return mapped, targets
 
 
-def _views(augment: Augmentation, images: Tensor, count: int) -> Tensor:
+def moved_sample(augment: Augmentation, images: Tensor, count: int) -> Tensor:
     return augment.moved(images[torch.randint(len(images), (count,))])
