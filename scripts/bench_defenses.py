@@ -6,7 +6,7 @@ from statistics import median
 
 import numpy as np
 
-from fedmeta.config.schema import DefenseConfig
+from fedmeta.config.sections import DefenseConfig
 from fedmeta.federation.defenses.base import DEFENSES, Updates, is_robust
 
 PARAMETERS = 113_000

@@ -10,7 +10,8 @@ from fedmeta.adapters.finetune import Finetune
 from fedmeta.attacks.base import ATTACKS
 from fedmeta.config.objective import objective_problems
 from fedmeta.config.removed import removed_choices
-from fedmeta.config.schema import GROUPS, Config, RuntimeConfig
+from fedmeta.config.schema import GROUPS, Config
+from fedmeta.config.sections import RuntimeConfig
 from fedmeta.core.errors import ConfigError
 from fedmeta.core.plugins import CUSTOM, KINDS, is_target, label_of
 from fedmeta.core.progress import counted

@@ -23,7 +23,8 @@ from fedmeta.config.overrides import (
     literal,
     quoted,
 )
-from fedmeta.config.schema import Config, GeneralSettings
+from fedmeta.config.schema import Config
+from fedmeta.config.sections import GeneralSettings
 from fedmeta.config.user_files import YAML, Folder, UserConfig
 from fedmeta.core.errors import ConfigError
 from fedmeta.core.files import Json

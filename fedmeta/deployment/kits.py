@@ -17,7 +17,7 @@ from fedmeta.attacks.settings import PoisoningSettings
 from fedmeta.attacks.triggers.base import TRIGGERS
 from fedmeta.attacks.triggers.picture import is_file
 from fedmeta.config.compose import typed
-from fedmeta.config.schema import AttackConfig
+from fedmeta.config.sections import AttackConfig
 from fedmeta.core.errors import ConfigError, RunError
 from fedmeta.core.files import make_private, user_path
 from fedmeta.core.plugins import CUSTOM, Plugin, PluginConfig

@@ -9,7 +9,8 @@ from pathlib import Path
 
 import filelock
 
-from fedmeta.config.schema import Config, LedgerConfig
+from fedmeta.config.schema import Config
+from fedmeta.config.sections import LedgerConfig
 from fedmeta.core.errors import ConfigError
 from fedmeta.core.extras import require
 from fedmeta.core.files import user_path

@@ -15,7 +15,8 @@ from pathlib import Path
 
 from fedmeta.config.compose import amend, restore
 from fedmeta.config.overrides import assignments, is_argument, key_of, names_code, quoted
-from fedmeta.config.schema import Config, RuntimeConfig
+from fedmeta.config.schema import Config
+from fedmeta.config.sections import RuntimeConfig
 from fedmeta.core.errors import ConfigError, RunError, printable
 from fedmeta.core.files import Json, data_folder
 from fedmeta.core.plugins import KINDS, is_target, label_of

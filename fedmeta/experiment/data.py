@@ -8,7 +8,8 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from fedmeta.config.checks import check
-from fedmeta.config.schema import Config, DataConfig, FederationConfig
+from fedmeta.config.schema import Config
+from fedmeta.config.sections import DataConfig, FederationConfig
 from fedmeta.core.errors import ConfigError
 from fedmeta.core.plugins import Plugin
 from fedmeta.core.progress import Progress

@@ -14,7 +14,7 @@ from fedmeta.learning.precision import FLOAT32
 from fedmeta.models.conv4 import Conv4
 
 if TYPE_CHECKING:  # it needs libraries that pfl's environment lacks
-    from fedmeta.config.schema import PretrainConfig
+    from fedmeta.config.sections import PretrainConfig
 
 _PLAIN = ("shots", "seed", "tuned", "precision", "cohorts", "momentum", "matching_scale")
 

@@ -11,7 +11,7 @@ from fedmeta.adapters.guard import GuardedAdapter
 from fedmeta.adapters.local import Support
 from fedmeta.adapters.noisy import gated, gated_loss
 from fedmeta.adapters.tuning import Tuning
-from fedmeta.config.schema import EvalConfig
+from fedmeta.config.sections import EvalConfig
 from fedmeta.evaluation.trials import Trials
 from fedmeta.learning.building import weights_of
 from fedmeta.learning.choice import create_engine

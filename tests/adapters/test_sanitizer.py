@@ -10,7 +10,7 @@ from fedmeta.adapters.guard import GuardedAdapter
 from fedmeta.adapters.local import Local
 from fedmeta.adapters.local_only import LocalOnly
 from fedmeta.adapters.sanitizer import Sanitizer, Teacher
-from fedmeta.config.schema import EvalConfig
+from fedmeta.config.sections import EvalConfig
 from fedmeta.data.augmentation import Augmentation, augmentation_for
 from fedmeta.data.episodes import to_floats
 from fedmeta.evaluation.evaluator import Evaluator, Probe

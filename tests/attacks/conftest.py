@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import pytest
 
-from fedmeta.config.schema import AttackConfig
+from fedmeta.config.sections import AttackConfig
 from fedmeta.federation.clients.benign import BenignClient
 from fedmeta.federation.clients.poisoning import HostileTurn
 from fedmeta.learning.state import ReptileConfig

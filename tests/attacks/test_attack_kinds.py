@@ -11,7 +11,7 @@ from fedmeta.attacks.bounded import covered
 from fedmeta.attacks.dba import split_trigger
 from fedmeta.attacks.flips import flipped
 from fedmeta.attacks.triggers.picture import create_trigger
-from fedmeta.config.schema import AttackConfig
+from fedmeta.config.sections import AttackConfig
 from fedmeta.core.errors import ConfigError
 from fedmeta.data.episodes import Examples
 from fedmeta.federation.clients.poisoning import HostileTurn

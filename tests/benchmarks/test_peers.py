@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import torch
 
-from fedmeta.config.schema import PretrainConfig
+from fedmeta.config.sections import PretrainConfig
 from fedmeta.core.errors import RunError
 from fedmeta.federation.clients.benign import BenignClient
 from fedmeta.learning.choice import create_engine

@@ -7,7 +7,8 @@ import pytest
 
 from fedmeta.config.checks import check_new_run
 from fedmeta.config.compose import restore
-from fedmeta.config.schema import AttackConfig, Config, DefenseConfig, FederationConfig
+from fedmeta.config.schema import Config
+from fedmeta.config.sections import AttackConfig, DefenseConfig, FederationConfig
 from fedmeta.core.errors import ConfigError
 from fedmeta.federation.defenses.base import DEFENSES, Updates
 from fedmeta.reports.verdict import judge

@@ -26,7 +26,7 @@ from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import fedmeta
-from fedmeta.config.schema import TimeoutConfig
+from fedmeta.config.sections import TimeoutConfig
 from fedmeta.core.errors import ConfigError, DataError, FedmetaError, Refusal, RunError
 from fedmeta.core.progress import Progress
 from fedmeta.core.randomness import stream

@@ -3,7 +3,7 @@ import pytest
 
 from fedmeta.adapters.finetune import Finetune
 from fedmeta.adapters.guard import GuardedAdapter
-from fedmeta.config.schema import EvalConfig
+from fedmeta.config.sections import EvalConfig
 from fedmeta.evaluation.evaluator import Evaluator, Probe
 
 

@@ -1,6 +1,7 @@
 """The figures that a report leads with."""
 
-from fedmeta.config.schema import AttackConfig, Config
+from fedmeta.config.schema import Config
+from fedmeta.config.sections import AttackConfig
 from fedmeta.reports.gain import Gain
 
 

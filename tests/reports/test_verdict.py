@@ -2,7 +2,8 @@
 
 import pytest
 
-from fedmeta.config.schema import AttackConfig, Config, DefenseConfig
+from fedmeta.config.schema import Config
+from fedmeta.config.sections import AttackConfig, DefenseConfig
 from fedmeta.learning.settings import AlgorithmConfig
 from fedmeta.reports.rounds import Rejections, rejections
 from fedmeta.reports.verdict import judge

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from fedmeta.config.schema import DataConfig
+from fedmeta.config.sections import DataConfig
 from fedmeta.core.errors import DataError, DataUnavailableError
 from fedmeta.core.progress import Progress
 from fedmeta.data.sets import cifar

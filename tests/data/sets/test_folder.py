@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from fedmeta.config.schema import DataConfig
+from fedmeta.config.sections import DataConfig
 from fedmeta.core.errors import ConfigError, DataError, FedmetaError
 from fedmeta.core.progress import Progress
 from fedmeta.data import forms, labelled

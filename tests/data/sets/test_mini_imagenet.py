@@ -2,7 +2,7 @@ import shutil
 
 import pytest
 
-from fedmeta.config.schema import DataConfig
+from fedmeta.config.sections import DataConfig
 from fedmeta.core.errors import DataError
 from fedmeta.core.progress import Progress
 from fedmeta.data.sets.base import DATA_SETS

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from fedmeta.config.schema import DefenseConfig
+from fedmeta.config.sections import DefenseConfig
 from fedmeta.federation.defenses.base import DEFENSES, Updates
 
 

@@ -6,7 +6,7 @@ import pytest
 
 from fedmeta.adapters.finetune import Finetune
 from fedmeta.adapters.guard import GuardedAdapter
-from fedmeta.config.schema import EvalConfig
+from fedmeta.config.sections import EvalConfig
 from fedmeta.core.randomness import stream
 from fedmeta.core.workers import Workers
 from fedmeta.data.episodes import CleanEpisodes, mini_batches
