@@ -29,6 +29,7 @@ def sent(name, **settings):
         weights=np.zeros(4, np.float32),
         boost=4.0,
         clients=50,
+        hostile=config.attackers,
         settings=config,
         honest=lambda draw=None, alter=None: HONEST + (draw or 0),
         poisoned=lambda trigger=None, project=None: project(POISONED) if project else POISONED,

@@ -91,7 +91,7 @@ class HostileTurn(Turn):
         if not state or self.is_first or self.settings.retrain:
             sha256 = self._keep_trigger(stamp)
             moments = self._trainer(stamp).moments
-            # A stored state of another optimizer's would take the kernels out of bounds.
+            # A stored state may have the moments of another optimizer.
             fits = state and len(state.slots[0].moment) == moments * len(self.weights)
             if not (fits and self._suits(state)) or state.trigger_sha256 != sha256:
                 state = ReptileState.starting_from(self.weights, self.settings, moments)

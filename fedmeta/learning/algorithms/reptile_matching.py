@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING
 
 from fedmeta.core.arrays import Rng
 from fedmeta.core.settings import positive, setting
-from fedmeta.data.augmentation import augmentation_for
 from fedmeta.data.episodes import Examples, Sampler
 from fedmeta.data.views import AugmentedClasses
 from fedmeta.learning.algorithms.base import LocalTraining
@@ -72,6 +71,9 @@ class ReptileMatching(Reptile):
     def _varied(self, sample: AugmentedClasses, rng: Rng, count: int, size: int) -> list[Examples]:
         if not (self.marks or self.pairs):
             return sample.several(rng, count)
+        # Here, since the batched engine's check imports this file with only NumPy and PyTorch.
+        from fedmeta.data.augmentation import augmentation_for
+
         augment = augmentation_for(sample.packed, rng, sample.drawings)
         is_paired = rng.random(count) < self.pairs
         usual = iter(sample.several(rng, count - int(is_paired.sum())))

@@ -39,6 +39,7 @@ _ESCAPES = str.maketrans(
         "]": "{]}",
         "*": "{*}",
         "≥": r"$\geq$",
+        "≤": r"$\leq$",
         "±": r"$\pm$",
         MINUS: "$-$",
         DASH: "--",

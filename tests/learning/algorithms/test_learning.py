@@ -25,7 +25,9 @@ def adapted(name, engine, weights, support):
 
 
 def trained(name, engine, workers, sample, settings):
-    state = ReptileState.starting_from(engine.model.initialize(stream(0)), settings)
+    state = ReptileState.starting_from(
+        engine.model.initialize(stream(0)), settings, ALGORITHMS[name].moments
+    )
     options = {"engine": engine, "workers": workers, "settings": settings, "sample": sample}
     local = LocalTraining(**options, episode_rng=lambda n: stream(0, n))
     assert (
