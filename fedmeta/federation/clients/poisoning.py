@@ -56,7 +56,7 @@ class HostileTurn(Turn):
     def play(self, plugin: Plugin | None) -> Floats:
         """Run the attack, ours or a user's, with seeded generators. Return its checked update."""
         torch.set_num_threads(self.engine.threads)
-        with blaming(plugin), torch.enable_grad(), ExitStack() as _thread.seeding:
+        with blaming(plugin), torch.enable_grad(), _seeding():
             self._seed()
             change = np.asarray(ATTACKS.build(self.settings, plugin).update(self), np.float32)
             if change.shape != self.weights.shape:
@@ -189,3 +189,13 @@ class HostileTurn(Turn):
             if seeding:
                 _thread.seeding = seeding
                 self._seed()
+
+
+@contextmanager
+def _seeding() -> Iterator[None]:
+    """Give the thread a stack to be seeded on. One left behind would later keep the lock."""
+    try:
+        with ExitStack() as _thread.seeding:
+            yield
+    finally:
+        vars(_thread).pop("seeding", None)
