@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageOps, TiffImagePlugin, UnidentifiedImageError
 
+from fedmeta.core.arrays import Pixels
 from fedmeta.core.errors import DataError
 from fedmeta.core.progress import Progress
 from fedmeta.data.deep import DeepFile, is_deep_colour
@@ -72,10 +73,10 @@ def opened(source: Source, least_side: int | None = None) -> Iterator[Image.Imag
         if isinstance(source, Ranged):
             black, white = source.black, source.white
         else:  # it is a set by itself
-            black, white = _black_and_white(*_extremes(values)[1:])
-        picture = _in_bytes(values, black, white)
+            black, white = black_and_white(*_extremes(values)[1:])
+        picture = Image.fromarray(in_bytes(values, black, white))
         if opacity is not None:  # on the colours' scale, unless it goes beyond that
-            picture.putalpha(_in_bytes(opacity, 0, _opaque(opacity, white)))
+            picture.putalpha(Image.fromarray(in_bytes(opacity, 0, _opaque(opacity, white))))
         if isinstance(file, DeepFile):
             picture.getexif()[ExifTags.Base.Orientation] = file.orientation
         yield ImageOps.exif_transpose(picture)
@@ -92,7 +93,7 @@ def on_one_scale(groups: Sequence[Sequence[Source]], progress: Progress) -> list
     for kind in sorted({each.kind for each in deep}):
         least = min(each.least for each in deep if each.kind == kind)
         most = max(each.most for each in deep if each.kind == kind)
-        black, white = ranges[kind] = _black_and_white(least, most)
+        black, white = ranges[kind] = black_and_white(least, most)
         progress.note(
             f"The images of {kind} run from {least:g} to {most:g}. In all of them, {black:g} is "
             f"read as black and {white:g} as white."
@@ -111,7 +112,7 @@ def _extremes_of(source: Source) -> Extremes | None:
         return _extremes(_values(file)[0]) if _is_deep(file) else None
 
 
-def _black_and_white(least: float, most: float) -> tuple[float, float]:
+def black_and_white(least: float, most: float) -> tuple[float, float]:
     """Return the usual scale that fits the values, or their own range if it would flatten them."""
     white = _usual_white(most)
     fits = least >= 0 and most >= white / 4 and most - least >= white / 16
@@ -182,7 +183,8 @@ def _extremes(values: NDArray[Any]) -> Extremes:
     return Extremes(kind, float(values.min()), float(values.max()))
 
 
-def _in_bytes(values: NDArray[Any], black: float, white: float) -> Image.Image:
+def in_bytes(values: NDArray[Any], black: float, white: float) -> Pixels:
     """Pillow's `convert` would clip the values at 255."""
     shades = (values.astype(np.float64) - black).astype(np.float32) / (white - black)
-    return Image.fromarray(np.rint(np.clip(shades, 0, 1) * 255).astype(np.uint8))
+    pixels: Pixels = np.rint(np.clip(shades, 0, 1) * 255).astype(np.uint8)
+    return pixels

@@ -3,7 +3,7 @@
 import hashlib
 import os
 import unicodedata
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 
@@ -23,31 +23,46 @@ MOST_IMAGES = 500_000
 _LITTER = {"__macosx", "thumbs.db", "desktop.ini", "@eadir", "icon\r"}
 
 
-def list_images(folder: Path, most: int, progress: Progress) -> list[Path]:
-    """Return the images under `folder`, at any depth and in name order."""
+def list_files(folder: Path, most: int) -> list[Path]:
+    """Return the files under `folder`, at any depth and in name order."""
     if not folder.is_dir():
         raise DataError(f"{folder} {'is not a folder' if folder.exists() else 'does not exist'}.")
     files = list(islice(_walk(folder, frozenset()), most + 1))
     if len(files) > most:
         raise DataError(f"{folder} holds more than {most:,} files. Use fewer at a time.")
-    images = [path for path in files if path.suffix.lower() in IMAGE_SUFFIXES]
+    return files
+
+
+def list_images(folder: Path, most: int, progress: Progress) -> list[Path]:
+    return images_among(list_files(folder, most), folder, progress)
+
+
+def images_among(files: Sequence[Path], folder: Path, progress: Progress) -> list[Path]:
+    images = with_suffix(files, IMAGE_SUFFIXES)
     if others := sorted(set(files) - set(images)):
         progress.warn(
-            f"Skipped, as not named like an image that fedmeta reads: {_first_of(others)}."
+            f"Skipped, as not named like an image that fedmeta reads: {first_of(others)}."
         )
     if not images:
         raise DataError(f"{folder} holds no images.")
     return images
 
 
-def list_classes(
-    folder: Path, most: int, progress: Progress, *, skip_loose: bool = False
+def with_suffix(files: Iterable[Path], suffixes: Collection[str]) -> list[Path]:
+    return [path for path in files if path.suffix.lower() in suffixes]
+
+
+def list_classes(folder: Path, most: int, progress: Progress) -> dict[str, list[Path]]:
+    return by_folder(list_images(folder, most, progress), folder, progress)
+
+
+def by_folder(
+    paths: Sequence[Path], folder: Path, progress: Progress, *, skip_loose: bool = False
 ) -> dict[str, list[Path]]:
     """Group the images by the folder that holds them, which names their class."""
     classes: dict[str, list[Path]] = {}
-    paths = list_images(folder, most, progress)
     if skip_loose and 0 < len(loose := [p for p in paths if p.parent == folder]) < len(paths):
-        progress.warn(f"Skipped, as in no class's folder: {_first_of(loose)}.")
+        progress.warn(f"Skipped, as in no class's folder: {first_of(loose)}.")
         paths = [path for path in paths if path.parent != folder]
     for path in paths:
         if path.parent == folder:
@@ -136,7 +151,7 @@ def name_in(folder: Path, path: Path) -> str:
     return unicodedata.normalize("NFC", path.relative_to(folder).as_posix())
 
 
-def _first_of(paths: Sequence[Path]) -> str:
+def first_of(paths: Sequence[Path]) -> str:
     return f"{paths[0]} and {len(paths) - 1:,} more" if paths[1:] else str(paths[0])
 
 

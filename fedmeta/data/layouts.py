@@ -46,12 +46,24 @@ def arrange(found: Classes[Item], where: str, by_client: bool, progress: Progres
     return layout
 
 
+def grouped(rows: Iterable[tuple[str | None, str, Item]]) -> dict[str, list[Item]]:
+    """Give items the paths that folders would. A row is a part of a split, a label and an item."""
+    parts: dict[str, dict[str, list[Item]]] = {}
+    for role, label, item in rows:
+        parts.setdefault(role or "train", {}).setdefault(label, []).append(item)
+    return {
+        f"{role}/{label}" if len(parts) > 1 else label: items
+        for role, part in parts.items()
+        for label, items in part.items()
+    }
+
+
 def some_of(names: Sequence[str]) -> str:
     more = f" and {len(names) - _MOST_NAMED:,} more" if names[_MOST_NAMED:] else ""
     return ", ".join(map(printable, names[:_MOST_NAMED])) + more
 
 
-def _role(folder: str, names: Mapping[str, str] = _WORDS) -> str | None:
+def role_of(folder: str, names: Mapping[str, str] = _WORDS) -> str | None:
     """Return the part of a split that a name such as `seg_train` or `TestSet2017` means."""
     words = re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", folder)
     bare = [re.sub(r"^meta|(set|data|images|imgs|s)$", "", word.lower()) for word in words]
@@ -64,11 +76,11 @@ def _role(folder: str, names: Mapping[str, str] = _WORDS) -> str | None:
 
 def _with_its_split(classes: Classes[Item], where: str, progress: Progress) -> Layout[Item]:
     cuts = {path: path.rpartition("/") for path in classes}
-    lasts = {name and _role(last, _PLAIN) for name, _, last in cuts.values()}
+    lasts = {name and role_of(last, _PLAIN) for name, _, last in cuts.values()}
     if all(lasts) and len(lasts) > 1:  # `cat/train` beside `cat/test`
         classes = {f"{last}/{name}": classes[path] for path, (name, _, last) in cuts.items()}
     parts = {top: _undoubled(top, part) for top, part in _parts(classes).items()}
-    roles = {top: _role(top) for top in parts}
+    roles = {top: role_of(top) for top in parts}
     trains = any(roles[top] == "train" and "" not in parts[top] for top in parts)
     is_plain = all(top.lower() in _PLAIN and "" not in parts[top] for top in parts)
     if not (is_plain or (trains and {"val", "test"} & set(roles.values()))):
@@ -96,7 +108,7 @@ def _with_its_split(classes: Classes[Item], where: str, progress: Progress) -> L
 def _undoubled(top: str, part: Classes[Item]) -> Classes[Item]:
     """Unpacking `seg_train.zip` into `seg_train` leaves `seg_train/seg_train/CLASS`."""
     (name, inner), *others = _parts(part).items()
-    is_wrapper = _role(top) and _role(name) and not others and "" not in inner
+    is_wrapper = role_of(top) and role_of(name) and not others and "" not in inner
     return _undoubled(top, inner) if is_wrapper else part
 
 
@@ -166,7 +178,7 @@ def _by_client(classes: Classes[Item], where: str) -> Layout[Item]:
         )
     parts = _parts(classes)
     tests = [top for top in parts if _PLAIN.get(top.lower()) == "test"]
-    if not tests and len(tests := [t for t in parts if _role(t) == "test"]) > 1:
+    if not tests and len(tests := [t for t in parts if role_of(t) == "test"]) > 1:
         tests = []  # such as the clients `test_site_1` and `test_site_2`
     test = _pooled([parts.pop(top) for top in tests])
     held = _pooled(list(parts.values()))
@@ -187,8 +199,8 @@ def _warn_of_a_split_not_kept(layout: Layout[Item], where: str, progress: Progre
     above = {folder for name in layout.classes for folder in name.split("/")[:-1]} | clients
     own = {name.rpartition("/")[2] for name in layout.classes}
     # A train is a kind of vehicle, and so a class in CIFAR-100.
-    doubts = {name for name in own if _role(name, _PLAIN) in ("val", "test")}
-    if doubts := doubts | {name for name in above if _role(name, _PLAIN)}:
+    doubts = {name for name in own if role_of(name, _PLAIN) in ("val", "test")}
+    if doubts := doubts | {name for name in above if role_of(name, _PLAIN)}:
         progress.warn(
             f"In {where}, these look like parts of a split, but are read as ordinary folders: "
             f"{some_of(sorted(doubts))}. Only train/CLASS and test/CLASS, side by side at the "

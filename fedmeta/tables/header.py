@@ -102,9 +102,16 @@ class _TopRows:
             # A header may leave a column unnamed, as pandas does its index.
             for earlier in reversed(range(index)):
                 several = self._filled[earlier].sum() > 1 or not self._filled[earlier, 0]
-                if share[earlier] >= 0.5 and several and self.is_header(earlier):
+                is_header = self.is_header(earlier) or self._heads_an_index(earlier)
+                if share[earlier] >= 0.5 and several and is_header:
                     return earlier
         return index
+
+    def _heads_an_index(self, index: int) -> bool:
+        """Tell whether a row has no name above row numbers. Over texts, little else shows that."""
+        first, *below = (cells[0] for cells in self.cells[index:])
+        are_numbers = all(map(str.isdigit, below)) and len(set(below)) == len(below)
+        return not first and are_numbers and not self.compare(index)[0]
 
     def _is_set_apart(self, index: int) -> bool:
         """Tell whether a row is a remark, such as `Exported:,Monday`, above a header."""

@@ -17,6 +17,7 @@ from fedmeta.core.errors import PluginError, printable
 from fedmeta.core.files import user_path
 from fedmeta.core.plugins import CUSTOM, Plugin
 from fedmeta.core.progress import Progress
+from fedmeta.data.arrays import label_text, pixels_of
 from fedmeta.data.decoding import InMemory, Source
 from fedmeta.data.deep import is_deep_colour
 from fedmeta.data.folders import MOST_IMAGES, read_labelled
@@ -77,17 +78,19 @@ def _sources(plugin: Plugin) -> dict[str, list[Source]]:
         classes: dict[str, list[Source]] = {}
         room = MOST_IMAGES
         for key, images in given.items():
-            name = unicodedata.normalize("NFC", str(key))
+            is_tensor = hasattr(key, "numel") and key.numel() == 1
+            name = unicodedata.normalize("NFC", label_text(key.item()) if is_tensor else str(key))
             where = f"{plugin.name}'s class {printable(name)}"
-            if name in classes:
+            if name in classes and not is_tensor:  # equal tensors are different keys of a dict
                 raise PluginError(f"{where} is given twice. Join its images under one name.")
             if isinstance(images, str | os.PathLike | Image.Image):
                 raise PluginError(f"{where} must be a list of images, and is a single item.")
-            some = enumerate(islice(images, room + 1))
-            classes[name] = [_source(image, f"image {n} of {where}") for n, image in some]
-            if not classes[name]:
+            sources = classes.setdefault(name, [])
+            some = enumerate(islice(images, room + 1), len(sources))
+            sources += (new := [_source(image, f"image {n} of {where}") for n, image in some])
+            if not new:
                 raise PluginError(f"{where} has no images. Add some, or leave it out.")
-            if (room := room - len(classes[name])) < 0:
+            if (room := room - len(new)) < 0:
                 raise PluginError(f"{plugin.name} has over {MOST_IMAGES:,} images. Give fewer.")
     return dict(sorted(classes.items()))
 
@@ -101,25 +104,6 @@ def _source(image: Any, name: str) -> Source:
     if isinstance(image, Image.Image):
         return InMemory(image, name)
     try:
-        return InMemory(Image.fromarray(_pixels(np.asarray(image))), name)
+        return InMemory(Image.fromarray(pixels_of(np.asarray(image))), name)
     except ValueError as error:
         raise PluginError(f"Cannot use {name}: {error}.") from error
-
-
-def _pixels(array: Any) -> Pixels:
-    if array.dtype.kind not in "biuf":
-        raise ValueError("it is not a path, a PIL image or an array of numbers")
-    if array.ndim == 3 and array.shape[2] not in (1, 3, 4):
-        array = np.moveaxis(array, 0, 2) if len(array) in (1, 3, 4) else array
-    if array.ndim < 2 or array.shape[2:] not in [(), (1,), (3,), (4,)] or not array.size:
-        raise ValueError(f"its shape is {array.shape}, not (row, column) with 1, 3 or 4 channels")
-    if not np.isfinite(array).all():
-        raise ValueError("some of its values are not finite (NaN or infinite)")
-    top = 255 if array.dtype.kind in "iu" else 1
-    if not 0 <= array.min() <= array.max() <= top:
-        raise ValueError(
-            f"its values run from {array.min():g} to {array.max():g}. Give integers from 0 to 255 "
-            "or floats from 0 to 1, not normalised"
-        )
-    pixels: Pixels = np.rint(array * (255 / top)).astype(np.uint8)
-    return pixels[..., 0] if pixels.shape[2:] == (1,) else pixels

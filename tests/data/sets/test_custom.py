@@ -46,6 +46,11 @@ def test_paths_pictures_and_arrays_give_the_same_image(read, photo):
     assert np.array_equal(classes["grey"][0], np.asarray(photo("cat"))[..., [0, 0, 0]])
 
 
+def test_a_tensor_names_the_class_of_its_value(read):
+    classes = read("{label: [cat] for label in __import__('torch').tensor([3, 10, 3])}")
+    assert {name: len(images) for name, images in classes.items()} == {"10": 1, "3": 2}
+
+
 @pytest.mark.parametrize(
     ("classes", "cause"),
     [

@@ -138,7 +138,7 @@ def test_settling_is_idempotent_and_a_command_reads_its_files_once(root, prepare
     monkeypatch.setattr(labelled, "read_labelled", None)
     again, same = new_data(config, None, progress := Progress())
     assert (again, same.sha256) == (config, images.sha256)
-    monkeypatch.setattr("fedmeta.data.sets.folder.list_classes", None)
+    monkeypatch.setattr("fedmeta.data.sets.folder.list_files", None)
     _, shared = new_data(replace(config, seed=1), None, progress)
     first, second = (each.split_for(config).meta_test[0] for each in (same, shared))
     assert shared.images is same.images

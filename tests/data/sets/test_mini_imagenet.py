@@ -46,10 +46,10 @@ def test_both_layouts_of_mini_imagenet_give_the_same_set(listed, monkeypatch, ca
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
-        ("filename,label\nn050.png,n05\ngone.png,n05", r"test\.csv: gone\.png is not in"),
+        ("filename,label\nn050.png,n05\ngone.png,n05", r"test\.csv.* row 3.* gone\.png is not in"),
         ("filename,label\nn050.png,n05\nn010.png,n05", r"n010\.png is listed twice"),
         ("filename,label\nn050.png,n05\nn051.png,\nn052.png,n05", "row 3"),
-        ("filename,kind\nn050.png,n05", r"test\.csv.*no column"),
+        ("filename,kind,site\nn050.png,n05,a", r"test\.csv.*has the labels"),
         (None, "No mini-ImageNet in"),
     ],
 )
