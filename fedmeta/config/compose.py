@@ -25,7 +25,7 @@ from fedmeta.config.overrides import (
 )
 from fedmeta.config.schema import Config
 from fedmeta.config.sections import GeneralSettings
-from fedmeta.config.user_files import YAML, Folder, UserConfig
+from fedmeta.config.user_files import Folder, UserConfig, is_yaml
 from fedmeta.core.errors import ConfigError
 from fedmeta.core.files import Json
 from fedmeta.core.plugins import CUSTOM, KINDS, is_target
@@ -164,7 +164,7 @@ def command_for(job: RunSpec, settled: Config) -> str:
         fixed["data.root"] = data.root
     if chosen is None and not folder.primary:
         fixed["experiment"] = settled.preset
-    elif str(chosen).endswith(YAML):
+    elif is_yaml(str(chosen)):
         fixed["experiment"] = str(folder.option("experiment", str(chosen)))
     if settled.init:
         fixed["init"] = settled.init

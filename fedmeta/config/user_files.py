@@ -33,7 +33,7 @@ from fedmeta.core.files import Json, user_path
 from fedmeta.core.plugins import CUSTOM, KINDS
 from fedmeta.core.settings import flatten, specs_of
 
-YAML = (".yaml", ".yml")
+_YAML = (".yaml", ".yml")
 _DEFAULT_PRESET = "quickstart"
 _HYDRAS_FOLDERS = ("hydra.run.dir", "hydra.sweep.dir")
 _SELF, _EXPERIMENT, _SECTIONS = "_self_", "experiment", GROUP_KEYS[1:]
@@ -59,18 +59,23 @@ class Folder:
 
     def option(self, group: str, choice: str) -> Path | None:
         """Return the user's file that a choice names. None: it names a built-in option or code."""
-        if group == _EXPERIMENT and choice.endswith(YAML):
+        if group == _EXPERIMENT and is_yaml(choice):
             return user_path(choice).absolute()
         files = (self.path / group).glob("*") if self.path else []
-        own = {each.stem: each for each in sorted(files) if each.suffix in YAML}
+        own = {each.stem: each for each in sorted(files) if is_yaml(each.name)}
         if choice in (*own, *options_of(group)) or (group in KINDS and "." in choice):
             return own.get(choice)
         known = ", ".join([*own, *written_options(group)])
         raise ConfigError(f"{group}={choice} is unknown. Choose from: {known}.")
 
 
+def is_yaml(name: str) -> bool:
+    return name.lower().endswith(_YAML)
+
+
 def _yaml(named: Path) -> Path:
-    files = [named] if named.suffix in YAML else [Path(f"{named}{suffix}") for suffix in YAML]
+    suffixes = [""] if is_yaml(named.name) else [*_YAML, *map(str.upper, _YAML)]
+    files = [Path(f"{named}{suffix}") for suffix in suffixes]
     return next((each for each in files if each.exists()), files[0])
 
 

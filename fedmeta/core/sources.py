@@ -22,7 +22,7 @@ _INSTALLED = [Path(folder).resolve() for folder in _LIBRARY_FOLDERS]
 def locate(key: str, target: str, folder: Path) -> tuple[Path | None, str]:
     """Return the file and the name that the setting `key` gives. No file: it is a dotted path."""
     path, colon, name = target.rpartition(":")
-    if colon and path.endswith(".py") and name.isidentifier():
+    if colon and path.lower().endswith(".py") and name.isidentifier():
         return (folder / user_path(path)).resolve(), name
     *modules, name = parts = target.split(".")
     if not modules or name == "py" or not all(part.isidentifier() for part in parts):

@@ -206,3 +206,10 @@ def test_an_options_name_and_its_keys_are_read_as_typed_or_refused(write):
     write("# @package _global_\nattack: {target: 014}", "aim/own")
     with pytest.raises(ConfigError, match=r"attack\.target is a name, and YAML reads it as 12"):
         config("--config-dir=my conf", "aim=own")
+
+
+@pytest.mark.parametrize("way", [["experiment=MINE.YAML"], ["--config-name=MINE"]])
+def test_a_files_suffix_may_be_in_capitals(write, way):
+    Path("MINE.YAML").write_text("defaults: [smoke, SEED.YML]")
+    Path("SEED.YML").write_text("seed: 3")
+    assert config(*way) == config("experiment=smoke", "seed=3")
