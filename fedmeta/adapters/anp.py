@@ -47,6 +47,8 @@ class ANP(Repair):
 
     def learn_masks(self, network: "Network", local: Local) -> Factors:
         """Return a mask from 0 to 1 for each scale."""
+        from fedmeta.models.custom.derivatives import with_weights
+
         fixed, epsilon = prunable(network), self.epsilon
         scales = [name for name in fixed if name.endswith("weight")]
         masks = {name: torch.ones_like(fixed[name], requires_grad=True) for name in scales}
@@ -56,8 +58,7 @@ class ANP(Repair):
 
         def loss(batch: Pair, noise: Factors) -> Tensor:
             changed = {n: each * (masks.get(n, 1) + noise.get(n, 0)) for n, each in fixed.items()}
-            value: Tensor = torch.func.functional_call(judge, changed, batch)
-            return value
+            return with_weights(judge, changed, batch)
 
         for batch in self.batches(network, local, self.steps):
             noise = {n: uniform_like(e, epsilon, local).requires_grad_() for n, e in fixed.items()}
@@ -93,6 +94,6 @@ def prunable(network: "Network") -> Factors:
     return {
         name: parameter.detach()
         for layer, norm in batch_norms(network).items()
-        for name, parameter in norm.named_parameters(layer)
+        for name, parameter in norm.named_parameters(layer, recurse=False)
         if norm.weight.requires_grad
     }

@@ -69,8 +69,11 @@ def hypergradient(
 
     This is the fixed-point method of Grazzi and others (2020).
     """
+    from fedmeta.models.custom.derivatives import TwiceDifferentiable
+
     by_point, *direct = torch.autograd.grad(outer, [point, *weights], materialize_grads=True)
-    (slope,) = torch.autograd.grad(inner(point), point, create_graph=True)
+    with TwiceDifferentiable():
+        (slope,) = torch.autograd.grad(inner(point), point, create_graph=True)
     stepped, adjoint = point - _INNER_RATE * slope, by_point
     for _ in range(_ITERATIONS - 1):
         adjoint = by_point + torch.autograd.grad(stepped, point, adjoint, retain_graph=True)[0]

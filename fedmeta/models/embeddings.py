@@ -5,15 +5,17 @@ Conv4, unless it is frozen. Frozen parameters and buffers are the model's consta
 """
 
 import copy
-from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
-from fedmeta.core.errors import ConfigError
+from fedmeta.core.errors import ConfigError, PluginError
 from fedmeta.models import norms
+from fedmeta.models.custom.derivatives import unreached_parameters
+from fedmeta.models.custom.fitting import fitted
 from fedmeta.models.generator import seeded
 from fedmeta.models.layout import takes_channels_last
 from fedmeta.models.redrawing import is_learnt, redraw, undrawn
@@ -40,6 +42,7 @@ class Embedding:
     ignores_statistics: bool  # whether an unfrozen normalisation came with running statistics
     given: Tensors  # its constants, and the parameters that no seed affects
     takes_channels_last: bool
+    unreached: list[str]  # the trainable parameters that get no gradient
 
     @property
     def trainable(self) -> dict[str, Tensor]:
@@ -71,15 +74,16 @@ class Builder:
         module = self.built(0)
         refuse_hooked_weights(module, self.name)
         same = undrawn(dict(module.named_parameters()), dict(self.built(1).named_parameters()))
-        self._refuse_fused_norms(module)
-        with seeded(0), self.blamed(), torch.no_grad():
-            frozen = norms.frozen_norms(module, torch.zeros(2, *self.shape))
+        with self._trial() as images:
+            frozen = norms.frozen_norms(fitted(module, images), images)
         loaded = [name for name in same if is_learnt(module, name)]
         return self._finished(module, same, loaded, frozen)
 
     def blank(self, loaded: list[str]) -> Embedding:
         """Return the embedding with nothing loaded, and with no layer frozen."""
         module = self.built(0, loaded)
+        with self._trial() as images:
+            fitted(module, images)
         for name, parameter in module.named_parameters():
             if is_learnt(module, name):
                 parameter.requires_grad_()
@@ -101,37 +105,44 @@ class Builder:
         features, is_random = self._probe(module)
         kept = [(n, p) for n, p in module.named_parameters() if n in same or not p.requires_grad]
         given = as_tensors([*kept, *module.named_buffers()], PREFIX)
-        with seeded(0), self.blamed():
-            is_fast = takes_channels_last(copy.deepcopy(module), torch.zeros(2, *self.shape))
-        return Embedding(module, features, is_random, loaded, frozen, ignores, given, is_fast)
+        with self._trial() as images:
+            unreached = unreached_parameters(module, images)
+            is_fast = takes_channels_last(copy.deepcopy(module), images)
+        return Embedding(
+            module, features, is_random, loaded, frozen, ignores, given, is_fast, unreached
+        )
 
     def _probe(self, module: nn.Module) -> tuple[int, bool]:
         """Apply the module once, to check it, and to learn its width and whether it is random."""
-        with seeded(0), self.blamed(), torch.no_grad():
+        with self._trial() as images:
             before = torch.get_rng_state()
-            features = copy.deepcopy(module)(torch.zeros(2, *self.shape))
+            features = copy.deepcopy(module)(images)[0].numel()
             is_random = not torch.equal(before, torch.get_rng_state())
-        if not isinstance(features, Tensor) or features.ndim < 2 or len(features) != 2:
-            raise ConfigError(
-                f"The model {self.name} must return one tensor, with a row for each image."
-            )
         count = sum(each.numel() for each in module.parameters() if each.requires_grad)
-        if not 0 < count <= MOST_PARAMETERS:
+        if not count:
             raise ConfigError(
-                f"The model {self.name} has {count:,} trainable parameters. It needs from 1 to "
-                f"{MOST_PARAMETERS:,}."
+                f"The model {self.name} has 0 trainable parameters, so there is nothing to "
+                "federate. Call .requires_grad_() on the layers that should train, or add a layer "
+                f"after them, such as nn.Linear({features}, {features})."
             )
-        return features[0].numel(), is_random
+        if count > MOST_PARAMETERS:
+            raise ConfigError(
+                f"The model {self.name} has {count:,} trainable parameters, and the limit is "
+                f"{MOST_PARAMETERS:,}. Freeze some layers with .requires_grad_(False)."
+            )
+        return features, is_random
 
-    def _refuse_fused_norms(self, module: nn.Module) -> None:
-        plain = [norms.SupportNorm.forward, *(kind.forward for kind in norms.REPLACEMENTS)]
-        for norm in norms.batch_norms(module).values():
-            if type(norm).forward not in plain:
-                raise ConfigError(
-                    f"The model {self.name} has a {type(norm).__name__}, a batch normalisation "
-                    "with a `forward` of its own, which fedmeta's would replace. Use a plain one, "
-                    "followed by the rest."
-                )
+    @contextmanager
+    def _trial(self) -> Iterator[Tensor]:
+        """Yield two blank images for a trial pass."""
+        try:
+            with seeded(0), self.blamed(), torch.no_grad():
+                yield torch.zeros(2, *self.shape)
+        except PluginError as error:
+            raise PluginError(
+                f"{str(error).rstrip('.')}. It was tried on images of shape {(2, *self.shape)}. In "
+                "a run, data.channels and data.image_size set that."
+            ) from error
 
 
 def refuse_hooked_weights(module: nn.Module, name: str) -> None:

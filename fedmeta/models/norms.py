@@ -1,8 +1,8 @@
 """Batch normalisation for few-shot learning: by the batch at hand, or by a support set."""
 
 import copy
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from itertools import cycle
 from typing import Any, Self
@@ -11,6 +11,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
+from torch.overrides import TorchFunctionMode
+
+from fedmeta.core.errors import ConfigError
+from fedmeta.models.custom.derivatives import without_checkpointing
+from fedmeta.models.custom.fitting import fitted
+from fedmeta.models.custom.subclassing import mix_into
 
 Moments = tuple[Tensor, Tensor]  # the variance and the mean, shaped to broadcast
 
@@ -30,18 +36,64 @@ class SupportNorm(BatchNorm):
         return f"{self.num_features}, eps={self.eps}, affine={self.affine}{lent}"
 
     def forward(self, input: Tensor) -> Tensor:
+        return self.normalised(input, self.weight, self.bias, self.eps)
+
+    def normalised(
+        self, input: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float
+    ) -> Tensor:
         moments, self.lent_once = next(self.lent) if self.lent else self.lent_once, None
         if moments:
             variance, mean = moments
-            normal = (input - mean) * torch.rsqrt(variance + self.eps)
-            if not self.affine:
-                return normal
-            return normal * self.weight.view_as(mean) + self.bias.view_as(mean)
+            normal = (input - mean) * torch.rsqrt(variance + eps)
+            scaled = normal if weight is None else normal * weight.view_as(mean)
+            return scaled if bias is None else scaled + bias.view_as(mean)
         if self.recorded is not None:
             others = [0, *range(2, input.ndim)]
             exact = input.float() if input.dtype == torch.bfloat16 else input
             self.recorded.append(torch.var_mean(exact, others, correction=0, keepdim=True))
-        return functional.batch_norm(input, None, None, self.weight, self.bias, True, eps=self.eps)
+        return functional.batch_norm(input, None, None, weight, bias, True, eps=eps)
+
+
+class OwnForwardNorm(SupportNorm):
+    """Mixed into a layer that does more than normalise, as timm's do. Its own `forward` runs."""
+
+    def forward(self, *inputs: Any, **options: Any) -> Any:
+        with _Rerouting(self) as rerouting:
+            try:
+                output = super(SupportNorm, self).forward(*inputs, **options)
+            except (AttributeError, TypeError):
+                rerouting.require_one_call()  # it may have missed its running statistics
+                raise
+        rerouting.require_one_call()
+        return output
+
+
+class _Rerouting(TorchFunctionMode):
+    """Hands this thread's calls of `functional.batch_norm` to a `SupportNorm`."""
+
+    def __init__(self, norm: SupportNorm) -> None:
+        self._norm, self._calls = norm, 0
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: Any,
+        args: Sequence[Any] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func is not functional.batch_norm:
+            return func(*args, **kwargs)
+        self._calls += 1
+        return self._norm.normalised(args[0], kwargs["weight"], kwargs["bias"], kwargs["eps"])
+
+    def require_one_call(self) -> None:
+        if self._calls != 1:
+            raise ConfigError(
+                f"The `forward` of the batch normalisation {type(self._norm).__name__} must call "
+                "`super().forward` or `functional.batch_norm` once, so that it can be given a "
+                f"support set's statistics. It made {self._calls} such calls."
+            )
 
 
 # A defence that looks for PyTorch's layers by their type must still find them.
@@ -104,23 +156,31 @@ def _stay_in_evaluation_mode(norm: nn.Module, inputs: Any) -> None:
 
 
 def use_batch_statistics(norm: BatchNorm) -> None:
-    """Turn a plain layer into a `SupportNorm`, in place."""
-    kinds = (new for old, new in REPLACEMENTS.items() if isinstance(norm, old))
-    norm.__class__ = next(kinds, SupportNorm)
+    """Turn a layer into a `SupportNorm`, in place."""
+    if isinstance(norm, SupportNorm):
+        return
+    if type(norm).forward in (kind.forward for kind in REPLACEMENTS):
+        kinds = (new for old, new in REPLACEMENTS.items() if isinstance(norm, old))
+        norm.__class__ = next(kinds, SupportNorm)
+    else:
+        mix_into(norm, OwnForwardNorm)
     norm.track_running_stats = False
     norm.running_mean = norm.running_var = norm.num_batches_tracked = None
 
 
 @torch.no_grad()
 def estimate_statistics(module: nn.Module, names: list[str], batches: list[Tensor]) -> None:
-    """Set the running statistics of the named plain layers to their mean over `batches`."""
+    """Set the running statistics of the named layers to their mean over `batches`."""
     trial = copy.deepcopy(module).eval()
     norms = {n: e for n, e in batch_norms(trial).items() if n in names and e.track_running_stats}
+    if not norms:
+        return
+    fitted(trial, batches[0][:2])
     for norm in norms.values():
         norm.reset_running_stats()
         norm.momentum = None
         norm.register_forward_pre_hook(lambda layer, _: setattr(layer, "training", True))
-    for batch in batches if norms else []:
+    for batch in batches:
         trial(batch.clone())
     for name, norm in norms.items():
         module.get_submodule(name).load_state_dict(norm.state_dict())
@@ -157,9 +217,11 @@ def fix_statistics(embedding: nn.Module, support: Tensor) -> None:
 @contextmanager
 def normalised_by(embedding: nn.Module, support: Tensor) -> Iterator[None]:
     """Give one pass through `embedding` the statistics of `support`."""
+    has_norms = bool(_support_norms(embedding))
     try:
-        _lend(embedding, support)
-        yield
+        with without_checkpointing("the support set's statistics") if has_norms else nullcontext():
+            _lend(embedding, support)
+            yield
     finally:
         _take_back(embedding)
 

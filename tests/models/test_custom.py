@@ -47,13 +47,6 @@ def broken():
 
 def number():
     return 3
-
-class Fused(nn.BatchNorm2d):
-    def forward(self, x):
-        return super().forward(x).relu()
-
-def fused():
-    return nn.Sequential(Fused(3))
 """
 IMAGES = np.random.default_rng(0).random((12, 10, 10, 3), np.float32)
 LABELS, BATCHES = np.arange(12) % 3, np.arange(12).reshape(2, 6)
@@ -117,7 +110,6 @@ def test_initial_weights_and_dropout_follow_the_seed_alone(custom, workers):
         ("models.py:broken", r"models.py, line 32: ZeroDivisionError"),
         ("models.py:number", "gives a int, and must give a Module"),
         ("models.py:Pair", "must return one tensor"),
-        ("models.py:fused", "has a Fused, a batch normalisation with a `forward`"),
         ("models.py:Absent", "defines no Absent"),
         ("absent.py:Net", "cannot read .*absent.py"),
         ("models.py", "module.Name or FILE.py:Name"),

@@ -1,6 +1,7 @@
 """The base of algorithms, and what a client trains with in a round."""
 
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar
 
@@ -106,9 +107,14 @@ class Algorithm(Component):
     def episode_gradient(
         self, local: LocalTraining, weights: Floats, support: Examples, queries: Examples
     ) -> Floats:
+        from fedmeta.models.custom.derivatives import TwiceDifferentiable
+
+        def loss(network: "Network") -> Tensor:
+            with TwiceDifferentiable() if self.second_order else nullcontext():
+                return self.loss(network, *batches)
+
         batches = [each.batch(local.engine.device) for each in (support, queries)]
-        seed = seed_of(support.images)
-        return local.gradient(weights, lambda network: self.loss(network, *batches), seed)
+        return local.gradient(weights, loss, seed_of(support.images))
 
     def train_round(self, state: ReptileState, local: LocalTraining) -> Iterator[int]:
         """Train `state` in place. Whenever it is up to date, yield the episodes that it gained."""

@@ -22,8 +22,10 @@ class Maml(Algorithm):
     rate: float = setting(0.1, "The rate of MAML's inner SGD.", positive(10))
 
     def loss(self, network: "Network", support: Batch, queries: Batch) -> Tensor:
+        from fedmeta.models.custom.derivatives import with_weights
+
         def loss_on(batch: Batch, weights: dict[str, Tensor]) -> Tensor:
-            logits = torch.func.functional_call(network, weights, batch.images)
+            logits = with_weights(network, weights, batch.images)
             return functional.cross_entropy(logits, batch.labels)
 
         weights = network.trainable()
