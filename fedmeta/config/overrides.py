@@ -242,7 +242,10 @@ def _is_one_path(key: str, value: str) -> bool:
         return False
     if key not in (*_INPUTS, "experiment", "attack.trigger") or "," not in value:
         return key in _PATHS
-    whole, *parts = (os.path.exists(os.path.expanduser(e)) for e in (value, *value.split(",")))
+    files = [value, *value.split(",")]
+    if key == "init":  # it may be FILE:PREFIX
+        files = [re.sub(r":[\w.]+$", "", each) for each in files]
+    whole, *parts = (os.path.exists(os.path.expanduser(each)) for each in files)
     if key == "attack.trigger" and is_picture(value):
         return whole or not all(map(_is_trigger, value.split(",")))
     return whole or (key in _INPUTS and not any(parts))

@@ -109,7 +109,7 @@ class GeneralSettings:
     preset: str = "thesis"  # the name of the `experiment`, for reports
     seed: int = setting(0, "Decides initial weights, the choice of clients, and episodes.", SEEDS)
     init: str | None = setting(
-        None, "Starting weights: a checkpoint, or a safetensors state dict.", path=True
+        None, "Starting weights: a checkpoint, or a safetensors FILE[:PREFIX].", path=True
     )
     out: str | None = setting(None, "The run folder. Default: one under `outputs/`.", path=True)
     workers: int | None = setting(None, "The cores to use, or Ray actors. Default: all.", (1, 1024))

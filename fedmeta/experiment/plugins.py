@@ -14,15 +14,17 @@ from fedmeta.core.files import user_path
 from fedmeta.core.plugins import KINDS, Plugin, PluginConfig, is_target, label_of
 from fedmeta.core.progress import Progress
 from fedmeta.data.imageset import IMAGE_SIZE
+from fedmeta.data.layouts import some_of
 from fedmeta.evaluation.measures import GuardedMeasure
 from fedmeta.experiment.consent import name_listed
 from fedmeta.federation.defenses.base import Defense, traits_of
 from fedmeta.federation.defenses.guard import require_some_part
 from fedmeta.learning.algorithms.base import ALGORITHMS
 from fedmeta.models.base import Model, create_model
+from fedmeta.models.module import ModuleModel
 from fedmeta.models.tensors import Tensors
 from fedmeta.storage.checkpoints import is_checkpoint, with_given
-from fedmeta.storage.initial import IGNORED_STATISTICS, with_initial
+from fedmeta.storage.initial import IGNORED_STATISTICS, file_and_part, with_initial
 
 
 @dataclass(frozen=True)
@@ -139,12 +141,18 @@ def model_of(
         raise ConfigError(f"{error}. Raise data.image_size.") from error
     if model.ignores_statistics:
         progress.warn(IGNORED_STATISTICS)
+    if isinstance(model, ModuleModel) and (unreached := model.template.unreached):
+        progress.warn(
+            f"These parameters of the model get no gradient, so they never train: "
+            f"{some_of(unreached)}. If that is meant, freeze them with .requires_grad_(False). "
+            "If not, look for torch.no_grad, .detach() or an unused output."
+        )
     if stored is not None:
         return config, with_given(model, stored)
     if config.init:
         path = user_path(config.init).resolve()
         config, model = replace(config, init=str(path)), with_initial(model, path, progress)
-        if config.has_cohorts and is_checkpoint(path):
+        if config.has_cohorts and is_checkpoint(file_and_part(path)[0]):
             raise ConfigError(
                 f"init={path} is a checkpoint that clients have trained. A backdoor in it would "
                 "reach every cohort, and no certificate would hold. If you trust these weights, "

@@ -1,14 +1,19 @@
+import textwrap
+
 import numpy as np
 import pytest
 import torch
 from safetensors.torch import save_file
+from torch import nn
 
 import fedmeta
+from fedmeta.config.sweeps import compose_sweep
 from fedmeta.core.errors import FedmetaError
 from fedmeta.core.progress import Progress
 from fedmeta.core.randomness import stream
 from fedmeta.learning.building import network_of
 from fedmeta.models.conv4 import Conv4, PooledConv4
+from fedmeta.models.module import HandedModel
 from fedmeta.storage.checkpoints import Checkpoint, save_checkpoint
 from fedmeta.storage.initial import with_initial
 
@@ -61,10 +66,61 @@ def test_a_state_dict_that_does_not_fit_is_refused(start, state, change, cause):
         start({name: each for name, each in (state | change).items() if each is not None})
 
 
-def test_other_files_are_refused(tmp_path, state, weights):
-    torch.save(state, tmp_path / "model.pt")
+def encoder(seed):
+    module = nn.Sequential(nn.Conv2d(1, 4, 7, 7), nn.BatchNorm2d(4))
+    generator = torch.Generator().manual_seed(seed)
+    for each in filter(torch.is_floating_point, module.state_dict().values()):
+        each.uniform_(0.5, 1.5, generator=generator)
+    return module
+
+
+@pytest.mark.parametrize("wrapper", ["", "module."])
+def test_one_of_two_encoders_must_be_chosen(tmp_path, caplog, wrapper):
+    both = nn.ModuleDict({"encoder_q": encoder(1), "encoder_k": encoder(2)})
+    state = both.state_dict(prefix=wrapper)
+    del state[f"{wrapper}encoder_k.1.num_batches_tracked"]  # which does not settle it
+    save_file(state, file := tmp_path / "two.safetensors")
+    model = HandedModel(2, module=encoder(0).eval()).settled()
+    with pytest.raises(FedmetaError, match=f"{wrapper}encoder_k.* init={file}:{wrapper}encoder_"):
+        with_initial(model, file, Progress())
+    for name, wanted in both.items():
+        given = with_initial(model, tmp_path / f"{file.name}:{wrapper}{name}", Progress()).given
+        assert np.array_equal(given["embedding.0.weight"], wanted[0].weight.detach())
+        assert np.array_equal(given["embedding.1.running_var"], wanted[1].running_var)
+    assert not caplog.text
+    with pytest.raises(FedmetaError, match=r"starts with teacher\. They start with"):
+        with_initial(model, tmp_path / f"{file.name}:teacher", Progress())
+    jobs = compose_sweep([f"init={file}:a,{file}:b"])
+    assert [job.config.init for job in jobs] == [f"{file}:a", f"{file}:b"]
+
+
+@pytest.mark.parametrize("is_frozen", [True, False])
+def test_only_the_models_own_statistics_can_be_ignored(tmp_path, caplog, is_frozen):
+    whole = nn.ModuleDict({"encoder": encoder(1), "projector": nn.BatchNorm1d(4, affine=False)})
+    save_file(whole.state_dict(), file := tmp_path / "whole.safetensors")
+    new = nn.Sequential(nn.Conv2d(1, 4, 7, 7), nn.BatchNorm2d(4)).train(not is_frozen)
+    with_initial(HandedModel(2, module=new).settled(), file, Progress())
+    assert ("is not frozen" in caplog.text) != is_frozen
+    assert "projector.running_mean" in caplog.text
+
+
+@pytest.mark.parametrize("is_zip", [True, False])
+@pytest.mark.parametrize("key", [None, "state_dict", "model"])
+def test_the_lines_in_the_message_convert_a_pytorch_file(tmp_path, state, weights, key, is_zip):
+    saved, file = {key: state, "epoch": 3} if key else state, tmp_path / "it's.bin"
+    torch.save(saved, file, _use_new_zipfile_serialization=is_zip)
+    with pytest.raises(FedmetaError, match="is a PyTorch file") as refusal:
+        with_initial(Conv4(5), file, Progress())
+    sentence, _, lines = str(refusal.value).partition(":\n")
+    exec(textwrap.dedent(lines), {})
+    converted = with_initial(Conv4(5), tmp_path / sentence.rpartition("init=")[2], Progress())
+    assert np.array_equal(converted.start(stream(1)), weights)
+
+
+def test_other_files_are_refused(tmp_path, weights):
+    (tmp_path / "model.pt").write_text("version 1")
     save_checkpoint(tmp_path / "strided", Conv4(5), Checkpoint(weights, 1))
-    causes = {"model.pt": "unpickles nothing", "strided": "holds model=conv4,", "": "is a folder"}
+    causes = {"model.pt": "is damaged", "strided": "holds model=conv4,", "": "is a folder"}
     for name, cause in (causes | {"absent": "is missing"}).items():
         with pytest.raises(FedmetaError, match=cause):
             with_initial(PooledConv4(5), tmp_path / name, Progress())
