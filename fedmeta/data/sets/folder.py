@@ -64,6 +64,11 @@ class Folder(DataSource):
             return self._listed(tables, images, progress)
         if self.image_column or self.label_column:
             raise DataError(f"{root} has no table, so leave out the settings that name columns.")
+        if unread := with_suffix(files, TABLE_SUFFIXES):
+            progress.warn(
+                f"The folders in {root} are taken as the classes. If a table has the labels, name "
+                f"it, as in data.root={unread[0]}"
+            )
         return by_folder(images, root, progress, skip_loose=True)
 
     def _listed(

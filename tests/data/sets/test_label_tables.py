@@ -106,9 +106,10 @@ def test_a_competitions_unlabelled_images_are_left_out(root, photo, require_righ
     assert "no table gives a label" in caplog.text
 
 
-def test_folders_of_classes_outrank_a_table_among_them(tmp_path, write_classes):
+def test_folders_of_classes_outrank_a_table_among_them(tmp_path, write_classes, caplog):
     (write_classes(tmp_path, "abcd") / "notes.csv").write_text("file,label\na/0.png,x\na/1.png,x")
     assert load(tmp_path).characters == list("abcd")
+    assert f"data.root={tmp_path / 'notes.csv'}" in caplog.text
     assert load(tmp_path / "notes.csv").characters == ["x"]
 
 
