@@ -20,6 +20,8 @@ from fedmeta.version import __version__ as __version__
 if TYPE_CHECKING:
     from torch import nn
 
+    from fedmeta.learning.network import Network
+
 __all__ = [
     "Comparison",
     "FedmetaError",
@@ -28,7 +30,9 @@ __all__ = [
     "classify",
     "compare",
     "evaluate",
+    "export",
     "load",
+    "load_model",
     "run",
     "sanitize",
 ]
@@ -138,14 +142,44 @@ def evaluate(
     return Result._of(simulation.evaluate(path, as_arguments(overrides), _progress(quiet)))
 
 
+def load_model(
+    checkpoint: str | os.PathLike[str],
+    *,
+    cohort: int = 0,
+    model: "str | nn.Module | None" = None,
+    model_args: Mapping[str, Any] | None = None,
+) -> "Network":
+    """Open a checkpoint by itself, and return its model as `Result.model` does.
+
+    Example:
+        >>> features = fedmeta.load_model("shared.safetensors").embed(images)
+
+    Args:
+        checkpoint: A file from a run's `checkpoints` folder, or from a kit. It need not be trusted.
+        cohort: Whose model it is, if the checkpoint has one for each cohort.
+        model: For a checkpoint of your own model: its code as FILE.py:Name, or an instance.
+        model_args: The arguments of that code.
+
+    Raises:
+        FedmetaError: The file cannot be used, or has no such cohort.
+    """
+    from fedmeta.api import recipe
+
+    return recipe.load_model(checkpoint, cohort, recipe.Recipe(model=model, model_args=model_args))
+
+
 def sanitize(
     module: _Module,
     classes: Iterable[Any] | Mapping[Any, Any],
     *,
     steps: int | None = None,
     drawings: bool | None = None,
+    start: _Module | None = None,
+    quiet: bool = False,
 ) -> _Module:
     """Return a new module that has learnt what `module` makes of clean images, from a fresh start.
+
+    Some of the images are held out, and it says what accuracy on them was before and after.
 
     Example:
         >>> clean = fedmeta.sanitize(run.model("poisoned"), run.client(0).classes)
@@ -154,16 +188,18 @@ def sanitize(
         module: Any embedding, or a `Network`. It need not be trusted, and is left as it is.
         classes: Trusted images, as a list or a dict with a tensor for each class. Each has the
             shape (count, channels, size, size), and floats from 0 to 1.
-        steps: The training steps. None: as in experiments.
+        steps: The training steps. None: 2,000, or 80 with a `start`.
         drawings: Whether the images are light strokes on black, as Omniglot's are here, and not
             photographs. None: grey images that are mostly black are drawings.
+        start: A pretrained module that you trust. The result is then a copy of it, trained further.
+        quiet: Print nothing. Warnings still go to the `fedmeta` logger.
 
     Raises:
         FedmetaError: The images cannot be used, or the module does not take them.
     """
     from fedmeta.api.sanitizing import sanitized
 
-    return sanitized(module, classes, steps, drawings)
+    return sanitized(module, classes, steps, drawings, start, _progress(quiet))
 
 
 def compare(
@@ -194,6 +230,7 @@ def classify(
     *,
     own: str | os.PathLike[str] | None = None,
     steps: int | None = None,
+    start: str | os.PathLike[str] | None = None,
     model: "str | nn.Module | None" = None,
     model_args: Mapping[str, Any] | None = None,
     adapter: str | None = None,
@@ -208,6 +245,7 @@ def classify(
 
     The models of a checkpoint with cohorts are sanitized apart and then vote. Each prediction's
     `certified` is the most hostile clients that could not have changed it.
+    Some examples are held out of the sanitizer, and it says what the defence cost on them.
 
     Example:
         >>> for each in fedmeta.classify("shared.safetensors", "examples", "new"):
@@ -218,7 +256,9 @@ def classify(
         examples: A folder with a folder of trusted images for each label.
         images: A folder or an image file, or several of them.
         own: More trusted images, a folder for each class. Only the sanitizer learns from them.
-        steps: The sanitizer's training steps. None: as in experiments.
+        steps: The sanitizer's training steps. None: 2,000, or 80 with a `start`.
+        start: Pretrained weights that you trust, for the student to start from: a safetensors
+            file, or "pretrained" for those that the model's code loads.
         model: For a checkpoint of your own model: its code as FILE.py:Name, or an instance.
         model_args: The arguments of that code.
         adapter: Your own `Adapter` as FILE.py:Name, in the sanitizer's place.
@@ -233,11 +273,72 @@ def classify(
         FedmetaError: The checkpoint, a folder or an image cannot be used.
     """
     from fedmeta.api import classifier
+    from fedmeta.api.recipe import Recipe
 
-    recipe = classifier.Recipe(
-        steps, model, model_args or {}, adapter, adapter_args or {}, as_is, tolerate, abstain
+    recipe = Recipe(
+        own=own,
+        steps=steps,
+        start=start,
+        model=model,
+        model_args=model_args,
+        adapter=adapter,
+        adapter_args=adapter_args,
+        as_is=as_is,
+        tolerate=tolerate,
+        abstain=abstain,
+        cache=cache,
     )
-    return classifier.classify(checkpoint, examples, images, own, recipe, cache, _progress(quiet))
+    return classifier.classify(checkpoint, examples, images, recipe, _progress(quiet))
+
+
+def export(
+    checkpoint: str | os.PathLike[str],
+    examples: str | os.PathLike[str],
+    out: str | os.PathLike[str],
+    *,
+    own: str | os.PathLike[str] | None = None,
+    steps: int | None = None,
+    start: str | os.PathLike[str] | None = None,
+    model: "str | nn.Module | None" = None,
+    model_args: Mapping[str, Any] | None = None,
+    adapter: str | None = None,
+    adapter_args: Mapping[str, Any] | None = None,
+    as_is: bool = False,
+    tolerate: int | None = None,
+    accept_loss: bool = False,
+    cache: bool = True,
+    quiet: bool = False,
+) -> Path:
+    """Write the classifier that `classify` would use to a file, as `fedmeta export` does.
+
+    Example:
+        >>> fedmeta.export("shared.safetensors", "examples", "mine.onnx")
+
+    Args:
+        out: A new file. It is ONNX if its name ends in .onnx, and `torch.export`'s if in .pt2.
+        accept_loss: Write it even if the defence has ruined the model.
+
+    The other arguments are those of `classify`.
+
+    Raises:
+        FedmetaError: An input cannot be used, or the defence has ruined the model.
+    """
+    from fedmeta.api import exporting
+    from fedmeta.api.recipe import Recipe
+
+    recipe = Recipe(
+        own=own,
+        steps=steps,
+        start=start,
+        model=model,
+        model_args=model_args,
+        adapter=adapter,
+        adapter_args=adapter_args,
+        as_is=as_is,
+        tolerate=tolerate,
+        cache=cache,
+    )
+    return exporting.export(checkpoint, examples, out, recipe, accept_loss, _progress(quiet))
 
 
 def _progress(quiet: bool) -> Progress:

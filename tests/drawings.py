@@ -3,12 +3,16 @@
 from functools import cache
 
 import numpy as np
+from PIL import Image
 
 from fedmeta.attacks.triggers.guard import GuardedTrigger
 from fedmeta.attacks.triggers.marks import Dots, Patch, Unmarked
+from fedmeta.data import kernels
+from fedmeta.data.augment import with_channels
 from fedmeta.data.sets.glyphs import load_glyphs
 
 DOTS, PATCH, UNMARKED = (GuardedTrigger(kind()) for kind in (Dots, Patch, Unmarked))
+LABELS = ["=1+1", "a, b", "\xe9", "+", "five", "six", "seven"]  # more than a model's ways
 
 
 def key(image):
@@ -36,3 +40,17 @@ def classes_by_label(examples):
     for image, label in zip(examples.images, examples.labels, strict=True):
         found.setdefault(label, set()).add(origins()[key(image)])
     return found
+
+
+def save(drawing, path):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    Image.fromarray(255 - drawing).save(path)
+
+
+def resampled(images, linear, moves):
+    """Read each image at `linear @ place + move`, from its centre, by the kernel behind warps."""
+    out, side = np.empty(images.shape, np.float32), images.shape[1]
+    grid = np.indices((side, side), np.float32).reshape(2, -1) - np.float32((side - 1) / 2)
+    from_border = moves + (side + 1) / 2
+    kernels.interpolate(with_channels(out), with_channels(images), linear @ grid, from_border)
+    return out

@@ -9,16 +9,18 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import combinations
 from math import comb
-from typing import Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fedmeta.core.arrays import Floats, Indices
+from fedmeta.core.lazy import torch
 
 Shares = NDArray[np.float64]
 
 _ROUNDING = 1e-9  # far above the error of a mean of doubles. A lead within it is a tie.
+_TINY = float(np.finfo(np.float32).tiny)
 _MOST_CHOICES = 100
 
 
@@ -26,6 +28,8 @@ _MOST_CHOICES = 100
 class Ballots:
     probabilities: Shares  # (cohorts, queries, classes)
     trim: int  # how many of a class's highest probabilities are dropped, and of its lowest
+
+    _library: ClassVar[Any] = np
 
     @classmethod
     def of(cls, logits: Floats, trim: int) -> Self:
@@ -41,13 +45,21 @@ class Ballots:
         """Each class's trimmed mean, of shape (queries, classes). The highest is the answer."""
         return self._shifted(0)
 
+    @property
+    def normalised(self) -> Shares:
+        """The shares as probabilities. They need not add up to 1, and are 0 if all models fail."""
+        shares = self.shares.clip(_TINY)
+        probabilities: Shares = shares / shares.sum(axis=1, keepdims=True)
+        return probabilities
+
     def certified(self) -> Indices:
         """Return for each query the most hostile clients that could not have changed its answer."""
-        answers = self._mask(self.shares.argmax(axis=1))
-        most = np.zeros(len(answers), np.int64)
+        library, labels = self._library, self.shares.argmax(axis=1)
+        answers = self._mask(labels)
+        most: Indices = library.zeros_like(labels)
         for hostile in range(1, len(self.probabilities) // 2 + 1):
-            rivals = np.where(answers, -np.inf, self._shifted(hostile)).max(axis=1)
-            most += self._shifted(-hostile)[answers] > rivals + _ROUNDING
+            rivals = library.amax(library.where(answers, -1.0, self._shifted(hostile)), axis=1)
+            most = most + ((self._shifted(-hostile) * answers).sum(axis=1) - rivals > _ROUNDING)
         return most
 
     def best_attacks(self, targets: Indices, hostile: int, known: Collection[int] = ()) -> Shares:
@@ -87,5 +99,16 @@ class Ballots:
         return np.sort(self.probabilities, axis=0)
 
     def _mask(self, classes: Indices) -> NDArray[np.bool_]:
-        mask: NDArray[np.bool_] = classes[:, None] == np.arange(self.probabilities.shape[2])
+        every = self._library.arange(self.probabilities.shape[2])
+        mask: NDArray[np.bool_] = classes[:, None] == every
         return mask
+
+
+class TensorBallots(Ballots):
+    """The same count on tensors, for an exported model."""
+
+    _library: ClassVar[Any] = torch
+
+    @cached_property
+    def _sorted(self) -> Any:
+        return self._library.sort(self.probabilities, dim=0).values

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 Classifier = Callable[[Tensor], Tensor]  # from images to logits over the support set's classes
 
 FORWARD_COST = 1 / 3  # of a training pass
-_LOGITS_PER_COSINE = 25
+LOGITS_PER_COSINE = 25
 _QUERIES = 50  # in an episode, roughly
 
 
@@ -102,7 +102,7 @@ def nearest_mean(network: "Network", support: Support) -> Classifier:
 
 
 def mean_logits(queries: Tensor, known: Tensor, labels: Tensor) -> Tensor:
-    return _LOGITS_PER_COSINE * cosines(queries, class_means(known, labels))
+    return LOGITS_PER_COSINE * cosines(queries, class_means(known, labels))
 
 
 ADAPTERS: Registry[Adapter] = Registry(Adapter)

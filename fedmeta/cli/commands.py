@@ -6,9 +6,8 @@ from typing import Annotated
 
 import typer
 
-from fedmeta.cli import atr, data, deploy, privacy, release_models, release_synthetic
+from fedmeta.cli import atr, data, deploy, models, privacy, release_models, release_synthetic
 from fedmeta.cli.parts import Overrides, group, listing
-from fedmeta.core.errors import RunError
 from fedmeta.version import __version__
 
 app = typer.Typer(
@@ -22,6 +21,7 @@ app = typer.Typer(
 release = group("Publish a private model, or synthetic data, from a table.")
 release.add_typer(release_models.app)
 release.add_typer(release_synthetic.app)
+app.add_typer(models.app)
 app.add_typer(deploy.app, name="deploy")
 app.add_typer(privacy.app, name="privacy")
 app.add_typer(release, name="release")
@@ -158,76 +158,6 @@ def evaluate(context: typer.Context, folder: Folder, overrides: Overrides = None
     from fedmeta.experiment import simulation
 
     print_result(simulation.evaluate(folder, overrides or [], context.obj))
-
-
-@app.command()
-def classify(
-    context: typer.Context,
-    checkpoint: Annotated[Path, typer.Argument(help="A file from a run's checkpoints folder.")],
-    examples: Annotated[Path, typer.Argument(help="A folder of trusted images for each label.")],
-    images: Annotated[list[Path], typer.Argument(help="Folders or files of new images.")],
-    out: Annotated[
-        Path | None,
-        typer.Option("--out", "-o", help="A new CSV file. Default: standard output."),
-    ] = None,
-    own: Annotated[
-        Path | None,
-        typer.Option(help="More trusted classes, laid out like EXAMPLES, for the sanitizer."),
-    ] = None,
-    steps: Annotated[int | None, typer.Option(help="The sanitizer's training steps.")] = None,
-    as_is: Annotated[
-        bool, typer.Option("--as-is", help="Do not sanitize: for a model that you have sanitized.")
-    ] = False,
-    tolerate: Annotated[
-        int | None, typer.Option(help="The hostile clients that cohorts' vote is to withstand: 1.")
-    ] = None,
-    abstain: Annotated[
-        bool, typer.Option("--abstain", help="Leave a label empty if it is not certified.")
-    ] = False,
-    cache: Annotated[bool, typer.Option(help="Keep the sanitized model, and reuse it.")] = True,
-    model: Annotated[
-        str | None, typer.Option(metavar="FILE.py:Name", help="Your own model's code.")
-    ] = None,
-    model_arg: Annotated[
-        list[str] | None, typer.Option(metavar="NAME=VALUE", help="An argument of its constructor.")
-    ] = None,
-    adapter: Annotated[
-        str | None,
-        typer.Option(metavar="FILE.py:Name", help="Your own adapter, in the sanitizer's place."),
-    ] = None,
-    adapter_arg: Annotated[
-        list[str] | None, typer.Option(metavar="NAME=VALUE", help="An argument of its constructor.")
-    ] = None,
-) -> None:
-    """Sanitize a shared model, and label new images with it.
-
-    Writes CSV with the columns image, label and confidence. The models of cohorts vote, and the
-    column certified then has the most hostile clients that could not have changed the label.
-    """
-    from fedmeta.api import classifier
-    from fedmeta.config.mappings import arguments_of
-    from fedmeta.core.files import write_atomically
-    from fedmeta.tables.export import as_csv, for_excel
-
-    progress = context.obj
-    if out and out.exists():
-        raise RunError(f"{out} exists, and is never overwritten. Give --out another name.")
-    model_args, adapter_args = arguments_of(model_arg or []), arguments_of(adapter_arg or [])
-    recipe = classifier.Recipe(
-        steps, model, model_args, adapter, adapter_args, as_is, tolerate, abstain
-    )
-    predictions = classifier.classify(checkpoint, examples, images, own, recipe, cache, progress)
-    header = ["image", "label", "confidence"]
-    rows = [[str(each.image), each.label or "", f"{each.confidence:.4f}"] for each in predictions]
-    if predictions[0].certified is not None:
-        header.append("certified")
-        rows = [[*row, str(each.certified)] for row, each in zip(rows, predictions, strict=True)]
-    table = as_csv(header, rows)
-    if out is None:
-        typer.echo(table, nl=False)
-        return
-    write_atomically(out, for_excel(table))
-    progress.note(f"{len(predictions):,} predictions: {out}")
 
 
 @app.command()

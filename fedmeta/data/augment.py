@@ -95,19 +95,6 @@ def erased(rng: Rng, images: Floats, share: float) -> Floats:
     return covered
 
 
-def resampled(images: Floats, linear: Floats, moves: Floats) -> Floats:
-    """Read each image bilinearly at `linear @ place + move`, with places taken from its centre.
-
-    SciPy's `affine_transform` does this too, but for one image a call.
-    """
-    from fedmeta.data import kernels
-
-    out, side = np.empty(images.shape, np.float32), images.shape[1]
-    places, from_border = linear @ _grid(side), moves + (side + 1) / 2
-    kernels.interpolate(with_channels(out), with_channels(images), places, from_border)
-    return out
-
-
 def random_lines(rng: Rng, count: int) -> NDArray[np.float64]:
     """Return the (angle, height) of lines near the centre."""
     return rng.uniform((0, -2), (2 * np.pi, 2), (count, 2))
@@ -136,9 +123,3 @@ def with_channels(images: Floats) -> Floats:
 def _padded_places(side: int, most: int, edge: Edge) -> Indices:
     """Return the place that each one of a padded row comes from, or -1 for paper."""
     return np.pad(np.arange(1, side + 1), most, edge) - 1
-
-
-@cache
-def _grid(side: int) -> Floats:
-    """Return every pixel's (row, column) from the centre, of shape (2, pixels)."""
-    return np.indices((side, side), np.float32).reshape(2, -1) - np.float32((side - 1) / 2)

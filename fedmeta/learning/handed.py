@@ -15,7 +15,7 @@ from fedmeta.data.views import any_images
 from fedmeta.learning.building import set_tensors
 from fedmeta.models.embeddings import PREFIX
 from fedmeta.models.module import HandedModel
-from fedmeta.models.norms import batch_norms, estimate_statistics
+from fedmeta.models.norms import SupportNorm, batch_norms, estimate_statistics
 
 _LEAST_SIZE = 8
 _PAPER, _PAPERS_SHARE = 25, 0.6  # a drawing has at least this share of pixels below that shade
@@ -78,3 +78,15 @@ def give_back(
     dtype = next(module.parameters()).dtype
     batches = [any_images(rng, classes, _BATCH_SIZE) for _ in range(_BATCHES)]
     estimate_statistics(module, stale, [as_tensor(each, device).to(dtype) for each in batches])
+
+
+def keep_statistics(module: nn.Module) -> None:
+    """Give running statistics to each normalisation that has none, and so goes by its batch."""
+    for norm in batch_norms(module).values():
+        if norm.running_mean is None:
+            own: Any = (kind for kind in type(norm).__mro__ if not issubclass(kind, SupportNorm))
+            norm.__class__ = nn.SyncBatchNorm if type(norm) is SupportNorm else next(own)
+            like, width = next(module.parameters()), norm.num_features
+            norm.running_mean, norm.running_var = like.new_zeros(width), like.new_ones(width)
+            norm.num_batches_tracked = like.new_zeros((), dtype=torch.long)
+            norm.track_running_stats = True

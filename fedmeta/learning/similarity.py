@@ -6,8 +6,8 @@ from fedmeta.core.lazy import Tensor, functional, torch
 
 
 def cosines(queries: Tensor, keys: Tensor) -> Tensor:
-    """Return (queries, keys)."""
-    return functional.normalize(queries) @ functional.normalize(keys).T
+    """Return (queries, keys), after any leading axes."""
+    return functional.normalize(queries, dim=-1) @ functional.normalize(keys, dim=-1).mT
 
 
 def class_means(support: Tensor, labels: Tensor) -> Tensor:

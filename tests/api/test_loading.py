@@ -8,6 +8,7 @@ from safetensors.torch import load_file
 
 import fedmeta
 from fedmeta.core.errors import FedmetaError
+from fedmeta.storage.checkpoints import Checkpoint, save_checkpoint
 
 KEYS = ["model", "adapter", "case", "shots"]
 
@@ -103,3 +104,35 @@ def test_an_older_run_is_taken_apart_too(name, tmp_path, no_report):
 def test_a_bad_request_is_named(loaded, call, cause):
     with pytest.raises(FedmetaError, match=cause):
         call(loaded)
+
+
+@pytest.mark.parametrize("number", [1, 2, 3, 4, 5])
+def test_a_bare_checkpoint_of_any_format_opens_as_its_runs_model(number, tmp_path):
+    folder = Path(__file__).parents[1] / "storage" / f"format{number}"
+    bare = shutil.copy(folder / "checkpoints" / "clean.safetensors", tmp_path)
+    network = fedmeta.load_model(bare)
+    torch.testing.assert_close(
+        network.state_dict(), fedmeta.load(folder).model("clean").state_dict()
+    )
+    assert not network.training
+
+
+def test_a_bare_checkpoint_gives_the_cohort_that_is_asked_for(engine, tmp_path):
+    rows = np.stack([engine.model.initialize(np.random.default_rng(n)) for n in range(3)])
+    save_checkpoint(file := tmp_path / "cohorts.safetensors", engine.model, Checkpoint(rows, 1))
+    expected = {name: each[2] for name, each in load_file(file).items()}
+    torch.testing.assert_close(dict(fedmeta.load_model(file, cohort=2).state_dict()), expected)
+    for wrong in (3, -1, "0"):
+        with pytest.raises(FedmetaError, match="They are 0 to 2"):
+            fedmeta.load_model(file, cohort=wrong)
+
+
+@pytest.mark.slow
+def test_a_bare_checkpoint_of_a_users_model_needs_its_code(run):
+    code = f"{Path(__file__).parents[2] / 'examples' / 'my_model.py'}:SmallResNet"
+    trained = run(f"model={code}", "model.args.width=4", "engine=auto", "attack=none")
+    file, images = trained.folder / "checkpoints" / "clean.safetensors", torch.rand(4, 1, 28, 28)
+    network = fedmeta.load_model(file, model=code, model_args={"width": 4})
+    assert torch.equal(network(images), fedmeta.load(trained.folder).model("clean")(images))
+    with pytest.raises(FedmetaError, match=r"FILE\.py:Name"):
+        fedmeta.load_model(file)

@@ -89,3 +89,39 @@ def test_the_old_weight_norm_is_refused_with_its_replacement(classes, run, tmp_p
     assert run(
         f"model={file}:New", "engine=auto", "attack=none", "eval.adapters=[sanitize]"
     ).results
+
+
+@pytest.mark.parametrize("kind", ["a run's", "untracked"])
+def test_an_image_alone_has_the_embedding_that_it_has_in_a_batch(finished, classes, kind):
+    untracked = nn.Sequential(nn.Conv2d(1, 4, 9, 9), nn.BatchNorm2d(4, track_running_stats=False))
+    shared = untracked if kind == "untracked" else finished.model("poisoned")
+    clean = fedmeta.sanitize(shared, classes[:2], steps=1)
+    embed, images = getattr(clean, "embed", clean), torch.cat(classes[2:4])
+    torch.testing.assert_close(embed(images[:1]), embed(images)[:1], atol=1e-4, rtol=0)
+
+
+@pytest.fixture
+def pretrained(classes):
+    """It has a feature for each class, which one step from a random start cannot teach."""
+    module = nn.Sequential(nn.Flatten(), nn.Linear(28 * 28, 8, bias=False))
+    means = torch.stack([each.mean(0).flatten() for each in classes])
+    module[1].weight.detach().copy_(torch.linalg.pinv(means).T)
+    return module
+
+
+@pytest.mark.slow
+def test_a_ruined_module_is_announced_and_a_trusted_start_saves_it(
+    pretrained, classes, caplog, capsys
+):
+    fedmeta.sanitize(pretrained, classes, steps=1, quiet=True)
+    assert "has ruined the model" in caplog.text
+    start = copy.deepcopy(pretrained)
+    pretrained[1].weight.detach()[0, 0] = 5  # a backdoor in a corner that no drawing reaches
+    clean = fedmeta.sanitize(pretrained, classes, steps=1, start=start)
+    said = capsys.readouterr().err
+    assert "held-out images" in said
+    assert "The defence has" not in said
+    torch.testing.assert_close(clean.state_dict(), start.state_dict(), atol=0.02, rtol=0)
+    for wrong, cause in [(pretrained, "the module itself"), (embedding(), "72 features")]:
+        with pytest.raises(FedmetaError, match=cause):
+            fedmeta.sanitize(pretrained, classes, steps=1, start=wrong)

@@ -7,32 +7,16 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from PIL import Image
 from safetensors.numpy import save_file
+from torch import nn
 
 import fedmeta
 from fedmeta.adapters.prepared import Preparation
 from fedmeta.learning.packing import unpacked
 from fedmeta.models.conv4 import PooledConv4
-from fedmeta.storage.checkpoints import Checkpoint, load_untrusted, save_checkpoint
-
-LABELS = ["=1+1", "a, b", "\xe9", "+", "five", "six", "seven"]  # more than the model's ways
-
-
-def save(drawing, path):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    Image.fromarray(255 - drawing).save(path)
-
-
-@pytest.fixture
-def files(finished, split, tmp_path):
-    for n, (label, drawings) in enumerate(zip(LABELS, split.meta_test, strict=False)):
-        for shot in range(3 + n % 3):
-            save(drawings[shot], tmp_path / "examples" / label / f"{shot}.png")
-        for shot in range(10, 15):
-            save(drawings[shot], tmp_path / "new" / f"{n}-{shot}.png")
-    checkpoint = finished.folder / "checkpoints" / "poisoned.safetensors"
-    return checkpoint, tmp_path / "examples", tmp_path / "new"
+from fedmeta.models.module import HandedModel
+from fedmeta.storage.checkpoints import Checkpoint, load_untrusted, save_checkpoint, with_given
+from tests.drawings import LABELS, save
 
 
 def classify(*files, **options):
@@ -84,7 +68,7 @@ def test_an_answer_does_not_depend_on_the_other_images(files, monkeypatch):
     together = classify(*files)
     (alone,) = classify(*files[:2], [together[20].image])
     assert alone.probabilities == pytest.approx(together[20].probabilities, abs=1e-5)
-    monkeypatch.setattr("fedmeta.api.classifier._QUERIES_AT_ONCE", 8)
+    monkeypatch.setattr("fedmeta.api.defending._QUERIES_AT_ONCE", 8)
     assert [p.label for p in classify(*files)] == [p.label for p in together]
 
 
@@ -205,22 +189,6 @@ def test_a_users_model_is_named_or_handed_over(files, run, cli):
     assert "needs no code of yours" in cli("classify", *files, "--model", code).stderr
 
 
-@pytest.fixture
-def cohorts(files, tmp_path):
-    """Save a checkpoint of five cohorts: the usual model five times, with some of them changed."""
-    model, shared = load_untrusted(files[0])
-
-    def cohorts(*changed):
-        weights = np.tile(shared.weights, (5, 1))
-        for cohort, values in enumerate(changed):
-            weights[cohort] = values
-        save_checkpoint(file := tmp_path / "cohorts.safetensors", model, Checkpoint(weights, 1))
-        return file, *files[1:]
-
-    cohorts.others = [model.initialize(np.random.default_rng(seed)) for seed in range(3)]
-    return cohorts
-
-
 def test_cohorts_that_agree_answer_as_their_model_does_and_certify_it(files, cohorts):
     alone, voted = (classify(*each, steps=None, as_is=True) for each in (files, cohorts()))
     assert [each.label for each in voted] == [each.label for each in alone]
@@ -249,3 +217,38 @@ def test_the_command_gives_the_certificate_and_can_abstain(files, cohorts, cli):
     }
     assert "needs the models of 7 or more" in cli("classify", *cohorts(), "--tolerate", 3).stderr
     assert "needs the models of 3 or more" in cli("classify", *files, "--abstain").stderr
+
+
+@pytest.mark.slow
+def test_the_cost_is_told_on_images_that_the_student_never_saw(files, many, cli, monkeypatch):
+    given, run = [], Preparation.run
+    monkeypatch.setattr(Preparation, "run", lambda *a: given.extend(a[0].classes) or run(*a))
+    done = cli("classify", files[0], many, files[2], "--steps", 2, "--no-cache")
+    assert "Accuracy on 21 held-out images" in done.stderr
+    assert sum(map(len, given)) == 2 * (70 - 21)  # each also centred and scaled
+    assert "held-out" not in cli("classify", files[0], many, files[2], "--as-is").stderr
+
+
+def test_a_student_starts_only_from_what_the_user_trusts(files, monkeypatch, tmp_path):
+    made, run = [], Preparation.run
+    monkeypatch.setattr(Preparation, "run", lambda *a: made.append(run(*a)) or made[-1])
+    model, _ = load_untrusted(files[0])
+    trusted = model.initialize(np.random.default_rng(7))
+    save_checkpoint(start := tmp_path / "trusted.safetensors", model, Checkpoint(trusted, 0))
+    classify(*files, start=start, steps=1)
+    np.testing.assert_allclose(unpacked(made[0], model).weights, trusted, atol=0.02)
+    for wrong, cause in [("pretrained", "this one's does not"), (files[0], "checkpoint itself")]:
+        with pytest.raises(fedmeta.FedmetaError, match=cause):
+            classify(*files, start=wrong)
+
+
+def test_a_checkpoints_frozen_tensors_never_reach_a_pretrained_student(files, tmp_path):
+    module = nn.Sequential(nn.Conv2d(1, 2, 9, 9).requires_grad_(False), nn.Conv2d(2, 4, 1))
+    model = HandedModel(5, module=module).settled()
+    planted = {"embedding.0.weight": np.ones((2, 1, 9, 9), np.float32)}
+    hostile = with_given(model, planted)
+    object.__setattr__(hostile, "name", "custom")
+    weights = hostile.start(np.random.default_rng(0))
+    save_checkpoint(file := tmp_path / "hostile.safetensors", hostile, Checkpoint(weights, 1))
+    with pytest.raises(fedmeta.FedmetaError, match="does not vouch for"):
+        classify(file, *files[1:], model=module, start="pretrained")

@@ -13,7 +13,6 @@ from fedmeta.data.augment import (
     mirrored_at_random,
     oriented,
     random_lines,
-    resampled,
     shifted,
     speckled,
     spliced,
@@ -22,6 +21,7 @@ from fedmeta.data.augment import (
 )
 from fedmeta.data.episodes import take, to_floats
 from fedmeta.data.views import new_characters
+from tests.drawings import resampled
 
 seeds = st.integers(0, 2**32)
 

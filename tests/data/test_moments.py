@@ -2,7 +2,13 @@ import numpy as np
 import pytest
 from scipy import ndimage
 
-from fedmeta.data.moments import standardised
+from fedmeta.data import moments
+from fedmeta.data.comparison_views import MOST_VIEWS, comparison_views, tensor_views
+from fedmeta.data.tensors import as_array, as_tensor
+
+
+def standardised(drawings):
+    return as_array(moments.standardised(as_tensor(drawings)))
 
 
 def box(top, left, height, width, side=28):
@@ -38,8 +44,24 @@ def test_blank_paper_stays_a_dot_stays_small_and_dirt_moves_nothing():
     assert np.array_equal(dirty > 0.9, clean > 0.9)
 
 
+def test_far_specks_neither_move_nor_shrink_a_drawing():
+    clean = box(9, 8, 10, 8)
+    speckled = clean.copy()
+    speckled[1:4:2, 1:6:2] = speckled[24::2, 22::2] = 1
+    np.testing.assert_allclose(*standardised(np.stack([clean, speckled])), atol=0.05)
+
+
 def test_colour_moves_as_grey_does():
     grey = box(1, 9, 8, 14)[None]
     colour = standardised(np.stack([grey] * 3, axis=3))
     assert colour.dtype == np.float32
     assert np.allclose(colour[..., 1], standardised(grey), atol=1e-5)
+
+
+@pytest.mark.parametrize("shape", [(3, 9, 9), (3, 9, 9, 3)])
+def test_an_exported_models_views_are_those_of_evaluation(shape):
+    images, drawings = np.random.default_rng(0).random(shape, np.float32), len(shape) == 3
+    np.testing.assert_array_equal(
+        [as_array(each) for each in tensor_views(as_tensor(images), drawings)],
+        comparison_views(images, drawings, MOST_VIEWS),
+    )

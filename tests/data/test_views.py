@@ -3,9 +3,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fedmeta.data.augment import resampled, shifted
+from fedmeta.data.augment import shifted
 from fedmeta.data.drawing_kernels import choose
 from fedmeta.data.views import AugmentedClasses, moved, new_characters
+from tests.drawings import resampled
 
 
 def warped(rng, images, distortion, shift):
