@@ -92,7 +92,7 @@ def _print(preview: "Preview") -> None:
             "attacker" if index in preview.attackers else "benign",
         )
     console.print(table)
-    unseen = sum(map(len, split.meta_test))
+    unseen = sum(map(len, [*split.meta_test, *split.meta_queries]))
     console.print(f"Meta-test: {len(split.meta_test):,} classes, {unseen:,} images")
     for title, classes in (("Target", split.targets), ("Backdoor", split.backdoor)):
         console.print(f"{title}: {', '.join(printable(each.name) for each in classes)}")

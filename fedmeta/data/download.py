@@ -17,13 +17,14 @@ def has_md5(path: Path, md5: str) -> bool:
         return hashlib.file_digest(file, _new_md5).hexdigest() == md5
 
 
-def download(url: str, md5: str, progress: Progress, timeout: float = 15) -> Path:
+def download(url: str, md5: str | None, progress: Progress, timeout: float = 15) -> Path:
     """Return the file at `url`, which is fetched into the cache unless it is there and whole.
 
-    `timeout` is the longest silence, in seconds, that is waited out.
+    `timeout` is the longest silence, in seconds, that is waited out. Give no `md5` only for a file
+    that has checksums inside.
     """
     path = cache_folder() / "downloads" / url.rpartition("/")[2]
-    if path.exists() and has_md5(path, md5):
+    if path.exists() and (md5 is None or has_md5(path, md5)):
         return path
 
     import httpx  # It brings its own certificates, which some builds of Python lack.
@@ -42,8 +43,8 @@ def download(url: str, md5: str, progress: Progress, timeout: float = 15) -> Pat
                     digest.update(chunk)
                     advance(len(chunk))
                     if (size := size + len(chunk)) > _LARGEST:
-                        break
-            if digest.hexdigest() != md5:
+                        raise OSError(f"it is larger than {_LARGEST // 2**20} MiB")
+            if md5 not in (None, digest.hexdigest()):
                 raise OSError(f"its MD5 checksum is {digest.hexdigest()}, not {md5}")
     except (OSError, httpx.HTTPError) as error:
         reason = str(error).rstrip(".")

@@ -76,8 +76,9 @@ def choose_form(sources: Sequence[Source], data: DataSettings) -> Form:
     drawings = not colour and bool(np.mean([look.ink_on_paper for look in looks]) >= 0.75)
     form = Form(channels=3 if colour else 1, drawings=drawings).amended(data)
     typical = int(np.median([min(look.size) for look in looks]))
+    largest = data.largest_side or PHOTO_SIZE
     uniform = all(look.size == (typical, typical) for look in looks) and typical <= PHOTO_SIZE
-    side = IMAGE_SIZE if form.drawings and not uniform else min(typical, PHOTO_SIZE)
+    side = IMAGE_SIZE if form.drawings and not uniform else min(typical, largest)
     return replace(form, side=data.image_size or max(side, _LEAST_SIZE))
 
 

@@ -30,6 +30,8 @@ class ImageSet:
     test: Sequence[str] = ()  # the meta-test classes, where the set names its own
     # With a folder for each client: how many of a class's images, in order, are whose.
     owners: Mapping[str, Mapping[str, int]] = field(default_factory=dict)
+    # Where the set keeps them apart from support images: the `digest_of` each meta-test query.
+    queries: Sequence[str] = ()
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -61,9 +63,16 @@ class ImageSet:
         form = (set(self.counts), self.shape, list(self.test), self.clients)
         if form != ({DRAWINGS}, (IMAGE_SIZE, IMAGE_SIZE), [], []):
             digest.update(json.dumps([self.counts, self.shape, self.test, self.owners]).encode())
+        if self.queries:
+            digest.update(json.dumps(self.queries).encode())
         for each in self.images:
             digest.update(np.ascontiguousarray(each).data)
         return digest.hexdigest()
+
+
+def digest_of(image: Pixels) -> str:
+    """Know an image by its pixels, wherever a shuffle or a search for copies leaves it."""
+    return hashlib.blake2b(image.tobytes(), digest_size=8).hexdigest()
 
 
 def cached(key: str, build: Callable[[], ImageSet], stamp: str = "") -> ImageSet:
@@ -88,7 +97,7 @@ def kept_in(
     about = {"name": built.name, "characters": json.dumps(built.characters), "stamp": stamp}
     about["checksum"] = _checksum(built)
     about["fields"] = json.dumps(
-        {"drawings": built.drawings, "test": built.test, "owners": built.owners}
+        {name: getattr(built, name) for name in ("drawings", "test", "owners", "queries")}
     )
     if not isinstance(images := built.images, np.ndarray):
         images, about["counts"] = np.concatenate(images), json.dumps(built.counts)

@@ -38,6 +38,9 @@ class DataSettings(ComponentConfig):
     characters: int | None = setting(
         None, "Generate this many glyphs for each client.", (1, CLIENT_CHARACTERS)
     )
+    largest_side: int | None = setting(
+        None, "Caps the default `image_size`. Default: 84, or a backbone's input size.", (8, 256)
+    )
     # A run settles these four from its data set before it trains.
     image_size: int | None = setting(None, "The side that images are scaled to.", (8, 256))
     channels: int | None = setting(None, "1 is grey, and 3 is colour.", (1, 3), choices=(1, 3))

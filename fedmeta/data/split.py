@@ -11,12 +11,12 @@ from typing import Self
 import numpy as np
 
 from fedmeta.core.arrays import Pixels, Rng
-from fedmeta.core.errors import ConfigError
+from fedmeta.core.errors import ConfigError, DataError
 from fedmeta.core.randomness import stream
 from fedmeta.data import partitions
 from fedmeta.data.copies import Seen, distinct, require_different
 from fedmeta.data.episodes import ROTATIONS
-from fedmeta.data.imageset import ImageSet
+from fedmeta.data.imageset import ImageSet, digest_of
 from fedmeta.data.layouts import LEAST_IMAGES
 from fedmeta.data.reserved import RESERVED_IMAGES, reserved_indices
 from fedmeta.data.sets.base import DATA_SETS, DataSource
@@ -84,6 +84,7 @@ class Split:
     backdoor: list[Reserved]
     classes: int = 0  # that clients train on or that are reserved, not counting rotations
     names: Sequence[str] = ()  # of those classes, by label
+    meta_queries: Characters = ()  # of each meta-test class, if it is asked about other images
 
     @property
     def rotations(self) -> int:
@@ -178,10 +179,12 @@ def make_split(
     if data.deal_reserved:
         size = median_low(len(pixels) for share in held for _, pixels in share)
         copies = _dealt(stream(seed, "deal"), shared, list(copies), size)
+    shown, asked = _shown_and_asked(images, {n: shuffled[n] for n in unseen})
     return Split(
         clients=[ClientData.of(own, copies.get(n, []), rotations) for n, own in enumerate(held)],
         attackers=attackers,
-        meta_test=[shuffled[index] for index in unseen],
+        meta_test=shown,
+        meta_queries=asked,
         targets=reserved[: len(targets)],
         backdoor=reserved[len(targets) :],
         classes=len(labels),
@@ -208,6 +211,23 @@ def own_meta_test(images: ImageSet, data: DataSettings) -> list[int]:
 
 def share_of_meta_test(classes: int, ways: int) -> int:
     return max(classes // _CLASSES_PER_TEST_CLASS, ways)
+
+
+def _shown_and_asked(images: ImageSet, unseen: dict[int, Pixels]) -> tuple[Characters, Characters]:
+    """Divide the meta-test classes into support images and queries, if the set says how."""
+    if not (queries := set(images.queries)):
+        return list(unseen.values()), ()
+    shown, asked = [], []
+    for index, pixels in unseen.items():
+        is_query = np.array([digest_of(each) in queries for each in pixels])
+        if is_query.all() or not is_query.any():
+            raise DataError(
+                f"The class {images.characters[index]} needs images both in the set's training "
+                "part and outside it. Use a whole copy."
+            )
+        shown.append(pixels[~is_query])
+        asked.append(pixels[is_query])
+    return shown, asked
 
 
 def _pooled(

@@ -49,6 +49,10 @@ class Trials:
         support, queries = [], []
         for class_ in choose_classes(rng, self.split.meta_test, self.ways, self.split.rotations):
             drawings = drawings_of(self.split.meta_test, class_)
+            if others := self.split.meta_queries:
+                support.append(take(rng, drawings, self.shots))
+                queries.append(self._at_most(rng, drawings_of(others, class_)))
+                continue
             drawings = take(rng, drawings, min(self.shots + self.queries, len(drawings)))
             known = min(self.shots, len(drawings) - 1)
             support.append(drawings[np.arange(self.shots) % known])

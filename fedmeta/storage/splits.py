@@ -98,7 +98,7 @@ class _Writer:
             "backdoor": [self._reserved(each) for each in split.backdoor],
             "classes": split.classes,
             "names": list(split.names),
-        }
+        } | ({"meta_queries": self._groups(split.meta_queries)} if split.meta_queries else {})
 
     def _holding(self, client: ClientData, *, is_generated: bool) -> tuple[tuple[int, ...], ...]:
         return (
@@ -155,5 +155,6 @@ def _split(stored: Json, groups: Sequence[Pixels]) -> Split:
         backdoor=[reserved(each) for each in stored["backdoor"]],
         classes=stored["classes"],
         names=stored["names"],
+        meta_queries=images(stored.get("meta_queries", [])),
     )
     return Alphabets(**stored["alphabets"]).given_to(split) if stored["alphabets"] else split
