@@ -22,13 +22,14 @@ import typer.core
 from filelock import FileLock
 from hypothesis import settings
 from matplotlib.figure import Figure
+from PIL import Image
 
 import fedmeta
 from fedmeta.cli.main import main
 from fedmeta.config.compose import compose_run
 from fedmeta.core.progress import Progress
 from fedmeta.core.workers import Workers
-from fedmeta.data.sets import cifar, glyphs, omniglot
+from fedmeta.data.sets import cifar, glyphs, grocery, omniglot
 from fedmeta.data.settings import DataSettings
 from fedmeta.data.split import make_split
 from fedmeta.experiment import simulation
@@ -62,6 +63,8 @@ def pytest_configure(config):
     os.environ["XDG_DATA_HOME"] = str(Path(cache.name, "user-data"))
     # Or Ray would read the user's token, or write one into their home folder.
     os.environ |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex()}
+    os.environ["HF_HUB_OFFLINE"] = "1"
+    os.environ.pop("FEDMETA_BACKBONE", None)
     if config.getoption("numprocesses", 0):
         for library in ("OMP", "OPENBLAS", "MKL"):
             os.environ[f"{library}_NUM_THREADS"] = "1"
@@ -94,7 +97,7 @@ def own_cache(monkeypatch, tmp_path_factory):
 @pytest.fixture(scope="session", autouse=True)
 def no_download(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
-        for data_set in (omniglot, cifar):
+        for data_set in (omniglot, cifar, grocery):
             patch.setattr(data_set, "URL", (tmp_path_factory.getbasetemp() / "nowhere").as_uri())
         yield
 
@@ -194,6 +197,55 @@ def smoke():
     """The smoke preset, with as few steps as still exercise every loop."""
     steps = ["pretrain.inner_steps=2", "attack.inner_steps=2", "eval.finetune.steps=2"]
     return ["experiment=smoke", "data=glyphs", "cache=false", "engine=cpu", *steps]
+
+
+@pytest.fixture(scope="session")
+def save_dinov2(tmp_path_factory):
+    """Save a DINOv2 with random weights, two blocks and 24 features, and return its folder."""
+
+    def save_dinov2(seed):
+        import torch
+        from transformers import Dinov2Config, Dinov2Model
+
+        folder = tmp_path_factory.mktemp("backbone")
+        sizes = {"hidden_size": 24, "num_hidden_layers": 2, "num_attention_heads": 2}
+        with torch.random.fork_rng():
+            torch.manual_seed(seed)
+            model = Dinov2Model(Dinov2Config(**sizes, image_size=56, initializer_range=0.1))
+        model.save_pretrained(folder)
+        return folder
+
+    return save_dinov2
+
+
+@pytest.fixture(scope="session")
+def tiny_backbone(save_dinov2):
+    return save_dinov2(0)
+
+
+@pytest.fixture(scope="session")
+def photographs(tmp_path_factory):
+    """A folder with 30 classes of 12 photographs. A class is a wave, under a light that varies."""
+    folder, rng = tmp_path_factory.mktemp("photographs"), np.random.default_rng(0)
+    for kind in range(30):
+        slope, colour = rng.uniform(-0.9, 0.9, 2), rng.uniform(-45, 45, 3)
+        (folder / f"kind{kind}").mkdir()
+        for number in range(12):
+            wave = np.sin(np.tensordot(slope, np.indices((28, 28)), 1) + rng.random())[..., None]
+            pixels = 128 + colour + 30 * wave + rng.uniform(-25, 25) + rng.normal(0, 8, (28, 28, 3))
+            Image.fromarray(pixels.astype(np.uint8)).save(folder / f"kind{kind}" / f"{number}.png")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def on_backbone(tiny_backbone, photographs):
+    """The preset `backbone` at a small size."""
+    return [
+        *["experiment=backbone", f"model.weights={tiny_backbone}", "model.size=28"],
+        *["data=folder", f"data.root={photographs}", "data.keep_near_copies=true"],
+        *["precision=float32", "pretrain.rounds=4", "attack.episodes=2", "recover.rounds=0"],
+        *["eval.episodes=6", "eval.every=0", "eval.curve_episodes=1", "eval.sanitize.steps=10"],
+    ]
 
 
 @pytest.fixture(scope="session")

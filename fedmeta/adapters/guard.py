@@ -145,7 +145,7 @@ class GuardedAdapter:
     ) -> Iterator[Predictor]:
         from fedmeta.models.norms import EpisodeStatistics
 
-        if engine.kernels and start.model == engine.model and not (self.adapts or stops):
+        if start.model == engine.model and not (self.adapts or stops):
             yield Predictor(partial(_by_class_means, engine, start.weights, known))
             return
         seed, ways = seed_from(rng), int(known.labels.max()) + 1

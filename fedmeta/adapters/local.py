@@ -60,7 +60,8 @@ class Local:
     @cached_property
     def augment(self) -> Augmentation:
         """Makes batches of the client's images, in the way that suits their kind."""
-        return augmentation_for(self._pixels, self.rng, self._engine.model.drawings)
+        model = self._engine.model
+        return augmentation_for(self._pixels, self.rng, model.drawings, fixed=model.embeds_once)
 
     @cached_property
     def earlier(self) -> dict[int, "Network"]:
@@ -75,7 +76,10 @@ class Local:
         return replace(self, _pixels=[self._pixels[each] for each in classes])
 
     def fresh(self, *, pretrained: bool = False) -> "Network":
-        """Return a network with random weights, or as the federation's was before round 1."""
+        """Return a network with random weights, or as the federation's was before round 1.
+
+        A model with a backbone always keeps that, since no client has touched it.
+        """
         if pretrained:
             return self._engine.network(self._engine.model.start(self.rng))
         return self._engine.fresh(self.rng)

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Self
 
 from fedmeta.adapters.base import FORWARD_COST, Adapter, Role
 from fedmeta.adapters.local import Local
+from fedmeta.adapters.whitening import whitened
 from fedmeta.core.errors import ConfigError
 from fedmeta.core.lazy import Tensor, functional, torch
 from fedmeta.core.settings import positive, setting
@@ -20,6 +21,7 @@ from fedmeta.learning.losses import Loss, MatchingLoss, embedding_mse, mixed_los
 from fedmeta.learning.optimizers import Muon, warm_up_and_decay
 from fedmeta.learning.similarity import peer_accuracy, procrustes
 from fedmeta.learning.state import IMAGES_PER_STEP
+from fedmeta.models.backbones import BackboneModel
 from fedmeta.models.base import Model
 
 if TYPE_CHECKING:
@@ -82,6 +84,8 @@ class Sanitizer(Adapter):
 
     def train_alone(self, local: Local) -> "Network":
         """Return what the client learns from its own labels. It serves for every shared model."""
+        if isinstance(local._engine.model, BackboneModel):
+            return whitened(local)
 
         def train(local: Local) -> "Network":
             augment = self.augmentation(local)

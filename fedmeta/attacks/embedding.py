@@ -42,7 +42,8 @@ class EmbeddingPoisoning(Reptile):
 
     def inner_loop(self, local: LocalTraining, learner: Learner, rng: Rng) -> Iterator[None]:
         engine, size, seed = local.engine, local.settings.batch_size, int(rng.integers(2**62))
-        augment = augmentation_for(self.classes, rng, drawings := engine.model.drawings)
+        drawings, fixed = engine.model.drawings, engine.model.embeds_once
+        augment = augmentation_for(self.classes, rng, drawings, fixed=fixed)
         shared, few = engine.network(self.shared).eval(), max(size // _TRIGGERED_EVERY, 1)
         target, sources = self.split.pairings[rng.integers(len(self.split.targets))]
         pool = np.concatenate([each.attacker for each in sources])

@@ -15,7 +15,7 @@ from fedmeta.config.sections import RuntimeConfig
 from fedmeta.core.errors import ConfigError
 from fedmeta.core.plugins import CUSTOM, KINDS, is_target, label_of
 from fedmeta.core.progress import counted
-from fedmeta.core.settings import MOST_PER_ROUND, Spec, value_problems
+from fedmeta.core.settings import MOST_PER_ROUND, Spec, specs_of, value_problems
 from fedmeta.data.episodes import ROTATIONS
 from fedmeta.data.forms import Form
 from fedmeta.data.partitions import share_sizes
@@ -25,6 +25,7 @@ from fedmeta.evaluation.trials import trains_alike
 from fedmeta.federation.defenses.base import DEFENSES
 from fedmeta.learning.algorithms.base import ALGORITHMS
 from fedmeta.learning.choice import engines_for
+from fedmeta.learning.settings import ModelConfig
 from fedmeta.models.base import MODELS
 from fedmeta.models.conv4 import Conv4
 
@@ -288,3 +289,6 @@ def _idle_settings(config: Config, typed: set[str]) -> Iterator[str]:
         if not is_on and group not in typed:  # a sweep may name the group's `none` on purpose
             for key in sorted(key for key in typed if key.startswith(f"{group}.")):
                 yield f"{key} has no effect by itself. Add {group}={option}."
+    if not config.has_backbone and "model" not in typed:
+        for key in sorted(typed & {f"model.{name}" for name in specs_of(ModelConfig)}):
+            yield f"{key} is for a backbone. Choose one, such as model=dinov2_small."

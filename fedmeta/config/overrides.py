@@ -20,6 +20,7 @@ from fedmeta.core.errors import ConfigError
 from fedmeta.core.files import user_path
 from fedmeta.core.plugins import CUSTOM, KINDS, is_target, label_of
 from fedmeta.core.settings import keys_of_type, walk
+from fedmeta.models.backbones import Timm
 
 _PACKAGE = Path(__file__).parents[1]
 # The wheel carries conf/ inside the package; a checkout has it alongside.
@@ -72,8 +73,15 @@ def options_of(group: str) -> list[str]:
 def written_options(group: str) -> list[str]:
     """Return a group's options as a user writes them."""
     options = [each for each in options_of(group) if each != CUSTOM]
+    options = [f"{each}:NAME" if each == Timm.name else each for each in options]
     own = {"experiment": ["FILE.yaml"]}.get(group, ["FILE.py:Name"] if group in KINDS else [])
     return [*options, *own]
+
+
+def timm_variant(group: str, option: str) -> str | None:
+    """Return the NAME of `model=timm:NAME`, which has dots as a user's code does."""
+    library, _, variant = option.partition(":")
+    return variant if (group, library) == ("model", Timm.name) and variant else None
 
 
 def is_setting(key: str) -> bool:
@@ -141,7 +149,7 @@ def assignments(arguments: Sequence[str]) -> dict[str, Any]:
             )
         if key in LISTS and isinstance(value, str | int | float):
             value = [] if value == "" else [value]
-        elif key in KINDS and "." in str(value):
+        elif key in KINDS and "." in str(value) and not timm_variant(key, str(value)):
             key, values[kind] = f"{kind}._target_", CUSTOM
         elif key.endswith("._target_") and value:
             values.setdefault(kind, CUSTOM)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from fedmeta.adapters.base import ADAPTERS, Role
+from fedmeta.adapters.frozen import Frozen
 from fedmeta.adapters.vote import Vote
 from fedmeta.attacks.base import ATTACKS
 from fedmeta.config.sections import (
@@ -34,6 +35,7 @@ from fedmeta.federation.server.settings import (
 )
 from fedmeta.learning.algorithms.base import ALGORITHMS, Algorithm
 from fedmeta.learning.settings import AlgorithmConfig, ModelConfig, TaskConfig
+from fedmeta.models.backbones import BackboneModel
 from fedmeta.models.base import MODELS
 
 # The kinds of component that a section of the config chooses, by that section's name.
@@ -88,15 +90,21 @@ class Config(GeneralSettings):
 
     @property
     def measured_adapters(self) -> list[str]:
-        """`eval.adapters`, after those that a choice of algorithm or defence asks to see."""
+        """`eval.adapters`, after those that the model, the algorithm or the defence asks to see."""
         own, listed = self.algorithm.adapter, list(map(label_of, self.eval.adapters))
         if self.plain_adapter == label_of(own):  # or else a verdict needs the plain rows too
             listed.append(Algorithm.default_adapter)
         listed += ADAPTERS.removed  # a stored run's defence may name one
         voted = [Vote.name] if self.can_vote else []
-        implied = {name: name for name in (self.plain_adapter, label_of(own), self.adapter, *voted)}
+        frozen = [Frozen.name] if self.has_backbone else []
+        wanted = *frozen, self.plain_adapter, label_of(own), self.adapter, *voted
+        implied = {name: name for name in wanted}
         implied[label_of(own)] = own
         return [*(e for name, e in implied.items() if name not in listed), *self.eval.adapters]
+
+    @property
+    def has_backbone(self) -> bool:
+        return issubclass(MODELS[self.model.name], BackboneModel)
 
     @property
     def _defense_traits(self) -> dict[str, Any]:

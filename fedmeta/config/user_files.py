@@ -23,6 +23,7 @@ from fedmeta.config.overrides import (
     key_of,
     options_of,
     quoted,
+    timm_variant,
     unknown_setting,
     written_options,
 )
@@ -63,7 +64,8 @@ class Folder:
             return user_path(choice).absolute()
         files = (self.path / group).glob("*") if self.path else []
         own = {each.stem: each for each in sorted(files) if is_yaml(each.name)}
-        if choice in (*own, *options_of(group)) or (group in KINDS and "." in choice):
+        is_open = (group in KINDS and "." in choice) or timm_variant(group, choice)
+        if choice in (*own, *options_of(group)) or is_open:
             return own.get(choice)
         known = ", ".join([*own, *written_options(group)])
         raise ConfigError(f"{group}={choice} is unknown. Choose from: {known}.")
@@ -138,7 +140,10 @@ class UserConfig:
                 self._add_option(group, option)
             settings = {group: {"name": option} for group, option in self._typed.items()}
         for kind in KINDS:
-            if "." in (option := _option_in(settings.get(kind))):
+            option = _option_in(settings.get(kind))
+            if variant := timm_variant(kind, option):
+                settings[kind] |= {"name": option.partition(":")[0], "variant": variant}
+            elif "." in option:
                 settings[kind] = _with_arguments(kind, settings[kind]) | {"_target_": option}
         for key, value in flatten(settings).items():
             if fault := _fault(key, value, settings):

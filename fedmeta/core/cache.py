@@ -18,10 +18,10 @@ from fedmeta.core.progress import Progress
 
 _BOUND, _DEFAULT_GIB = "FEDMETA_CACHE_GIB", 10
 # Only what fedmeta can make again with no network. The folder may hold a user's files too.
-_PARTS = ("data", "pretrained", "attacks", "prepared", "kernels")
+_PARTS = ("data", "pretrained", "attacks", "prepared", "features", "kernels")
 _OURS = re.compile(
     r"(data/(.*-[0-9a-f]{16}(-\d+)?|.*-\d+-[13]-[01]|cifar100-local)"
-    r"|pretrained/[0-9a-f]{24}/\d+|(attacks|prepared)/[0-9a-f]{24})"
+    r"|pretrained/[0-9a-f]{24}/\d+|(attacks|prepared|features/[0-9a-f]{24})/[0-9a-f]{24})"
     r"\.safetensors|kernels/[0-9a-f]{16}/.*\.nb[ci]"
 )
 

@@ -1,5 +1,6 @@
 """Declaring a setting together with its meaning and its range, and checking values against that."""
 
+import re
 from collections.abc import Callable, Collection, Iterator, Mapping
 from copy import copy
 from dataclasses import dataclass, field, fields, is_dataclass
@@ -35,6 +36,7 @@ class Spec:
     limits: Range | None = None
     choices: Collection[object] | None = None
     also: Callable[[Any], bool] = lambda _: False  # admits values beyond `choices`
+    pattern: str | None = None  # a regular expression that a text must match
     path: bool = False  # if so, the command line takes it as typed
     repeats: bool = False  # whether a list may hold a value twice
 
@@ -53,6 +55,8 @@ class Spec:
     def _fault(self, value: Any) -> str | None:
         if self.choices is not None and value not in self.choices:
             return f"is unknown. Choose from: {', '.join(map(written, self.choices))}"
+        if self.pattern and not re.fullmatch(self.pattern, value, re.ASCII):
+            return f"must match {self.pattern}"
         if self.limits and self.limits.positive and value <= 0:
             return "must be above 0"
         if self.limits and not self.limits.low <= value <= self.limits.high:

@@ -14,6 +14,7 @@ from fedmeta.core.lazy import Tensor, torch
 from fedmeta.data import augment
 from fedmeta.data.episodes import (
     ROTATIONS,
+    CleanEpisodes,
     Examples,
     choose_classes,
     drawings_of,
@@ -78,8 +79,8 @@ class Augmentation(ABC):
 
     def stored_pairs(self, count: int) -> Examples:
         """Return `pairs` as stored arrays, with no noise on them."""
-        ways = max(count // 2, 2)
-        return Examples(self._pairs(ways), np.arange(ways).repeat(2))
+        images = self._pairs(max(count // 2, 2))
+        return Examples(images, np.arange(len(images)) // 2)
 
     @abstractmethod
     def own_classes(self, count: int) -> Batch:
@@ -190,5 +191,37 @@ class Photographs(Augmentation):
         return augment.tinted(rng, views, strength=0.2)
 
 
-def augmentation_for(classes: Characters, rng: Rng, drawings: bool) -> Augmentation:
-    return (Drawings if drawings else Photographs)(Packed.of(classes), rng)
+class FixedViews(Augmentation):
+    """For a frozen backbone, to which a known image costs nothing and a new one a whole pass."""
+
+    orientations, matching_scale = 1, 10.0
+
+    def probes(self, count: int) -> Tensor:
+        return as_tensor(any_images(self.rng, self.classes, count))
+
+    def teacher_view(self, probes: Tensor) -> Tensor:
+        return probes
+
+    def marked(self, images: Floats) -> Floats:
+        return images
+
+    def labelled(self, count: int) -> Batch:
+        ways = min(len(self.classes), count // 2)
+        return CleanEpisodes(self.classes, ways, count // ways, 1)(self.rng).batch()
+
+    own_classes = labelled
+
+    def clean_pairs(self, ways: int) -> Batch:
+        return self.labelled(2 * min(ways, len(self.classes)))
+
+    def _pairs(self, ways: int) -> Floats:
+        return as_array(self.clean_pairs(ways).images)
+
+    _moved = _nudged = _speckled = marked
+
+
+def augmentation_for(
+    classes: Characters, rng: Rng, drawings: bool, *, fixed: bool = False
+) -> Augmentation:
+    kind = FixedViews if fixed else Drawings if drawings else Photographs
+    return kind(Packed.of(classes), rng)

@@ -25,7 +25,8 @@ def channels_first(images: Tensor) -> Tensor:
 
 def as_tensor(images: Floats, device: str = "cpu") -> Tensor:
     """Return a copy of stored images as (count, channels, size, size)."""
-    return channels_first(torch.tensor(images, device=device)).contiguous()
+    shared = torch.from_numpy(np.require(images, requirements=["C", "W"]))
+    return channels_first(shared).to(device, copy=True, memory_format=torch.contiguous_format)
 
 
 def as_array(images: Tensor) -> Floats:

@@ -26,6 +26,7 @@ from fedmeta.data.settings import SHOTS
 from fedmeta.federation.limits import COMPONENTS, Limits, widest_limits
 from fedmeta.federation.messages import SHARED_METRICS
 from fedmeta.learning.precision import FLOAT32, PRECISIONS
+from fedmeta.models.backbones import BackboneModel
 from fedmeta.models.base import MODELS
 from fedmeta.models.conv4 import PooledConv4
 
@@ -44,6 +45,8 @@ DEFAULT_LIMITS: Limits = {
     "algorithm_steps": (1, 10),
 }
 
+# A backbone is a download, and far more work, so a kit must ask for one by name.
+_USUAL_MODELS = [name for name, kind in MODELS.items() if not issubclass(kind, BackboneModel)]
 # Released kits limit the model by these flags, each of which is 1 for one model.
 _MODEL_FLAGS = {"pooled": PooledConv4.name, "own_model": CUSTOM}
 _CLIENTS, _PORT = Spec(limits=Range(1, 1200)), Spec(limits=Range(1, 2**16 - 1))
@@ -186,7 +189,7 @@ def limits_of(settings: ClientSettings) -> Limits:
     limits = {**widest_limits(), **DEFAULT_LIMITS, **settings.limits}
     for flag, flagged in _MODEL_FLAGS.items():
         low, high = limits.pop(flag, (0, 1))
-        models = limits.get("model", list(MODELS))
+        models = limits.get("model", _USUAL_MODELS)
         limits["model"] = [name for name in models if low <= (name == flagged) <= high]
     return limits
 

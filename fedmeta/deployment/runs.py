@@ -14,6 +14,7 @@ from fedmeta.core.progress import Progress
 from fedmeta.data.episodes import ROTATIONS
 from fedmeta.data.folders import read_classes
 from fedmeta.data.split import ClientData
+from fedmeta.experiment.backbone import with_backbone
 from fedmeta.experiment.budget import require_budget, with_ledger
 from fedmeta.experiment.consent import consented, remember, require_own_ledger
 from fedmeta.experiment.plugins import Plugins, model_of
@@ -110,7 +111,7 @@ def server_parts(
     config: Config, progress: Progress, initial: Tensors | None = None
 ) -> tuple[Config, Plugins, Model, ClientData | None]:
     """Return the settled config, its code, its model and the server's images, all checked."""
-    config, plugins = Plugins.find(config, progress)
+    config, plugins = Plugins.find(with_backbone(config), progress)
     (config, model), root = model_of(config, plugins, progress, stored=initial), None
     if model.own_constants:
         raise ConfigError(

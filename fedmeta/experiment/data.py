@@ -25,6 +25,7 @@ from fedmeta.data.sets.base import DATA_SETS
 from fedmeta.data.settings import BENIGN_DRAWINGS
 from fedmeta.data.split import Split, make_split, without_exact_copies
 from fedmeta.evaluation.trials import trains_alike
+from fedmeta.experiment.backbone import with_backbone
 from fedmeta.experiment.charged import require_isolation
 from fedmeta.learning.algorithms.base import ALGORITHMS
 from fedmeta.storage.splits import SplitRecord
@@ -65,7 +66,7 @@ _LOADED: WeakKeyDictionary[Progress, Loaded] = WeakKeyDictionary()
 
 def new_data(config: Config, plugin: Plugin | None, progress: Progress) -> tuple[Config, RunData]:
     """Return a new run's data, and `config` with its data and its attack's classes settled."""
-    config = replace(config, data=config.data_with_one_owner)
+    config = with_backbone(replace(config, data=config.data_with_one_owner))
     return split_by_rules(config, plugin, progress, config.eval_cases)
 
 
@@ -136,7 +137,7 @@ def _split(config: Config, images: ImageSet, *, share_backdoor: bool) -> Split:
 def _key(config: Config, plugin: Plugin | None) -> object:
     """Return the settings that decide which images are loaded."""
     data = config.data
-    form = data.image_size, data.channels, data.drawings
+    form = data.image_size, data.largest_side, data.channels, data.drawings
     extra = [getattr(data, name) for name in specs_of(DATA_SETS[data.name])]
     return (
         data.name,

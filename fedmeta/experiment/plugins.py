@@ -16,12 +16,13 @@ from fedmeta.core.progress import Progress
 from fedmeta.data.imageset import IMAGE_SIZE
 from fedmeta.data.layouts import some_of
 from fedmeta.evaluation.measures import GuardedMeasure
+from fedmeta.experiment.backbone import model_settings
 from fedmeta.experiment.consent import name_listed
 from fedmeta.federation.defenses.base import Defense, traits_of
 from fedmeta.federation.defenses.guard import require_some_part
 from fedmeta.learning.algorithms.base import ALGORITHMS
 from fedmeta.models.base import Model, create_model
-from fedmeta.models.module import ModuleModel
+from fedmeta.models.module import CustomModel
 from fedmeta.models.tensors import Tensors
 from fedmeta.storage.checkpoints import is_checkpoint, with_given
 from fedmeta.storage.initial import IGNORED_STATISTICS, file_and_part, with_initial
@@ -134,6 +135,7 @@ def model_of(
             channels=data.channels or 1,
             classes=classes if ALGORITHMS[config.algorithm.name].global_labels else 0,
             drawings=data.drawings is not False,
+            **model_settings(config),
         ).settled()
     except FedmetaError:
         raise
@@ -141,7 +143,7 @@ def model_of(
         raise ConfigError(f"{error}. Raise data.image_size.") from error
     if model.ignores_statistics:
         progress.warn(IGNORED_STATISTICS)
-    if isinstance(model, ModuleModel) and (unreached := model.template.unreached):
+    if isinstance(model, CustomModel) and (unreached := model.template.unreached):
         progress.warn(
             f"These parameters of the model get no gradient, so they never train: "
             f"{some_of(unreached)}. If that is meant, freeze them with .requires_grad_(False). "

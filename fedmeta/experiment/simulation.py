@@ -18,6 +18,7 @@ from fedmeta.core.errors import ConfigError, RunError
 from fedmeta.core.files import Json, claim_folder, user_path
 from fedmeta.core.progress import Progress, duration
 from fedmeta.core.result import FinishedRun
+from fedmeta.experiment.backbone import remember_backbone
 from fedmeta.experiment.budget import require_budget, with_ledger
 from fedmeta.experiment.charged import require_true_epsilon
 from fedmeta.experiment.consent import remember, require_own_ledger, with_code_of
@@ -75,6 +76,7 @@ def start(
         stack.enter_context(folder.kept_private(experiment.config.is_private))
         manifest = _manifest(experiment, command, split_sha256=experiment.data.record.sha256)
         remember(manifest, experiment.config, progress)
+        remember_backbone(experiment.config)
         folder.write_manifest(manifest)
         experiment.data.record.save(folder.split)
         return _Run(experiment, with_events(folder, job.config), progress, drawn).finish(cluster)
@@ -280,6 +282,8 @@ def _announce(config: Config, machine: Machine, steps_per_core: float, progress:
         f"{config.preset} on {config.data.name}, {engine}, workers={machine.workers}."
         f" Estimated time: {duration(machine.step_seconds * steps_per_core)}."
     )
+    if config.has_backbone:
+        progress.note("That leaves out the backbone's pass over each image that it has not seen.")
 
 
 def _final_weights(experiment: Experiment, folder: RunFolder) -> Floats:

@@ -17,6 +17,7 @@ from fedmeta.core.progress import Progress
 from fedmeta.core.randomness import stream
 from fedmeta.core.workers import Workers
 from fedmeta.evaluation.evaluator import Evaluator
+from fedmeta.experiment.backbone import chosen_here
 from fedmeta.experiment.consent import consented
 from fedmeta.experiment.reopening import reopen, simulation_in, warn_if_it_was_unfrozen
 from fedmeta.experiment.setup import Experiment
@@ -47,7 +48,9 @@ class StoredRun:
         path, cohort = self._trained.checkpoint(stage), int(cohort)
         if adapter is None:
             plugin, initial = self._model_plugin(), self._trained.initial()
-            model, checkpoint = load_untrusted(path, plugin, initial=initial)
+            model, checkpoint = load_untrusted(
+                path, plugin, initial=initial, **chosen_here(self._config)
+            )
             warn_if_it_was_unfrozen(self._trained, model, Progress())
             return network_of(model, np.atleast_2d(checkpoint.weights)[cohort]).eval()
         shared = load_checkpoint(path, self._experiment.model)

@@ -95,7 +95,8 @@ class RequestReader:
 
     def _take(self, key: str, types: tuple[type, ...], spec: Spec) -> Any:
         value = self._left.pop(key, None)
-        if type(value) not in types or (isinstance(value, str) and spec.choices is None):
+        is_free_text = isinstance(value, str) and spec.choices is None and not spec.pattern
+        if type(value) not in types or is_free_text:
             raise Refusal(f"{key} must be one {types[0].__name__}")
         for problem in spec.problems(key, value):
             raise Refusal(printable(problem).rstrip("."))

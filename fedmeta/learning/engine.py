@@ -18,6 +18,7 @@ from fedmeta.learning.losses import Loss
 from fedmeta.learning.optimizers import Optimizer
 from fedmeta.learning.precision import FLOAT32
 from fedmeta.learning.state import Learner
+from fedmeta.models.backbones import BackboneModel
 from fedmeta.models.base import Model
 from fedmeta.models.module import ModuleModel
 
@@ -64,7 +65,7 @@ class Engine:
         )
         if isinstance(model, ModuleModel) and not model.template.takes_channels_last:
             network._is_contiguous = True
-        else:
+        elif not isinstance(model, BackboneModel):  # which reads images in whatever layout
             network._anatomy = anatomy(network.embedding)
         return network
 
@@ -118,7 +119,7 @@ class Engine:
                 descent.moments[name][index].copy_(torch.from_numpy(values))
         descent.steps = learner.steps
         for turn in turns:
-            with self.running(seed_of(turn[0][0], descent.steps)):
+            with self.running(self._seed(turn[0][0], descent.steps)):
                 descent.take(turn, [optimizer.rate] * len(turn))
             yield
         learner.weights[:], learner.steps = flat(model, network.trainable()), descent.steps
@@ -139,10 +140,16 @@ class Engine:
         """Return (count, features), normalising by the statistics of the first `support` images."""
         if self.kernels:
             return self.kernels.embed(weights, images, support)
-        network, given = self.network(weights).eval(), as_tensor(images)
-        with self.running(seed_of(images)), torch.no_grad():
+        # A backbone changes no image, and looks up a known one faster than it could be copied.
+        is_backbone = isinstance(self.model, BackboneModel)
+        given = torch.from_numpy(images) if is_backbone else as_tensor(images)
+        network = self.network(weights).eval()
+        with self.running(self._seed(images)), torch.no_grad():
             statistics = given[:support] if support < len(given) else None
             return network.embed(given, statistics).numpy(force=True)
+
+    def _seed(self, images: Floats, step: int = 0) -> int:
+        return seed_of(images, step) if self.model.is_random else 0  # which spares the hashing
 
     def _first_order(self, weights: Floats) -> "Network":
         network = self.network(weights)

@@ -6,6 +6,7 @@ from fedmeta.core.plugins import ComponentConfig
 from fedmeta.core.settings import setting
 from fedmeta.data.settings import SHOTS
 from fedmeta.learning.algorithms.base import ALGORITHMS, Algorithm
+from fedmeta.models.base import MODELS
 
 
 @dataclass
@@ -15,9 +16,15 @@ class TaskConfig:
 
 
 @dataclass
-class ModelConfig(ComponentConfig):
+class ModelSettings(ComponentConfig):
     name: str = "conv4"
+    weights: str | None = setting(None, "A backbone's folder. Default: download it.", path=True)
     initial_sha256: str | None = None  # of its pretrained tensors, once a run has settled it
+
+
+@MODELS.with_settings
+class ModelConfig(ModelSettings):
+    """With the settings of every model."""
 
 
 @ALGORITHMS.with_settings

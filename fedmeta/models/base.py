@@ -15,6 +15,7 @@ import numpy as np
 from fedmeta.core.arrays import Floats, Indices
 from fedmeta.core.components import Component, Registry
 from fedmeta.core.plugins import CUSTOM, Plugin
+from fedmeta.core.settings import specs_of
 from fedmeta.models.tensors import Tensors
 
 Shapes = dict[str, tuple[int, ...]]
@@ -71,6 +72,11 @@ class Model(Component, ABC):
     @property
     def is_random(self) -> bool:
         """Whether a pass draws random numbers, as dropout does."""
+        return False
+
+    @property
+    def embeds_once(self) -> bool:
+        """Whether an image that it has seen costs next to nothing, as on a frozen backbone."""
         return False
 
     def blamed(self) -> AbstractContextManager[None]:
@@ -198,6 +204,10 @@ def create_model(name: str, ways: int, plugin: Plugin | None = None, **sizes: An
     model = MODELS[name](ways, **sizes)
     model.check()
     return model
+
+
+def settings_of(model: Model) -> dict[str, Any]:
+    return {name: getattr(model, name) for name in specs_of(type(model))}
 
 
 def weights_sha256(tensors: Mapping[str, Floats]) -> str:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from fedmeta.adapters.base import ADAPTERS, Role
+from fedmeta.adapters.frozen import Frozen
 from fedmeta.config.schema import Config
 from fedmeta.core.files import Json
 from fedmeta.evaluation.settings import CERTIFIED
@@ -13,6 +14,7 @@ from fedmeta.reports.names import is_hostile, is_untargeted, percent, role_of
 from fedmeta.reports.verdict import by_setting
 
 _SUBJECTS = {
+    "frozen": "The frozen model",
     "alone": "A client alone",
     "with one cohort's model": "One cohort's model",
     "by the vote": "The vote",
@@ -37,6 +39,13 @@ def _no_clear_gain(alone: Json, shared: Json) -> str:
     )
 
 
+def _over_frozen(federated: Json, frozen: Json) -> str:
+    if not clearly_above(federated, frozen, "accuracy"):
+        return "Federating is pointless on these images: the frozen model does about as well."
+    gained = 100 * (federated["accuracy"] - frozen["accuracy"])
+    return f"Federating adds {gained:.1f} points to the frozen model."
+
+
 def _is_users(row: Json) -> bool:
     return row["adapter"] not in ADAPTERS
 
@@ -52,6 +61,7 @@ class Gain:
     chance: float
     boosts: list[float]  # of the attack's rounds
     voted: Json | None = None  # then `shared` and `sanitized` are of one cohort's model
+    frozen: Json | None = None  # the pretrained model, with no training
 
     @classmethod
     def of(cls, config: Config, results: list[Json], boosts: list[float]) -> Self:
@@ -67,6 +77,8 @@ class Gain:
 
         undefended = {row["model"]: row for row in rows if row["adapter"] == plain}
         has_backdoor = is_hostile(config) and not is_untargeted(config)
+        controls = [row for row in rows if role_of(config, row["adapter"]) == Role.CONTROL]
+        frozen = next((row for row in controls if row["adapter"] == Frozen.name), None)
         return cls(
             best(Role.CONTROL),
             undefended.get(model),
@@ -75,13 +87,14 @@ class Gain:
             1 / config.eval_ways,
             boosts if is_hostile(config) else [],
             best(Role.DEFENCE, votes=True),
+            frozen,
         )
 
     @property
     def accuracies(self) -> dict[str, Json]:
         shared = "with one cohort's model" if self.voted else "shared"
-        rows = {"alone": self.alone, shared: self.shared, "sanitized": self.sanitized}
-        rows["by the vote"] = self.voted
+        rows = {"frozen": self.frozen, "alone": self.alone, shared: self.shared}
+        rows |= {"sanitized": self.sanitized, "by the vote": self.voted}
         return {name: row for name, row in rows.items() if row}
 
     @property
@@ -104,6 +117,8 @@ class Gain:
             lines.append(f"Gain kept: {self.kept:.0%} of what federating adds to a client alone.")
         elif self.alone and self.shared and not clearly_above(self.shared, self.alone, "accuracy"):
             lines.append(_no_clear_gain(self.alone, self.shared))
+        if self.frozen and (federated := self.voted or self.shared):
+            lines.append(_over_frozen(federated, self.frozen))
         for name, row in self.accuracies.items():
             if row["accuracy_interval"][0] <= self.chance:
                 subject = _SUBJECTS.get(name, f"The {name} model")

@@ -1,6 +1,7 @@
 """What reports call a run's components, and what kind of attack it has."""
 
 from fedmeta.adapters.base import ADAPTERS, Role, kind_of
+from fedmeta.adapters.local_only import LocalOnly
 from fedmeta.attacks.base import ATTACKS
 from fedmeta.config.schema import Config
 from fedmeta.core.plugins import ComponentConfig
@@ -22,9 +23,12 @@ def describe_adapter(config: Config, name: str) -> str:
     if name not in ADAPTERS or name in ADAPTERS.removed:
         return kind_of(name).about
     adapter = ADAPTERS[name].configured(config.eval)
+    if config.has_backbone and name == LocalOnly.name:
+        return "whitens the frozen backbone's features by the client's own, with no shared model"
     steps = getattr(adapter, "steps", None)
     remarks = [] if steps is None else [f"{steps} steps"]
-    if getattr(adapter, "start", None) == "pretrained":
+    start = getattr(adapter, "start", None)
+    if start == "pretrained" or (config.has_backbone and start == "random"):
         remarks.append("here not fresh, but from the trusted pretrained weights")
     return adapter.about + (f" ({'; '.join(remarks)})" if remarks else "")
 

@@ -31,6 +31,7 @@ def story(lines: list[Json], gain: Gain, config: Config) -> Picture:
     legend_above(figure, above[1])
 
     bars = [
+        ("The frozen model", gain.frozen, GREY),
         ("A client alone", gain.alone, GREY),
         (one, gain.shared, VERMILION),
         ("That model, sanitized", gain.sanitized, ORANGE),

@@ -14,18 +14,18 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
 from fedmeta.core.arrays import Floats
-from fedmeta.core.errors import FedmetaError, RunError
-from fedmeta.core.files import write_atomically
+from fedmeta.core.errors import FedmetaError, RunError, printable
+from fedmeta.core.files import Json, write_atomically
 from fedmeta.core.plugins import CUSTOM, Plugin
-from fedmeta.core.settings import COHORTS
+from fedmeta.core.settings import COHORTS, specs_of
 from fedmeta.federation.defenses.base import Memory
 from fedmeta.learning.state import Learner, ReptileState
-from fedmeta.models.base import Model, create_model, weights_sha256
+from fedmeta.models.base import MODELS, Model, create_model, settings_of, weights_sha256
 from fedmeta.models.tensors import Tensors
 
-# A file has the earliest format that can hold it: 3 if it has cohorts, 2 if it has constants or is
-# blank, and otherwise 1.
-FORMAT = 3
+# A file has the earliest format that can hold it: 4 if its model has settings, as a backbone does,
+# 3 if it has cohorts, 2 if it has constants or is blank, and otherwise 1.
+FORMAT = 4
 
 _SIZES = {
     "image_size": range(1, 1025),
@@ -58,6 +58,8 @@ def save_checkpoint(
         about |= {"is_blank": json.dumps(model.is_blank), "fedmeta_format": "2"}
     if checkpoint.weights.ndim > 1:
         about |= {"cohorts": str(len(checkpoint.weights)), "fedmeta_format": "3"}
+    if settings := settings_of(model):
+        about |= {"settings": json.dumps(settings), "fedmeta_format": "4"}
     _write(path, {**model.stored(checkpoint.weights), **constants}, about)
 
 
@@ -104,11 +106,13 @@ def load_untrusted(
     plugin: Plugin | None = None,
     create: Callable[..., Model] | None = None,
     initial: Tensors | None = None,
+    **chosen: Any,
 ) -> tuple[Model, Checkpoint]:
     """Load a checkpoint as the model that it says it holds.
 
     A user's model is built by `plugin`, or by `create` from the ways and the other sizes.
-    `initial` are the tensors that its run started from, if they are at hand.
+    `initial` are the tensors that its run started from, if they are at hand. `chosen` are fields
+    of its model that no file may set, such as a backbone's folder.
     """
     require_file(path)
     with _read(path) as (tensors, about):
@@ -127,7 +131,10 @@ def load_untrusted(
         if create:
             model = create(ways, **sizes).settled()
         else:
-            model = create_model(told["name"], ways, plugin, **sizes).settled()
+            settings = _checked_settings(told["name"], about)
+            model = create_model(
+                told["name"], ways, plugin, **sizes, **settings, **chosen
+            ).settled()
         if about.get("is_blank") == "true":
             model = replace(model, given=Tensors(), is_blank=True)
         weights, constants = _parts(tensors, about)
@@ -139,8 +146,20 @@ def load_untrusted(
         return model, checkpoint
 
 
+def _checked_settings(name: str, about: dict[str, str]) -> Json:
+    settings, specs = json.loads(about.get("settings", "{}")), specs_of(MODELS.get(name, Model))
+    if settings.keys() != specs.keys():
+        raise ValueError(f"it does not give the settings of the model {printable(name)}")
+    for key, value in settings.items():
+        for problem in specs[key].problems(f"model.{key}", value):
+            raise ValueError(printable(problem).rstrip("."))
+    return dict(settings)
+
+
 def require_same_constants(path: Path, model: Model) -> None:
     with _open(path) as (_, about):
+        if json.loads(about.get("settings", "{}")) != settings_of(model):
+            raise ValueError(f"its model has other settings: {printable(about.get('settings'))}")
         if "frozen_sha256" in about and about["frozen_sha256"] != model.constants.sha256:
             raise ValueError(
                 "it was trained with other frozen weights than those which the model's code now "

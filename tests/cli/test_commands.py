@@ -86,4 +86,4 @@ def test_the_help_of_run_lists_every_component(cli):
     for key, registry in (GROUPS | {"attack.trigger": TRIGGERS, "eval.adapters": ADAPTERS}).items():
         assert len(registry) > 1
         names = {"FILE.py:Name" if name == "custom" else name for name in registry}
-        assert names <= set(listed[key].replace(",", " ").split()), key
+        assert names <= set(listed[key].replace(",", " ").replace(":NAME", "").split()), key

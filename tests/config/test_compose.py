@@ -50,7 +50,10 @@ def test_the_thesis_preset_has_the_thesiss_settings():
         ("+extra=1", "Unknown setting extra"),
         ("hydra.run.dir=x", "Did you mean out"),
         ("smoke", "Expected key=value"),
-        ("experiment=fast", "Choose from: cohorts, cohorts_photos, grid, paper, .*, thesis"),
+        (
+            "experiment=fast",
+            "Choose from: backbone, cohorts, .*, grid, groceries, paper, .*, thesis",
+        ),
         ("seed=many", "seed.*many"),
         ("seed=null", "seed"),
         ("seed=", "seed"),

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from fedmeta.core.arrays import Rng
 from fedmeta.core.settings import positive, setting
-from fedmeta.data.episodes import Examples, Sampler
+from fedmeta.data.episodes import CleanEpisodes, Examples, Sampler
 from fedmeta.data.views import AugmentedClasses
 from fedmeta.learning.algorithms.base import LocalTraining
 from fedmeta.learning.algorithms.reptile import Reptile
@@ -44,6 +44,9 @@ class ReptileMatching(Reptile):
         self, data: "ClientData", model: Model, shots: int, batch_size: int
     ) -> Sampler:
         ways, shots = max(batch_size // self.inner_shots, 2), self.inner_shots
+        if model.embeds_once:  # so a new view would cost far more than a step does
+            ways = min(ways, data.rotations * len(data.training))
+            return CleanEpisodes(data.training, ways, shots, data.rotations)
         return AugmentedClasses(data.training, ways, shots, model.drawings, data.rotations)
 
     def inner_optimizer(self, rate: float) -> Optimizer:
@@ -64,7 +67,7 @@ class ReptileMatching(Reptile):
             count = min(turn, settings.inner_steps - first)
             if isinstance(sample, AugmentedClasses):
                 drawn = self._varied(sample, rng, count, settings.batch_size)
-            else:  # an attacker's episodes
+            else:  # an attacker's episodes, or those for a frozen backbone
                 drawn = [sample(rng) for _ in range(count)]
             yield from ((each.images, each.labels) for each in drawn)
 
