@@ -70,8 +70,8 @@ class Shared:
 
     def __init__(self, checkpoint: Location, recipe: Recipe, progress: Progress) -> None:
         self._recipe, self._progress, self._file = recipe, progress, as_path(checkpoint)
-        adapter = recipe.defence()
         model, shared = recipe.load(self._file)
+        adapter = recipe.defence(model)
         self.model = recipe.started(model, self._file, progress)
         self.adapter, self.trim = adapter.suited_to(shared.weights), recipe.trim(shared)
         self.form = Form.of(model.image_shape, model.drawings)

@@ -14,13 +14,12 @@ from torch.export import Dim, ExportedProgram
 from fedmeta.api.cost import REMEDY, Cost, tell
 from fedmeta.api.defending import Shared, Vote
 from fedmeta.api.recipe import Location, Recipe, as_path
-from fedmeta.api.standalone import Features, Standalone
+from fedmeta.api.standalone import Standalone, features_of
 from fedmeta.core.errors import ConfigError, RunError, first_line, machine_fault
 from fedmeta.core.extras import require
 from fedmeta.core.files import Json, write_privately
 from fedmeta.core.progress import Progress
 from fedmeta.data.forms import Form
-from fedmeta.learning.building import network_of
 from fedmeta.models.generator import keeping_threads
 from fedmeta.version import __version__
 
@@ -61,9 +60,8 @@ def export(
             tell(cost, progress)
         about = json.dumps(_metadata(images.names, shared.form, vote, cost))
         with progress.task("Export", 0), _tracing(kind):
-            embeddings = [network_of(each.model, each.weights).embedding for each in vote.starts]
             known = images.known.batch()
-            module = Standalone(Features(embeddings, shared.form.drawings), known, vote.trim)
+            module = Standalone(features_of(vote.starts, shared.form.drawings), known, vote.trim)
             # The file keeps its example input, which therefore is none of the user's images.
             blank, batch = torch.zeros_like(known.images[:2]), {0: Dim("count")}
             program = torch.export.export(module.eval(), (blank,), dynamic_shapes=[batch])

@@ -21,6 +21,7 @@ from fedmeta.core.progress import Progress, counted
 from fedmeta.data.episodes import to_floats, to_pixels
 from fedmeta.data.moments import standardised
 from fedmeta.data.tensors import as_array, as_tensor
+from fedmeta.models.backbones import BackboneModel
 from fedmeta.models.base import Model
 from fedmeta.models.module import HandedModel
 from fedmeta.storage.checkpoints import Checkpoint, load_untrusted
@@ -37,7 +38,8 @@ MOST_STEPS = 100_000
 PRETRAINED = "pretrained"
 
 # The rate and the steps that suit a random start would undo what pretrained weights know.
-_FROM_PRETRAINED = Sanitizer(steps=80, rate=0.0002, start=PRETRAINED)
+_FROM_PRETRAINED = Sanitizer(steps=80, rate=0.0002)
+_ON_A_BACKBONE = Sanitizer(steps=200)  # as in the preset `backbone`
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,7 +73,7 @@ class Recipe:
             )
         return trim
 
-    def defence(self) -> GuardedAdapter:
+    def defence(self, model: Model) -> GuardedAdapter:
         if self.as_is:
             if self.steps is not None or self.start or self.adapter or self.adapter_args:
                 raise ConfigError("A model that is used as it is takes no steps, start or adapter.")
@@ -86,7 +88,8 @@ class Recipe:
                     "steps and start are the sanitizer's, and your adapter takes its place."
                 )
             return GuardedAdapter.of(plugin)
-        return GuardedAdapter.of(sanitizer_with(self.steps, pretrained=bool(self.start)))
+        backbone = isinstance(model, BackboneModel)
+        return GuardedAdapter.of(sanitizer_with(self.steps, bool(self.start), backbone))
 
     def load(self, file: Path) -> tuple[Model, Checkpoint]:
         if self.model is None or isinstance(self.model, str):
@@ -131,11 +134,11 @@ def load_model(checkpoint: Location, cohort: int, recipe: Recipe) -> "Network":
     return network_of(model, rows[int(cohort)]).eval()
 
 
-def sanitizer_with(steps: int | None, *, pretrained: bool) -> Sanitizer:
+def sanitizer_with(steps: int | None, has_start: bool, has_backbone: bool) -> Sanitizer:
     if steps is not None and not (isinstance(steps, int) and 1 <= steps <= MOST_STEPS):
         raise ConfigError(f"steps={steps} must be a whole number from 1 to {MOST_STEPS:,}.")
-    usual = _FROM_PRETRAINED if pretrained else Sanitizer()
-    return replace(usual, steps=steps or usual.steps)
+    usual = _ON_A_BACKBONE if has_backbone else _FROM_PRETRAINED if has_start else Sanitizer()
+    return replace(usual, steps=steps or usual.steps, start=PRETRAINED if has_start else "random")
 
 
 def to_learn_from(classes: list[Pixels], drawings: bool) -> list[Pixels]:

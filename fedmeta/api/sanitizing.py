@@ -22,7 +22,13 @@ from fedmeta.data.episodes import to_floats
 from fedmeta.data.tensors import as_tensor
 from fedmeta.learning.building import weights_of
 from fedmeta.learning.choice import create_engine
-from fedmeta.learning.handed import as_classes, give_back, keep_statistics, model_for
+from fedmeta.learning.handed import (
+    HandedBackbone,
+    as_classes,
+    give_back,
+    keep_statistics,
+    model_for,
+)
 from fedmeta.learning.network import Network
 from fedmeta.models.custom.fitting import fitted
 from fedmeta.models.embeddings import refuse_hooked_weights
@@ -44,8 +50,7 @@ def sanitized(
     """See `fedmeta.sanitize`."""
     if start is module is not None:
         raise ConfigError("start is the module itself, so any backdoor would stay.")
-    result = _copied(module, "model")
-    sanitizer, classes = sanitizer_with(steps, pretrained=start is not None), as_classes(given)
+    result, classes = _copied(module, "model"), as_classes(given)
     model = shared = model_for(_as_in_use(_embedding(result)), classes, drawings)
     if start is not None:
         result = _copied(start, "start")
@@ -55,6 +60,7 @@ def sanitized(
                 f"start gives {model.features} features, and the model gives {shared.features}. "
                 "The student must give as many as the model."
             )
+    sanitizer = sanitizer_with(steps, start is not None, isinstance(model, HandedBackbone))
     kept, check = hold_out(classes, model.drawings)
     rng, device = stream(secret_seed(classes), "prepare"), str(next(result.parameters()).device)
     # Nothing runs beside it, so it may have all of the caller's threads.

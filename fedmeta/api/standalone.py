@@ -10,8 +10,13 @@ from fedmeta.adapters.ballots import TensorBallots
 from fedmeta.adapters.base import LOGITS_PER_COSINE
 from fedmeta.data.comparison_views import tensor_views
 from fedmeta.data.tensors import Batch
+from fedmeta.learning.building import network_of
+from fedmeta.learning.packing import Snapshot
 from fedmeta.learning.similarity import class_means, cosines
 from fedmeta.models.norms import fix_statistics
+from fedmeta.models.pretrained.tuned import Tuned
+
+_EXAMPLES_AT_ONCE = 16
 
 
 class Features(nn.Module):
@@ -22,11 +27,31 @@ class Features(nn.Module):
         self.embeddings, self.drawings = nn.ModuleList(embeddings), drawings
 
     def forward(self, images: Tensor) -> Tensor:
-        return torch.stack([self._of(view) for view in tensor_views(images, self.drawings)])
+        return torch.stack([self.of(view) for view in tensor_views(images, self.drawings)])
 
-    def _of(self, view: Tensor) -> Tensor:
+    def of(self, inputs: Tensor) -> Tensor:
         # A model may change its input in place.
-        return torch.stack([each(view.clone()).flatten(1) for each in self.embeddings])
+        return torch.stack([each(inputs.clone()).flatten(1) for each in self.embeddings])
+
+
+class BackboneFeatures(Features):
+    """The same, for cohorts that have only their heads to themselves. The backbone runs once."""
+
+    def __init__(self, embeddings: Sequence[Tuned], drawings: bool) -> None:
+        super().__init__([each.head for each in embeddings], drawings)
+        self.backbone = embeddings[0].standalone()[0]
+
+    def forward(self, images: Tensor) -> Tensor:
+        views = tensor_views(images, self.drawings)
+        features = self.of(self.backbone(torch.cat(views)))
+        return features.unflatten(1, (len(views), images.shape[0])).transpose(0, 1)
+
+
+def features_of(models: Sequence[Snapshot], drawings: bool) -> Features:
+    embeddings: list[Any] = [network_of(each.model, each.weights).embedding for each in models]
+    if models[0].model.embeds_once:
+        return BackboneFeatures(embeddings, drawings)
+    return Features([e.standalone() if isinstance(e, Tuned) else e for e in embeddings], drawings)
 
 
 class Standalone(nn.Module):
@@ -41,7 +66,8 @@ class Standalone(nn.Module):
         super().__init__()
         self.features, self.trim = features.eval().requires_grad_(False), trim
         fix_statistics(features, known.images)
-        self.register_buffer("means", class_means(features(known.images), known.labels))
+        parts = [features(each) for each in known.images.split(_EXAMPLES_AT_ONCE)]
+        self.register_buffer("means", class_means(torch.cat(parts, 2), known.labels))
 
     def forward(self, images: Tensor) -> Tensor | tuple[Tensor, Tensor]:
         logits = (LOGITS_PER_COSINE * cosines(self.features(images), self.means)).mean(0).double()

@@ -1,16 +1,19 @@
 import json
+import shutil
 import stat
 import subprocess
 import sys
 from pathlib import Path
 
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 import torch
 from PIL import Image
 
 import fedmeta
+from fedmeta.models.base import create_model
 from fedmeta.models.conv4 import PooledConv4
 from fedmeta.storage.checkpoints import Checkpoint, save_checkpoint
 from tests.drawings import LABELS
@@ -162,3 +165,61 @@ def test_what_cannot_be_written_is_refused_before_any_training(files, cli, tmp_p
         assert done.returncode
         assert cause in done.stderr
     assert (tmp_path / "old.onnx").read_text() == "kept"
+
+
+@pytest.fixture
+def on_photographs(tiny_backbone, photographs, tmp_path, monkeypatch):
+    """Save a checkpoint of a backbone, and return it with examples, new images and their pixels."""
+    monkeypatch.setenv("FEDMETA_BACKBONE", str(tiny_backbone))
+    for kind in range(4):
+        shutil.copytree(photographs / f"kind{kind}", tmp_path / "examples" / f"kind{kind}")
+
+    def on_photographs(cohorts, **settings):
+        sizes = {"image_size": 28, "channels": 3, "drawings": False}
+        model = create_model("dinov2_small", 5, **sizes, **settings).settled()
+        weights = np.random.default_rng(0).normal(0, 0.1, (cohorts, model.parameters))
+        file = tmp_path / f"{cohorts}.safetensors"
+        save_checkpoint(file, model, Checkpoint(np.float32(weights.squeeze()), 1))
+        new = sorted((photographs / "kind5").iterdir())
+        pixels = np.stack([*map(Image.open, new)]).transpose(0, 3, 1, 2) / np.float32(255)
+        return (file, tmp_path / "examples"), new, pixels
+
+    return on_photographs
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("cohorts", "train", "size"), [(3, "head", 42), (1, "lora", 14), (1, "all", 28)]
+)
+def test_a_backbones_model_is_exported_with_one_pass_through_it(
+    on_photographs, tmp_path, cohorts, train, size
+):
+    given, new, images = on_photographs(cohorts, train=train, size=size)
+    file = fedmeta.export(*given, tmp_path / "mine.onnx", steps=5, **QUICK)
+    answer, about = in_onnxruntime(file)
+    together = answer(images)[0]
+    assert_as_classified(
+        together, about["classes"], fedmeta.classify(*given, new, steps=5, **QUICK)
+    )
+    np.testing.assert_allclose(answer(images[:1])[0], together[:1], atol=1e-5)
+    if train == "head":
+        graph = onnx.load(file).graph
+        assert [node.op_type for node in graph.node].count("Conv") == 1  # which makes the patches
+        assert [list(each.dims) for each in graph.initializer].count([24, 3, 14, 14]) == 1
+
+
+@pytest.mark.slow
+def test_a_loaded_backbones_model_is_sanitized_from_the_frozen_one(on_photographs):
+    (checkpoint, examples), _, images = on_photographs(1, size=28)
+    shared, passes = fedmeta.load_model(checkpoint), []
+    classes = [
+        np.stack([*map(Image.open, each.iterdir())]).transpose(0, 3, 1, 2)
+        for each in sorted(examples.iterdir())
+    ]
+    encoder = shared.embedding.backbone.encoder
+    with encoder.register_forward_pre_hook(lambda _, given: passes.append(len(given[0]))):
+        brief, clean = (fedmeta.sanitize(shared, classes, steps=n) for n in (1, None))
+    assert sum(passes) < 4 * 48  # so no step embeds new views of the 48 images
+    wanted = shared.embed(images := torch.tensor(images))
+    likeness = [torch.cosine_similarity(e.embed(images), wanted).mean() for e in (brief, clean)]
+    assert likeness[0] < 0.95 < likeness[1]
