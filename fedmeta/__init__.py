@@ -188,7 +188,7 @@ def sanitize(
         module: Any embedding, or a `Network`. It need not be trusted, and is left as it is.
         classes: Trusted images, as a list or a dict with a tensor for each class. Each has the
             shape (count, channels, size, size), and floats from 0 to 1.
-        steps: The training steps. None: 2,000, or 80 with a `start`.
+        steps: The training steps. None: 2,000; 80 with a `start`, and 200 on a backbone.
         drawings: Whether the images are light strokes on black, as Omniglot's are here, and not
             photographs. None: grey images that are mostly black are drawings.
         start: A pretrained module that you trust. The result is then a copy of it, trained further.
@@ -243,8 +243,9 @@ def classify(
 ) -> list[Prediction]:
     """Sanitize a shared model and classify new images, as `fedmeta classify` does.
 
-    The models of a checkpoint with cohorts are sanitized apart and then vote. Each prediction's
-    `certified` is the most hostile clients that could not have changed it.
+    The models of a checkpoint with cohorts are sanitized apart and then vote; on a backbone they
+    are sanitized only if `steps`, `start` or `own` is given. Each prediction's `certified` is the
+    most hostile clients that could not have changed it.
     Some examples are held out of the sanitizer, and it says what the defence cost on them.
 
     Example:
@@ -256,7 +257,7 @@ def classify(
         examples: A folder with a folder of trusted images for each label.
         images: A folder or an image file, or several of them.
         own: More trusted images, a folder for each class. Only the sanitizer learns from them.
-        steps: The sanitizer's training steps. None: 2,000, or 80 with a `start`.
+        steps: The sanitizer's steps. None: 2,000; 80 with a `start`, and 200 on a backbone.
         start: Pretrained weights that you trust, for the student to start from: a safetensors
             file, or "pretrained" for those that the model's code loads.
         model: For a checkpoint of your own model: its code as FILE.py:Name, or an instance.

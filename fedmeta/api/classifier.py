@@ -32,7 +32,7 @@ def classify(
     answers = list[tuple[list[float], int]]()
     with keeping_threads():
         vote, cost = shared.defended(images)
-        if not recipe.as_is:
+        if shared.is_defended:
             tell(cost, progress)
         for ballots in vote.ballots(images.known, images.new):
             answers += zip(ballots.normalised.tolist(), ballots.certified().tolist(), strict=True)

@@ -27,6 +27,7 @@ from fedmeta.data.forms import PHOTO_SIZE, Form
 from fedmeta.learning.choice import create_engine, fastest_engine, most_threads
 from fedmeta.learning.engine import Engine
 from fedmeta.learning.packing import Snapshot
+from fedmeta.models.backbones import BackboneModel
 from fedmeta.storage.caches import EVERY_RUN, PreparedCache
 from fedmeta.storage.round_models import RoundModels
 
@@ -69,11 +70,16 @@ class Shared:
     """A checkpoint, which has been checked against what the user asks of it."""
 
     def __init__(self, checkpoint: Location, recipe: Recipe, progress: Progress) -> None:
-        self._recipe, self._progress, self._file = recipe, progress, as_path(checkpoint)
+        self._progress, self._file = progress, as_path(checkpoint)
         model, shared = recipe.load(self._file)
-        adapter = recipe.defence(model)
+        self.trim = recipe.trim(shared)
+        # A client's few images span too little of a backbone's features for a faithful copy.
+        if self.trim and isinstance(model, BackboneModel) and not recipe.asks_to_sanitize:
+            recipe = replace(recipe, as_is=True)
+            progress.note("The cohorts' models vote as they are. Give steps to sanitize them too.")
+        self._recipe, self.is_defended = recipe, bool(self.trim) or not recipe.as_is
+        self.adapter = recipe.defence(model).suited_to(shared.weights)
         self.model = recipe.started(model, self._file, progress)
-        self.adapter, self.trim = adapter.suited_to(shared.weights), recipe.trim(shared)
         self.form = Form.of(model.image_shape, model.drawings)
         self._weights = np.atleast_2d(shared.weights)
         kept = RoundModels(self._file.parent, model)
@@ -92,7 +98,7 @@ class Shared:
         return Images(list(classes), known, _merged(characters), queries)
 
     def defended(self, images: Images) -> tuple[Vote, Cost | None]:
-        """Prepare each cohort's model apart, and compare their vote with the unprepared ones'."""
+        """Prepare each cohort's model apart, and compare their vote with the models' plain mean."""
         name, known = fastest_engine(self.model), images.known.images
         engine = create_engine(name, self.model, threads=most_threads())
         # One sound model is enough, since a cohort's ruined one is only a bad vote.
@@ -101,15 +107,15 @@ class Shared:
             raise RunError(f"Cannot use the checkpoint {self._file}: its features overflow.")
         as_they_are = [Snapshot(self.model, each) for each in self._weights]
         seed = secret_seed(images.trusted)
-        plain = Vote(GuardedAdapter.of(ClassMeans()), engine, as_they_are, self.trim, seed)
-        if self._recipe.as_is:
+        plain = Vote(GuardedAdapter.of(ClassMeans()), engine, as_they_are, 0, seed)
+        if not self.is_defended:
             return plain, None
 
         kept, check = hold_out(images.trusted, self.model.drawings)
         starts = self._prepared(name, engine, to_learn_from(kept, self.model.drawings), seed)
         if not any(np.isfinite(each.weights).all() for each in starts):
             raise RunError(f"Cannot use the checkpoint {self._file}: its copy is not finite.")
-        vote = replace(plain, adapter=self.adapter, starts=starts)
+        vote = replace(plain, adapter=self.adapter, starts=starts, trim=self.trim)
         return vote, Cost.of(check, plain.answers(check), vote.answers(check)) if check else None
 
     def _prepared(

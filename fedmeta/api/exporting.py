@@ -56,7 +56,7 @@ def export(
                 f"The defence has ruined the model, so nothing is written. {cost} {REMEDY} To "
                 "write it all the same, give --accept-loss."
             )
-        if not recipe.as_is:
+        if shared.is_defended:
             tell(cost, progress)
         about = json.dumps(_metadata(images.names, shared.form, vote, cost))
         with progress.task("Export", 0), _tracing(kind):
@@ -88,7 +88,7 @@ def _metadata(names: list[str], form: Form, vote: Vote, cost: Cost | None) -> Js
             "drawings": form.drawings,
             "preparation": prepared,
         },
-        "defence": vote.adapter.label if vote.adapter.prepares else None,
+        "adapter": vote.adapter.label if vote.adapter.prepares else None,
         "cohorts": len(vote.starts),
         "tolerate": vote.trim,
         "held_out": cost and {"images": cost.images, "before": cost.before, "after": cost.after},

@@ -73,13 +73,16 @@ class Recipe:
             )
         return trim
 
+    @property
+    def asks_to_sanitize(self) -> bool:
+        given = self.steps, self.start, self.own, self.adapter, self.adapter_args or None
+        return any(each is not None for each in given)
+
     def defence(self, model: Model) -> GuardedAdapter:
         if self.as_is:
-            if self.steps is not None or self.start or self.adapter or self.adapter_args:
-                raise ConfigError("A model that is used as it is takes no steps, start or adapter.")
-            if self.own is not None:
+            if self.asks_to_sanitize:
                 raise ConfigError(
-                    "A model that is used as it is learns nothing from more of your images."
+                    "A model that is used as it is takes no steps, start, adapter or own images."
                 )
             return GuardedAdapter.of(ClassMeans())
         if plugin := _plugin("adapter", self.adapter, self.adapter_args):

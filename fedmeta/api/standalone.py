@@ -44,7 +44,7 @@ class BackboneFeatures(Features):
     def forward(self, images: Tensor) -> Tensor:
         views = tensor_views(images, self.drawings)
         features = self.of(self.backbone(torch.cat(views)))
-        return features.unflatten(1, (len(views), images.shape[0])).transpose(0, 1)
+        return torch.unflatten(features, 1, (len(views), images.shape[0])).transpose(0, 1)
 
 
 def features_of(models: Sequence[Snapshot], drawings: bool) -> Features:
@@ -66,7 +66,7 @@ class Standalone(nn.Module):
         super().__init__()
         self.features, self.trim = features.eval().requires_grad_(False), trim
         fix_statistics(features, known.images)
-        parts = [features(each) for each in known.images.split(_EXAMPLES_AT_ONCE)]
+        parts = [features(each) for each in torch.split(known.images, _EXAMPLES_AT_ONCE)]
         self.register_buffer("means", class_means(torch.cat(parts, 2), known.labels))
 
     def forward(self, images: Tensor) -> Tensor | tuple[Tensor, Tensor]:

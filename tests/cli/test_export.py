@@ -223,3 +223,17 @@ def test_a_loaded_backbones_model_is_sanitized_from_the_frozen_one(on_photograph
     wanted = shared.embed(images := torch.tensor(images))
     likeness = [torch.cosine_similarity(e.embed(images), wanted).mean() for e in (brief, clean)]
     assert likeness[0] < 0.95 < likeness[1]
+
+
+@pytest.mark.slow
+def test_only_a_vote_on_a_backbone_goes_unsanitized_by_default(on_photographs, cli):
+    for cohorts, options, is_sanitized in [
+        (3, [], False),
+        (3, ["--steps", 1], True),
+        (3, ["--tolerate", 0], True),
+        (1, [], True),
+    ]:
+        given, new, _ = on_photographs(cohorts, size=28)
+        said = cli("classify", *given, *new, *options).stderr
+        assert ("Sanitize" in said, "vote as they are" in said) == (is_sanitized, not is_sanitized)
+        assert "held-out images" in said
