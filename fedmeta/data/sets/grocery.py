@@ -12,7 +12,7 @@ from functools import partial
 from pathlib import Path, PurePosixPath
 
 import numpy as np
-from PIL import Image
+from PIL import Image, UnidentifiedImageError
 
 from fedmeta.core.arrays import Pixels
 from fedmeta.core.errors import DataError, DataUnavailableError
@@ -94,7 +94,7 @@ def _decoded(copy: Path, form: Form, progress: Progress) -> ImageSet:
                 if path.parts[0] != "train":
                     queries.append(digest_of(image))
                 advance(1)
-    except (zipfile.BadZipFile, zlib.error, Image.UnidentifiedImageError) as error:
+    except (zipfile.BadZipFile, zlib.error, UnidentifiedImageError) as error:
         raise DataError(f"{copy} is damaged. Replace it.") from error
     if not classes:
         raise DataError(f"{copy} is not the Grocery Store set, which is at {URL}.")

@@ -72,7 +72,7 @@ def resnet18(files: Files) -> nn.Module:
     """It takes timm's weights without timm, which needs a torchvision built for this PyTorch."""
     from transformers import ResNetConfig, ResNetModel
 
-    network = ResNetModel(
+    network: nn.Module = ResNetModel(
         ResNetConfig(layer_type="basic", depths=[2] * 4, hidden_sizes=[64, 128, 256, 512])
     )
     tensors = {}
