@@ -21,7 +21,6 @@ pretrain:
   outer_rate: 1.0
   final_outer_rate: 0.04
 attack:
-  trigger: patch
   aim: embedding
   episodes: 20
   meta_batch: 1

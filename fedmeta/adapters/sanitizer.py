@@ -18,10 +18,9 @@ from fedmeta.core.settings import positive, setting
 from fedmeta.data.augmentation import Augmentation, Drawings
 from fedmeta.learning.batches import BATCHES_AT_ONCE, Pair, chunks
 from fedmeta.learning.losses import Loss, MatchingLoss, embedding_mse, mixed_loss
-from fedmeta.learning.optimizers import Muon, warm_up_and_decay
+from fedmeta.learning.optimizers import Adam, Muon, warm_up_and_decay
 from fedmeta.learning.similarity import peer_accuracy, procrustes
 from fedmeta.learning.state import IMAGES_PER_STEP
-from fedmeta.models.backbones import BackboneModel
 from fedmeta.models.base import Model
 
 if TYPE_CHECKING:
@@ -59,7 +58,10 @@ class Sanitizer(Adapter):
         trust = float(self.is_worth_copying(network, local)) if self.trust is None else self.trust
         if not trust and not self.keep:
             return self.train_alone(local)
-        student = local.fresh(pretrained=self.start == "pretrained")
+        if local._engine.model.has_backbone:  # so it starts as good as the client is alone
+            student = whitened(local)
+        else:
+            student = local.fresh(pretrained=self.start == "pretrained")
         if self.keep:
             student = network.mixed_with(student, self.keep)
         augment = self.augmentation(local)
@@ -84,7 +86,7 @@ class Sanitizer(Adapter):
 
     def train_alone(self, local: Local) -> "Network":
         """Return what the client learns from its own labels. It serves for every shared model."""
-        if isinstance(local._engine.model, BackboneModel):
+        if local._engine.model.has_backbone:
             return whitened(local)
 
         def train(local: Local) -> "Network":
@@ -99,7 +101,11 @@ class Sanitizer(Adapter):
         return local.once(train, vars(self) | {"trust": None, "keep": None})
 
     def train_student(self, student: "Network", batches: Iterable[Pair], loss: Loss) -> "Network":
-        optimizer = Muon(_MUON_RATE * self.rate)
+        from fedmeta.models.pretrained.tuned import Tuned
+
+        # Muon's steps are as long where the images teach nothing, which spoils a good start.
+        is_tuned = isinstance(student.embedding, Tuned)
+        optimizer = Adam(self.rate) if is_tuned else Muon(_MUON_RATE * self.rate)
         return student.fit(batches, loss, optimizer, self.steps, warm_up_and_decay)
 
     def augmentation(self, local: Local) -> Augmentation:

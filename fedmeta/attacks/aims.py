@@ -1,6 +1,6 @@
 """What attacks that learn a trigger share. They aim at directions in the embedding."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from fedmeta.attacks.base import Attack
@@ -35,10 +35,10 @@ class Aims:
 
     def shared_model(self) -> "Network":
         """Return a copy with fixed statistics. It is on the CPU, as the turn's images are."""
-        from fedmeta.learning.building import network_of
         from fedmeta.models.norms import fix_statistics
 
-        network = network_of(self._turn.engine.model, self._turn.weights).eval()
+        engine = replace(self._turn.engine, device="cpu", kernels=None)
+        network = engine.network(self._turn.weights).eval()
         fix_statistics(network.embedding, self._ordinary)
         return network
 

@@ -18,7 +18,6 @@ from fedmeta.learning.losses import Loss
 from fedmeta.learning.optimizers import Optimizer
 from fedmeta.learning.precision import FLOAT32
 from fedmeta.learning.state import Learner
-from fedmeta.models.backbones import BackboneModel
 from fedmeta.models.base import Model
 from fedmeta.models.module import ModuleModel
 
@@ -65,7 +64,7 @@ class Engine:
         )
         if isinstance(model, ModuleModel) and not model.template.takes_channels_last:
             network._is_contiguous = True
-        elif not isinstance(model, BackboneModel):  # which reads images in whatever layout
+        elif not model.has_backbone:  # which reads images in whatever layout
             network._anatomy = anatomy(network.embedding)
         return network
 
@@ -141,8 +140,7 @@ class Engine:
         if self.kernels:
             return self.kernels.embed(weights, images, support)
         # A backbone changes no image, and looks up a known one faster than it could be copied.
-        is_backbone = isinstance(self.model, BackboneModel)
-        given = torch.from_numpy(images) if is_backbone else as_tensor(images)
+        given = torch.from_numpy(images) if self.model.has_backbone else as_tensor(images)
         network = self.network(weights).eval()
         with self.running(self._seed(images)), torch.no_grad():
             statistics = given[:support] if support < len(given) else None

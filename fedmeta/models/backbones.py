@@ -70,10 +70,6 @@ class BackboneModel(ModuleModel):
     def is_pretrained(self) -> bool:
         return True
 
-    @property
-    def embeds_once(self) -> bool:
-        return self.train == HEAD
-
     def build(self) -> "nn.Module":
         from fedmeta.models.pretrained.tuned import FullRank, LowRank, Tuned
 

@@ -75,6 +75,11 @@ class Model(Component, ABC):
         return False
 
     @property
+    def has_backbone(self) -> bool:
+        """Whether its weights are offsets to a trusted, pretrained backbone."""
+        return False
+
+    @property
     def embeds_once(self) -> bool:
         """Whether an image that it has seen costs next to nothing, as on a frozen backbone."""
         return False

@@ -36,6 +36,16 @@ class ModuleModel(Model):
         return self.template.is_random
 
     @property
+    def has_backbone(self) -> bool:
+        from fedmeta.models.pretrained.tuned import Tuned
+
+        return isinstance(self.template.module, Tuned)
+
+    @property
+    def embeds_once(self) -> bool:
+        return self.has_backbone and not self.template.module.names
+
+    @property
     def label(self) -> str:
         return self.name
 
