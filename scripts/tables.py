@@ -10,19 +10,20 @@ import shutil
 import sys
 from pathlib import Path
 
-from doc_tables import cohorts, privacy, results, sanitizer
+from doc_tables import backbones, cohorts, privacy, results, sanitizer
 from doc_tables.runs import Runs
 
 DOCS = Path(__file__).parents[1] / "docs"
 FIGURES = {
     "cohorts.png": "cohorts-0/figure.png",
+    "groceries.png": "groceries-0-vote/figure.png",
     "small-clients.png": "small_clients-0-dots/figure.png",
     "quickstart.png": "quickstart/figure.png",
     "rounds.png": "study/figures/rounds.png",
     "finetune.png": "study/figures/finetune-0.001.png",
     "matching.png": "study/figures/matching-0.001.png",
 }
-TABLES = [*cohorts.TABLES, *sanitizer.TABLES, *results.TABLES, *privacy.TABLES]
+TABLES = [*cohorts.TABLES, *backbones.TABLES, *sanitizer.TABLES, *results.TABLES, *privacy.TABLES]
 # A row of these tables takes an hour, so rows that were not run again are kept. The value is the
 # number of leading columns that identify a row.
 _BY_ROW = {sanitizer.photos.__name__: 2, sanitizer.longer.__name__: 1}

@@ -24,7 +24,12 @@ def mean(shares: list[float]) -> str:
     return f"{100 * fmean(shares):.1f}"
 
 
+def spread(shares: list[float]) -> str:
+    ends = f" ({100 * min(shares):.1f} to {100 * max(shares):.1f})" if shares[1:] else ""
+    return mean(shares) + ends
+
+
 def gap(ours: list[float], theirs: list[float]) -> str:
     gaps = [100 * (a - b) for a, b in zip(ours, theirs, strict=True)]
-    spread = f" ({min(gaps):+z.1f} to {max(gaps):+z.1f})" if gaps[1:] else ""
-    return f"{fmean(gaps):+z.1f}{spread}"
+    ends = f" ({min(gaps):+z.1f} to {max(gaps):+z.1f})" if gaps[1:] else ""
+    return f"{fmean(gaps):+z.1f}{ends}"

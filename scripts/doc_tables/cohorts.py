@@ -11,7 +11,7 @@ from fedmeta.reports.comparing.leaderboard import leaderboards
 from fedmeta.reports.comparing.observations import observe, runs_in
 from fedmeta.reports.comparing.standings import by_attack
 
-from .cells import ACCURACY, SUCCESS, Rows, gap, mean
+from .cells import ACCURACY, SUCCESS, Rows, gap, mean, spread
 from .runs import Runs
 
 CERTIFIED, BOUND, OWN = "certified_accuracy", "backdoor_bound", "main_accuracy"
@@ -30,10 +30,6 @@ def _seeds(runs: Runs, preset: str) -> list[str]:
     return runs.finished(f"{preset}-?")
 
 
-def _ranged(shares: list[float]) -> str:
-    return f"{mean(shares)} ({100 * min(shares):.1f} to {100 * max(shares):.1f})"
-
-
 def cohorts(runs: Runs) -> Rows:
     yield ["Preset", "", "Accuracy", "Certified", "Own classes", "Success", "With no attacker"]
     for preset in PRESETS:
@@ -43,7 +39,7 @@ def cohorts(runs: Runs) -> Rows:
                 for model in ("clean", "poisoned")
             )
             cells = [
-                _ranged([row[key] for row in poisoned]) if key in poisoned[0] else ""
+                spread([row[key] for row in poisoned]) if key in poisoned[0] else ""
                 for key in (ACCURACY, CERTIFIED, OWN, SUCCESS)
             ]
             yield [f"`{preset}`", title, *cells, mean([row[SUCCESS] for row in clean])]
