@@ -105,7 +105,8 @@ def load(folder: str | os.PathLike[str], overrides: _Settings = ()) -> Result:
 
     Args:
         overrides: The code of a run that you did not start, as in `{"model": "FILE.py:Name"}`.
-            Without it, no code that the folder names is run. `data.root` may be given too.
+            Without it, no code that the folder names is run. `data.root` and `model.weights` may
+            be given too.
 
     Raises:
         FedmetaError: The folder holds no finished run.
@@ -116,7 +117,9 @@ def load(folder: str | os.PathLike[str], overrides: _Settings = ()) -> Result:
     from fedmeta.storage.folder import RunFolder
 
     stored = RunFolder(user_path(os.fspath(folder)))
-    require_keys(arguments := as_arguments(overrides), ["data.root"], "a loaded run")
+    require_keys(
+        arguments := as_arguments(overrides), ["data.root", "model.weights"], "a loaded run"
+    )
     stored.manifest()
     if damage := stored.damage():
         Progress().warn(damage)

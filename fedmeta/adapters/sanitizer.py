@@ -9,9 +9,9 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Self
 
+from fedmeta.adapters.backbone_alone import alone_on_a_backbone
 from fedmeta.adapters.base import FORWARD_COST, Adapter, Role
 from fedmeta.adapters.local import Local
-from fedmeta.adapters.whitening import whitened
 from fedmeta.core.errors import ConfigError
 from fedmeta.core.lazy import Tensor, functional, torch
 from fedmeta.core.settings import positive, setting
@@ -59,7 +59,7 @@ class Sanitizer(Adapter):
         if not trust and not self.keep:
             return self.train_alone(local)
         if local._engine.model.has_backbone:  # so it starts as good as the client is alone
-            student = whitened(local)
+            student = self.train_alone(local)
         else:
             student = local.fresh(pretrained=self.start == "pretrained")
         if self.keep:
@@ -87,7 +87,7 @@ class Sanitizer(Adapter):
     def train_alone(self, local: Local) -> "Network":
         """Return what the client learns from its own labels. It serves for every shared model."""
         if local._engine.model.has_backbone:
-            return whitened(local)
+            return local.once(alone_on_a_backbone, alone_on_a_backbone.__name__)
 
         def train(local: Local) -> "Network":
             augment = self.augmentation(local)

@@ -14,10 +14,11 @@ from fedmeta.data.copies import Seen
 from fedmeta.data.episodes import Examples
 from fedmeta.evaluation.intervals import Estimate, paired_difference
 
-REMEDY = (
+_REMEDY = (
     "Give more images or more steps. A large pretrained model cannot be learnt anew from a few "
     "images: give as `start` pretrained weights that you trust."
 )
+_USE_ANOTHER = "Too many clients may be hostile, or their images unlike yours. Use another run."
 
 _LEAST, _ENOUGH, _MOST = 8, 30, 200  # held-out images
 _LEAST_IN_A_CLASS = 3
@@ -63,6 +64,7 @@ class Cost:
     before: float
     after: float
     change: Estimate  # with its 95% interval
+    is_against_frozen: bool = False  # `before` is a frozen backbone's, and not the shared model's
 
     @classmethod
     def of(cls, check: Check, before: Indices, after: Indices) -> Self:
@@ -81,10 +83,21 @@ class Cost:
 
     def __str__(self) -> str:
         low, high = (round(100 * each) for each in self.change[1:])
+        first, second = "before the defence", "after it"
+        if self.is_against_frozen:
+            first, second = "with the frozen backbone", "with this model"
         return (
-            f"Accuracy on {self.images} held-out images: {self.before:.0%} before the defence, and "
-            f"{self.after:.0%} after it (95% interval of the change: {low:+} to {high:+} points)."
+            f"Accuracy on {self.images} held-out images: {self.before:.0%} {first}, and "
+            f"{self.after:.0%} {second} (95% interval of the change: {low:+} to {high:+} points)."
         )
+
+    @property
+    def complaint(self) -> str:
+        """What to say of a clear loss."""
+        cause = "The federation" if self.is_against_frozen else "The defence"
+        harm = "ruined the model" if self.is_ruin else "cost the model much accuracy"
+        remedy = _USE_ANOTHER if self.is_against_frozen else _REMEDY
+        return f"{cause} has {harm}. {self} {remedy}"
 
 
 def tell(cost: Cost | None, progress: Progress) -> None:
@@ -96,8 +109,7 @@ def tell(cost: Cost | None, progress: Progress) -> None:
             "takes at most a third of a class."
         )
     elif cost.is_clear_loss:
-        harm = "ruined the model" if cost.is_ruin else "cost the model much accuracy"
-        progress.warn(f"The defence has {harm}. {cost} {REMEDY}")
+        progress.warn(cost.complaint)
     elif cost.change.low <= -_GRAVE_LOSS:
         progress.warn(f"{cost} These images are too few to rule out a large loss.")
     else:

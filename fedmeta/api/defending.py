@@ -27,13 +27,13 @@ from fedmeta.data.forms import PHOTO_SIZE, Form
 from fedmeta.learning.choice import create_engine, fastest_engine, most_threads
 from fedmeta.learning.engine import Engine
 from fedmeta.learning.packing import Snapshot
-from fedmeta.models.backbones import BackboneModel
 from fedmeta.storage.caches import EVERY_RUN, PreparedCache
 from fedmeta.storage.round_models import RoundModels
 
 MOST_EXAMPLES = 2000  # they pass through the network together, to give it its statistics
 MOST_IMAGES = 100_000
 _QUERIES_AT_ONCE = 500
+_BACKBONES_ROOM = 4  # it embeds a few images at a time, so only their pixels take memory
 
 
 class Images(NamedTuple):
@@ -74,7 +74,7 @@ class Shared:
         model, shared = recipe.load(self._file)
         self.trim = recipe.trim(shared)
         # A client's few images span too little of a backbone's features for a faithful copy.
-        if self.trim and isinstance(model, BackboneModel) and not recipe.asks_to_sanitize:
+        if self.trim and model.has_backbone and not recipe.asks_to_sanitize:
             recipe = replace(recipe, as_is=True)
             progress.note("The cohorts' models vote as they are. Give steps to sanitize them too.")
         self._recipe, self.is_defended = recipe, bool(self.trim) or not recipe.as_is
@@ -87,7 +87,9 @@ class Shared:
 
     def read(self, examples: Location, new: Sequence[Path] = ()) -> Images:
         form, progress, own = self.form, self._progress, self._recipe.own
-        classes = list_classes(as_path(examples), _at_most(MOST_EXAMPLES, form.side), progress)
+        room = MOST_EXAMPLES * (_BACKBONES_ROOM if self.model.has_backbone else 1)
+        most = min(_at_most(room, form.side), MOST_EXAMPLES)
+        classes = list_classes(as_path(examples), most, progress)
         if len(classes) < 2:
             raise DataError(f"{examples} has only the class {min(classes)}. It needs two or more.")
         others = list_classes(as_path(own), MOST_IMAGES, progress) if own is not None else {}
@@ -116,7 +118,18 @@ class Shared:
         if not any(np.isfinite(each.weights).all() for each in starts):
             raise RunError(f"Cannot use the checkpoint {self._file}: its copy is not finite.")
         vote = replace(plain, adapter=self.adapter, starts=starts, trim=self.trim)
-        return vote, Cost.of(check, plain.answers(check), vote.answers(check)) if check else None
+        return vote, self._cost(plain, vote, check) if check else None
+
+    def _cost(self, plain: Vote, defended: Vote, check: Check) -> Cost:
+        """A model that came ruined loses nothing to its defence, but a backbone can show it up."""
+        answers = defended.answers(check)
+        cost = Cost.of(check, plain.answers(check), answers)
+        if not self.model.has_backbone or cost.is_ruin:
+            return cost
+        frozen = replace(plain, starts=[Snapshot(self.model, self.model.start(stream(0)))])
+        against_frozen = Cost.of(check, frozen.answers(check), answers)
+        is_worse = against_frozen.is_clear_loss and against_frozen.before > cost.before
+        return replace(against_frozen, is_against_frozen=True) if is_worse else cost
 
     def _prepared(
         self, name: str, engine: Engine, classes: list[Pixels], seed: int

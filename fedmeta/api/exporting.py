@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 from torch.export import Dim, ExportedProgram
 
-from fedmeta.api.cost import REMEDY, Cost, tell
+from fedmeta.api.cost import Cost, tell
 from fedmeta.api.defending import Shared, Vote
 from fedmeta.api.recipe import Location, Recipe, as_path
 from fedmeta.api.standalone import Standalone, features_of
@@ -52,10 +52,7 @@ def export(
     with keeping_threads():
         vote, cost = shared.defended(images)
         if cost and cost.is_ruin and not accept_loss:
-            raise RunError(
-                f"The defence has ruined the model, so nothing is written. {cost} {REMEDY} To "
-                "write it all the same, give --accept-loss."
-            )
+            raise RunError(f"{cost.complaint} Nothing is written, unless you give --accept-loss.")
         if shared.is_defended:
             tell(cost, progress)
         about = json.dumps(_metadata(images.names, shared.form, vote, cost))

@@ -21,7 +21,6 @@ from fedmeta.core.progress import Progress, counted
 from fedmeta.data.episodes import to_floats, to_pixels
 from fedmeta.data.moments import standardised
 from fedmeta.data.tensors import as_array, as_tensor
-from fedmeta.models.backbones import BackboneModel
 from fedmeta.models.base import Model
 from fedmeta.models.module import HandedModel
 from fedmeta.storage.checkpoints import Checkpoint, load_untrusted
@@ -91,8 +90,7 @@ class Recipe:
                     "steps and start are the sanitizer's, and your adapter takes its place."
                 )
             return GuardedAdapter.of(plugin)
-        backbone = isinstance(model, BackboneModel)
-        return GuardedAdapter.of(sanitizer_with(self.steps, bool(self.start), backbone))
+        return GuardedAdapter.of(sanitizer_with(self.steps, bool(self.start), model.has_backbone))
 
     def load(self, file: Path) -> tuple[Model, Checkpoint]:
         if self.model is None or isinstance(self.model, str):
@@ -104,6 +102,7 @@ class Recipe:
         """Return the model of the checkpoint `file`, with the weights that `start` trusts."""
         if not self.start:
             return model
+        refuse_a_start_for(model)
         trusted = replace(model, given=model.built_in)
         if self.start != PRETRAINED:
             if file_and_part(start := as_path(self.start))[0].resolve() == file.resolve():
@@ -142,6 +141,11 @@ def sanitizer_with(steps: int | None, has_start: bool, has_backbone: bool) -> Sa
         raise ConfigError(f"steps={steps} must be a whole number from 1 to {MOST_STEPS:,}.")
     usual = _ON_A_BACKBONE if has_backbone else _FROM_PRETRAINED if has_start else Sanitizer()
     return replace(usual, steps=steps or usual.steps, start=PRETRAINED if has_start else "random")
+
+
+def refuse_a_start_for(model: Model) -> None:
+    if model.has_backbone:
+        raise ConfigError("This model's student always starts from its backbone. Leave out start.")
 
 
 def to_learn_from(classes: list[Pixels], drawings: bool) -> list[Pixels]:

@@ -13,7 +13,7 @@ from fedmeta.adapters.base import mean_logits
 from fedmeta.adapters.local import Local
 from fedmeta.adapters.prepared import secret_seed
 from fedmeta.api.cost import Check, Cost, hold_out, tell
-from fedmeta.api.recipe import sanitizer_with, to_learn_from
+from fedmeta.api.recipe import refuse_a_start_for, sanitizer_with, to_learn_from
 from fedmeta.core.arrays import Indices
 from fedmeta.core.errors import ConfigError, RunError
 from fedmeta.core.progress import Progress
@@ -23,7 +23,6 @@ from fedmeta.data.tensors import as_tensor
 from fedmeta.learning.building import weights_of
 from fedmeta.learning.choice import create_engine
 from fedmeta.learning.handed import (
-    HandedBackbone,
     as_classes,
     give_back,
     keep_statistics,
@@ -53,6 +52,7 @@ def sanitized(
     result, classes = _copied(module, "model"), as_classes(given)
     model = shared = model_for(_as_in_use(_embedding(result)), classes, drawings)
     if start is not None:
+        refuse_a_start_for(shared)
         result = _copied(start, "start")
         model = model_for(_as_in_use(_embedding(result)), classes, drawings)
         if model.features != shared.features:
@@ -60,7 +60,7 @@ def sanitized(
                 f"start gives {model.features} features, and the model gives {shared.features}. "
                 "The student must give as many as the model."
             )
-    sanitizer = sanitizer_with(steps, start is not None, isinstance(model, HandedBackbone))
+    sanitizer = sanitizer_with(steps, start is not None, model.has_backbone)
     kept, check = hold_out(classes, model.drawings)
     rng, device = stream(secret_seed(classes), "prepare"), str(next(result.parameters()).device)
     # Nothing runs beside it, so it may have all of the caller's threads.

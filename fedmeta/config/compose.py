@@ -168,6 +168,8 @@ def command_for(job: RunSpec, settled: Config) -> str:
         fixed["experiment"] = str(folder.option("experiment", str(chosen)))
     if settled.init:
         fixed["init"] = settled.init
+    if settled.model.weights:
+        fixed["model.weights"] = settled.model.weights
     code = {kind: getattr(settled, kind)._target_ or "" for kind in KINDS}
     code |= {"attack.trigger": settled.attack.trigger}
     code |= {"algorithm.adapter": settled.algorithm.adapter}

@@ -207,7 +207,9 @@ class FixedViews(Augmentation):
 
     def labelled(self, count: int) -> Batch:
         ways = min(len(self.classes), count // 2)
-        return CleanEpisodes(self.classes, ways, count // ways, 1)(self.rng).batch()
+        # With no other views, an image that came twice would be its own nearest neighbour.
+        shots = max(min(count // ways, *map(len, self.classes)), 2)
+        return CleanEpisodes(self.classes, ways, shots, 1)(self.rng).batch()
 
     own_classes = labelled
 

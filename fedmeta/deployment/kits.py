@@ -42,6 +42,7 @@ DEFAULT_LIMITS: Limits = {
     "ways": (2, 100),
     "shots": (1, 20),
     "image_size": (8, 84),
+    "model_size": (8, 224),
     "algorithm_steps": (1, 10),
 }
 

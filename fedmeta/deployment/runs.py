@@ -13,6 +13,7 @@ from fedmeta.core.files import user_path
 from fedmeta.core.progress import Progress
 from fedmeta.data.episodes import ROTATIONS
 from fedmeta.data.folders import read_classes
+from fedmeta.data.forms import PHOTO_SIZE, Form
 from fedmeta.data.split import ClientData
 from fedmeta.experiment.backbone import with_backbone
 from fedmeta.experiment.budget import require_budget, with_ledger
@@ -111,7 +112,7 @@ def server_parts(
     config: Config, progress: Progress, initial: Tensors | None = None
 ) -> tuple[Config, Plugins, Model, ClientData | None]:
     """Return the settled config, its code, its model and the server's images, all checked."""
-    config, plugins = Plugins.find(with_backbone(config), progress)
+    config, plugins = Plugins.find(_for_its_backbone(config), progress)
     (config, model), root = model_of(config, plugins, progress, stored=initial), None
     if model.own_constants:
         raise ConfigError(
@@ -126,6 +127,18 @@ def server_parts(
             raise DataError(f"{folder} has too few classes for task.ways={model.ways}.")
     create_defense(config, plugins)
     return config, plugins, model, root
+
+
+def _for_its_backbone(config: Config) -> Config:
+    """The server sees no image to judge by, and a backbone is for photographs of its own size."""
+    if not config.has_backbone:
+        return config
+    config = with_backbone(config)
+    form = Form(config.data.largest_side or PHOTO_SIZE, 3, drawings=False).amended(config.data)
+    data = replace(
+        config.data, image_size=form.side, channels=form.channels, drawings=form.drawings
+    )
+    return replace(config, data=data)
 
 
 def reopen_run(folder: RunFolder, arguments: Sequence[str]) -> None:

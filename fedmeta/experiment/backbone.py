@@ -1,5 +1,6 @@
 """Settling a run's backbone, before its images are read at the size that this can use."""
 
+import os
 from dataclasses import replace
 from typing import Any
 
@@ -9,20 +10,15 @@ from fedmeta.core.settings import limits_in, specs_of
 from fedmeta.data.settings import DataSettings
 from fedmeta.models.backbones import BackboneModel
 from fedmeta.models.base import MODELS
-from fedmeta.models.pretrained.files import remember
+from fedmeta.models.pretrained.files import VARIABLE, remember
 
 
 def model_settings(config: Config) -> dict[str, Any]:
     """Return the fields that the run's model has beside its sizes."""
     settings = {name: getattr(config.model, name) for name in specs_of(MODELS[config.model.name])}
-    return settings | chosen_here(config)
-
-
-def chosen_here(config: Config) -> dict[str, Any]:
-    """Return those that no checkpoint holds."""
     if not config.has_backbone:
-        return {}
-    return {"folder": config.model.weights, "stores_features": config.cache}
+        return settings
+    return settings | {"folder": config.model.weights, "stores_features": config.cache}
 
 
 def with_backbone(config: Config) -> Config:
@@ -31,7 +27,8 @@ def with_backbone(config: Config) -> Config:
         return config
     model = kind(config.task.ways, **model_settings(config)).settled()
     pinned: dict[str, Any] = {"size": model.size, "backbone_sha256": model.backbone_sha256}
-    folder = model.folder and str(user_path(model.folder).resolve())
+    named = model.folder or os.environ.get(VARIABLE)
+    folder = str(user_path(named).resolve()) if named else None
     side = min(model.size or 0, int(limits_in(DataSettings)["largest_side"][1]))
     return replace(
         config,

@@ -121,6 +121,7 @@ def consented(
         config.runtime = RuntimeConfig()
         if "runtime" not in map(key_of, arguments):
             progress.note("You did not start this run on Ray, so it goes on here. Add runtime=ray.")
+    config.model.weights = None  # a backbone is trusted, so it is found by its hash or named again
     # Arguments are checked with their class, so those of an absent adapter would not be.
     labels = {label_of(each.target) for each in code_in(config) if each.key in _LISTS}
     config.eval.args = {label: e for label, e in config.eval.args.items() if label in labels}

@@ -43,7 +43,7 @@ from fedmeta.storage.places import dated_folder, require_no_links
 from fedmeta.storage.predictions import Columns
 from fedmeta.storage.versions import installed_versions
 
-MACHINE_KEYS = ("workers", "data.root", "runtime", "runtime.*")
+MACHINE_KEYS = ("workers", "data.root", "model.weights", "runtime", "runtime.*")
 # What a run that ended for want of replies, or has moved, may need.
 RECOVERY_KEYS = ("timeout.*", "federation.min_replies", "aggregation.range", "ledger.path")
 _EVALUATE_KEYS = (*MACHINE_KEYS, "engine", "precision", "threads", "out")

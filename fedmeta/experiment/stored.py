@@ -11,13 +11,13 @@ from fedmeta.adapters.guard import GuardedAdapter
 from fedmeta.adapters.local import Local
 from fedmeta.adapters.tuning import Tuning
 from fedmeta.config.compose import restore
+from fedmeta.config.overrides import assignments
 from fedmeta.core.errors import ConfigError, RunError
 from fedmeta.core.plugins import CUSTOM, Plugin, PluginConfig, is_target, label_of
 from fedmeta.core.progress import Progress
 from fedmeta.core.randomness import stream
 from fedmeta.core.workers import Workers
 from fedmeta.evaluation.evaluator import Evaluator
-from fedmeta.experiment.backbone import chosen_here
 from fedmeta.experiment.consent import consented
 from fedmeta.experiment.reopening import reopen, simulation_in, warn_if_it_was_unfrozen
 from fedmeta.experiment.setup import Experiment
@@ -48,9 +48,8 @@ class StoredRun:
         path, cohort = self._trained.checkpoint(stage), int(cohort)
         if adapter is None:
             plugin, initial = self._model_plugin(), self._trained.initial()
-            model, checkpoint = load_untrusted(
-                path, plugin, initial=initial, **chosen_here(self._config)
-            )
+            backbone = assignments(self._arguments).get("model.weights")
+            model, checkpoint = load_untrusted(path, plugin, initial=initial, backbone=backbone)
             warn_if_it_was_unfrozen(self._trained, model, Progress())
             return network_of(model, np.atleast_2d(checkpoint.weights)[cohort]).eval()
         shared = load_checkpoint(path, self._experiment.model)

@@ -16,19 +16,10 @@ from fedmeta.learning.building import set_tensors
 from fedmeta.models.embeddings import PREFIX
 from fedmeta.models.module import HandedModel
 from fedmeta.models.norms import SupportNorm, batch_norms, estimate_statistics
-from fedmeta.models.pretrained.tuned import Tuned
 
 _LEAST_SIZE = 8
 _PAPER, _PAPERS_SHARE = 25, 0.6  # a drawing has at least this share of pixels below that shade
 _BATCHES, _BATCH_SIZE = 8, 64  # behind running statistics
-
-
-class HandedBackbone(HandedModel):
-    """The embedding of a model that starts from a backbone."""
-
-    @property
-    def embeds_once(self) -> bool:
-        return not self.module.names
 
 
 def as_classes(given: Iterable[Any] | Mapping[Any, Any]) -> list[Pixels]:
@@ -71,8 +62,7 @@ def model_for(module: nn.Module, classes: list[Pixels], drawings: bool | None) -
     if drawings is None:
         paper = np.mean([np.mean(each < _PAPER) for each in classes])
         drawings = channels == 1 and bool(paper >= _PAPERS_SHARE)
-    kind = HandedBackbone if isinstance(module, Tuned) else HandedModel
-    return kind(2, side, channels=channels, drawings=drawings, module=module).settled()
+    return HandedModel(2, side, channels=channels, drawings=drawings, module=module).settled()
 
 
 def give_back(

@@ -5,16 +5,15 @@ from abc import abstractmethod
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from importlib.metadata import version
+from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar, NamedTuple, Self
 
-from safetensors import SafetensorError
-
-from fedmeta.core.errors import ConfigError, first_line
+from fedmeta.core.errors import ConfigError, first_line, machine_fault
 from fedmeta.core.extras import require
 from fedmeta.core.lazy import nn, torch
 from fedmeta.core.settings import positive, setting
 from fedmeta.models.module import ModuleModel
-from fedmeta.models.pretrained.files import CONFIG, Files, located
+from fedmeta.models.pretrained.files import Files, downloaded, located
 
 if TYPE_CHECKING:
     from fedmeta.models.pretrained.backbone import Backbone
@@ -36,7 +35,7 @@ class BackboneModel(ModuleModel):
     extra: ClassVar[str] = "backbones"
 
     train: str = setting(HEAD, "What is federated, on a backbone.", choices=(HEAD, LORA, ALL))
-    size: int | None = setting(None, "The side of a backbone's input. Default: its own.", (8, 1024))
+    size: int | None = setting(None, "The side of a backbone's input. Default: its own.", (8, 518))
     rank: int = setting(8, "LoRA's rank.", (1, 256))
     depth: float = setting(0.17, "The share of the layers, the last, that get LoRA.", positive(1))
     backbone_sha256: str | None = setting(None, "Pins the weights.", pattern="[0-9a-f]{64}")
@@ -44,10 +43,9 @@ class BackboneModel(ModuleModel):
     folder: str | None = field(default=None, repr=False)
     stores_features: bool = field(default=False, repr=False)
 
-    @property
     @abstractmethod
-    def repository(self) -> str | None:
-        """Its name on Hugging Face."""
+    def published(self) -> Path:
+        """Return the folder of its publisher's files."""
 
     @abstractmethod
     def network(self, files: Files, size: int) -> "nn.Module":
@@ -58,7 +56,7 @@ class BackboneModel(ModuleModel):
 
     def files(self) -> Files:
         require(self.library, self.extra, f"model={self.name}")
-        return located(self.repository, [CONFIG], self.folder, self.backbone_sha256)
+        return located(self.folder, self.backbone_sha256, self.published)
 
     def settled(self) -> Self:
         files = self.files()
@@ -94,9 +92,8 @@ class Dinov2Small(BackboneModel):
     name = "dinov2_small"
     about = "starts from DINOv2-small (Oquab and others, 2023), and embeds by its class token"
 
-    @property
-    def repository(self) -> str:
-        return "facebook/dinov2-small"
+    def published(self) -> Path:
+        return downloaded("facebook/dinov2-small", may_fetch=True)
 
     def network(self, files: Files, size: int) -> "nn.Module":
         from fedmeta.models.pretrained.loading import dinov2
@@ -109,9 +106,8 @@ class ResNet18(BackboneModel):
     name = "resnet18"
     about = "starts from a ResNet-18 that was trained on ImageNet (Wightman and others, 2021)"
 
-    @property
-    def repository(self) -> str:
-        return "timm/resnet18.a1_in1k"
+    def published(self) -> Path:
+        return downloaded("timm/resnet18.a1_in1k", may_fetch=True)
 
     def network(self, files: Files, size: int) -> "nn.Module":
         from fedmeta.models.pretrained.loading import resnet18
@@ -126,9 +122,11 @@ class Timm(BackboneModel):
 
     variant: str | None = setting(None, "The NAME of `timm:NAME`.", pattern=r"\w[\w.-]{0,95}")
 
-    @property
-    def repository(self) -> str | None:
-        return self.variant and f"timm/{self.variant}"
+    def published(self) -> Path:
+        """Some are huge, so one that a checkpoint or a server names is not fetched unasked."""
+        if not self.variant:
+            raise ConfigError("Name one of timm's models, as in model=timm:resnet50.a1_in1k.")
+        return downloaded(f"timm/{self.variant}", may_fetch=not self.backbone_sha256)
 
     def inputs(self, files: Files) -> Inputs:
         from fedmeta.models.pretrained.loading import timm_settings
@@ -157,9 +155,9 @@ def _loaded(model: BackboneModel) -> tuple["Backbone", int]:
         with seeded(0), torch.no_grad():
             encoder = Encoder(model.network(files, size), size, inputs.mean, inputs.deviation)
             features = encoder.eval()(torch.zeros(1, 3, size, size)).shape[1]
-    except ConfigError:
-        raise
-    except (AssertionError, OSError, RuntimeError, SafetensorError, ValueError) as error:
+    except Exception as error:  # the libraries raise any class for a folder of another model
+        if isinstance(error, ConfigError) or machine_fault(error):
+            raise
         raise ConfigError(
             f"Cannot use {files.folder} as model={model.name} at model.size={size}: "
             f"{first_line(error)}."

@@ -41,9 +41,9 @@ def _no_clear_gain(alone: Json, shared: Json) -> str:
 
 def _over_frozen(federated: Json, frozen: Json) -> str:
     if not clearly_above(federated, frozen, "accuracy"):
-        return "Federating is pointless on these images: the frozen model does about as well."
+        return "Federating does not pay here: even with no attacker, the frozen model does as well."
     gained = 100 * (federated["accuracy"] - frozen["accuracy"])
-    return f"Federating adds {gained:.1f} points to the frozen model."
+    return f"With no attacker, federating adds {gained:.1f} points to the frozen model."
 
 
 def _is_users(row: Json) -> bool:
@@ -62,6 +62,7 @@ class Gain:
     boosts: list[float]  # of the attack's rounds
     voted: Json | None = None  # then `shared` and `sanitized` are of one cohort's model
     frozen: Json | None = None  # the pretrained model, with no training
+    federated: Json | None = None  # the clean model, or the clean vote, to set beside it
 
     @classmethod
     def of(cls, config: Config, results: list[Json], boosts: list[float]) -> Self:
@@ -73,21 +74,22 @@ class Gain:
             """Return the most accurate row, of a user's own adapters if there are any."""
             alike = (row for row in rows if row["model"] == model and is_vote(row) == votes)
             able = [row for row in alike if role_of(config, row["adapter"]) == role]
+            able = [row for row in able if row["adapter"] != Frozen.name]
             return max(able, key=lambda r: (_is_users(r), r["accuracy"]), default=None)
 
         undefended = {row["model"]: row for row in rows if row["adapter"] == plain}
         has_backdoor = is_hostile(config) and not is_untargeted(config)
-        controls = [row for row in rows if role_of(config, row["adapter"]) == Role.CONTROL]
-        frozen = next((row for row in controls if row["adapter"] == Frozen.name), None)
+        clean = {row["adapter"]: row for row in rows if row["model"] == "clean"}
         return cls(
             best(Role.CONTROL),
             undefended.get(model),
             best(Role.DEFENCE),
-            {row["adapter"]: row for row in rows if row["model"] == "clean" and has_backdoor},
+            clean if has_backdoor else {},
             1 / config.eval_ways,
             boosts if is_hostile(config) else [],
             best(Role.DEFENCE, votes=True),
-            frozen,
+            next((row for row in rows if row["adapter"] == Frozen.name), None),
+            clean.get(config.adapter),
         )
 
     @property
@@ -117,8 +119,8 @@ class Gain:
             lines.append(f"Gain kept: {self.kept:.0%} of what federating adds to a client alone.")
         elif self.alone and self.shared and not clearly_above(self.shared, self.alone, "accuracy"):
             lines.append(_no_clear_gain(self.alone, self.shared))
-        if self.frozen and (federated := self.voted or self.shared):
-            lines.append(_over_frozen(federated, self.frozen))
+        if self.frozen and self.federated:
+            lines.append(_over_frozen(self.federated, self.frozen))
         for name, row in self.accuracies.items():
             if row["accuracy_interval"][0] <= self.chance:
                 subject = _SUBJECTS.get(name, f"The {name} model")

@@ -24,7 +24,10 @@ def describe_adapter(config: Config, name: str) -> str:
         return kind_of(name).about
     adapter = ADAPTERS[name].configured(config.eval)
     if config.has_backbone and name == LocalOnly.name:
-        return "whitens the frozen backbone's features by the client's own, with no shared model"
+        return (
+            "whitens the backbone's features by the client's own, with no shared model. Only under "
+            "model.train=lora or all does it first tune the backbone, which can do much better"
+        )
     steps = getattr(adapter, "steps", None)
     remarks = [] if steps is None else [f"{steps} steps"]
     start = getattr(adapter, "start", None)

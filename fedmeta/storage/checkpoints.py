@@ -106,13 +106,13 @@ def load_untrusted(
     plugin: Plugin | None = None,
     create: Callable[..., Model] | None = None,
     initial: Tensors | None = None,
-    **chosen: Any,
+    backbone: str | None = None,
 ) -> tuple[Model, Checkpoint]:
     """Load a checkpoint as the model that it says it holds.
 
     A user's model is built by `plugin`, or by `create` from the ways and the other sizes.
-    `initial` are the tensors that its run started from, if they are at hand. `chosen` are fields
-    of its model that no file may set, such as a backbone's folder.
+    `initial` are the tensors that its run started from, if they are at hand. `backbone` is a
+    folder that the user names, which no file may do.
     """
     require_file(path)
     with _read(path) as (tensors, about):
@@ -132,9 +132,8 @@ def load_untrusted(
             model = create(ways, **sizes).settled()
         else:
             settings = _checked_settings(told["name"], about)
-            model = create_model(
-                told["name"], ways, plugin, **sizes, **settings, **chosen
-            ).settled()
+            settings |= {"folder": backbone} if settings else {}
+            model = create_model(told["name"], ways, plugin, **sizes, **settings).settled()
         if about.get("is_blank") == "true":
             model = replace(model, given=Tensors(), is_blank=True)
         weights, constants = _parts(tensors, about)

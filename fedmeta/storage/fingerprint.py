@@ -10,7 +10,7 @@ from fedmeta.core.files import Json
 from fedmeta.core.plugins import KINDS, label_of
 from fedmeta.core.settings import flatten
 
-# Where and how quickly a run is made. The images count by their hash, wherever they lie.
+# Where and how quickly a run is made. Images and a backbone count by their hash.
 _IDLE = (
     "out",
     "workers",
@@ -33,7 +33,7 @@ def outcome(config: Config, dataset_sha256: str, trigger: list[str] | None) -> J
     removed = given.pop("removed")
     del given["defense"]["traits"], given["eval"]["controls"]  # they follow from the code
     settings = flatten(given) | removed
-    del settings["data.root"]
+    del settings["data.root"], settings["model.weights"]
     settings |= {f"data.{k}": v for k, v in _ORIGINAL.items() if settings[f"data.{k}"] is None}
     for kind in KINDS:
         if target := settings[f"{kind}._target_"]:  # a file that has moved is the same code

@@ -15,9 +15,13 @@ from safetensors.torch import load_file, save_file
 import fedmeta
 from fedmeta.config.compose import compose_run
 from fedmeta.core.errors import ConfigError, FedmetaError, Refusal
+from fedmeta.core.progress import Progress
+from fedmeta.data.augmentation import augmentation_for
 from fedmeta.deployment.kits import ClientSettings, limits_of
+from fedmeta.deployment.runs import compose_submission, server_parts
 from fedmeta.federation.messages import evaluate_request, read_evaluate_request
 from fedmeta.learning.building import network_of
+from fedmeta.models.backbones import Timm
 from fedmeta.models.base import create_model
 from fedmeta.storage import checkpoints
 
@@ -113,7 +117,7 @@ def test_a_damaged_or_partial_backbone_is_refused(tiny_backbone, tmp_path):
     tensors = load_file(folder / WEIGHTS)
     del tensors["layernorm.weight"]
     save_file(tensors, folder / WEIGHTS, {"format": "pt"})
-    with pytest.raises(ConfigError, match=r"it lacks layernorm\.weight"):
+    with pytest.raises(ConfigError, match=r"disagree on layernorm\.weight"):
         frozen("dinov2_small", 28, size=28, folder=str(folder))
     with pytest.raises(ConfigError, match=r"Cannot use .* as model=resnet18"):
         frozen("resnet18", 28, folder=str(tiny_backbone))
@@ -178,7 +182,7 @@ def test_neither_workers_nor_cached_features_change_a_bit(trained, command, on_b
 
 
 @pytest.mark.slow
-def test_the_backbone_is_pinned_and_a_checkpoint_cannot_choose_its_folder(
+def test_the_backbone_is_pinned_and_no_file_can_choose_its_folder(
     trained, tiny_backbone, save_dinov2, tmp_path, monkeypatch
 ):
     folder = shutil.copytree(tiny_backbone, tmp_path / "mine")
@@ -189,8 +193,16 @@ def test_the_backbone_is_pinned_and_a_checkpoint_cannot_choose_its_folder(
     assert str(tmp_path).encode() not in path.read_bytes()
 
     monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path / "another-user"))
-    with pytest.raises(FedmetaError, match="FEDMETA_BACKBONE"):
-        fedmeta.load_model(path, cohort=1)
+    for opened in (
+        lambda: fedmeta.load_model(path, cohort=1),
+        lambda: fedmeta.load(run.folder).model("clean"),
+        lambda: fedmeta.load(run.folder).model("clean", adapter="sanitize"),
+    ):
+        with pytest.raises(FedmetaError, match="FEDMETA_BACKBONE"):
+            opened()
+    moved = {"model.weights": str(tiny_backbone)}
+    assert fedmeta.load(run.folder, moved).model("clean", cohort=1).embed(images).equal(expected)
+    assert fedmeta.evaluate(run.folder, moved, quiet=True).results == run.results
     monkeypatch.setenv("FEDMETA_BACKBONE", str(tiny_backbone))
     assert fedmeta.load_model(path, cohort=1).embed(images).equal(expected)
 
@@ -202,7 +214,7 @@ def test_the_backbone_is_pinned_and_a_checkpoint_cannot_choose_its_folder(
     with pytest.raises(FedmetaError, match="does not give the settings of the model"):
         fedmeta.load_model(tmp_path / "edited", cohort=1)
 
-    shutil.copy(save_dinov2(1) / WEIGHTS, folder / WEIGHTS)
+    monkeypatch.setenv("FEDMETA_BACKBONE", str(save_dinov2(1)))
     for opened in (lambda: run.model("clean"), lambda: fedmeta.evaluate(run.folder, quiet=True)):
         with pytest.raises(FedmetaError, match="was trained on a backbone whose"):
             opened()
@@ -220,3 +232,59 @@ def test_a_client_takes_a_backbone_only_if_its_kit_names_it(tiny_backbone, monke
     received, sent, _ = read_evaluate_request(request, limits_of(kit), lambda _: None)
     assert received == model
     assert np.array_equal(sent, weights)
+
+
+@pytest.mark.slow
+def test_a_config_cannot_name_other_weights_than_the_pinned(tiny_backbone, save_dinov2, tmp_path):
+    folder, images = shutil.copytree(tiny_backbone, tmp_path / "copy"), some_images(28)
+    shutil.copy(save_dinov2(1) / WEIGHTS, folder / "other.safetensors")
+    config = json.loads((folder / "config.json").read_text())
+    config["transformers_weights"] = "other.safetensors"
+    (folder / "config.json").write_text(json.dumps(config))
+    networks = (frozen("dinov2_small", 28, size=28, folder=str(e)) for e in (folder, tiny_backbone))
+    assert torch.equal(*(each.embed(images) for each in networks))
+
+
+def test_a_timm_model_that_a_file_names_is_not_fetched():
+    model = Timm(5, variant="eva_giant", backbone_sha256=64 * "0")
+    with pytest.raises(ConfigError, match="run `hf download timm/eva_giant"):
+        model.published()
+
+
+@pytest.mark.slow
+def test_a_deployment_asks_for_photographs_of_the_backbones_size(tiny_backbone):
+    asked = compose_submission(["experiment=backbone", f"model.weights={tiny_backbone}"], 10)
+    model = server_parts(asked, Progress())[2]
+    assert (model.image_shape, model.drawings) == ((112, 112, 3), False)
+
+
+@pytest.mark.slow
+def test_the_report_judges_federating_by_the_clean_model(trained):
+    longer = ["pretrain.rounds=40", "pretrain.inner_rate=0.01", "eval.episodes=50"]
+    ruin = ["attack=sign_flip", "attack.boost=1000", "recover.outer_rate=1", "federation.cohorts=1"]
+    run = trained(*longer, *ruin, "eval.adapters=[class_means]")
+    untrained, clean = (row_of(run, each)["accuracy"] for each in ("frozen", "class_means"))
+    assert row_of(run, "class_means", "poisoned")["accuracy"] < untrained
+    page = (run.folder / "report.html").read_text()
+    assert f"federating adds {100 * (clean - untrained):.1f} points" in page
+    assert "% alone" not in page
+
+
+@pytest.mark.slow
+def test_a_vote_that_came_ruined_is_not_exported(trained, photographs, tmp_path):
+    path = trained().folder / "checkpoints" / "clean.safetensors"
+    model, shared = checkpoints.load_untrusted(path)
+    heads = model.tensors(shared.weights)["embedding.head.offset"]
+    heads[...] = np.diag([0, 0] + 22 * [-1])  # which keeps two of the features
+    checkpoints.save_checkpoint(ruined := tmp_path / "ruined.safetensors", model, shared)
+    with pytest.raises(FedmetaError, match=r"federation has ruined.*with the frozen backbone"):
+        fedmeta.export(ruined, photographs, tmp_path / "model.pt2", quiet=True)
+    with pytest.raises(ConfigError, match="always starts from its backbone"):
+        fedmeta.export(path, photographs, tmp_path / "model.pt2", start="pretrained")
+    assert not (tmp_path / "model.pt2").exists()
+
+
+def test_fixed_views_show_no_image_twice():
+    classes = list(np.random.default_rng(0).integers(256, size=(2, 4, 8, 8, 3), dtype=np.uint8))
+    images, _ = augmentation_for(classes, np.random.default_rng(0), False, fixed=True).labelled(40)
+    assert len(images.unique(dim=0)) == len(images) == 8

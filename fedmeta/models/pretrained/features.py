@@ -24,12 +24,14 @@ class Features:
         self._rows: dict[bytes, Floats] = {}
         self._folder = cache_folder() / "features" / key if key else None
         files = sorted(self._folder.glob("*.safetensors")) if self._folder else []
+        read, size = set(), 0
         for file in files:
-            self._read(file)
-        if len(files) > _MOST_FILES:
-            merged = self._write(self._rows)
+            if size < _MOST_BYTES:
+                size += self._read(file)
+                read.add(file)
+        if len(read) > _MOST_FILES and (merged := self._write(self._rows)) and merged.exists():
             with storing():
-                for file in set(files) - {merged}:
+                for file in read - {merged}:
                     file.unlink(missing_ok=True)
 
     def of(self, images: Floats, embed: Callable[[Indices], Floats]) -> Floats:
@@ -46,14 +48,16 @@ class Features:
             self._rows = {}
         return found
 
-    def _read(self, file: Path) -> None:
-        """A file is named by its hash. One that is damaged only costs its images a pass."""
+    def _read(self, file: Path) -> int:
+        """Return the bytes read. A file is named by its hash, and a damaged one is passed over."""
         with suppress(OSError):
             used(file)
             if _name_of(content := file.read_bytes()) == file.name:
                 tensors = load(content)
                 digests = map(np.ndarray.tobytes, tensors["digests"])
                 self._rows.update(zip(digests, tensors["features"], strict=True))
+                return len(content)
+        return 0
 
     def _write(self, rows: dict[bytes, Floats]) -> Path | None:
         if not (self._folder and rows):

@@ -1,13 +1,13 @@
 """Finding a backbone's files, in a folder or on Hugging Face. They are known by their hash.
 
-A checkpoint or a server gives only that hash and a publisher's model, never a folder. So neither
-can slip in a backbone that this user has not chosen.
+A checkpoint, a run folder or a server gives only that hash and a publisher's model. So none of
+them can slip in a backbone that this user has not chosen.
 """
 
 import hashlib
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
@@ -19,7 +19,7 @@ from fedmeta.core.files import Json, data_folder, user_path, write_privately
 CONFIG, WEIGHTS = "config.json", "model.safetensors"
 VARIABLE = "FEDMETA_BACKBONE"
 
-_NAME_IT = f"Name a folder with model.weights=FOLDER, or outside `fedmeta run` in {VARIABLE}."
+_NAME_IT = f"A copy in a folder can be named with model.weights=FOLDER, or in {VARIABLE}."
 
 
 @dataclass(frozen=True)
@@ -27,26 +27,22 @@ class Files:
     folder: Path
     sha256: str  # of the weights' file, as Hugging Face shows it
 
-    def settings(self, name: str = CONFIG) -> Json:
+    def settings(self) -> Json:
         try:
-            return dict(json.loads((self.folder / name).read_bytes()))
+            return dict(json.loads((self.folder / CONFIG).read_bytes()))
         except (TypeError, ValueError) as error:
-            raise ConfigError(f"{self.folder / name} is damaged: {error}.") from error
+            raise ConfigError(f"{self.folder / CONFIG} is damaged: {error}.") from error
 
 
-def located(
-    repository: str | None, names: Sequence[str], folder: str | None, sha256: str | None
-) -> Files:
-    """Return the files of the folder that the user names, or else the publisher's.
+def located(folder: str | None, sha256: str | None, published: Callable[[], Path]) -> Files:
+    """Return the files of a folder that the user names or has used, or else the publisher's.
 
-    Args:
-        names: What is downloaded beside the weights.
-        sha256: The hash that the weights must have, once a run has pinned them.
+    `sha256` is the hash that the weights must have, once a run has pinned them.
     """
-    if named := folder or os.environ.get(VARIABLE):
-        files = _files_in(user_path(named))
-    else:
-        files = _used_before(sha256) or _files_in(_downloaded(repository, names))
+    if not folder and (known := _used_before(sha256)):
+        return known
+    named = folder or os.environ.get(VARIABLE)
+    files = _files_in(user_path(named) if named else published())
     if sha256 not in (None, files.sha256):
         raise ConfigError(
             f"This model was trained on a backbone whose {WEIGHTS} has the SHA-256 {sha256}, and "
@@ -88,20 +84,22 @@ def _sha256(path: Path, *_identity: int) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def _downloaded(repository: str | None, names: Sequence[str]) -> Path:
+def downloaded(repository: str, *, may_fetch: bool) -> Path:
     """Return a folder of Hugging Face's cache. A model that is there is not asked about again."""
     from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
-    if repository is None:
-        raise ConfigError(f"The backbone has no name to be downloaded by. {_NAME_IT}")
-    wanted = [*names, WEIGHTS]
-    paths = [try_to_load_from_cache(repository, name) for name in wanted]
-    if not all(isinstance(each, str) for each in paths):
-        try:
-            paths = [hf_hub_download(repository, name) for name in wanted]
-        except Exception as error:  # its errors, and those of its HTTP client, share no class
-            raise ConfigError(
-                f"Could not download {repository} from Hugging Face: {first_line(error)}. "
-                f"{_NAME_IT}"
-            ) from error
-    return Path(str(paths[-1])).parent
+    paths = [try_to_load_from_cache(repository, name) for name in (CONFIG, WEIGHTS)]
+    if all(isinstance(each, str) for each in paths):
+        return Path(str(paths[-1])).parent
+    if not may_fetch:
+        raise ConfigError(
+            f"This model needs the backbone {repository}, which is not on this machine. To fetch "
+            f"it, run `hf download {repository} {CONFIG} {WEIGHTS}`. {_NAME_IT}"
+        )
+    try:
+        hf_hub_download(repository, CONFIG)
+        return Path(hf_hub_download(repository, WEIGHTS)).parent
+    except Exception as error:  # its errors, and those of its HTTP client, share no class
+        raise ConfigError(
+            f"Could not download {repository} from Hugging Face: {first_line(error)}. {_NAME_IT}"
+        ) from error

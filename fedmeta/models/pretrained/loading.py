@@ -52,14 +52,15 @@ def dinov2(files: Files, size: int) -> nn.Module:
     from transformers.utils import logging
 
     logging.disable_progress_bar()
-    patch = Dinov2Config.from_dict(files.settings()).patch_size
-    if size % patch:
+    config, tensors = Dinov2Config.from_dict(files.settings()), load_file(files.folder / WEIGHTS)
+    if size % (patch := config.patch_size):
         raise ConfigError(f"model.size={size} must be a multiple of DINOv2's patch of {patch}.")
+    # Given a folder, it would let the config name other weights than the pinned ones.
     network, found = Dinov2Model.from_pretrained(
-        files.folder, use_safetensors=True, output_loading_info=True, dtype=torch.float32
+        None, config=config, state_dict=tensors, output_loading_info=True, dtype=torch.float32
     )
-    if missing := sorted(found["missing_keys"]):  # it would have drawn them at random
-        raise ValueError(f"it lacks {missing[0]}")
+    if unmatched := sorted({*found["missing_keys"], *found["unexpected_keys"]}):
+        raise ValueError(f"its config and its weights disagree on {unmatched[0]}")
     # Otherwise every pass would resample the positions.
     tokens = torch.empty(1, 1 + (size // patch) ** 2, network.config.hidden_size)
     positions = network.embeddings.interpolate_pos_encoding(tokens, size, size)
