@@ -224,17 +224,27 @@ def tiny_backbone(save_dinov2):
 
 
 @pytest.fixture(scope="session")
-def photographs(tmp_path_factory):
-    """A folder with 30 classes of 12 photographs. A class is a wave, under a light that varies."""
-    folder, rng = tmp_path_factory.mktemp("photographs"), np.random.default_rng(0)
-    for kind in range(30):
-        slope, colour = rng.uniform(-0.9, 0.9, 2), rng.uniform(-45, 45, 3)
-        (folder / f"kind{kind}").mkdir()
-        for number in range(12):
-            wave = np.sin(np.tensordot(slope, np.indices((28, 28)), 1) + rng.random())[..., None]
-            pixels = 128 + colour + 30 * wave + rng.uniform(-25, 25) + rng.normal(0, 8, (28, 28, 3))
-            Image.fromarray(pixels.astype(np.uint8)).save(folder / f"kind{kind}" / f"{number}.png")
-    return folder
+def save_photographs():
+    """Save a folder for each class. A class is a coloured wave, under a light that varies."""
+
+    def save_photographs(folder, classes, each):
+        rng = np.random.default_rng(0)
+        for kind in range(classes):
+            slope, colour = rng.uniform(-0.9, 0.9, 2), rng.uniform(-45, 45, 3)
+            (home := folder / f"kind{kind}").mkdir(parents=True)
+            for number in range(each):
+                wave = np.sin(np.tensordot(slope, np.indices((28, 28)), 1) + rng.random())
+                light, noise = rng.uniform(-25, 25), rng.normal(0, 8, (28, 28, 3))
+                pixels = 128 + colour + 30 * wave[..., None] + light + noise
+                Image.fromarray(pixels.astype(np.uint8)).save(home / f"{number}.png")
+        return folder
+
+    return save_photographs
+
+
+@pytest.fixture(scope="session")
+def photographs(save_photographs, tmp_path_factory):
+    return save_photographs(tmp_path_factory.mktemp("photographs"), classes=30, each=12)
 
 
 @pytest.fixture(scope="session")

@@ -18,8 +18,7 @@ attacks:
   - [attack.sampled=true, attack.trigger=stroke, attack.episodes=15]
   - [attack=constrain_and_scale, attack.sampled=true, attack.attackers=10, attack.trigger=stroke, attack.cover=0.3, attack.episodes=3]
 defenses:
-  - [defense=none, "eval.adapters=[class_means,older_model,sanitize,local_only]"]
-  - [defense=none, "eval.adapters=[ft_sam,i_bau,anp]"]
+  - [defense=none, "eval.adapters=[class_means,older_model,ft_sam,i_bau,anp,sanitize,local_only]"]
   - [federation.cohorts=5, federation.per_round=2, "eval.adapters=[vote,sanitized_vote]"]
   - [defense=bound, "eval.adapters=[class_means,sanitize]"]  # as a deployment has by default
   - [defense=alignins, "eval.adapters=[class_means,sanitize]"]

@@ -288,3 +288,14 @@ def test_fixed_views_show_no_image_twice():
     classes = list(np.random.default_rng(0).integers(256, size=(2, 4, 8, 8, 3), dtype=np.uint8))
     images, _ = augmentation_for(classes, np.random.default_rng(0), False, fixed=True).labelled(40)
     assert len(images.unique(dim=0)) == len(images) == 8
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("train", ["head", "lora", "all"])
+def test_a_stored_checkpoint_gives_the_features_that_it_gave_then(train, monkeypatch):
+    stored = ROOT / "tests" / "storage" / "checkpoint4"
+    monkeypatch.setenv("FEDMETA_BACKBONE", str(stored / "backbone"))
+    network = fedmeta.load_model(stored / f"{train}.safetensors")
+    found = network.embed(torch.linspace(0, 1, 3 * 64).view(1, 3, 8, 8))[0].tolist()
+    expected = json.loads((stored / "features.json").read_text())[train]
+    assert found == pytest.approx(expected, abs=1e-3)
