@@ -5,6 +5,7 @@ import copy
 import numpy as np
 import pytest
 import torch
+from safetensors.numpy import load_file, save_file
 from torch import nn
 
 from fedmeta.models.pretrained.backbone import Backbone
@@ -152,7 +153,8 @@ def test_many_files_are_merged_and_a_damaged_one_costs_only_its_images(own_cache
     for each in images[:, None]:
         first.of(each, doubled(each))
     damaged = next((own_cache / "features" / "key").iterdir())
-    damaged.write_bytes(damaged.read_bytes()[:-1] + b"\x01")
+    tensors = load_file(damaged)
+    save_file(tensors | {"features": tensors["features"] + 1}, damaged)
     asked.clear()
     assert np.array_equal(Features("key").of(images, doubled(images)), 2 * images)
     assert len(asked) == 1
