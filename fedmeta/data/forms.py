@@ -36,6 +36,11 @@ class Form:
     def of(cls, shape: tuple[int, ...], drawings: bool) -> Self:
         return cls(shape[0], math.prod(shape[2:]), drawings and not shape[2:])
 
+    @classmethod
+    def for_photographs(cls, data: DataSettings) -> Self:
+        """Return the form of colour photographs at the largest side, with what the user has set."""
+        return cls(data.largest_side or PHOTO_SIZE, 3, drawings=False).amended(data)
+
     @property
     def shape(self) -> tuple[int, ...]:
         square = (self.side, self.side)

@@ -13,7 +13,7 @@ from fedmeta.core.files import user_path
 from fedmeta.core.progress import Progress
 from fedmeta.data.episodes import ROTATIONS
 from fedmeta.data.folders import read_classes
-from fedmeta.data.forms import PHOTO_SIZE, Form
+from fedmeta.data.forms import Form
 from fedmeta.data.split import ClientData
 from fedmeta.experiment.backbone import with_backbone
 from fedmeta.experiment.budget import require_budget, with_ledger
@@ -134,7 +134,7 @@ def _for_its_backbone(config: Config) -> Config:
     if not config.has_backbone:
         return config
     config = with_backbone(config)
-    form = Form(config.data.largest_side or PHOTO_SIZE, 3, drawings=False).amended(config.data)
+    form = Form.for_photographs(config.data)
     data = replace(
         config.data, image_size=form.side, channels=form.channels, drawings=form.drawings
     )

@@ -20,7 +20,7 @@ from fedmeta.core.progress import Progress
 from fedmeta.data.decoding import InMemory
 from fedmeta.data.download import download
 from fedmeta.data.folders import checksum_of
-from fedmeta.data.forms import PHOTO_SIZE, Form
+from fedmeta.data.forms import Form
 from fedmeta.data.imageset import ImageSet, cached, digest_of
 from fedmeta.data.sets.base import DataSource, Loaded, local_copy
 from fedmeta.data.settings import DataSettings
@@ -41,7 +41,7 @@ class Grocery(DataSource):
 
     def load(self, data: DataSettings, progress: Progress) -> Loaded:
         root = local_copy(data, ["grocery"], Path.exists)
-        form = Form(data.largest_side or PHOTO_SIZE, 3, drawings=False).amended(data)
+        form = Form.for_photographs(data)
         form.require_room(IMAGES)
         key = f"{self.name}-{form.side}-{form.channels}-0"
         if root is None:
