@@ -35,13 +35,13 @@ class ModuleModel(Model):
     def is_random(self) -> bool:
         return self.template.is_random
 
-    @property
+    @cached_property
     def has_backbone(self) -> bool:
         from fedmeta.models.pretrained.tuned import Tuned
 
         return isinstance(self.template.module, Tuned)
 
-    @property
+    @cached_property
     def embeds_once(self) -> bool:
         return self.has_backbone and not self.template.module.names
 
